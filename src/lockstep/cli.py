@@ -1,0 +1,51 @@
+"""The `lockstep` command, and the exit codes that every script shares."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from lockstep import __version__
+from lockstep.console import printable
+from lockstep.errors import LockstepError, suggestion
+
+COMMANDS = {
+    "train": "Train a model",
+    "evaluate": "Score a trained or pretrained model",
+    "predict": "Label images, or find the object that a phrase refers to",
+    "check": "Look for faults in a data set",
+    "report": "Write an HTML report on one run or several",
+    "export": "Write a classifier as ONNX",
+}
+
+
+def run_command(command: Callable[[Sequence[str]], int], argv: Sequence[str] | None) -> NoReturn:
+    # DDP otherwise warns on every launch about a setting that exact resume depends on.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    try:
+        code = command(sys.argv[1:] if argv is None else argv)
+    except LockstepError as error:
+        print(printable(f"error: {error}"), file=sys.stderr, flush=True)
+        code = error.exit_code
+    except KeyboardInterrupt:
+        code = 128 + signal.SIGINT
+    except BrokenPipeError:  # `lockstep predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 128 + signal.SIGPIPE
+    sys.exit(code)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in COMMANDS:
+        import_module(f"lockstep.{name}").main(rest)
+    elif name == "--version":
+        print(f"lockstep {__version__}")
+    elif name in ("-h", "--help"):
+        print("usage: lockstep COMMAND [--help]\n")
+        print("\n".join(f"  {command:<10}{purpose}" for command, purpose in COMMANDS.items()))
+    else:
+        print(f"error: Unknown command {name!r}.{suggestion(name, COMMANDS)} See lockstep --help.", file=sys.stderr)
+        sys.exit(2)

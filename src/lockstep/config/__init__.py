@@ -1,0 +1,1 @@
+"""Typed settings and their parsing. Nothing here imports torch."""

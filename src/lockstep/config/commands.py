@@ -1,0 +1,131 @@
+"""The settings of the commands that use a data set or a finished run."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tyro.conf import Positional
+
+from lockstep.config.settings import CodeSettings, Interpolation, SourceSettings, SplitSettings
+
+
+@dataclass
+class InferenceSettings:
+    """Model"""
+
+    checkpoint: str | None = None
+    """A run folder (its best/), or a model folder. With --model, a weights file."""
+    model: str | None = None
+    """A model by name, with --pretrained or a weights file as --checkpoint."""
+    pretrained: bool = False
+    """Use the published weights of --model."""
+    num_classes: int | None = None
+    """The width of the head in a weights file. Default: the model's."""
+    class_map: str | None = None
+    """The names of the model's classes, one a line, in index order."""
+    img_size: int | None = None
+    """Input side in pixels. Default: the model's."""
+    mean: tuple[float, ...] | None = None
+    """Channel means, from 0 to 1. Default: the model's."""
+    std: tuple[float, ...] | None = None
+    """Channel deviations. Default: the model's."""
+    crop_pct: float | None = None
+    """The share of the short side that is kept. Default: the model's."""
+    interpolation: Interpolation | None = None
+    """The resize filter. Default: the model's."""
+    tta: Literal["auto", "on", "off"] = "auto"
+    """Average each image with its mirror image. 'auto' does as the run's validation did."""
+    mixed_precision: Literal["auto", "no", "bf16", "fp16"] = "auto"
+    """'auto' takes the launcher's bf16 or fp16, else fp32, in which training validates."""
+    val_batch_size: int | None = None
+    """Images per pass on each process."""
+    workers: int | None = None
+    """Loader processes for each process. Default: from the cores and the device."""
+    threads: int | None = None
+    """Compute threads for each process. Default: from the cores."""
+
+
+@dataclass
+class ScoringSettings:
+    """Scoring"""
+
+    split: tuple[str, ...] = ()
+    """The splits to score, or 'all' for a source with none. Default: the validation split."""
+    max_samples: int | None = None
+    """Score at most this many images, spread over the classes."""
+    json: str | None = None
+    """Write the scores to this file."""
+    predictions: str | None = None
+    """Write each image's prediction to this .csv or .jsonl file."""
+
+
+@dataclass
+class EvaluateSettings(InferenceSettings, SourceSettings, ScoringSettings, CodeSettings):
+    """Score a trained or pretrained model."""
+
+
+@dataclass
+class PredictionSettings:
+    """Prediction"""
+
+    paths: Positional[tuple[str, ...]] = ()
+    """Images, folders or any data source. For grounding: a photo, or an annotation file."""
+    split: tuple[str, ...] = ()
+    """The splits to label. Default: all of them."""
+    top_k: int = 3
+    """How many classes to give for each image."""
+    output: str | None = None
+    """Write a .csv or .jsonl file in place of the table. For an annotation file: the .json to write."""
+    text: str | None = None
+    """Grounding: the phrase to find in the photo."""
+    draw: str | None = None
+    """Grounding: write the photo with its box to this image file."""
+
+
+@dataclass
+class PredictSettings(PredictionSettings, InferenceSettings, SourceSettings, CodeSettings):
+    """Label images, or find the object that a phrase refers to."""
+
+
+@dataclass
+class AuditSettings:
+    """Check"""
+
+    seed: int = 42
+    """The training run's seed, which decides --val-fraction and --max-samples."""
+    json: str | None = None
+    """Write the findings, with every faulty file, to this file."""
+
+
+@dataclass
+class CheckSettings(SourceSettings, SplitSettings, AuditSettings):
+    """Look for faults in a data set. Exits with 1 if there are any."""
+
+
+@dataclass
+class ReportingSettings:
+    """Report"""
+
+    runs: Positional[tuple[str, ...]] = ()
+    """Run folders. Several are overlaid."""
+    output: str | None = None
+    """The file to write. Default: RUN/report.html for one run, ./report.html for several."""
+
+
+@dataclass
+class ReportSettings(ReportingSettings):
+    """Write an HTML report on one run or several."""
+
+
+@dataclass
+class OnnxSettings:
+    """Export"""
+
+    checkpoint: str | None = None
+    """A run folder (its best/), or a model folder."""
+    output: str | None = None
+    """The file to write. Default: model.onnx in --checkpoint."""
+
+
+@dataclass
+class ExportSettings(OnnxSettings, CodeSettings):
+    """Write a classifier as ONNX, checked against PyTorch."""

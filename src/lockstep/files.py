@@ -1,0 +1,198 @@
+"""Writes that a crash cannot leave half done, locks that a crash cannot leave behind, and text decoding."""
+
+import codecs
+import contextlib
+import ctypes
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from lockstep.errors import RunError, UsageError, brief
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network mounts cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def aside(path: Path) -> Path:
+    """Where `path` is written until it is whole."""
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextlib.contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which replaces `path` if the block succeeds."""
+    partial = aside(path.with_name(f"{path.name}.{os.getpid()}"))
+    try:
+        yield partial
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+def fresh_folder(path: Path) -> Path:
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir(parents=True)
+    return path
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    return renameat2(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0
+
+
+def _displaced(path: Path) -> Path:
+    return path.with_name(f".{path.name}.old")
+
+
+def publish_folder(partial: Path, path: Path) -> None:
+    """Syncs the files of `partial` and puts it in the place of `path`."""
+    for file in partial.iterdir():
+        sync(file)
+    sync(partial)
+    if not path.exists():
+        partial.rename(path)
+    elif not _exchange(partial, path):
+        # Without an atomic exchange, a crash between these renames is mended by `recover_folders`.
+        shutil.rmtree(_displaced(path), ignore_errors=True)
+        path.rename(_displaced(path))
+        partial.rename(path)
+    sync(path.parent)
+    shutil.rmtree(partial, ignore_errors=True)
+    shutil.rmtree(_displaced(path), ignore_errors=True)
+
+
+@contextlib.contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder to fill, which replaces `path` if the block succeeds."""
+    partial = fresh_folder(aside(path))
+    try:
+        yield partial
+        publish_folder(partial, path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Renames first, so that a crash leaves no half-deleted folder under the real name."""
+    if path.exists():
+        shutil.rmtree(aside(path), ignore_errors=True)
+        shutil.rmtree(path.rename(aside(path)), ignore_errors=True)
+
+
+def recover_folders(parent: Path) -> None:
+    """Clears up after writes that a crash cut short. The caller holds the lock on `parent`."""
+    for old in parent.glob(".*.old"):
+        original = parent / old.name[1 : -len(".old")]
+        if not original.exists():
+            old.rename(original)
+        shutil.rmtree(old, ignore_errors=True)
+    for partial in parent.glob(".*.partial"):
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        else:
+            partial.unlink()
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Holds a lock on `path`; raises BlockingIOError if it is taken and `wait` is false.
+
+    A POSIX record lock dies with its process and, unlike flock, is not inherited by loader workers.
+    """
+    with open(path, "a") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except PermissionError as error:
+            raise BlockingIOError(str(path)) from error
+        yield
+
+
+@contextlib.contextmanager
+def writing(what: object, remedy: str) -> Iterator[None]:
+    """Turns a failed write into a plain error. torch and safetensors report one with types of their own."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, OSError | RuntimeError) and type(error).__name__ != "SafetensorError":
+            raise
+        raise RunError(f"Could not write {what}: {brief(error)}. Is the disk full or read-only? {remedy}") from error
+
+
+def sha256(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cache_folder(chosen: str | None, kind: str) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(chosen or os.environ.get("LOCKSTEP_CACHE") or home / "lockstep") / kind
+    with writing(folder, "Give --cache-dir a folder that you can write to."):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """Opens a user's text file: UTF-8, or what its byte-order mark says, with any line ends."""
+    try:
+        with open(path, "rb") as raw:
+            mark = raw.read(4)
+        encoding = "utf-8-sig"
+        if mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+            encoding = "utf-32"
+        elif mark[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            encoding = "utf-16"
+        elif b"\0" in mark:
+            raise UnicodeError
+        with open(path, encoding=encoding) as file:
+            yield file
+    except UnicodeError as error:
+        raise UsageError(
+            f"The encoding of {path} is neither UTF-8 nor UTF-16 with a byte-order mark. Save it as UTF-8 text."
+        ) from error
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def read_json(path: Path) -> Any:
+    with open_text(path) as file:
+        text = file.read()
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {brief(error)}. Mend or replace the file.") from error
+
+
+def require_version(found: object, known: object, path: Path) -> None:
+    if found != known:
+        raise UsageError(
+            f"{path} has format version {found}, and this Lockstep reads version {known}. Upgrade Lockstep."
+        )

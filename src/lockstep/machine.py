@@ -1,0 +1,42 @@
+"""What this machine offers, found without torch."""
+
+import contextlib
+import itertools
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its affinity mask and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int, chunk: int = 1) -> Iterator[R]:
+    """`map` on threads, in order, with few results in memory. Image codecs and file reads release the GIL."""
+    if threads <= 1:
+        yield from map(function, items)
+        return
+    remaining = iter(items)
+    waiting: deque[Future[list[R]]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        while group := list(itertools.islice(remaining, chunk)):
+            waiting.append(pool.submit(list, map(function, group)))
+            if len(waiting) > 2 * threads:
+                yield from waiting.popleft().result()
+        while waiting:
+            yield from waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
