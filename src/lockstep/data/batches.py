@@ -1,0 +1,248 @@
+"""What a loader worker does: turn positions into a batch of uint8 images."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+
+from lockstep.config.settings import AugmentSettings, chosen
+from lockstep.data import resize
+from lockstep.data.cache import ImageCache
+from lockstep.data.colour import jitter_factors, jitter_image, jitters
+from lockstep.data.decode import Picture, Unreadable, read_picture
+from lockstep.data.draws import Stream, seeds, uniform
+from lockstep.data.policies import apply_policy, create_policy
+from lockstep.data.preprocessing import Preprocessing
+from lockstep.data.sampler import replacement, samples_at
+from lockstep.data.samples import Samples
+from lockstep.errors import UsageError
+from lockstep.machine import parallel_map
+
+SMALL_SIDE = 64  # images up to this size are batched whole
+_MAX_REPLACEMENTS = 200
+
+Batch = dict[str, Any]
+Fault = tuple[str, str]
+
+
+def decoding_threads() -> int:
+    """torch gives a loader worker one thread. With no workers, decoding takes turns with the network on its cores."""
+    return torch.get_num_threads()
+
+
+def with_replacement(load: Callable[[int], Any], index: int, position: int, size: int, seed: int, epoch: int) -> Any:
+    """`load(index)`, or failing that of the first readable stand-in."""
+    for attempt in range(_MAX_REPLACEMENTS):
+        try:
+            return load(index)
+        except Unreadable:
+            index = replacement(position, attempt, size, seed, epoch)
+    raise UsageError("Almost no training image can be read. `lockstep check --data SOURCE` lists the faults.")
+
+
+def _empty_batch(count: int, size: int) -> torch.Tensor:
+    """In a worker, memory that the training process can map, so that handing it over copies nothing."""
+    shape = (count, size, size, 3)
+    if torch.utils.data.get_worker_info() is None or not count:
+        return torch.empty(shape, dtype=torch.uint8)
+    storage = torch.UntypedStorage._new_shared(count * size * size * 3)  # as torch's default_collate does
+    return torch.empty(0, dtype=torch.uint8).set_(storage).view(shape)
+
+
+def _pad_and_crop(images: np.ndarray, pad: int, mode: str, draws: np.ndarray) -> np.ndarray:
+    count, size = images.shape[:2]
+    margins = ((0, 0), (pad, pad), (pad, pad), (0, 0))
+    padded = np.pad(images, margins, "reflect") if mode == "reflect" else np.pad(images, margins)
+    windows = np.lib.stride_tricks.sliding_window_view(padded.reshape(count, size + 2 * pad, -1), (size, 3 * size), (1, 2))
+    x, y = (draws[:, :2] * (2 * pad + 1)).astype(np.int64).T
+    return windows[np.arange(count), y, 3 * x].reshape(images.shape)
+
+
+def _flip(images: np.ndarray, mirrored: np.ndarray, upended: np.ndarray) -> None:
+    size = images.shape[1]
+    if size > SMALL_SIDE:
+        for i in np.flatnonzero(mirrored):
+            cv2.flip(images[i], 1, dst=images[i])
+    elif mirrored.any():
+        images[mirrored] = cv2.flip(images[mirrored].reshape(-1, size, 3), 1).reshape(-1, size, size, 3)
+    if upended.any():
+        images[upended] = images[upended, ::-1]
+
+
+_batch_resizer = functools.lru_cache(maxsize=4)(resize.BatchResizer)
+
+
+@dataclass
+class TrainImages:
+    samples: Samples
+    cache: ImageCache | None
+    preprocessing: Preprocessing
+    augment: AugmentSettings
+    seed: int
+    epochs: int
+    on_gpu: bool = False
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_block"}
+
+    @functools.cached_property
+    def _block(self) -> tuple[np.ndarray, np.ndarray] | None:
+        block = self.cache.as_block() if self.cache else None
+        return block if block and max(block[0].shape[1:3]) <= SMALL_SIDE else None
+
+    @property
+    def jitters_in_workers(self) -> bool:
+        """On a CPU, OpenCV on bytes beats torch on floats, unless that would mean a loop over tiny images."""
+        return jitters(self.augment) and not self.on_gpu and self._block is None
+
+    def size_at(self, epoch: int) -> int:
+        start, final = self.augment.progressive_size, self.preprocessing.size
+        ramp_epochs = self.epochs * 3 // 4
+        if start is None or epoch >= ramp_epochs:
+            return final
+        return min(start + int((final - start) * epoch / ramp_epochs) // 8 * 8, final)
+
+    def _boxes(self, widths: np.ndarray, heights: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        if self.augment.crop == "resized":
+            return resize.random_boxes(widths, heights, draws, chosen(self.augment.scale), self.augment.ratio)
+        return resize.central_boxes(widths, heights, self.preprocessing.crop_pct)
+
+    def _filters(self, draws: np.ndarray) -> np.ndarray:
+        name = chosen(self.augment.train_interpolation)
+        return np.where(draws < 0.5, "bilinear", "bicubic") if name == "random" else np.full(len(draws), name)
+
+    def _open(self, index: int, faults: list[Fault]) -> Picture:
+        try:
+            return read_picture((self.cache or self.samples).read, index)
+        except Unreadable as fault:
+            faults.append((self.samples.name(index), str(fault)))
+            raise
+
+    def _crop_each(self, out: np.ndarray, indices: np.ndarray, epoch: int, positions: np.ndarray) -> list[Fault]:
+        """Fills `out`, and changes `indices` where an image had to be replaced."""
+        faults: list[Fault] = []
+        draws = uniform(self.seed, epoch, Stream.CROP, positions, 1 + resize.DRAWS_PER_BOX)
+        filters = self._filters(draws[:, 0]).tolist()
+
+        def boxes_for(pictures: Sequence[Picture | None], slots: Sequence[int]) -> list[list[int]]:
+            widths, heights = np.array([(p.width, p.height) if p else (1, 1) for p in pictures]).T
+            return self._boxes(widths, heights, draws[slots, 1:]).tolist()
+
+        def crop(slot: int, index: int, picture: Picture | None = None, box: list[int] | None = None) -> int:
+            picture = picture or self._open(index, faults)
+            try:
+                resize.crop_into(out[slot], picture, box or boxes_for([picture], [slot])[0], filters[slot])
+            except Unreadable as fault:
+                faults.append((self.samples.name(index), str(fault)))
+                raise
+            return index
+
+        def try_open(slot: int) -> Picture | None:
+            try:
+                return self._open(int(indices[slot]), faults)
+            except Unreadable:
+                return None
+
+        def fill(slots: list[int]) -> None:
+            # Boxes are drawn for several images at once, since NumPy's overhead would otherwise rival the resize.
+            pictures = [try_open(slot) for slot in slots]
+            for slot, picture, box in zip(slots, pictures, boxes_for(pictures, slots), strict=True):
+                try:
+                    crop(slot, indices[slot], picture, box if picture else None)
+                except Unreadable:
+                    load = functools.partial(crop, slot)
+                    indices[slot] = with_replacement(load, indices[slot], positions[slot], len(self), self.seed, epoch)
+
+        threads = decoding_threads()
+        step = min(16, -(-len(out) // threads))
+        groups = [list(range(start, min(start + step, len(out)))) for start in range(0, len(out), step)]
+        for _ in parallel_map(fill, groups, threads):
+            pass
+        return faults
+
+    def _crop_block(self, out: np.ndarray, indices: np.ndarray, epoch: int, positions: np.ndarray) -> list[Fault]:
+        block, rows = chosen(self._block)
+        faults: list[Fault] = []
+
+        def readable(index: int) -> int:
+            self._open(index, faults)
+            return index
+
+        for slot in np.flatnonzero(rows[indices] < 0):
+            indices[slot] = with_replacement(readable, indices[slot], positions[slot], len(self), self.seed, epoch)
+        images, (height, width), size = block[rows[indices]], block.shape[1:3], out.shape[1]
+        draws = uniform(self.seed, epoch, Stream.CROP, positions, 1 + resize.DRAWS_PER_BOX)
+        boxes = self._boxes(np.full(len(out), width), np.full(len(out), height), draws[:, 1:])
+        if height == width == size and (boxes[:, 2:] == size).all():
+            out[:] = images
+            return faults
+        filters = self._filters(draws[:, 0])
+        for name in np.unique(filters).tolist():
+            chosen_here = filters == name
+            out[chosen_here] = _batch_resizer(max(height, width), size, name)(images[chosen_here], boxes[chosen_here])
+        return faults
+
+    def load(self, epoch: int, positions: np.ndarray) -> Batch:
+        a, seed, size = self.augment, self.seed, self.size_at(epoch)
+        indices = samples_at(positions, len(self), seed, epoch, a.aug_repeats)
+        batch = _empty_batch(len(positions), size)
+        images = batch.numpy()
+        faults = (self._crop_each if self._block is None else self._crop_block)(images, indices, epoch, positions)
+        draws = uniform(seed, epoch, Stream.FLIP, positions, 4)
+        if a.crop == "pad" and (pad := round(chosen(a.pad) * size / self.preprocessing.size)):
+            images[:] = _pad_and_crop(images, pad, a.pad_mode, draws[:, 2:])
+        mirrored = draws[:, 0] < chosen(a.hflip)
+        if a.alternate_flip:
+            mirrored = (uniform(seed, 0, Stream.FLIP, indices)[:, 0] < 0.5) ^ bool(epoch % 2)
+        _flip(images, mirrored, draws[:, 1] < a.vflip)
+        if a.aa:
+            policy = _policy(a.aa, size, self.preprocessing.mean, chosen(a.train_interpolation))
+            apply_policy(policy, images, seeds(seed, epoch, Stream.POLICY, positions))
+        if self.jitters_in_workers:
+            for image, factors in zip(images, jitter_factors(a, seed, epoch, positions).tolist(), strict=True):
+                jitter_image(image, factors)
+        labels = torch.from_numpy(self.samples.labels[indices]).long()
+        return {"images": batch, "labels": labels, "epoch": epoch, "positions": positions, "faults": faults}
+
+
+_policy = functools.lru_cache(maxsize=4)(create_policy)
+
+
+@dataclass
+class EvalImages:
+    """Unaugmented images. An unreadable one is left out and reported: nothing stands in for it."""
+
+    samples: Samples
+    preprocessing: Preprocessing
+    cache: ImageCache | None = None
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def _pixels(self, index: int) -> Any:
+        try:
+            if self.cache:
+                return self.cache.read(index)
+            return self.preprocessing.crop(read_picture(self.samples.read, index))
+        except Unreadable as fault:
+            return (self.samples.name(index), str(fault))
+
+    def load(self, indices: np.ndarray) -> Batch:
+        results = list(parallel_map(self._pixels, indices.tolist(), 1 if self.cache else decoding_threads(), chunk=2))
+        readable = np.array([isinstance(result, np.ndarray) for result in results])
+        images = _empty_batch(int(readable.sum()), self.preprocessing.size)
+        if readable.any():
+            np.stack([result for result in results if isinstance(result, np.ndarray)], out=images.numpy())
+        return {
+            "images": images,
+            "labels": torch.from_numpy(self.samples.labels[indices[readable]]).long(),
+            "indices": indices[readable],
+            "faults": [result for result in results if isinstance(result, tuple)],
+        }

@@ -1,0 +1,36 @@
+"""Finds the image and label columns of a table."""
+
+import re
+from collections.abc import Sequence
+
+from lockstep.errors import UsageError, suggestion
+
+IMAGE_HEADERS = ("image", "img", "path", "imagepath", "imgpath", "filepath", "filename", "file", "imagename", "imageid")
+# The first two win over the rest, as in CIFAR-100's fine_label beside coarse_label.
+LABEL_HEADERS = ("label", "finelabel", "labels", "class", "classname", "classid", "category", "target", "y")
+SPLIT_HEADERS = ("split", "subset", "set")
+
+
+def header_key(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name).casefold()
+
+
+def find_column(
+    names: Sequence[str], wanted: str | None, usual: Sequence[str], possible: Sequence[int], flag: str, source: object
+) -> int | None:
+    """The column that the user named, or else the only one of `possible` that fits."""
+    keys = [header_key(name) for name in names]
+    listing = ", ".join(name or "(no header)" for name in names)
+    if wanted is not None:
+        if header_key(wanted) not in keys:
+            raise UsageError(f"{flag} {wanted} is not in {source}.{suggestion(wanted, names)} It has: {listing}.")
+        return names.index(wanted) if wanted in names else keys.index(header_key(wanted))
+    for headers in (usual[:2], usual):
+        if len(named := [i for i in possible if keys[i] in headers]) == 1:
+            return named[0]
+    if len(possible) > 1:
+        raise UsageError(
+            f"{source} has several columns that could serve ({listing}). Name one with {flag}, "
+            "after adding a header row if there is none."
+        )
+    return possible[0] if possible else None

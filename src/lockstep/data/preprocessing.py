@@ -1,0 +1,99 @@
+"""How a model wants its input: the one description that training, scoring and export share."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from lockstep.data.decode import Picture
+
+_MAX_ASPECT = 50
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    crop_pct: float = 0.875
+    interpolation: str = "bilinear"
+    crop_mode: str = "center"
+
+    @classmethod
+    def from_timm(cls, config: dict[str, Any]) -> "Preprocessing":
+        return cls(
+            max(config["input_size"][1:]),
+            tuple(config["mean"]),
+            tuple(config["std"]),
+            config.get("crop_pct") or cls.crop_pct,
+            config.get("interpolation") or cls.interpolation,
+            config.get("crop_mode") or cls.crop_mode,
+        )
+
+    def to_timm(self) -> dict[str, Any]:
+        return {
+            "input_size": [self.channels, self.size, self.size],
+            "mean": list(self.mean),
+            "std": list(self.std),
+            "crop_pct": self.crop_pct,
+            "interpolation": self.interpolation,
+            "crop_mode": self.crop_mode,
+        }
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    def crop(self, picture: Picture) -> np.ndarray:
+        """timm's own evaluation resize and crop, to (size, size, 3) bytes. Grey input fills all three alike."""
+        image = Image.fromarray(picture.pixels())
+        if self.crop_mode == "center" and max(image.size) > _MAX_ASPECT * min(image.size):
+            # Resizing a whole one-pixel strip would take gigabytes, to keep only its middle.
+            width, height = (min(side, _MAX_ASPECT * min(image.size)) for side in image.size)
+            left, top = (image.width - width) // 2, (image.height - height) // 2
+            image = image.crop((left, top, left + width, top + height))
+        if self.channels == 1:
+            image = image.convert("L").convert("RGB")
+        for step in _timm_steps(self):
+            image = step(image)
+        return np.asarray(image)
+
+    def normalize(self, images: torch.Tensor) -> torch.Tensor:
+        """(B, H, W, 3) values from 0 to 255, to the network's (B, C, H, W) floats in channels-last order."""
+        images = images.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        if self.channels == 1:
+            images = images[..., :1] * 0.299 + images[..., 1:2] * 0.587 + images[..., 2:] * 0.114
+        # Whole rows at a time: broadcasting over three values defeats the CPU's vector units.
+        scale, shift = _row_constants(self, images.shape[2], images.device)
+        images.flatten(2).mul_(scale).add_(shift)
+        return images.permute(0, 3, 1, 2)
+
+    def denormalize(self, inputs: torch.Tensor) -> np.ndarray:
+        """Back to (B, H, W, 3) bytes, for people to look at."""
+        pixels = (inputs.permute(0, 2, 3, 1).float().cpu().numpy() * self.std + self.mean) * 255
+        return np.broadcast_to(pixels, (*pixels.shape[:3], 3)).round().clip(0, 255).astype(np.uint8)
+
+
+@functools.lru_cache(maxsize=8)
+def _timm_steps(p: Preprocessing) -> list[Callable[[Image.Image], Image.Image]]:
+    from timm.data import create_transform
+
+    transform = create_transform(
+        p.size,
+        interpolation=p.interpolation,
+        mean=p.mean * (3 // p.channels),
+        crop_pct=p.crop_pct,
+        crop_mode=p.crop_mode,
+        normalize=False,
+    )
+    return transform.transforms[:-1]  # the last step makes a tensor
+
+
+@functools.lru_cache(maxsize=32)
+def _row_constants(p: Preprocessing, width: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    mean, std = torch.tensor(p.mean).repeat(width), torch.tensor(p.std).repeat(width)
+    return (1 / (255 * std)).to(device), (-mean / std).to(device)

@@ -1,0 +1,163 @@
+"""The index of a data set: where each image is and what its label is, held in arrays.
+
+Python objects would cost about a hundred bytes each, and every forked worker would come to own a
+copy of them as their reference counts change.
+"""
+
+import dataclasses
+import functools
+import os
+import unicodedata
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import xxhash
+
+from lockstep.machine import parallel_map
+
+UNLABELLED = -1
+_SAMPLED_CONTENTS = 64
+
+
+class Store(Protocol):
+    """Holds images by row."""
+
+    location: str
+
+    def name(self, row: int) -> str:
+        """What the user would call this image."""
+
+    def read(self, row: int) -> bytes | np.ndarray:
+        """The encoded file, or RGB pixels. Raises OSError if there is neither."""
+
+    def digests(self, rows: np.ndarray) -> tuple[str, str]:
+        """Two hashes: one that survives a copy to another machine, and one that any edit changes."""
+
+
+class FileStore:
+    """Files under one root."""
+
+    def __init__(self, root: str, location: str) -> None:
+        self.root, self.location = root, location
+        self._text = bytearray()
+        self._ends = array("q", [0])
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def append(self, relative_path: str) -> None:
+        self._text += relative_path.encode("utf-8", "surrogateescape")
+        self._ends.append(len(self._text))
+
+    def relative_path(self, row: int) -> str:
+        return self._text[self._ends[row] : self._ends[row + 1]].decode("utf-8", "surrogateescape")
+
+    def name(self, row: int) -> str:
+        return os.path.join(self.root, self.relative_path(row))
+
+    def read(self, row: int) -> bytes:
+        path = self.name(row)
+        if not path.isascii() and not os.path.exists(path):
+            # macOS spells accents differently from the editors that lists are typed in.
+            relative = self.relative_path(row)
+            spellings = (unicodedata.normalize("NFC", relative), unicodedata.normalize("NFD", relative))
+            path = next(filter(os.path.exists, (os.path.join(self.root, name) for name in spellings)), path)
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+
+    def _status(self, row: int) -> tuple[bytes, bytes]:
+        try:
+            status = os.stat(self.name(row))
+            size, changed = status.st_size, status.st_mtime_ns
+        except OSError:
+            size = changed = -1
+        return f"{self.relative_path(row)}\0{size}\0".encode("utf-8", "surrogateescape"), b"%d " % changed
+
+    def digests(self, rows: np.ndarray) -> tuple[str, str]:
+        portable, local = xxhash.xxh3_128(), xxhash.xxh3_128()
+        # Threads hide the latency of a network file system.
+        for identity, changed in parallel_map(self._status, rows, threads=4, chunk=1024):
+            portable.update(identity)
+            local.update(changed)
+        return portable.hexdigest(), local.hexdigest()
+
+
+class ArrayStore:
+    """Pixels in memory, as (N, H, W) or (N, H, W, 3) bytes."""
+
+    def __init__(self, pixels: np.ndarray, location: str) -> None:
+        self.pixels, self.location = np.ascontiguousarray(pixels), location
+
+    def name(self, row: int) -> str:
+        return f"{self.location}#{row}"
+
+    def read(self, row: int) -> np.ndarray:
+        image = self.pixels[row]
+        return image if image.ndim == 3 else np.repeat(image[..., None], 3, axis=2)
+
+    def digests(self, rows: np.ndarray) -> tuple[str, str]:
+        return xxhash.xxh3_128_hexdigest(self.pixels.tobytes() + rows.tobytes()), ""
+
+
+@dataclass
+class Samples:
+    """Rows of a store, with labels that index `classes`.
+
+    `numbered` says that the source gave numbers and not names, so that `classes` only spells them.
+    """
+
+    store: Store
+    rows: np.ndarray
+    labels: np.ndarray
+    classes: list[str]
+    numbered: bool = False
+
+    @classmethod
+    def of(cls, store: Store, labels: "np.ndarray | array[int]", classes: list[str], numbered: bool = False) -> "Samples":
+        return cls(store, np.arange(len(labels), dtype=np.int32), np.asarray(labels, np.int32), classes, numbered)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def name(self, index: int) -> str:
+        return self.store.name(int(self.rows[index]))
+
+    def read(self, index: int) -> bytes | np.ndarray:
+        return self.store.read(int(self.rows[index]))
+
+    def take(self, indices: np.ndarray) -> "Samples":
+        return dataclasses.replace(self, rows=self.rows[indices], labels=self.labels[indices])
+
+    def spread(self, count: int) -> np.ndarray:
+        """Up to `count` evenly spaced indices."""
+        return np.linspace(0, len(self) - 1, min(count, len(self))).astype(np.int64)
+
+    @functools.cached_property
+    def _digests(self) -> tuple[str, str]:
+        return self.store.digests(self.rows)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for the same data anywhere: covers names, sizes, labels, and the contents of a few images."""
+        digest = xxhash.xxh3_128(self._digests[0].encode() + self.labels.tobytes() + ascii(self.classes).encode())
+        for index in self.spread(_SAMPLED_CONTENTS):
+            try:
+                digest.update(bytes(self.read(index)))
+            except OSError:
+                continue
+        return digest.hexdigest()
+
+    @property
+    def stamp(self) -> str:
+        """Changes whenever a file does."""
+        return "".join(self._digests)
+
+
+# A source's splits by name, each read only when asked for. A source with no splits has one, called "all".
+Splits = dict[str, Callable[[], Samples]]
+WHOLE = "all"
+TRAIN_NAMES = ("train", "training")
+VAL_NAMES = ("val", "valid", "validation", "test")

@@ -1,0 +1,34 @@
+"""Seeded, stratified parts of a data set."""
+
+import numpy as np
+
+from lockstep.data.draws import Stream, permutation
+from lockstep.data.samples import Samples
+from lockstep.errors import UsageError
+
+
+def _places_in_class(samples: Samples, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each sample's place in a shuffle of its class, and the size of that class."""
+    shuffled = permutation(len(samples), seed, 0, Stream.SUBSET)
+    by_class = shuffled[np.argsort(samples.labels[shuffled], kind="stable")]
+    counts = np.bincount(samples.labels)
+    places = np.empty(len(samples), np.int64)
+    places[by_class] = np.arange(len(samples)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return places, counts[samples.labels]
+
+
+def held_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Samples]:
+    """Splits each class. Unlike scikit-learn's split, a class of one image is no error: it stays in training."""
+    places, sizes = _places_in_class(samples, seed)
+    in_val = places < np.minimum(np.maximum(np.round(sizes * fraction), 1), sizes - 1)
+    if not in_val.any():
+        raise UsageError(f"No class of {samples.store.location} has two images, so none can be held out. Give --val-data.")
+    return samples.take(np.flatnonzero(~in_val)), samples.take(np.flatnonzero(in_val))
+
+
+def capped(samples: Samples, most: int | None, seed: int) -> Samples:
+    """Keeps the classes' shares, and one image of each where there is room."""
+    if most is None or len(samples) <= most:
+        return samples
+    places, sizes = _places_in_class(samples, seed)
+    return samples.take(np.sort(np.argsort(places / sizes, kind="stable")[:most]))

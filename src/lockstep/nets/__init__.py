@@ -1,0 +1,1 @@
+"""Networks, their weights, and the model folder that stores both."""

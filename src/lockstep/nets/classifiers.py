@@ -1,0 +1,193 @@
+"""Turns `--model` into an architecture, and an architecture into a network."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import timm
+import timm.data
+import yaml
+from torch import nn
+
+from lockstep.errors import UsageError, brief, suggestion
+from lockstep.files import open_text, read_json
+from lockstep.nets import torchvision_models
+from lockstep.nets.folder import WEIGHTS, find_model_folder, read_config
+from lockstep.nets.small import FastNet, PreActResNet
+from lockstep.nets.tfnas import TfNas
+from lockstep.nets.tfnas_config import check_config, config_from_search
+from lockstep.nets.weights import fit_weights, read_state, read_tensors
+from lockstep.resources import bundled
+
+_SMALL_FAMILIES: dict[str, Callable[..., nn.Module]] = {"preact_resnet": PreActResNet, "fastnet": FastNet}
+_IMAGENET = {"input_size": [3, 224, 224], "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+_CIFAR = {"input_size": [3, 32, 32], "mean": [0.4914, 0.4822, 0.4465], "std": [0.247, 0.2435, 0.2616], "crop_pct": 1.0}
+_KEPT_FROM_TIMM = ("fixed_input_size", "first_conv", "classifier", "license")
+
+
+@dataclass
+class Architecture:
+    """All that is needed to build a network again. `source` and `classes` belong to its published weights."""
+
+    family: str  # timm, torchvision, tfnas, or one of _SMALL_FAMILIES
+    name: str
+    data_config: dict[str, Any]
+    arguments: dict[str, Any] = field(default_factory=dict)
+    source: Any = None
+    num_classes: int = 1000
+    classes: list[str] | None = None
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> "Architecture":
+        config = read_config(folder)
+        if config["task"] != "classification":
+            raise UsageError(f"{folder} holds a {config['task']} model, and a classifier is needed.")
+        data_config = _IMAGENET | config.get("pretrained_cfg", config)
+        count = config.get("num_classes", data_config.get("num_classes", 1000))
+        family, arguments = config.get("family", "timm"), config.get("model_args") or {}
+        if family == "tfnas":
+            check_config(arguments["config"], folder)
+        elif family == "timm" and (":" in config["architecture"] or not timm.is_model(config["architecture"])):
+            raise UsageError(
+                f"{folder} holds the model {config['architecture']}, which timm does not know. If your own Python "
+                "file registers it, give that file as --model-code: Lockstep runs no code from a model folder."
+            )
+        return cls(family, config["architecture"], data_config, arguments, folder, count, config.get("label_names"))
+
+    def to_config(self, data_config: dict[str, Any], classes: list[str]) -> dict[str, Any]:
+        kept = {key: self.data_config[key] for key in _KEPT_FROM_TIMM if self.data_config.get(key) is not None}
+        return {
+            "architecture": self.name,
+            "family": self.family,
+            "model_args": self.arguments,
+            "num_classes": len(classes),
+            "pretrained_cfg": kept | data_config | {"num_classes": len(classes)},
+            "label_names": classes,
+        }
+
+    @property
+    def needs_its_size(self) -> bool:
+        return bool(self.data_config.get("fixed_input_size")) or (self.family, self.name[:4]) == ("torchvision", "vit_")
+
+    def fitted(self, size: int, pretrained: bool, **arguments: Any) -> "Architecture":
+        """With the arguments that are not None, for inputs of `size`."""
+        own: dict[str, Any] = {}
+        if self.family == "torchvision":
+            own = torchvision_models.own_arguments(self.name, size, pretrained) | self.arguments
+            own |= {"image_size": size} if self.needs_its_size else {}
+        elif self.needs_its_size and size != max(self.data_config["input_size"][1:]):
+            own = {"img_size": size}  # ViTs need it, and ResNets refuse it
+        given = {key: value for key, value in arguments.items() if value is not None}
+        return dataclasses.replace(self, arguments=self.arguments | own | given)
+
+
+def _from_file(path: Path) -> Architecture:
+    if path.suffix in (".yaml", ".yml"):
+        with open_text(path) as file:
+            try:
+                definition = yaml.safe_load(file)
+            except yaml.YAMLError as error:
+                raise UsageError(f"{path} is not valid YAML: {brief(error)}. Mend it.") from error
+        if not isinstance(definition, dict) or definition.get("family") not in list(_SMALL_FAMILIES):
+            raise UsageError(f"{path} must set family to one of {', '.join(_SMALL_FAMILIES)}, as the files in models/ do.")
+        return Architecture(definition.pop("family"), path.stem, _CIFAR, definition, num_classes=10)
+    with open(path, "rb") as raw:
+        is_torch_file = raw.read(2) in (b"PK", b"\x80\x02") or path.suffix == ".safetensors"
+    config = config_from_search(read_tensors(path), path) if is_torch_file else read_json(path)
+    if not isinstance(config, dict):
+        raise UsageError(f"{path} is not a TF-NAS model.config: it must hold one JSON object.")
+    check_config(config, path)
+    return Architecture("tfnas", "tfnas", _IMAGENET, {"config": config}, None, config["classifier"]["out_features"])
+
+
+def _from_timm(spec: str) -> Architecture:
+    arguments: dict[str, Any] = {}
+    if spec.startswith(("hf-hub:", "hf_hub:")):
+        try:
+            config, name, arguments = timm.models.load_model_config_from_hf(spec[len("hf-hub:") :])
+        except Exception as error:
+            raise UsageError(f"Cannot download {spec}: {brief(error)}. Check the name and the network.") from error
+    else:
+        name = spec.partition(".")[0]
+        if ":" in spec or not timm.is_model(name):
+            nearest = suggestion(name, [*timm.list_models(), *bundled("models")])
+            raise UsageError(
+                f"Unknown model {spec}.{nearest} --model takes a timm name, torchvision/NAME, a name in models/ or a file."
+            )
+        try:
+            found = timm.models.get_pretrained_cfg(spec)
+        except RuntimeError as error:
+            tags = ", ".join(timm.list_pretrained(f"{name}.*")) or "none"
+            raise UsageError(f"Unknown weights {spec}. The published ones are: {tags}.") from error
+        config = (found or timm.models.PretrainedCfg()).to_dict()
+        if not (found and found.has_weights):
+            return Architecture("timm", name, config)
+    defaults = timm.models.PretrainedCfg().to_dict()
+    count = config.get("num_classes", 1000)
+    return Architecture("timm", name, defaults | config, arguments, spec, count, config.get("label_names"))
+
+
+def find_architecture(spec: str) -> Architecture:
+    models, path = bundled("models"), Path(spec.removeprefix("local-dir:"))
+    if spec.startswith("torchvision/"):
+        name, weights = torchvision_models.find_weights(spec.removeprefix("torchvision/"))
+        return Architecture("torchvision", name, torchvision_models.data_config(weights), source=weights)
+    if spec in models or path.is_file():
+        return _from_file(models.get(spec, path))
+    if spec.startswith("local-dir:") or (path.is_dir() and not timm.is_model(spec)):
+        return Architecture.from_folder(find_model_folder(str(path)))
+    return _from_timm(spec)
+
+
+def _construct(architecture: Architecture, num_classes: int, timm_weights: str | None) -> nn.Module:
+    arguments = architecture.arguments | {"num_classes": num_classes}
+    if architecture.family == "timm":
+        return timm.create_model(timm_weights or architecture.name, pretrained=bool(timm_weights), **arguments)
+    if architecture.family == "torchvision":
+        return torchvision_models.build(architecture.name, **arguments)
+    return (TfNas if architecture.family == "tfnas" else _SMALL_FAMILIES[architecture.family])(**arguments)
+
+
+def build_classifier(architecture: Architecture, num_classes: int, pretrained: bool, whole: bool = False) -> nn.Module:
+    """With `whole`, the weights must cover the network, head included."""
+    name, source = architecture.name, architecture.source if pretrained else None
+    if pretrained and source is None:
+        raise UsageError(f"{name} has no published weights. Remove --pretrained, or give --initial-checkpoint.")
+    try:
+        # timm resamples position embeddings to another size, so its own loader reads its folders for training.
+        by_timm = architecture.family == "timm" and isinstance(source, Path) and not whole
+        timm_weights = f"local-dir:{source}" if by_timm else source if isinstance(source, str) else None
+        network = _construct(architecture, num_classes, timm_weights)
+        if isinstance(source, Path) and not by_timm:
+            fit_weights(network, read_state(source / WEIGHTS), source / WEIGHTS, whole)
+        elif source is not None and timm_weights is None:
+            fit_weights(network, torchvision_models.download(source), f"torchvision's {source}", whole)
+    except UsageError:
+        raise
+    except (TypeError, AssertionError) as error:
+        raise UsageError(
+            f"Cannot build {name}: {brief(error)}. It may not take one of --drop, --drop-path, --aux-factor, "
+            "--model-kwargs or this --img-size."
+        ) from error
+    except Exception as error:
+        if source is None:
+            raise UsageError(f"Cannot build {name}: {brief(error)}. Check --model-kwargs and --img-size.") from error
+        raise UsageError(
+            f"Cannot download or load the weights of {name}: {brief(error)}. Check the network and the name, "
+            "or give a local file as --initial-checkpoint."
+        ) from error
+    return network
+
+
+def published_classes(architecture: Architecture) -> tuple[list[str], list[str]]:
+    """The identifiers that data is matched with, and the names that people read."""
+    if architecture.classes:
+        return architecture.classes, architecture.classes
+    subset = timm.data.infer_imagenet_subset({"num_classes": architecture.num_classes})
+    if subset is None:
+        numbers = [str(index) for index in range(architecture.num_classes)]
+        return numbers, numbers
+    info = timm.data.ImageNetInfo(subset)
+    return info.label_names(), [text.partition(",")[0] for text in info.label_descriptions()]

@@ -1,0 +1,57 @@
+"""The interface of a frozen detector."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+Detections = dict[str, torch.Tensor]
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class _OwnFeatures(nn.Module):
+    def forward(self, detections: Detections) -> torch.Tensor:
+        return detections["features"]
+
+
+class Detector(nn.Module):
+    """Proposes the candidates that a phrase chooses from. It is never trained.
+
+    A subclass sets `feature_width` and implements `detect`.
+    """
+
+    feature_width: int
+
+    def detect(self, photo: np.ndarray, count: int) -> Detections:
+        """The `count` most confident candidates in (H, W, 3) RGB bytes, most confident first.
+
+        "boxes" holds (left, top, right, bottom) rows in the photo's pixels, and "features" a row
+        of `feature_width` for each. Every tensor must have the same shape for every photo.
+        """
+        raise NotImplementedError
+
+    def create_neck(self) -> nn.Module:
+        """The trained layers that turn a batch of `detect`'s outputs into (B, count, feature_width)."""
+        return _OwnFeatures()
+
+    def description(self) -> dict[str, Any]:
+        """With the weights, all that decides the outputs. It is saved with the model and keys the cache."""
+        return {}
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)  # or BatchNorm's statistics would drift
+
+
+registered: dict[str, Callable[[], Detector]] = {}
+
+
+def register_detector(name: str, create: Callable[[], Detector]) -> None:
+    """Makes `--detector NAME` call `create`. Call it from the file given as --model-code."""
+    registered[name] = create
+
+
+def normalized(photo: np.ndarray, device: torch.device) -> torch.Tensor:
+    pixels = torch.tensor(photo, device=device).float() / 255
+    return ((pixels - pixels.new_tensor(IMAGENET_MEAN)) / pixels.new_tensor(IMAGENET_STD))[None].permute(0, 3, 1, 2)

@@ -1,0 +1,45 @@
+"""The model folder: `model.safetensors` and `config.json`, laid out as timm's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from lockstep.errors import UsageError
+from lockstep.files import read_json, require_version, write_json
+
+FORMAT_VERSION = 1
+WEIGHTS, CONFIG, CARD = "model.safetensors", "config.json", "README.md"
+
+
+def find_model_folder(location: str) -> Path:
+    """A run folder stands for its best/."""
+    path = Path(location).expanduser()
+    for folder in (path / "best", path):
+        if (folder / CONFIG).is_file():
+            return folder
+    if (path / "manifest.json").is_file():
+        raise UsageError(f"{location} is a checkpoint to resume from. Give the run folder, or its best/ or last/.")
+    if (path / "config.yaml").is_file():
+        raise UsageError(f"The run {location} has not validated yet, so it has no best/. Resume it first.")
+    raise UsageError(f"{location} is neither a run folder nor a model folder with a {CONFIG}. Check the path.")
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / CONFIG)
+    if not isinstance(config, dict) or not isinstance(config.get("architecture"), str):
+        raise UsageError(f"{folder / CONFIG} names no architecture. Give a folder that Lockstep or timm saved.")
+    require_version(config.setdefault("format_version", FORMAT_VERSION), FORMAT_VERSION, folder / CONFIG)
+    config.setdefault("task", "classification")
+    return config
+
+
+def write_model(folder: Path, state: Mapping[str, torch.Tensor], config: Mapping[str, Any], card: str) -> None:
+    # safetensors refuses channels-last tensors, and those that share memory.
+    tensors = {key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in state.items()}
+    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    (folder / CARD).write_text(card, encoding="utf-8")
+    write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, **config})
+    (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)  # safetensors writes for the owner alone

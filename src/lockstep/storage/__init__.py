@@ -1,0 +1,1 @@
+"""Object storage through fsspec: data comes in, and results go out."""
