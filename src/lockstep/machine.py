@@ -4,11 +4,14 @@ import contextlib
 import itertools
 import math
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
+
+import psutil
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,6 +24,11 @@ def usable_cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores
+
+
+def process_start() -> float:
+    """On the monotonic clock. A scheduler's limit counts start-up too."""
+    return time.monotonic() - (time.time() - psutil.Process().create_time())
 
 
 def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int, chunk: int = 1) -> Iterator[R]:

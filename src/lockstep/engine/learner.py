@@ -1,0 +1,233 @@
+"""The network and its optimizer under Accelerate: one update, and the state that updates change."""
+
+import copy
+import os
+import random
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs, send_to_device
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from lockstep.config.settings import TrainSettings, chosen
+from lockstep.data.draws import Stream, seeds
+from lockstep.engine.optimization import Average, create_optimizer, freeze, needs_second_derivatives
+from lockstep.engine.plan import Plan
+from lockstep.engine.precision import to_channels_last, tune_for_training
+from lockstep.engine.runtime import Runtime
+from lockstep.engine.schedule import create_schedule
+from lockstep.engine.scoring import memory_advice
+from lockstep.engine.stopping import Stopped, StopRequest
+from lockstep.errors import UsageError
+from lockstep.tasks.protocol import Batch, Task
+
+State = dict[str, torch.Tensor]
+_BUFFERS, _AVERAGE, _SCALER = "buffers.safetensors", "average.safetensors", "scaler.pt"
+
+
+def create_accelerator(s: TrainSettings, device: torch.device) -> Accelerator:
+    os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)  # it would beat the argument below
+    handlers: list[Any] = [
+        # Looking for unused parameters also stops DDP from rebuilding its buckets after the first step of each
+        # launch, which would change the order of the sums, and so the weights, at a resume.
+        DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True)
+    ]
+    if s.loss_scale:
+        handlers.append(GradScalerKwargs(init_scale=s.loss_scale))
+    return Accelerator(
+        cpu=device.type == "cpu",
+        mixed_precision=s.mixed_precision,
+        gradient_accumulation_steps=s.grad_accum_steps,
+        dynamo_backend="no",  # compiled here, where it cannot put _orig_mod. into the saved names
+        kwargs_handlers=handlers,
+    )
+
+
+def _on_host(state: State) -> State:
+    return {key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in state.items()}
+
+
+def _mean(values: list[torch.Tensor]) -> torch.Tensor:
+    same = all(torch.equal(values[0], value) for value in values[1:])  # a constant must not pick up rounding
+    return values[0] if same or not values[0].is_floating_point() else torch.stack(values).mean(0)
+
+
+class Learner:
+    def __init__(self, task: Task, s: TrainSettings, plan: Plan, runtime: Runtime, stop: StopRequest) -> None:
+        self._task, self._settings, self._plan, self._stop = task, s, plan, stop
+        self._ranks, self._device = runtime.ranks, runtime.device
+        self._second_order = needs_second_derivatives(s.opt)
+        if self._second_order and (plan.processes > 1 or s.mixed_precision == "fp16" or s.compile):
+            raise UsageError(f"--opt {s.opt} works on one process, without fp16 or --compile. Choose another optimizer.")
+        self.accelerator = create_accelerator(s, self._device)
+
+        network = task.network.to(self._device)
+        if s.channels_last:
+            to_channels_last(network)
+        # Copied before Accelerate wraps the forward pass in autocast: scores come from a plain fp32 network.
+        self._scoring_copy = copy.deepcopy(network).eval().requires_grad_(False)
+        self.average = Average(network, s) if s.model_ema else None
+        if s.sync_bn and plan.processes > 1:
+            network = _with_synchronized_norms(network)
+        freeze(network, s.freeze)
+        tune_for_training(network, s.mixed_precision, self._device)
+        if not s.compile:
+            stop.reach_into_backward(network)
+        self.network = network
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*broadcast_buffers")
+            self._model, self.optimizer = self.accelerator.prepare(network, create_optimizer(network, s, self._device))
+        self._forward = torch.compile(self._model) if s.compile else self._model
+        self.rate_at = create_schedule(s, chosen(s.lr), plan)
+        self._buffers = list(network.buffers())
+        self._buffers_before = [buffer.clone() for buffer in self._buffers]
+
+    @property
+    def versions(self) -> dict[str, nn.Module]:
+        return {"raw": self.network} | ({"ema": self.average.module} if self.average else {})
+
+    def _reseed(self, step: int, number: int) -> None:
+        position = np.array([number * self._ranks.count + self._ranks.rank])
+        (seed,) = seeds(self._settings.seed, step, Stream.MODEL, position)
+        torch.default_generator.manual_seed(seed)
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+
+    def _passes(self, step: int, batches: Iterator[Batch]) -> list[dict[str, torch.Tensor]]:
+        results = []
+        for number in range(self._plan.passes):
+            batch = next(batches)
+            self._reseed(step, number)
+            self._stop.check(mid_update=number > 0)
+            with self.accelerator.accumulate(self._model):
+                values = self._task.loss(self._forward, batch, self._ranks.gather_tensor)
+                self._stop.check(mid_update=True)
+                self.accelerator.backward(values["loss"], create_graph=self._second_order)
+            results.append({name: value.detach() for name, value in values.items()})
+        return results
+
+    def update(self, step: int, batches: Iterator[Batch]) -> dict[str, torch.Tensor]:
+        """Makes the update after `step` finished ones. Nothing here waits for the device."""
+        remedy = "Raise --grad-accum-steps, which splits the same batch into smaller passes; it may change on --resume."
+        if self._buffers:
+            torch._foreach_copy_(self._buffers_before, self._buffers)
+        with memory_advice(remedy):
+            try:
+                with self._stop.interruptible():
+                    results = self._passes(step, batches)
+            except Stopped:
+                if self._buffers:
+                    torch._foreach_copy_(self._buffers, self._buffers_before)
+                raise
+            overflowed = self._step(step)
+        values = {name: torch.stack([result[name] for result in results]).mean() for name in results[0]}
+        return values if overflowed is None else values | {"overflow": overflowed}
+
+    def _step(self, step: int) -> torch.Tensor | None:
+        """Under fp16, returns whether the update was skipped."""
+        s, scaler, rate = self._settings, self.accelerator.scaler, self.rate_at(step)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * group.get("lr_scale", 1.0)
+        if s.clip_grad:
+            self.accelerator.clip_grad_norm_(self.network.parameters(), s.clip_grad)
+        _reseed_optimizer(self.optimizer.optimizer, s.seed, step)
+        # A fused optimizer never reports a skipped step, and `get_scale` would wait for the GPU.
+        scale_before = scaler.scale(torch.ones((), device=self._device)) if scaler else None
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.average:
+            self.average.update(self.network, step)
+        if scaler is None:
+            return None
+        overflowed = (scaler.scale(torch.ones((), device=self._device)) < scale_before).float()
+        if s.loss_scale:
+            scaler.update(s.loss_scale)
+        return overflowed
+
+    def is_finite(self) -> bool:
+        tensors = [t for t in (*self.network.parameters(), *self._buffers) if t.is_floating_point()]
+        # Constant masks may hold -inf, which is why buffers are judged by their maximum.
+        peaks = torch.stack([(t.sum() if t.requires_grad else t.max().clamp(min=0)).float() for t in tensors if t.numel()])
+        return not self._ranks.largest(int(not peaks.isfinite().all()))[0]
+
+    def _own_buffers(self) -> State:
+        """Those in the state dict, as views. Each process has its own, and `save_state` keeps only the first's."""
+        found = {}
+        for version, network in self.versions.items():
+            state = network.state_dict()
+            found |= {f"{version}/{name}": state[name] for name, _ in network.named_buffers() if name in state}
+        return found
+
+    def all_buffers(self) -> list[State]:
+        return self._ranks.gather(_on_host(self._own_buffers()))
+
+    def scoring_network(self, version: str) -> nn.Module:
+        """A copy with BatchNorm's statistics averaged over the processes. The next call overwrites it."""
+        state = self.versions[version].state_dict()
+        if self._ranks.count > 1:
+            everyone = self.all_buffers()
+            names = [name for name in state if f"{version}/{name}" in everyone[0]]
+            state |= {name: _mean([own[f"{version}/{name}"] for own in everyone]) for name in names}
+        return self.copy_with(state)
+
+    def copy_with(self, state: State) -> nn.Module:
+        self._scoring_copy.load_state_dict(state)
+        return self._scoring_copy
+
+    def scoring_weights(self, version: str) -> State:
+        return _on_host(self.scoring_network(version).state_dict())
+
+    def save(self, folder: Path, buffers: list[State]) -> None:
+        """On the main process alone, which so needs no disk in common with the others."""
+        self.accelerator.save_state(str(folder))
+        save_file({f"{rank}/{k}": v for rank, own in enumerate(buffers) for k, v in own.items()}, folder / _BUFFERS)
+        if self.average:
+            save_file(_on_host(self.average.module.state_dict()), folder / _AVERAGE)
+
+    def _read(self, folder: Path) -> dict[str, Any]:
+        scaler = self.accelerator.scaler
+        if not (folder / _SCALER).exists():  # saved in another precision
+            self.accelerator.scaler = None
+        self.accelerator.load_state(str(folder), map_location="cpu")
+        self.accelerator.scaler = scaler
+        shared = {"buffers": load_file(folder / _BUFFERS), "average": self.average and load_file(folder / _AVERAGE)}
+        if self._ranks.count > 1:
+            states = {"network": self.network.state_dict(), "optimizer": self.optimizer.state_dict()}
+            shared |= send_to_device(states, "cpu") | {"scaler": scaler and scaler.state_dict()}
+        return shared
+
+    def load(self, folder: Path, saved_processes: int) -> None:
+        shared = self._ranks.on_main(lambda: self._read(folder))
+        if not self._ranks.is_main:
+            self.network.load_state_dict(shared["network"])
+            self.optimizer.load_state_dict(shared["optimizer"])
+            if shared["scaler"]:
+                self.accelerator.scaler.load_state_dict(shared["scaler"])
+        if self.average:
+            self.average.module.load_state_dict(shared["average"])
+        sources = [self._ranks.rank] if saved_processes == self._ranks.count else range(saved_processes)
+        for name, buffer in self._own_buffers().items():
+            buffer.copy_(_mean([shared["buffers"][f"{rank}/{name}"] for rank in sources]))
+        self.accelerator.step = 0  # it counts passes, and an abandoned update leaves it mid-way
+
+
+def _reseed_optimizer(optimizer: Any, seed: int, step: int) -> None:
+    """Kron and AdaHessian draw from generators of their own, which must agree on every process and after a resume."""
+    generators = [value for value in vars(optimizer).values() if isinstance(value, torch.Generator | random.Random)]
+    for generator in generators:
+        (value,) = seeds(seed, step, Stream.NOISE, np.zeros(1))
+        generator.seed(value) if isinstance(generator, random.Random) else generator.manual_seed(value)
+
+
+def _with_synchronized_norms(network: nn.Module) -> nn.Module:
+    from timm.layers import convert_sync_batchnorm  # torch's own would drop the activation of timm's BatchNormAct2d
+
+    return convert_sync_batchnorm(network)

@@ -1,0 +1,101 @@
+"""Loader workers, and the copy to the device."""
+
+import contextlib
+import ctypes
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from accelerate.utils import recursively_apply, send_to_device
+from torch.utils.data import DataLoader, Dataset
+
+from lockstep.errors import LockstepError
+from lockstep.tasks.protocol import Batch
+
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_PR_SET_PDEATHSIG = 1
+
+
+class _Requests(Dataset):
+    def __init__(self, load: Callable[..., Batch]) -> None:
+        self.load = load
+
+    def __getitem__(self, request: tuple) -> Batch | LockstepError:
+        try:
+            return self.load(*request)
+        except LockstepError as error:
+            return error  # raised here, it would come back wrapped in a traceback
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _start_worker(_: int) -> None:
+    """Launchers signal workers too, and a worker's death would crash the save. It ends with its parent."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+class Loader:
+    """Calls `load(*request)` for each request, ahead of time, in workers that live until `close`."""
+
+    def __init__(self, load: Callable[..., Batch], requests: Iterable[tuple], workers: int, device: torch.device) -> None:
+        self._device = device
+        self._running: Any = None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            self._loader = DataLoader(
+                _Requests(load),
+                batch_size=None,
+                sampler=requests,
+                collate_fn=_unchanged,
+                num_workers=workers,
+                persistent_workers=workers > 0,
+                multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+                worker_init_fn=_start_worker,
+                pin_memory=device.type == "cuda",
+                generator=torch.Generator(),  # or starting it would draw from the global one
+            )
+
+    def _batches(self) -> Iterator[Batch]:
+        # Blocked signals are inherited, which covers a worker until it has set its own handlers.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "This DataLoader will create")
+                self._running = iter(self._loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        for batch in self._running:
+            if isinstance(batch, LockstepError):
+                raise batch
+            yield batch
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._device.type == "cpu":
+            return self._batches()
+        if self._device.type == "cuda":
+            return _copied_ahead(self._batches(), self._device)
+        return (send_to_device(batch, self._device) for batch in self._batches())
+
+    def close(self) -> None:
+        with contextlib.suppress(AttributeError, RuntimeError):  # no workers, or dead ones
+            self._running._shutdown_workers()
+
+
+def _copied_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """Copies on a side stream. The host runs ahead of the GPU, so the copy overlaps the update before it."""
+    side = torch.cuda.Stream(device)
+    for batch in batches:
+        with torch.cuda.stream(side):
+            copied = send_to_device(batch, device, non_blocking=True, skip_keys=["faults"])
+        main = torch.cuda.current_stream(device)
+        main.wait_stream(side)
+        recursively_apply(lambda tensor: tensor.record_stream(main), copied)  # noqa: B023 - called at once
+        yield copied

@@ -1,0 +1,131 @@
+"""Agreement between the processes of a job, on the CPU, so that it never waits for a GPU's queue."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from lockstep.errors import LockstepError, RunError, brief
+
+T = TypeVar("T")
+
+# Others wait while one process stages a data set. A process that dies is noticed by its socket, not by this.
+PATIENCE = timedelta(hours=24)
+_POLL_S = 0.5
+
+
+class _GatherWithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, own: torch.Tensor) -> torch.Tensor:
+        parts = [torch.empty_like(own) for _ in range(distributed.get_world_size())]
+        distributed.all_gather(parts, own)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total)
+        return total.chunk(distributed.get_world_size())[distributed.get_rank()]
+
+
+class Ranks:
+    def __init__(self, rank: int = 0, count: int = 1, local_rank: int = 0) -> None:
+        self.rank, self.count = rank, count
+        self.is_main, self.is_node_main = rank == 0, local_rank == 0
+        self.on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if count > 1 else 1
+        self._group = distributed.new_group(backend="gloo", timeout=PATIENCE) if count > 1 else None
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, on every process."""
+        values = [value] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(values, value, group=self._group)
+        return values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        box = [value]
+        if self.count > 1:
+            distributed.broadcast_object_list(box, source, group=self._group, device=torch.device("cpu"))
+        return box[0]
+
+    def largest(self, *numbers: int) -> list[int]:
+        if self.count == 1:
+            return list(numbers)
+        tensor = torch.tensor(numbers)
+        distributed.all_reduce(tensor, distributed.ReduceOp.MAX, group=self._group)
+        return tensor.tolist()
+
+    def gather_tensor(self, own: torch.Tensor) -> torch.Tensor:
+        return own if self.count == 1 else _GatherWithGradient.apply(own.contiguous())
+
+    def _where(self, here: bool, action: Callable[[], T]) -> Any:
+        """Runs `action` on some processes while the rest wait. Its error, if it is one of ours, ends all alike."""
+        result, failure = None, None
+        try:
+            result = action() if here else None
+        except LockstepError as error:
+            failure = error
+        for shared in self.gather(failure):
+            if shared is not None:
+                raise failure or shared
+        return result
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        return self.broadcast(self._where(self.is_main, action))
+
+    def node_main_first(self, action: Callable[[], T]) -> T:
+        """One process a node downloads, stages and caches; the others then find the work done."""
+        first = self._where(self.is_node_main, action)
+        second = self._where(not self.is_node_main, action)
+        return first if self.is_node_main else second
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """An error on one process ends the others, on every node, with its cause."""
+        if self.count == 1:
+            yield
+            return
+        store = distributed.distributed_c10d._get_default_store()
+        key = self.broadcast(f"lockstep/failure/{uuid.uuid4().hex}")  # the store outlives an elastic restart
+        causes: list[str] = []
+        leaving = threading.Event()
+
+        def look() -> bool:
+            with contextlib.suppress(RuntimeError):
+                if not causes and store.check([key]):
+                    causes.append(store.get(key).decode())
+            return bool(causes)
+
+        def watch() -> None:
+            while not leaving.wait(_POLL_S):
+                # A process that waits in NCCL never learns that its peer is gone.
+                if look() and not leaving.wait(10 * _POLL_S):
+                    print(f"error: {causes[0]}", file=sys.stderr, flush=True)
+                    os._exit(1)
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, LockstepError):
+                if look():
+                    raise RunError(causes[0]) from None
+                if any(sign in str(error) for sign in ("by peer", "gloo/transport")):
+                    raise RunError("Lost contact with another process. Continue with --resume auto.") from error
+            with contextlib.suppress(RuntimeError):
+                cause = f"Process {self.rank} failed: {type(error).__name__}: {brief(error)}"
+                store.set(key, cause.encode("utf-8", "backslashreplace").decode())
+                time.sleep(2 * _POLL_S)  # the store may live in this process
+            raise
+        finally:
+            leaving.set()
+            watcher.join()

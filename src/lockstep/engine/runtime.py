@@ -1,0 +1,100 @@
+"""Joins the job's processes, and fits threads and workers to the machine."""
+
+import contextlib
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from accelerate import PartialState
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import parse_flag_from_env
+
+from lockstep import console
+from lockstep.engine.ranks import PATIENCE, Ranks
+from lockstep.errors import UsageError
+from lockstep.machine import usable_cores
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_UNSUPPORTED = {"FSDP": "ACCELERATE_USE_FSDP", "DeepSpeed": "ACCELERATE_USE_DEEPSPEED"}
+_UNSUPPORTED["Megatron-LM"] = "ACCELERATE_USE_MEGATRON_LM"
+
+
+@dataclass
+class Runtime:
+    ranks: Ranks
+    device: torch.device
+
+    @property
+    def cores(self) -> int:
+        """This process's share."""
+        return max(usable_cores() // self.ranks.on_this_node, 1)
+
+    @property
+    def device_name(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return f"{self.device.type} ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
+
+    @property
+    def signature(self) -> str:
+        """Equal where a resume counts as being on the same hardware."""
+        return f"{self.ranks.count} x {self.device_name}, {self.cores} cores each"
+
+    def default_workers(self, light_loading: bool) -> int:
+        if self.device.type != "cpu":
+            return min(self.cores - 1, 2 if light_loading else 16)
+        # A worker that takes a core from an OpenMP thread stalls all of them at each barrier.
+        return 0 if light_loading else self.cores // 8
+
+    def default_threads(self, workers: int) -> int:
+        if self.device.type != "cpu":
+            return max(min(self.cores - workers, 4), 1)
+        return self.cores - min(workers, self.cores // 4)
+
+    def default_val_batch(self, image_size: int) -> int:
+        pixels = 2**19 if self.device.type == "cpu" else 2**23  # a CPU is fastest while activations stay in its cache
+        return min(max(pixels // image_size**2, 2), 512)
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large tensor back to the kernel, and the next step pays to fault it in again."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None:
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _forget_accelerate_state() -> None:
+    """Accelerate's state is global, and `fit` may be called again with another precision."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+@contextlib.contextmanager
+def joined(log_to_stderr: bool = False) -> Iterator[Runtime]:
+    for name, variable in _UNSUPPORTED.items():
+        if parse_flag_from_env(variable):
+            raise UsageError(f"The launcher is set up for {name}, and Lockstep runs DDP. Use one of accelerate_configs/.")
+    # Without cpu=True, several processes on a machine with no GPU would each think itself alone.
+    several = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or (several and not torch.cuda.is_available())
+    if several:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # or Accelerate warns that it chose; the choice comes later
+    _forget_accelerate_state()
+    state = PartialState(cpu=cpu, timeout=PATIENCE)
+    threads = torch.get_num_threads()
+    try:
+        runtime = Runtime(Ranks(state.process_index, state.num_processes, state.local_process_index), state.device)
+        console.configure(speak=runtime.ranks.is_main, to_stderr=log_to_stderr)
+        torch.set_num_threads(runtime.cores)
+        with runtime.ranks.failing_together():
+            yield runtime
+        if runtime.ranks.count > 1:
+            runtime.ranks.largest(0)  # the store may live in a process that is about to leave
+            state.destroy_process_group()
+    finally:
+        torch.set_num_threads(threads)
+        _forget_accelerate_state()

@@ -1,0 +1,110 @@
+"""Runs a network over a data set, each sample exactly once, on any number of processes."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from lockstep.console import Progress
+from lockstep.engine.loading import Loader
+from lockstep.engine.precision import tf32
+from lockstep.engine.runtime import Runtime
+from lockstep.engine.stopping import StopRequest
+from lockstep.errors import RunError, UsageError
+from lockstep.tasks.protocol import Outputs, Scorer
+
+Fault = tuple[str, str]
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Scored:
+    outputs: Outputs
+    scores: dict[str, float]
+    faults: list[Fault]
+    skipped: int
+    seconds: float
+
+    @property
+    def samples(self) -> int:
+        return len(self.outputs["indices"])
+
+
+@contextlib.contextmanager
+def memory_advice(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs):
+            raise RunError(f"Out of memory. {remedy}") from error
+        if "shared memory" in str(error) or "shm" in str(error):
+            raise RunError("Out of shared memory. Enlarge /dev/shm (docker run --shm-size), or lower --workers.") from error
+        raise
+
+
+class _Share:
+    """Whole batches are dealt out in turn, so each batch is the same on any number of processes."""
+
+    def __init__(self, samples: int, batch_size: int, rank: int, processes: int) -> None:
+        self.samples, self.batch_size = samples, batch_size
+        self.starts = range(rank * batch_size, samples, processes * batch_size)
+        self.rounds = math.ceil(samples / (processes * batch_size))
+
+    def __iter__(self) -> Iterator[tuple[np.ndarray]]:
+        return ((np.arange(start, min(start + self.batch_size, self.samples)),) for start in self.starts)
+
+
+class Scoring:
+    def __init__(self, scorer: Scorer, runtime: Runtime, batch_size: int, workers: int, precision: str = "no") -> None:
+        self._scorer, self._runtime, self._dtype = scorer, runtime, _DTYPES.get(precision)
+        self._share = _Share(len(scorer.val_data), batch_size, runtime.ranks.rank, runtime.ranks.count)
+        self._loader = Loader(scorer.val_data.load, self._share, workers, runtime.device)
+
+    def close(self) -> None:
+        self._loader.close()
+
+    def _score(self, network: nn.Module, batch: dict | None) -> tuple[Outputs | None, list[Fault]]:
+        if batch is None or not len(batch["indices"]):
+            return None, batch["faults"] if batch else []
+
+        def forward(*inputs: object) -> object:
+            with torch.autocast(self._runtime.device.type, self._dtype):
+                return network(*inputs)
+
+        with torch.no_grad(), tf32(False), memory_advice("Lower --val-batch-size."):
+            tensors = self._scorer.score(forward if self._dtype else network, batch)  # type: ignore[arg-type]
+        outputs = {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
+        return outputs | {"indices": batch["indices"]}, batch["faults"]
+
+    def stream(
+        self, network: nn.Module, title: str, stop: StopRequest | None = None
+    ) -> Iterator[tuple[Outputs | None, list[Fault]]]:
+        """Each batch's outputs and unreadable files, in order, on every process."""
+        ranks, share, batches = self._runtime.ranks, self._share, iter(self._loader)
+        with Progress(title, share.samples) as progress:
+            # A process with no batch left still takes part in the last round, or the others would hang.
+            for _ in range(share.rounds):
+                if stop:
+                    stop.check()
+                with stop.interruptible() if stop else contextlib.nullcontext():
+                    own = self._score(network, next(batches, None))
+                yield from ranks.gather(own)
+                progress.advance(min(share.batch_size * ranks.count, share.samples - progress.done))
+
+    def run(self, network: nn.Module, title: str, stop: StopRequest | None = None) -> Scored:
+        started = time.monotonic()
+        results = list(self.stream(network, title, stop))
+        parts = [outputs for outputs, _ in results if outputs is not None]
+        faults = [fault for _, found in results for fault in found]
+        if not parts:
+            raise UsageError(f"No validation image can be read, such as {': '.join(faults[0])}. Check the paths.")
+        outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        scores = {name: float(outputs[name].mean(dtype=np.float64)) for name in self._scorer.score_names}
+        skipped = self._share.samples - len(outputs["indices"])
+        return Scored(outputs, scores, faults, skipped, time.monotonic() - started)

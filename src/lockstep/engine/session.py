@@ -1,0 +1,170 @@
+"""One launch of a run: claims the folder, settles the settings, restores a checkpoint, and runs the loop."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep import console
+from lockstep.config.checks import check_training
+from lockstep.config.parsing import parse_duration, with_recipe
+from lockstep.config.settings import TrainSettings
+from lockstep.console import log
+from lockstep.engine import precision
+from lockstep.engine.learner import Learner
+from lockstep.engine.loop import Trainer
+from lockstep.engine.mirror import Mirror
+from lockstep.engine.optimization import choose_rates
+from lockstep.engine.plan import Plan, make_plan
+from lockstep.engine.resume import FROM_HARDWARE, LOCATIONS, Resumed, adopt_from_other_nodes, choose_output, find_checkpoint, reconciled
+from lockstep.engine.run_folder import CONFIG, RunFolder
+from lockstep.engine.runtime import Runtime, joined, keep_freed_memory
+from lockstep.engine.schedule import default_warmup_epochs
+from lockstep.engine.state import RunState
+from lockstep.engine.stopping import StopRequest, stopping_time
+from lockstep.engine.tracking import Trackers
+from lockstep.errors import RunError, UsageError
+from lockstep.tasks.protocol import Task
+
+# Takes the settings, whether the device is a GPU, and whether weights will come from a checkpoint.
+CreateTask = Callable[[TrainSettings, bool, bool], Task]
+
+
+def _settings(given: Mapping[str, Any], resumed: Resumed | None, folder: RunFolder, runtime: Runtime) -> TrainSettings:
+    values = dict(given)
+    if resumed:
+        values = reconciled(given, resumed, folder, runtime.signature)
+    elif (folder.path / CONFIG).exists() and not given.keys() & {"model", "data", "train_list"}:
+        # A bare `--resume auto` after a launch that was killed before its first checkpoint.
+        values = with_recipe(TrainSettings, {**given, "config": str(folder.path / CONFIG)})
+    s = TrainSettings(**values | {"output": str(folder.path)})
+    check_training(s)
+    s.mixed_precision = precision.requested_precision(s.mixed_precision, runtime.device)  # type: ignore[assignment]
+    s.compile |= os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
+    if s.sync_bn and runtime.ranks.count > 1 and runtime.device.type != "cuda":
+        raise UsageError("--sync-bn needs GPUs: torch has no synchronized BatchNorm for CPUs. Remove it.")
+    return s
+
+
+def _derive(s: TrainSettings, task: Task, runtime: Runtime) -> Plan:
+    """Fills in the settings that depend on the task and the hardware."""
+    ranks, device = runtime.ranks, runtime.device
+    has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in task.network.modules())
+    least_share = 2 if has_batch_norm and not (s.sync_bn and ranks.count > 1) else 1
+    plan = make_plan(s, task.needs, len(task.train_data), ranks.count, device.type == "cuda", least_share)
+    choose_rates(s, task.needs, plan.batch_size)
+    if s.warmup_epochs is None:
+        s.warmup_epochs = default_warmup_epochs(s.sched, plan.epochs)
+    if s.mixed_precision == "auto":
+        s.mixed_precision = precision.fastest_precision(task.network, task.image_size, device)  # type: ignore[assignment]
+    if s.loss_scale and s.mixed_precision != "fp16":
+        log.warning(f"--loss-scale does nothing with --mixed-precision {s.mixed_precision}: only fp16 scales the loss.")
+    s.workers = runtime.default_workers(task.needs.light_loading) if s.workers is None else s.workers
+    s.threads = s.threads or runtime.default_threads(s.workers)
+    s.val_batch_size = s.val_batch_size or runtime.default_val_batch(task.image_size)
+    # Nodes may differ in cores. config.yaml holds one value, and all must agree on precision and batches.
+    vars(s).update(ranks.broadcast({name: getattr(s, name) for name in FROM_HARDWARE}))
+    torch.set_num_threads(s.threads)
+    return plan
+
+
+def _check_continuity(task: Task, plan: Plan, resumed: Resumed | None, runtime: Runtime) -> RunState:
+    if len(set(runtime.ranks.gather(task.fingerprint))) > 1:
+        raise UsageError("The processes see different data. Give every node the same copy of --data.")
+    if resumed is None:
+        return RunState()
+    if task.fingerprint != resumed.saved["fingerprint"]:
+        raise UsageError(
+            f"The data set (--data) has changed since {resumed.folder} was saved: its files, labels or classes differ. "
+            "Restore it, or start a new run from this one's weights with --initial-checkpoint."
+        )
+    state = RunState(**resumed.saved["progress"])
+    if state.step > plan.total_steps:
+        raise UsageError(f"--epochs {plan.epochs} is less than the run has done. Give {plan.epoch_of(state.step)} or more.")
+    return state
+
+
+def _log_summary(s: TrainSettings, task: Task, plan: Plan, runtime: Runtime) -> None:
+    parameters = list(task.network.parameters())
+    total, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
+    lines = {
+        "device": runtime.device_name,
+        "processes": f"{plan.processes}, each with {s.threads} threads and {s.workers} loader workers",
+        "precision": "fp32" if s.mixed_precision == "no" else s.mixed_precision,
+        **task.summary,
+        "parameters": f"{total:,}" + (f", of which {trained:,} are trained" if trained < total else ""),
+        "batch": f"{plan.batch_size} = {plan.processes} processes x {plan.passes} passes x {plan.pass_size}",
+        "optimizer": f"{s.opt}, lr {s.lr:g}, weight decay {s.weight_decay:g}",
+        "schedule": f"{s.sched}, {plan.epochs} epochs of {plan.steps_per_epoch} updates, warm-up {s.warmup_epochs:g} epochs",
+        "output": str(s.output),
+    }
+    for name, text in lines.items():
+        log.info(f"{name:<11}{text}")
+
+
+def _open_mirror(values: Mapping[str, Any], folder: RunFolder) -> Mirror | None:
+    return Mirror(values["upload_to"], values.get("endpoint_url"), folder) if values.get("upload_to") else None
+
+
+def run_training(
+    given: Mapping[str, Any], create_task: CreateTask, on_finish: Callable[[TrainSettings], None], started: float
+) -> tuple[int, Path]:
+    """Returns the exit code and the run folder. `on_finish` may add files, which are uploaded too."""
+    with joined() as runtime, contextlib.ExitStack() as stack:
+        ranks = runtime.ranks
+        output = ranks.on_main(lambda: choose_output(given))
+        folder = RunFolder(Path(given["output"]).expanduser() if given.get("output") else output)
+        ranks.on_main(lambda: stack.enter_context(folder.claimed()))
+        if given.get("resume") == "auto" and ranks.count > ranks.on_this_node:
+            adopt_from_other_nodes(folder, ranks)
+        resumed = ranks.on_main(lambda: find_checkpoint(folder, given, _open_mirror(given, folder)))
+        s = ranks.on_main(lambda: _settings(given, resumed, folder, runtime))
+        vars(s).update({name: given[name] for name in LOCATIONS if given.get(name)})  # these may differ by node
+
+        task = ranks.node_main_first(lambda: create_task(s, runtime.device.type == "cuda", resumed is not None))
+        plan = _derive(s, task, runtime)
+        state = _check_continuity(task, plan, resumed, runtime)
+        stop = StopRequest(ranks, stopping_time(started, parse_duration(s.max_time)) if s.max_time else None)
+        stack.enter_context(precision.training_kernels(runtime.device, s.deterministic))
+        if runtime.device.type == "cpu":
+            keep_freed_memory()
+        learner = Learner(task, s, plan, runtime, stop)
+        if resumed:
+            learner.load(resumed.folder, resumed.saved["processes"])
+
+        saved = resumed.saved if resumed else {"run_id": None, "given": {}}
+        checkpoint = resumed.folder if resumed else None
+        run_id = ranks.on_main(lambda: folder.begin(saved["run_id"], vars(s), checkpoint, state.step))
+        provenance = {
+            "run_id": run_id,
+            "settings": vars(s),
+            "given": saved["given"] | {name: value for name, value in given.items() if value not in (None, "auto")},
+            "hardware": runtime.signature,
+            "processes": ranks.count,
+            "fingerprint": task.fingerprint,
+        }
+        trackers, mirror, code = Trackers(), _open_mirror(vars(s), folder) if ranks.is_main else None, 1
+        if ranks.is_main:
+            stack.enter_context(console.copied_to(folder.path / "log.txt"))
+        _log_summary(s, task, plan, runtime)
+        if resumed:
+            log.info(f"Resuming from {resumed.folder}, at step {state.step} of {plan.total_steps}.")
+        with stop, mirror.running(s.keep_checkpoints, s.keep_policy) if mirror else contextlib.nullcontext():
+            try:
+                if ranks.is_main:
+                    trackers.start(s, folder.path, run_id, state.step)
+                code = Trainer(task, s, plan, runtime, learner, state, stop, folder, trackers, provenance).run()
+                if code == 0 and ranks.is_main:
+                    on_finish(s)
+            finally:
+                trackers.close(code)
+        if mirror and mirror.error:
+            failure = f"The upload to {mirror.url} failed: {mirror.error}. The run is whole in {folder.path}"
+            if code == 0:
+                raise RunError(f"{failure}; the same command with --resume auto uploads it.")
+            log.warning(f"{failure}.")
+        return code, folder.path

@@ -1,0 +1,172 @@
+"""W&B and TensorBoard, through Accelerate's trackers. One that fails warns once and is dropped."""
+
+import base64
+import contextlib
+import io
+import netrc
+import os
+import shlex
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+from accelerate.tracking import TensorBoardTracker, WandBTracker
+from PIL import Image
+from torch import nn
+
+from lockstep.config.settings import TrainSettings
+from lockstep.console import log
+from lockstep.errors import brief
+
+_MOST_CONFUSION_CELLS = 10_000
+_CLOSING_TIME_S = 120.0
+
+
+def _has_wandb_login() -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    with contextlib.suppress(OSError, netrc.NetrcParseError):
+        return host in netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc").hosts
+    return False
+
+
+class _Wandb:
+    def __init__(self, s: TrainSettings, folder: Path, run_id: str, step: int) -> None:
+        import wandb
+
+        self._wandb = wandb
+        # Online with no login, wandb would wait at a prompt for ever.
+        mode = os.environ.get("WANDB_MODE", "online")
+        mode = "offline" if mode in ("online", "shared") and not _has_wandb_login() else mode
+        self._tracker = WandBTracker(
+            s.wandb_project,
+            id=run_id,
+            resume="allow" if mode == "online" else None,
+            mode=mode,
+            dir=str(folder),
+            entity=s.wandb_entity,
+            name=s.wandb_name or folder.resolve().name,
+            tags=list(s.wandb_tags) or None,
+            notes=s.note,
+            settings=wandb.Settings(silent=True, console="off"),
+        )
+        self._tracker.start()
+        self._tracker.store_init_configuration(dict(vars(s)))
+        # W&B drops a `step=` lower than the last, which a resume can bring, so the step is a field.
+        self._tracker.run.define_metric("*", step_metric="step")
+        if mode == "offline":
+            log.info(f"W&B logs offline. To upload: wandb login && wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*")
+        elif mode == "online":
+            log.info(f"W&B: {self._tracker.run.url}")
+
+    def scalars(self, values: Mapping[str, Any], step: int) -> None:
+        self._tracker.log({**values, "step": step})
+
+    def pictures(self, pictures: Mapping[str, np.ndarray], step: int) -> None:
+        self.scalars({name: self._wandb.Image(Image.fromarray(picture)) for name, picture in pictures.items()}, step)
+
+    def histograms(self, values: Mapping[str, np.ndarray], step: int) -> None:
+        self.scalars({name: self._wandb.Histogram(numbers) for name, numbers in values.items()}, step)
+
+    def results(self, findings: Mapping[str, Any], model: Path | None, step: int) -> None:
+        wandb, tables = self._wandb, {}
+        if "confusion" in findings:
+            names, cells = findings["classes"], sorted(findings["confusion"], key=lambda cell: -cell[2])
+            rows = [[names[true], names[predicted], count] for true, predicted, count in cells[:_MOST_CONFUSION_CELLS]]
+            columns = ["Actual", "Predicted", "nPredictions"]
+            table = wandb.Table(columns=columns, data=rows)
+            tables["val/confusion"] = wandb.plot_table("wandb/confusion_matrix/v1", table, {c: c for c in columns})
+        if mistakes := findings.get("mistakes"):
+            images = (wandb.Image(Image.open(io.BytesIO(base64.b64decode(row["image"])))) for row in mistakes)
+            rows = [list((row | {"image": image}).values()) for row, image in zip(mistakes, images, strict=True)]
+            tables["val/mistakes"] = wandb.Table(columns=list(mistakes[0]), data=rows)
+        self.scalars(tables, step)
+        if model:
+            artifact = wandb.Artifact(f"model-{self._tracker.run.id}", type="model")
+            artifact.add_dir(str(model))
+            self._tracker.run.log_artifact(artifact)
+
+    def close(self, exit_code: int) -> None:
+        self._tracker.run.finish(exit_code=exit_code)
+
+
+class _TensorBoard:
+    def __init__(self, s: TrainSettings, folder: Path, run_id: str, step: int) -> None:
+        # purge_step hides what a killed launch logged past its last checkpoint.
+        self._tracker = TensorBoardTracker("tensorboard", folder, purge_step=step + 1 if step else None)
+        self._tracker.start()
+        plain = {name: v if isinstance(v, int | float | str) else str(v) for name, v in vars(s).items()}
+        self._tracker.store_init_configuration(plain)
+
+    def scalars(self, values: Mapping[str, Any], step: int) -> None:
+        self._tracker.log(dict(values), step=step)
+
+    def pictures(self, pictures: Mapping[str, np.ndarray], step: int) -> None:
+        self._tracker.log_images({name: picture[None] for name, picture in pictures.items()}, step, dataformats="NHWC")
+
+    def histograms(self, values: Mapping[str, np.ndarray], step: int) -> None:
+        for name, numbers in values.items():
+            self._tracker.writer.add_histogram(name, numbers, step)
+
+    def results(self, findings: Mapping[str, Any], model: Path | None, step: int) -> None:
+        """TensorBoard has no tables or artifacts; report.html shows the findings."""
+
+    def close(self, exit_code: int) -> None:
+        self._tracker.finish()
+
+
+class Trackers:
+    def __init__(self) -> None:
+        self._open: dict[str, _Wandb | _TensorBoard] = {}
+        self._failed: dict[str, _Wandb | _TensorBoard] = {}
+
+    def start(self, s: TrainSettings, folder: Path, run_id: str, step: int) -> None:
+        for name in dict.fromkeys(s.log_with):
+            try:
+                self._open[name] = (_Wandb if name == "wandb" else _TensorBoard)(s, folder, run_id, step)
+            except Exception as error:
+                log.warning(f"The tracker {name} did not start: {brief(error)}. Training goes on without it.")
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    def _each(self, action: Callable[[_Wandb | _TensorBoard], None]) -> None:
+        for name, tracker in list(self._open.items()):
+            try:
+                action(tracker)
+            except Exception as error:
+                log.warning(f"The tracker {name} failed: {brief(error)}. Training goes on without it.")
+                self._failed[name] = self._open.pop(name)
+
+    def record(self, record: Mapping[str, Any]) -> None:
+        values = {f"{record['split']}/{name}": v for name, v in record.items() if name not in ("split", "step", "epoch")}
+        self._each(lambda tracker: tracker.scalars(values | {"epoch": record["epoch"]}, record["step"]))
+
+    def pictures(self, pictures: Mapping[str, np.ndarray], step: int) -> None:
+        self._each(lambda tracker: tracker.pictures(pictures, step))
+
+    def histograms(self, network: nn.Module, step: int) -> None:
+        values = {f"parameters/{name}": p.detach().float().cpu().numpy().ravel() for name, p in network.named_parameters()}
+        self._each(lambda tracker: tracker.histograms(values, step))
+
+    def results(self, findings: Mapping[str, Any], model: Path | None, step: int) -> None:
+        self._each(lambda tracker: tracker.results(findings, model, step))
+
+    def close(self, exit_code: int) -> None:
+        """Bounded: a launcher's signal also ends W&B's service, which `finish` would then wait for."""
+
+        def finish() -> None:
+            self._each(lambda tracker: tracker.close(exit_code))
+            for tracker in self._failed.values():
+                with contextlib.suppress(Exception):
+                    tracker.close(exit_code)
+
+        closing = threading.Thread(target=finish, daemon=True)
+        closing.start()
+        closing.join(_CLOSING_TIME_S if exit_code == 0 else 3.0)
+        if closing.is_alive():
+            log.warning("A tracker did not finish in time. What it has not sent is in the run folder.")

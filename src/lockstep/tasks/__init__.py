@@ -1,0 +1,1 @@
+"""What is learned. A task knows nothing of ranks, precision or checkpoints."""

@@ -1,0 +1,27 @@
+"""The model card in a model folder."""
+
+import html
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+
+def as_text(text: str) -> str:
+    """Keeps a user's words from being read as Markdown or HTML."""
+    line = html.escape(" ".join(text.split()), quote=False).encode("utf-8", "backslashreplace").decode()
+    return re.sub(r"([\\`*_\[\]|~!])", r"\\\1", line)
+
+
+def model_card(title: str, metadata: Mapping[str, Any], facts: Mapping[str, str], record: Mapping[str, Any], use: str) -> str:
+    weights = "averaged (EMA)" if record["weights"] == "ema" else "raw"
+    rows = {**facts, "Weights": f"{weights}, after {record['step']:,} updates"}
+    rows |= {f"Validation {name}": f"{value:.4g}" for name, value in record["scores"].items()}
+    table = "\n".join(f"| {as_text(name)} | {as_text(value)} |" for name, value in rows.items())
+    return (
+        f"---\n{yaml.safe_dump(dict(metadata))}---\n\n# {as_text(title)}\n\nTrained with Lockstep.\n\n"
+        f"| | |\n| --- | --- |\n{table}\n\n"
+        "These scores come from the split that the run was watched on, so they lean high.\n\n"
+        f"## Use\n\n{use}\n"
+    )
