@@ -4,7 +4,7 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import IO, Any
@@ -80,6 +80,22 @@ def copied_to(file: Path) -> Iterator[None]:
 
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
+
+
+def format_scores(scores: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.{4 if name.endswith('loss') else 2}f}" for name, value in scores.items())
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """The first column is text, and the rest are numbers."""
+    from rich import box, console, table, text
+
+    shown = table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, name in enumerate(columns):
+        shown.add_column(text.Text(printable(name)), justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        shown.add_row(*(text.Text(printable(f"{cell:.1f}" if isinstance(cell, float) else str(cell))) for cell in row))
+    console.Console(file=_output.stream, width=None if _output.stream.isatty() else 160).print(shown)
 
 
 class Progress:

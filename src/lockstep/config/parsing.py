@@ -93,7 +93,9 @@ def parse_flags(settings: type, argv: Iterable[str], command: str) -> dict[str, 
         plain = re.sub(r"\x1b\[[0-9;]*m", "", complaint.getvalue())
         lines = [line.strip("│ ") for line in plain.splitlines() if line.startswith("│") and "─" not in line]
         cause = " ".join(line for line in lines if "--help" not in line) or plain.strip()
-        if match := re.match(r"Error parsing (\S+): no type matching (?:\{None\}\|)?(.+?) could be \w+ from \[(.*?)\]", cause):
+        if match := re.match(
+            r"Error parsing (\S+): no type matching (?:\{None\}\|)?(.+?) could be \w+ from \[(.*?)\]", cause
+        ):
             cause = f"{match[1]} takes {match[2]}, and got {match[3] or 'nothing'}."
         raise UsageError(f"{cause} (--help lists the flags and their values.)") from None
     values = {name: value for group, _ in groups for name, value in vars(getattr(parsed, group)).items()}

@@ -77,7 +77,9 @@ def _samples(dataset: Any, root: str, location: str, options: SourceSettings) ->
     if features[label] == "ClassLabel":
         classes, labels = list(dataset.features[names[label]].names), column.fill_null(UNLABELLED).to_numpy()
         if len(wrong := np.flatnonzero((labels < UNLABELLED) | (labels >= len(classes)))):
-            raise UsageError(f"{store.name(wrong[0])} has the label {labels[wrong[0]]}, which is out of range. Mend it.")
+            raise UsageError(
+                f"{store.name(wrong[0])} has the label {labels[wrong[0]]}, which is out of range. Mend it."
+            )
         return Samples.of(store, labels, classes)
     encoded = column.cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
     classes, numbered, lookup = interpret_labels(encoded.dictionary.to_pylist(), lambda _: location)
@@ -93,7 +95,11 @@ def _data_files(path: Path) -> list[Path]:
 
 
 def _was_saved_to_disk(path: Path) -> bool:
-    return (path / "dataset_dict.json").is_file() or (path / "dataset_info.json").is_file() and (path / "state.json").is_file()
+    return (
+        (path / "dataset_dict.json").is_file()
+        or ((path / "dataset_info.json").is_file()
+        and (path / "state.json").is_file())
+    )
 
 
 def is_arrow(path: Path) -> bool:
@@ -134,6 +140,8 @@ def arrow_splits(location: str, options: SourceSettings) -> Splits:
         raise UsageError(f"Cannot load {location}: {brief(error.__cause__ or error)}. {remedy}") from error
     splits = loaded if isinstance(loaded, dict) else {WHOLE: loaded}
     return {
-        str(name): functools.partial(_samples, split, root, location if name == WHOLE else f"{location}/{name}", options)
+        str(name): functools.partial(
+            _samples, split, root, location if name == WHOLE else f"{location}/{name}", options
+        )
         for name, split in splits.items()
     }

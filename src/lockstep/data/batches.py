@@ -57,7 +57,9 @@ def _pad_and_crop(images: np.ndarray, pad: int, mode: str, draws: np.ndarray) ->
     count, size = images.shape[:2]
     margins = ((0, 0), (pad, pad), (pad, pad), (0, 0))
     padded = np.pad(images, margins, "reflect") if mode == "reflect" else np.pad(images, margins)
-    windows = np.lib.stride_tricks.sliding_window_view(padded.reshape(count, size + 2 * pad, -1), (size, 3 * size), (1, 2))
+    windows = np.lib.stride_tricks.sliding_window_view(
+        padded.reshape(count, size + 2 * pad, -1), (size, 3 * size), (1, 2)
+    )
     x, y = (draws[:, :2] * (2 * pad + 1)).astype(np.int64).T
     return windows[np.arange(count), y, 3 * x].reshape(images.shape)
 

@@ -20,7 +20,9 @@ def digits_splits() -> Splits:
     pixels = (digits.images * (255 / 16)).round().astype(np.uint8)
     samples = Samples.of(ArrayStore(pixels, DIGITS), digits.target, [str(digit) for digit in range(10)])
     parts = train_test_split(samples.rows, test_size=0.2, stratify=digits.target, random_state=0)
-    return {name: functools.partial(samples.take, np.sort(rows)) for name, rows in zip(("train", "val"), parts, strict=True)}
+    return {
+        name: functools.partial(samples.take, np.sort(rows)) for name, rows in zip(("train", "val"), parts, strict=True)
+    }
 
 
 def _torchvision_split(name: str, split: str, cache_dir: str | None) -> Samples:

@@ -101,7 +101,9 @@ def matched_splits(
     train, val = in_classes(train, classes, owner), in_classes(val, classes, owner)
     trained, scored = set(present_classes(train)), set(present_classes(val))
     if untrained := sorted(scored - trained):
-        message = f"These validation classes have no training image: {some(untrained)}, as in {_example(val, untrained[0])}."
+        message = (
+            f"These validation classes have no training image: {some(untrained)}, as in {_example(val, untrained[0])}."
+        )
         if not class_map and not num_classes:
             raise UsageError(f"{message} Add training images, remove them, or accept it by giving --num-classes.")
         log.warning(message)

@@ -45,7 +45,9 @@ def _turn_hue(images: torch.Tensor, turn: torch.Tensor) -> torch.Tensor:
     chroma = top - images.amin(1, keepdim=True)
     scale = chroma.clamp(min=1e-6)
     sixths = torch.where(
-        top == red, (green - blue) / scale, torch.where(top == green, 2 + (blue - red) / scale, 4 + (red - green) / scale)
+        top == red,
+        (green - blue) / scale,
+        torch.where(top == green, 2 + (blue - red) / scale, 4 + (red - green) / scale),
     )
     phases = torch.cat([sixths + 6 * turn + offset for offset in (5, 3, 1)], dim=1) % 6
     return top - chroma * torch.minimum(phases, 4 - phases).clamp(0, 1)

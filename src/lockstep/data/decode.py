@@ -4,12 +4,13 @@ import io
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import simplejpeg
 from PIL import Image
 
-from lockstep.errors import brief
+from lockstep.errors import UsageError, brief
 
 MAX_PIXELS = 256_000_000
 # HEIC is listed so that such photos are reported as unreadable, and not passed over in silence.
@@ -91,7 +92,9 @@ class Picture:
         pixels = simplejpeg.decode_jpeg(data, fastupsample=fast, strict=strict, **least)
         if pixels.shape[:2] != shape:
             raise ValueError("the decoder chose another scale")
-        return pixels if self.orientation == 1 else np.asarray(Image.fromarray(pixels).transpose(_TURNS[self.orientation]))
+        return (
+            pixels if self.orientation == 1 else np.asarray(Image.fromarray(pixels).transpose(_TURNS[self.orientation]))
+        )
 
 
 def _orientation(exif: Callable[[], Image.Exif]) -> int:
@@ -173,6 +176,14 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     image.load()  # also turns a TIFF upright, and drops its tag
     orientation, rgb = _orientation(image.getexif), _to_rgb(image)
     return rgb if orientation == 1 else rgb.transpose(_TURNS[orientation])
+
+
+def read_photo(path: str) -> np.ndarray:
+    """For a file that the user named, where skipping it is no answer."""
+    try:
+        return read_picture(lambda _: Path(path).read_bytes(), 0).pixels()
+    except Unreadable as fault:
+        raise UsageError(f"Cannot read {path}: {fault}. Check the path and the file.") from None
 
 
 def read_picture(read: Callable[[int], bytes | np.ndarray], index: int) -> Picture:

@@ -56,7 +56,9 @@ def resize_into(out: np.ndarray, pixels: np.ndarray, interpolation: str) -> None
         out[:] = np.asarray(Image.fromarray(pixels).resize(size, FILTERS[interpolation]))
         return
     if max(shrink_x, shrink_y) > 1.05:
-        pixels = cv2.sepFilter2D(pixels, -1, _smoothing(shrink_x), _smoothing(shrink_y), borderType=cv2.BORDER_REPLICATE)
+        pixels = cv2.sepFilter2D(
+            pixels, -1, _smoothing(shrink_x), _smoothing(shrink_y), borderType=cv2.BORDER_REPLICATE
+        )
     cv2.resize(pixels, size, dst=out, interpolation=cv2.INTER_LINEAR)
 
 
@@ -127,5 +129,7 @@ class BatchResizer:
             planes = rows.view(-1, self.size, width, 3).permute(0, 3, 1, 2).reshape(-1, 3 * self.size, width)
             result = torch.bmm(planes, self._weights(x, w, width).transpose(1, 2)).round_().clamp_(0, 255)
             channels = result.to(torch.uint8).view(-1, 3, self.size, self.size).permute(1, 0, 2, 3).contiguous().numpy()
-            cv2.merge([c.reshape(-1, self.size) for c in channels], dst=out[start : start + step].reshape(-1, self.size, 3))
+            cv2.merge(
+                [c.reshape(-1, self.size) for c in channels], dst=out[start : start + step].reshape(-1, self.size, 3)
+            )
         return out

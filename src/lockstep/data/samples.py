@@ -116,7 +116,9 @@ class Samples:
     numbered: bool = False
 
     @classmethod
-    def of(cls, store: Store, labels: "np.ndarray | array[int]", classes: list[str], numbered: bool = False) -> "Samples":
+    def of(
+        cls, store: Store, labels: "np.ndarray | array[int]", classes: list[str], numbered: bool = False
+    ) -> "Samples":
         return cls(store, np.arange(len(labels), dtype=np.int32), np.asarray(labels, np.int32), classes, numbered)
 
     def __len__(self) -> int:

@@ -109,7 +109,9 @@ class TrainingData:
     holdout: dict | None = None  # how validation was cut from the training images, so that it can be cut again
 
 
-def open_training_data(source: SourceSettings, split: SplitSettings, seed: int) -> TrainingData:
+def open_training_data(
+    source: SourceSettings, split: SplitSettings, seed: int, needs_validation: bool = True
+) -> TrainingData:
     location = training_source(source, split)
     val_location = _one_of(split.val_data, split.val_list, "--val-data and --val-list")
     if split.val_fraction and (val_location or split.val_split):
@@ -129,12 +131,16 @@ def open_training_data(source: SourceSettings, split: SplitSettings, seed: int) 
         val = named_split(splits, split.val_split, "--val-split", location)
     elif not split.val_fraction:
         val = validation_split(splits, [name for name in VAL_NAMES if name != train_name.lower()])
-    if val is None:
+    if val is not None:
+        require_labels(val)
+    else:
         fraction = split.val_fraction or DEFAULT_VAL_FRACTION
         holdout = {"source": train.fingerprint, "fraction": fraction, "seed": seed}
         train, val = held_out(train, fraction, seed)
+        if needs_validation and not val:
+            raise UsageError(f"No class of {location} has two images, so none can be held out. Give --val-data.")
         log.info(f"Holding out {len(val):,} training images for validation (--val-fraction {fraction:g}).")
-    return TrainingData(capped(train, split.max_samples, seed), capped(require_labels(val), split.max_samples, 0), holdout)
+    return TrainingData(capped(train, split.max_samples, seed), capped(val, split.max_samples, 0), holdout)
 
 
 def _is_one_image(path: Path) -> bool:
@@ -158,4 +164,6 @@ def open_images(locations: Sequence[str], options: SourceSettings, split_names: 
         else:
             splits = open_source(location, options)
             found += [named_split(splits, name, "--split", location) for name in split_names or splits]
-    return [Samples.of(item, np.full(len(item), UNLABELLED), []) if isinstance(item, FileStore) else item for item in found]
+    return [
+        Samples.of(item, np.full(len(item), UNLABELLED), []) if isinstance(item, FileStore) else item for item in found
+    ]

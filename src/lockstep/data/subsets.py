@@ -4,7 +4,6 @@ import numpy as np
 
 from lockstep.data.draws import Stream, permutation
 from lockstep.data.samples import Samples
-from lockstep.errors import UsageError
 
 
 def _places_in_class(samples: Samples, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -21,8 +20,6 @@ def held_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Sam
     """Splits each class. Unlike scikit-learn's split, a class of one image is no error: it stays in training."""
     places, sizes = _places_in_class(samples, seed)
     in_val = places < np.minimum(np.maximum(np.round(sizes * fraction), 1), sizes - 1)
-    if not in_val.any():
-        raise UsageError(f"No class of {samples.store.location} has two images, so none can be held out. Give --val-data.")
     return samples.take(np.flatnonzero(~in_val)), samples.take(np.flatnonzero(in_val))
 
 

@@ -26,8 +26,8 @@ from lockstep.engine.scoring import memory_advice
 from lockstep.engine.stopping import Stopped, StopRequest
 from lockstep.errors import UsageError
 from lockstep.tasks.protocol import Batch, Task
+from lockstep.tensors import State, portable_state
 
-State = dict[str, torch.Tensor]
 _BUFFERS, _AVERAGE, _SCALER = "buffers.safetensors", "average.safetensors", "scaler.pt"
 
 
@@ -36,7 +36,9 @@ def create_accelerator(s: TrainSettings, device: torch.device) -> Accelerator:
     handlers: list[Any] = [
         # Looking for unused parameters also stops DDP from rebuilding its buckets after the first step of each
         # launch, which would change the order of the sums, and so the weights, at a resume.
-        DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True)
+        DistributedDataParallelKwargs(
+            find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
+        )
     ]
     if s.loss_scale:
         handlers.append(GradScalerKwargs(init_scale=s.loss_scale))
@@ -47,10 +49,6 @@ def create_accelerator(s: TrainSettings, device: torch.device) -> Accelerator:
         dynamo_backend="no",  # compiled here, where it cannot put _orig_mod. into the saved names
         kwargs_handlers=handlers,
     )
-
-
-def _on_host(state: State) -> State:
-    return {key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in state.items()}
 
 
 def _mean(values: list[torch.Tensor]) -> torch.Tensor:
@@ -64,7 +62,9 @@ class Learner:
         self._ranks, self._device = runtime.ranks, runtime.device
         self._second_order = needs_second_derivatives(s.opt)
         if self._second_order and (plan.processes > 1 or s.mixed_precision == "fp16" or s.compile):
-            raise UsageError(f"--opt {s.opt} works on one process, without fp16 or --compile. Choose another optimizer.")
+            raise UsageError(
+                f"--opt {s.opt} works on one process, without fp16 or --compile. Choose another optimizer."
+            )
         self.accelerator = create_accelerator(s, self._device)
 
         network = task.network.to(self._device)
@@ -155,7 +155,9 @@ class Learner:
     def is_finite(self) -> bool:
         tensors = [t for t in (*self.network.parameters(), *self._buffers) if t.is_floating_point()]
         # Constant masks may hold -inf, which is why buffers are judged by their maximum.
-        peaks = torch.stack([(t.sum() if t.requires_grad else t.max().clamp(min=0)).float() for t in tensors if t.numel()])
+        peaks = torch.stack(
+            [(t.sum() if t.requires_grad else t.max().clamp(min=0)).float() for t in tensors if t.numel()]
+        )
         return not self._ranks.largest(int(not peaks.isfinite().all()))[0]
 
     def _own_buffers(self) -> State:
@@ -167,7 +169,7 @@ class Learner:
         return found
 
     def all_buffers(self) -> list[State]:
-        return self._ranks.gather(_on_host(self._own_buffers()))
+        return self._ranks.gather(portable_state(self._own_buffers()))
 
     def scoring_network(self, version: str) -> nn.Module:
         """A copy with BatchNorm's statistics averaged over the processes. The next call overwrites it."""
@@ -183,14 +185,14 @@ class Learner:
         return self._scoring_copy
 
     def scoring_weights(self, version: str) -> State:
-        return _on_host(self.scoring_network(version).state_dict())
+        return portable_state(self.scoring_network(version).state_dict())
 
     def save(self, folder: Path, buffers: list[State]) -> None:
         """On the main process alone, which so needs no disk in common with the others."""
         self.accelerator.save_state(str(folder))
         save_file({f"{rank}/{k}": v for rank, own in enumerate(buffers) for k, v in own.items()}, folder / _BUFFERS)
         if self.average:
-            save_file(_on_host(self.average.module.state_dict()), folder / _AVERAGE)
+            save_file(portable_state(self.average.module.state_dict()), folder / _AVERAGE)
 
     def _read(self, folder: Path) -> dict[str, Any]:
         scaler = self.accelerator.scaler

@@ -45,7 +45,9 @@ def _start_worker(_: int) -> None:
 class Loader:
     """Calls `load(*request)` for each request, ahead of time, in workers that live until `close`."""
 
-    def __init__(self, load: Callable[..., Batch], requests: Iterable[tuple], workers: int, device: torch.device) -> None:
+    def __init__(
+        self, load: Callable[..., Batch], requests: Iterable[tuple], workers: int, device: torch.device
+    ) -> None:
         self._device = device
         self._running: Any = None
         with warnings.catch_warnings():

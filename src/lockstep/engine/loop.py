@@ -12,7 +12,7 @@ from typing import Any
 from safetensors.torch import load_file
 
 from lockstep.config.settings import TrainSettings, chosen
-from lockstep.console import Progress, log
+from lockstep.console import Progress, format_scores, log
 from lockstep.engine.checkpoints import list_checkpoints
 from lockstep.engine.learner import Learner
 from lockstep.engine.loading import Loader
@@ -26,10 +26,6 @@ from lockstep.engine.stopping import Stopped, StopRequest
 from lockstep.engine.tracking import Trackers
 from lockstep.errors import RunError
 from lockstep.tasks.protocol import Task
-
-
-def format_scores(scores: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {value:.{4 if name.endswith('loss') else 2}f}" for name, value in scores.items())
 
 
 @dataclass
@@ -63,7 +59,9 @@ class Trainer:
             except Stopped as stopped:
                 self._save_checkpoint()
                 self.folder.check(wait=True)
-                log.info(f"Stopped by {stopped.reason} and saved at step {self.state.step}. Continue with --resume auto.")
+                log.info(
+                    f"Stopped by {stopped.reason} and saved at step {self.state.step}. Continue with --resume auto."
+                )
                 return stopped.exit_code
         except NonFinite as cause:
             self.folder.check(wait=True)
@@ -212,9 +210,18 @@ class Trainer:
         self.folder.check(wait=True)
         if self._is_main:
             findings = self.task.findings(self._best_scored.outputs)
-            facts = {"metric": self.task.metric, "best": best, "seconds": state.seconds, "hardware": self.runtime.signature}
+            facts = {
+                "metric": self.task.metric,
+                "best": best,
+                "seconds": state.seconds,
+                "hardware": self.runtime.signature,
+            }
             counts = {"samples": self._best_scored.samples, "skipped": self._best_scored.skipped}
             self.folder.save_findings(facts | counts | findings)
-            self.trackers.results(findings, self.folder.path / "best" if self.settings.wandb_artifact else None, state.step)
+            self.trackers.results(
+                findings, self.folder.path / "best" if self.settings.wandb_artifact else None, state.step
+            )
         weights = ", averaged weights" if best["weights"] == "ema" else ""
-        log.info(f"Best: {format_scores(best['scores'])} (epoch {best['epoch']}{weights}), in {self.folder.path / 'best'}")
+        log.info(
+            f"Best: {format_scores(best['scores'])} (epoch {best['epoch']}{weights}), in {self.folder.path / 'best'}"
+        )

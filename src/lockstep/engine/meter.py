@@ -86,7 +86,10 @@ class Meter:
         self.collect()
         state, seconds = self._state, max(self._seconds, 1e-9)
         means = {name: total / state.summed_steps for name, total in state.sums.items()}
-        timings = {"images_per_s": self._steps * self._batch_size / seconds, "data_wait": min(self._waited / seconds, 1)}
+        timings = {
+            "images_per_s": self._steps * self._batch_size / seconds,
+            "data_wait": min(self._waited / seconds, 1),
+        }
         self._warn_of_waiting()
         state.spend("data wait", self._waited)
         state.spend("updates", seconds - self._waited)

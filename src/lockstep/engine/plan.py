@@ -64,7 +64,9 @@ def make_plan(s: TrainSettings, needs: Needs, samples: int, processes: int, on_g
         if not s.batch_size:
             raise UsageError(f"{samples} training samples are too few for {shape}. Use fewer, or more data.")
     if s.batch_size > samples:
-        raise UsageError(f"--batch-size {s.batch_size} is more than the {samples} training samples. Lower or remove it.")
+        raise UsageError(
+            f"--batch-size {s.batch_size} is more than the {samples} training samples. Lower or remove it."
+        )
     if s.batch_size % unit:
         raise UsageError(
             f"--batch-size {s.batch_size} cannot be split over {shape}. It is the total of an update: use a multiple "

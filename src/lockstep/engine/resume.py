@@ -124,7 +124,9 @@ def _latest(folder: RunFolder, mirror: Mirror | None) -> Resumed | None:
         if max(checkpoints.list_checkpoints(folder.checkpoints), default=-1) > local_step:
             resumed = _newest_whole(folder.checkpoints)[0]
     if resumed is None and damaged:
-        raise UsageError(f"Every checkpoint of {folder.path} is damaged. Restore one, or start again in another --output.")
+        raise UsageError(
+            f"Every checkpoint of {folder.path} is damaged. Restore one, or start again in another --output."
+        )
     if resumed is None and folder.holds_run and folder.run_id is None:
         raise UsageError(f"{folder.path} holds files that no Lockstep run wrote. Give another --output.")
     if resumed is None and folder.has_finished:
@@ -146,13 +148,17 @@ def find_checkpoint(folder: RunFolder, given: Mapping[str, Any], mirror: Mirror 
             raise UsageError(f"{folder.path} holds another run than {resume}. Give another --output.")
         return resumed
     if folder.holds_run:
-        raise UsageError(f"{folder.path} already holds a run. Continue it with --resume auto, or give another --output.")
+        raise UsageError(
+            f"{folder.path} already holds a run. Continue it with --resume auto, or give another --output."
+        )
     try:
         is_taken = mirror is not None and mirror.remote_run_id() is not None
     except Exception:  # the upload reports it, and looks again before it writes
         is_taken = False
     if is_taken:
-        raise UsageError(f"{given['upload_to']} already holds a run. Continue it with --resume auto, or change --upload-to.")
+        raise UsageError(
+            f"{given['upload_to']} already holds a run. Continue it with --resume auto, or change --upload-to."
+        )
     return None
 
 
@@ -170,13 +176,17 @@ def reconciled(given: Mapping[str, Any], resumed: Resumed, folder: RunFolder, ha
     if resumed.folder.resolve().parent != folder.checkpoints.resolve():
         values.pop("upload_to", None)  # a branch must not write over its parent's mirror
     if hardware != saved["hardware"]:
-        log.info(f"The hardware changed from {saved['hardware']} to {hardware}, so the weights will not be bit-identical.")
+        log.info(
+            f"The hardware changed from {saved['hardware']} to {hardware}, so the weights will not be bit-identical."
+        )
         values = {name: value for name, value in values.items() if name not in FROM_HARDWARE - asked.keys()}
     refused = []
     for name, value in given.items():
         if name in ("output", "resume", "max_time"):
             values[name] = value
-        elif value is None or value == "auto" or value in (values.get(name), None if name in _SAFE else asked.get(name)):
+        elif (
+            value is None or value == "auto" or value in (values.get(name), None if name in _SAFE else asked.get(name))
+        ):
             continue
         elif name in _SAFE:
             values[name] = value

@@ -70,7 +70,9 @@ class RunFolder:
             except BlockingIOError:
                 raise UsageError(f"Another job is writing to {self.path}. Stop it, or give another --output.") from None
             except OSError as error:
-                raise UsageError(f"Cannot write to --output {self.path}: {error.strerror}. Give another folder.") from error
+                raise UsageError(
+                    f"Cannot write to --output {self.path}: {error.strerror}. Give another folder."
+                ) from error
             recover_folders(self.path)
             recover_folders(self.checkpoints)
             try:
@@ -85,7 +87,9 @@ class RunFolder:
         run_id = run_id or self.run_id or uuid.uuid4().hex[:12]
         with writing(self.path, _REMEDY):
             self.identify(run_id)
-            write_recipe(self.path / CONFIG, {k: v for k, v in settings.items() if k not in ("output", "resume", "config")})
+            write_recipe(
+                self.path / CONFIG, {k: v for k, v in settings.items() if k not in ("output", "resume", "config")}
+            )
             with atomic_file(self.path / METRICS) as partial:
                 partial.write_bytes((checkpoint / METRICS).read_bytes() if checkpoint else b"")
             if best := sorted(checkpoint.glob(f"{_BEST_PREFIX}*")) if checkpoint else []:

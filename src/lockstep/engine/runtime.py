@@ -77,7 +77,9 @@ def _forget_accelerate_state() -> None:
 def joined(log_to_stderr: bool = False) -> Iterator[Runtime]:
     for name, variable in _UNSUPPORTED.items():
         if parse_flag_from_env(variable):
-            raise UsageError(f"The launcher is set up for {name}, and Lockstep runs DDP. Use one of accelerate_configs/.")
+            raise UsageError(
+                f"The launcher is set up for {name}, and Lockstep runs DDP. Use one of accelerate_configs/."
+            )
     # Without cpu=True, several processes on a machine with no GPU would each think itself alone.
     several = int(os.environ.get("WORLD_SIZE", 1)) > 1
     cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or (several and not torch.cuda.is_available())

@@ -33,7 +33,9 @@ def _decay(s: ScheduleSettings, peak: float, length: float, unit: int) -> Callab
         timm = timm_schedulers.StepLRScheduler(holder, period, s.decay_rate)
     elif s.sched == "multistep":
         # timm decays one tick before each milestone.
-        timm = timm_schedulers.MultiStepLRScheduler(holder, sorted(m * unit + 1 for m in s.decay_milestones), s.decay_rate)
+        timm = timm_schedulers.MultiStepLRScheduler(
+            holder, sorted(m * unit + 1 for m in s.decay_milestones), s.decay_rate
+        )
     elif s.sched in ("poly", "linear"):
         power = s.decay_rate if s.sched == "poly" else 1.0
         timm = timm_schedulers.PolyLRScheduler(holder, length, power=power, lr_min=s.min_lr)

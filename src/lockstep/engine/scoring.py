@@ -44,7 +44,9 @@ def memory_advice(remedy: str) -> Iterator[None]:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs):
             raise RunError(f"Out of memory. {remedy}") from error
         if "shared memory" in str(error) or "shm" in str(error):
-            raise RunError("Out of shared memory. Enlarge /dev/shm (docker run --shm-size), or lower --workers.") from error
+            raise RunError(
+                "Out of shared memory. Enlarge /dev/shm (docker run --shm-size), or lower --workers."
+            ) from error
         raise
 
 

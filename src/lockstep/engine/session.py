@@ -20,7 +20,15 @@ from lockstep.engine.loop import Trainer
 from lockstep.engine.mirror import Mirror
 from lockstep.engine.optimization import choose_rates
 from lockstep.engine.plan import Plan, make_plan
-from lockstep.engine.resume import FROM_HARDWARE, LOCATIONS, Resumed, adopt_from_other_nodes, choose_output, find_checkpoint, reconciled
+from lockstep.engine.resume import (
+    FROM_HARDWARE,
+    LOCATIONS,
+    Resumed,
+    adopt_from_other_nodes,
+    choose_output,
+    find_checkpoint,
+    reconciled,
+)
 from lockstep.engine.run_folder import CONFIG, RunFolder
 from lockstep.engine.runtime import Runtime, joined, keep_freed_memory
 from lockstep.engine.schedule import default_warmup_epochs
@@ -84,7 +92,9 @@ def _check_continuity(task: Task, plan: Plan, resumed: Resumed | None, runtime: 
         )
     state = RunState(**resumed.saved["progress"])
     if state.step > plan.total_steps:
-        raise UsageError(f"--epochs {plan.epochs} is less than the run has done. Give {plan.epoch_of(state.step)} or more.")
+        raise UsageError(
+            f"--epochs {plan.epochs} is less than the run has done. Give {plan.epoch_of(state.step)} or more."
+        )
     return state
 
 

@@ -59,7 +59,9 @@ class _Wandb:
         # W&B drops a `step=` lower than the last, which a resume can bring, so the step is a field.
         self._tracker.run.define_metric("*", step_metric="step")
         if mode == "offline":
-            log.info(f"W&B logs offline. To upload: wandb login && wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*")
+            log.info(
+                f"W&B logs offline. To upload: wandb login && wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*"
+            )
         elif mode == "online":
             log.info(f"W&B: {self._tracker.run.url}")
 
@@ -143,14 +145,18 @@ class Trackers:
                 self._failed[name] = self._open.pop(name)
 
     def record(self, record: Mapping[str, Any]) -> None:
-        values = {f"{record['split']}/{name}": v for name, v in record.items() if name not in ("split", "step", "epoch")}
+        values = {
+            f"{record['split']}/{name}": v for name, v in record.items() if name not in ("split", "step", "epoch")
+        }
         self._each(lambda tracker: tracker.scalars(values | {"epoch": record["epoch"]}, record["step"]))
 
     def pictures(self, pictures: Mapping[str, np.ndarray], step: int) -> None:
         self._each(lambda tracker: tracker.pictures(pictures, step))
 
     def histograms(self, network: nn.Module, step: int) -> None:
-        values = {f"parameters/{name}": p.detach().float().cpu().numpy().ravel() for name, p in network.named_parameters()}
+        values = {
+            f"parameters/{name}": p.detach().float().cpu().numpy().ravel() for name, p in network.named_parameters()
+        }
         self._each(lambda tracker: tracker.histograms(values, step))
 
     def results(self, findings: Mapping[str, Any], model: Path | None, step: int) -> None:

@@ -91,7 +91,9 @@ def _from_file(path: Path) -> Architecture:
             except yaml.YAMLError as error:
                 raise UsageError(f"{path} is not valid YAML: {brief(error)}. Mend it.") from error
         if not isinstance(definition, dict) or definition.get("family") not in list(_SMALL_FAMILIES):
-            raise UsageError(f"{path} must set family to one of {', '.join(_SMALL_FAMILIES)}, as the files in models/ do.")
+            raise UsageError(
+                f"{path} must set family to one of {', '.join(_SMALL_FAMILIES)}, as the files in models/ do."
+            )
         return Architecture(definition.pop("family"), path.stem, _CIFAR, definition, num_classes=10)
     with open(path, "rb") as raw:
         is_torch_file = raw.read(2) in (b"PK", b"\x80\x02") or path.suffix == ".safetensors"

@@ -51,5 +51,7 @@ def rebuild_detector(description: dict[str, Any]) -> Detector:
     if description["kind"] == "detr":
         return _frozen(detr.Detr.from_description(description))
     if description["name"] not in registered:
-        raise UsageError(f"The detector {description['name']} comes from your own Python file. Give it as --model-code.")
+        raise UsageError(
+            f"The detector {description['name']} comes from your own Python file. Give it as --model-code."
+        )
     return _frozen(registered[description["name"]]())

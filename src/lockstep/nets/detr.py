@@ -62,7 +62,10 @@ class Detr(Detector):
         output = self.model(pixel_values=normalized(resized, self.model.device))
         queries = output.logits[0].softmax(-1)[:, :-1].amax(-1).argsort(descending=True, stable=True)[:count]
         boxes = box_convert(output.pred_boxes[0, queries], "cxcywh", "xyxy")
-        return {"boxes": boxes * boxes.new_tensor([width, height] * 2), "features": output.last_hidden_state[0, queries]}
+        return {
+            "boxes": boxes * boxes.new_tensor([width, height] * 2),
+            "features": output.last_hidden_state[0, queries],
+        }
 
     def description(self) -> dict[str, Any]:
         config = json.loads(self.model.config.to_json_string(use_diff=False))

@@ -37,9 +37,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def write_model(folder: Path, state: Mapping[str, torch.Tensor], config: Mapping[str, Any], card: str) -> None:
-    # safetensors refuses channels-last tensors, and those that share memory.
-    tensors = {key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in state.items()}
-    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    save_file(dict(state), folder / WEIGHTS, metadata={"format": "pt"})
     (folder / CARD).write_text(card, encoding="utf-8")
     write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, **config})
     (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)  # safetensors writes for the owner alone

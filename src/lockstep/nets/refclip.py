@@ -45,7 +45,9 @@ class RefClip(nn.Module):
         return self.projection(self.neck(detections)), self.text(tokens)
 
 
-def contrastive_loss(candidates: torch.Tensor, phrases: torch.Tensor, photos: torch.Tensor | None = None) -> torch.Tensor:
+def contrastive_loss(
+    candidates: torch.Tensor, phrases: torch.Tensor, photos: torch.Tensor | None = None
+) -> torch.Tensor:
     """Each phrase's best score in its own image, against the two best in every other.
 
     Given `photos`, other rows that show the same photo are no negatives.

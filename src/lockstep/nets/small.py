@@ -50,7 +50,11 @@ class PreActResNet(nn.Module):
             layers.append(_PreActBlock(in_width, width, stride, shared, drop_path_rate * (index + 1) / (3 * blocks)))
             in_width = width
         self.blocks = nn.Sequential(*layers)
-        self.norm, self.drop, self.fc = nn.BatchNorm2d(in_width), nn.Dropout(drop_rate), nn.Linear(in_width, num_classes)
+        self.norm, self.drop, self.fc = (
+            nn.BatchNorm2d(in_width),
+            nn.Dropout(drop_rate),
+            nn.Linear(in_width, num_classes),
+        )
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_in" if widen > 1 else "fan_out")

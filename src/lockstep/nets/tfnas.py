@@ -34,7 +34,9 @@ def _shuffle(layer: Config) -> nn.Module:
 
 def _norm(layer: Config, width: int) -> nn.Module:
     kind = nn.BatchNorm1d if layer["name"] == "LinearLayer" else nn.BatchNorm2d
-    return kind(width, affine=layer["affine"], track_running_stats=layer["affine"]) if layer["use_bn"] else nn.Identity()
+    return (
+        kind(width, affine=layer["affine"], track_running_stats=layer["affine"]) if layer["use_bn"] else nn.Identity()
+    )
 
 
 def _named(**modules: nn.Module) -> nn.Sequential:
@@ -50,7 +52,9 @@ def _ordered_layer(layer: Config) -> nn.Sequential:
         in_width, width = layer["in_channels"], layer["out_channels"]
     if layer["name"] == "ConvLayer":
         kernel = layer["kernel_size"]
-        conv = nn.Conv2d(in_width, width, kernel, layer["stride"], kernel // 2, groups=layer["groups"], bias=layer["bias"])
+        conv = nn.Conv2d(
+            in_width, width, kernel, layer["stride"], kernel // 2, groups=layer["groups"], bias=layer["bias"]
+        )
         weight = {"conv": conv, "shuffle": _shuffle(layer)}
     order = layer["ops_order"].split("_")
     norm = _norm(layer, in_width if order.index("bn") < order.index("weight") else width)
@@ -62,7 +66,11 @@ class _InvertedBlock(nn.Module):
     def __init__(self, layer: Config, drop_connect: float) -> None:
         super().__init__()
         in_width, width, groups, bias = layer["in_channels"], layer["out_channels"], layer["groups"], layer["bias"]
-        middle, kernel, act = max(layer["mid_channels"], in_width), layer["kernel_size"], _ACTIVATIONS[layer["act_func"]]
+        middle, kernel, act = (
+            max(layer["mid_channels"], in_width),
+            layer["kernel_size"],
+            _ACTIVATIONS[layer["act_func"]],
+        )
         self.inverted_bottleneck: nn.Module = nn.Identity()
         if middle > in_width:
             expand = nn.Conv2d(in_width, middle, 1, groups=groups, bias=bias)
@@ -106,7 +114,9 @@ class TfNas(nn.Sequential):
         def build(layer: Config, rate: float = 0.0) -> nn.Module:
             return _InvertedBlock(layer, rate) if layer["name"] == "MBInvertedResBlock" else _ordered_layer(layer)
 
-        parts = OrderedDict(first_stem=build(config["first_stem"]), second_stem=build(config["second_stem"], next(rates)))
+        parts = OrderedDict(
+            first_stem=build(config["first_stem"]), second_stem=build(config["second_stem"], next(rates))
+        )
         for stage in STAGES:
             parts[stage] = nn.Sequential(*(build(layer, next(rates)) for layer in config[stage]))
         parts["feature_mix_layer"] = build(config["feature_mix_layer"])

@@ -11,7 +11,14 @@ STAGES = tuple(f"stage{number}" for number in range(1, 7))
 PARTS = ("first_stem", "second_stem", *STAGES, "feature_mix_layer", "classifier")
 
 # Output width, first block's stride and activation.
-_SEARCH_STAGES = ((24, 2, "relu"), (40, 2, "swish"), (80, 2, "swish"), (112, 1, "swish"), (192, 2, "swish"), (320, 1, "swish"))
+_SEARCH_STAGES = (
+    (24, 2, "relu"),
+    (40, 2, "swish"),
+    (80, 2, "swish"),
+    (112, 1, "swish"),
+    (192, 2, "swish"),
+    (320, 1, "swish"),
+)
 _ORDERS = {"_".join(order) for order in itertools.permutations(("weight", "bn", "act"))}
 
 Rule = tuple[Callable[[Any], bool], str]
@@ -73,7 +80,9 @@ def check_config(config: Config, origin: object) -> None:
                 raise UsageError(f"{where}: the field {field} must be {expected}, and is {found}.")
         inputs = "in_features" if place == "classifier" else "in_channels"
         if width is not None and layer[inputs] != width:
-            raise UsageError(f"{where}: the field {inputs} must be {width}, the width before it, and is {layer[inputs]}.")
+            raise UsageError(
+                f"{where}: the field {inputs} must be {width}, the width before it, and is {layer[inputs]}."
+            )
         width = layer.get("out_channels")
         if layer["name"] == "IdentityLayer" and width != layer[inputs]:
             raise UsageError(f"{where}: the field out_channels must equal in_channels.")

@@ -7,7 +7,7 @@ import torchvision
 from torch import nn
 
 from lockstep.errors import UsageError, suggestion
-from lockstep.nets.weights import State
+from lockstep.tensors import State
 
 _WITH_AUXILIARY_HEADS = ("inception_v3", "googlenet")
 

@@ -11,8 +11,8 @@ from torch import nn
 
 from lockstep.console import log
 from lockstep.errors import UsageError, brief, some
+from lockstep.tensors import State
 
-State = dict[str, torch.Tensor]
 _WRAPPERS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model", "net", "weights")
 
 
@@ -74,10 +74,16 @@ def fit_weights(network: nn.Module, state: State, origin: object, whole: bool = 
     if not any(value.ndim > 1 for value in matching.values()):
         raise UsageError(f"Nothing in {origin} matches the model: it holds {some(list(state), 3)}. Check --model.")
     if whole and (reshaped or missing):
-        raise UsageError(f"{origin} does not fit the model: {some(reshaped + missing, 3)}. Check --model and --num-classes.")
+        raise UsageError(
+            f"{origin} does not fit the model: {some(reshaped + missing, 3)}. Check --model and --num-classes."
+        )
     network.load_state_dict(matching, strict=False)
     if not whole:
         log.info(f"Loaded {len(matching)} of the model's {len(own)} tensors from {origin}.")
-    for keys, what in ((reshaped, "Of another shape, so new"), (missing, "Not in the file, so new"), (unused, "Unused")):
+    for keys, what in (
+        (reshaped, "Of another shape, so new"),
+        (missing, "Not in the file, so new"),
+        (unused, "Unused"),
+    ):
         if keys:
             log.warning(f"{what}: {some(keys)}.")

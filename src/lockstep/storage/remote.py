@@ -30,7 +30,10 @@ def open_url(url: str, endpoint_url: str | None) -> tuple[Any, str]:
         options |= {"endpoint_url": endpoint_url, "use_listings_cache": False}
         # Retries are ours, so that they can be counted and cut short. Many S3-compatible stores
         # reject the checksum headers that boto sends unasked.
-        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, "request_checksum_calculation": "when_required"}
+        options["config_kwargs"] = {
+            "retries": {"total_max_attempts": 1},
+            "request_checksum_calculation": "when_required",
+        }
     elif scheme == "file":
         options["auto_mkdir"] = True
     try:

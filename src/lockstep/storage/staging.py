@@ -106,7 +106,9 @@ def staged(location: str, options: SourceSettings) -> str:
     if not is_url(location) and not (is_archive(location) and os.path.isfile(location)):
         return location
     try:
-        return _stage(location if is_url(location) else os.path.abspath(location), options.cache_dir, options.endpoint_url)
+        return _stage(
+            location if is_url(location) else os.path.abspath(location), options.cache_dir, options.endpoint_url
+        )
     except LockstepError:
         raise
     except Exception as error:

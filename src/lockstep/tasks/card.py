@@ -14,7 +14,9 @@ def as_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]|~!])", r"\\\1", line)
 
 
-def model_card(title: str, metadata: Mapping[str, Any], facts: Mapping[str, str], record: Mapping[str, Any], use: str) -> str:
+def model_card(
+    title: str, metadata: Mapping[str, Any], facts: Mapping[str, str], record: Mapping[str, Any], use: str
+) -> str:
     weights = "averaged (EMA)" if record["weights"] == "ema" else "raw"
     rows = {**facts, "Weights": f"{weights}, after {record['step']:,} updates"}
     rows |= {f"Validation {name}": f"{value:.4g}" for name, value in record["scores"].items()}

@@ -1,7 +1,7 @@
 """Image classification."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,9 @@ class ClassifierModel:
 
     def logits(self, network: Callable[..., Any], images: torch.Tensor) -> torch.Tensor:
         """Of (B, H, W, 3) bytes."""
-        inputs = self.preprocessing.normalize(images)
+        return self.logits_of_inputs(network, self.preprocessing.normalize(images))
+
+    def logits_of_inputs(self, network: Callable[..., Any], inputs: torch.Tensor) -> torch.Tensor:
         logits = heads(network(inputs))[0].float()
         return (logits + heads(network(inputs.flip(3)))[0].float()) / 2 if self.tta else logits
 
@@ -74,6 +76,16 @@ class ClassificationScorer:
             "prediction": logits.argmax(1),
             "confidence": logits.softmax(1).amax(1),
         }
+
+    def rows(self, outputs: Outputs) -> Iterator[dict[str, Any]]:
+        for row, index in enumerate(outputs["indices"]):
+            yield {
+                "path": self.val_data.samples.name(index),
+                "label": self.model.names[outputs["prediction"][row]],
+                "probability": round(float(outputs["confidence"][row]), 6),
+                "true_label": self.model.names[outputs["label"][row]],
+                "correct": bool(outputs["top1"][row]),
+            }
 
     def details(self, outputs: Outputs) -> dict[str, Any]:
         return detailed_metrics(outputs["label"], outputs["prediction"], outputs["confidence"], self.model.names)

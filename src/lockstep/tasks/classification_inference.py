@@ -48,7 +48,9 @@ def open_classifier(s: InferenceSettings) -> ClassifierModel:
     preprocessing = overridden(own, s, architecture.data_config["input_size"][0])
     if s.num_classes not in (None, architecture.num_classes):
         if weights_file is None:
-            raise UsageError(f"--num-classes is {s.num_classes}, and the model has {architecture.num_classes}. Remove it.")
+            raise UsageError(
+                f"--num-classes is {s.num_classes}, and the model has {architecture.num_classes}. Remove it."
+            )
         architecture.num_classes, architecture.classes = s.num_classes or 0, None
     architecture = architecture.fitted(preprocessing.size, s.pretrained)
     network = build_classifier(architecture, architecture.num_classes, weights_file is None, whole=True)
@@ -83,8 +85,8 @@ def _default_split(model: ClassifierModel, s: EvaluateSettings, location: str) -
     return labelled[0] if labelled else splits[WHOLE]()
 
 
-def classification_scorers(s: EvaluateSettings) -> dict[str, ClassificationScorer]:
-    model, location = open_classifier(s), s.data or DIGITS
+def classification_scorers(model: ClassifierModel, s: EvaluateSettings) -> dict[str, ClassificationScorer]:
+    location = s.data or DIGITS
     if s.data is None:
         log.info("Scoring on scikit-learn's handwritten digits. Give --data for your own images.")
     if s.split:
@@ -97,18 +99,6 @@ def classification_scorers(s: EvaluateSettings) -> dict[str, ClassificationScore
         samples = in_classes(capped(require_labels(samples), s.max_samples, 0), model.classes, "the model")
         scorers[name] = ClassificationScorer(model, EvalImages(samples, model.preprocessing))
     return scorers
-
-
-def scored_rows(scorer: ClassificationScorer, outputs: Outputs) -> Iterator[dict[str, Any]]:
-    names = scorer.model.names
-    for row, index in enumerate(outputs["indices"]):
-        yield {
-            "path": scorer.val_data.samples.name(index),
-            "label": names[outputs["prediction"][row]],
-            "probability": round(float(outputs["confidence"][row]), 6),
-            "true_label": names[outputs["label"][row]],
-            "correct": bool(outputs["top1"][row]),
-        }
 
 
 class TopClasses:
@@ -125,7 +115,9 @@ class TopClasses:
         return top_classes(self.model.logits(network, batch["images"]), self.top_k)
 
     def rows(self, outputs: Outputs) -> Iterator[dict[str, Any]]:
-        for index, classes, shares in zip(outputs["indices"], outputs["classes"], outputs["probabilities"], strict=True):
+        for index, classes, shares in zip(
+            outputs["indices"], outputs["classes"], outputs["probabilities"], strict=True
+        ):
             row: dict[str, Any] = {"path": self.val_data.samples.name(index)}
             for place, (label, share) in enumerate(zip(classes, np.round(shares.astype(float), 6), strict=True), 1):
                 suffix = f"_{place}" if place > 1 else ""

@@ -116,12 +116,23 @@ def check_output(network: nn.Module, preprocessing: Preprocessing, size: int, cl
     except (RuntimeError, AssertionError, ValueError) as error:
         raise UsageError(f"{name} cannot take images of {size} px: {brief(error)}. Change --img-size.") from error
     if logits.shape != (2, classes):
-        raise UsageError(f"{name} gives outputs of shape {list(logits.shape[1:])}, not {classes} logits. Use a classifier.")
+        raise UsageError(
+            f"{name} gives outputs of shape {list(logits.shape[1:])}, not {classes} logits. Use a classifier."
+        )
+
+
+def _calm_head(network: nn.Module) -> None:
+    """timm scales EfficientNet's head by the number of classes. With few, the first logits are huge and cost epochs."""
+    head = network.get_classifier() if hasattr(network, "get_classifier") else None  # type: ignore[operator]
+    if isinstance(head, nn.Linear) and (excess := float(head.weight.detach().std()) * head.in_features**0.5) > 1:
+        head.weight.data /= excess
 
 
 def _create_network(s: TrainSettings, architecture: Architecture, classes: int, resuming: bool) -> nn.Module:
     torch.manual_seed(s.seed)
     network = build_classifier(architecture, classes, s.pretrained and not resuming)
+    if not s.pretrained or classes != architecture.num_classes:
+        _calm_head(network)
     if s.initial_checkpoint and not resuming:
         path = Path(s.initial_checkpoint)
         path = find_model_folder(str(path)) / WEIGHTS if path.is_dir() else path
@@ -137,7 +148,9 @@ def _needs(s: TrainSettings, network: nn.Module, count: int, small: bool) -> Nee
     else:
         adamw_lr, sgd_lr = ((3e-3 if chosen(s.epochs) * count < 5e6 else 1e-3) if has_batch_norm else 5e-4), 0.05
     batch_size = 32 if count < 2000 or chosen(s.img_size) > 256 else 64 if count < 50_000 or not small else 128
-    return Needs(batch_size, adamw_lr, sgd_lr, GROUP if s.mixes else 1, light_loading=small and s.cache == "raw" and not s.aa)
+    return Needs(
+        batch_size, adamw_lr, sgd_lr, GROUP if s.mixes else 1, light_loading=small and s.cache == "raw" and not s.aa
+    )
 
 
 def _summary(s: TrainSettings, train: Samples, val: Samples) -> dict[str, str]:
@@ -162,7 +175,9 @@ def create_classification(s: TrainSettings, on_gpu: bool, resuming: bool) -> Cla
         survey = Survey.of(train)
         Survey.of(val.take(val.spread(32)))
     except Unreadable as fault:
-        raise UsageError(f"No image that was tried can be read, such as {fault}. Check the paths and the files.") from None
+        raise UsageError(
+            f"No image that was tried can be read, such as {fault}. Check the paths and the files."
+        ) from None
 
     preprocessing = _choose_preprocessing(s, architecture, survey)
     _choose_augmentation(s, architecture, survey)

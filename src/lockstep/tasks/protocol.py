@@ -69,7 +69,11 @@ class Task(Scorer, Protocol):
         """Means over the batch: "loss", which is minimized, and whatever else is to be logged."""
 
     def save(self, folder: Path, state: Mapping[str, torch.Tensor], record: Mapping[str, Any]) -> None:
-        """Writes a model folder for these weights of the network, which scored as `record` says."""
+        """Writes a model folder for these weights of the network, which scored as `record` says.
+
+        This runs on a background thread, and gets contiguous CPU tensors so that it need not compute. A torch
+        operation there would start a second OpenMP team, after which the first stops spinning and trains at half speed.
+        """
 
     def pictures(self, outputs: Outputs, epoch: int) -> dict[str, np.ndarray]:
         """(H, W, 3) grids of samples, by name, for the trackers."""

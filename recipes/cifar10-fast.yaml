@@ -1,0 +1,19 @@
+# The shortest way that this project knows to a good CIFAR-10 model. Tuned on a held-out tenth of the training images.
+# Source: this project, with ideas from github.com/KellerJordan/cifar10-airbench
+# Published: nothing elsewhere.
+# Reproduced by this project: yes; docs/performance.md has the accuracy, the time and their command.
+model: fastnet
+epochs: 12
+batch_size: 128
+opt: nmuon
+lr: 0.01
+weight_decay: 0.05
+sched: linear
+warmup_epochs: 0.3
+smoothing: 0.2
+img_size: 32
+crop: pad
+pad: 2
+pad_mode: reflect
+alternate_flip: true
+tta: true

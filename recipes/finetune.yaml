@@ -1,0 +1,12 @@
+# Fine-tunes a pretrained model on your own classes. The rate, batch and image size follow from model and data.
+# Source: this project.
+# Published: nothing elsewhere.
+# Reproduced by this project: yes; docs/performance.md has the accuracy and its command.
+model: resnet18.a1_in1k
+pretrained: true
+epochs: 10
+opt: adamw
+weight_decay: 0.05
+sched: cosine
+smoothing: 0.1
+clip_grad: 5

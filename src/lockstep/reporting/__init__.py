@@ -1,0 +1,1 @@
+"""report.html, made from the files of run folders alone."""

@@ -1,0 +1,33 @@
+"""Fills the report's template. The page has no script and loads nothing."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from lockstep.console import duration
+from lockstep.files import write_text, writing
+from lockstep.reporting import plots
+from lockstep.reporting.runs import RunRecord
+
+
+def write_report(folders: Sequence[Path], output: Path) -> None:
+    short = [folder.resolve().name for folder in folders]
+    names = short if len(set(short)) == len(short) else [str(folder) for folder in folders]
+    runs = [RunRecord.read(folder, name) for folder, name in zip(folders, names, strict=True)]
+    keys = sorted({key for run in runs for key in run.settings})
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("lockstep.reporting", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["duration"] = duration
+    page = environment.get_template("report.html.jinja").render(
+        runs=runs,
+        plots=plots,
+        differing=[key for key in keys if len({run.settings.get(key) for run in runs}) > 1],
+    )
+    with writing(output, "Give another --output."):
+        write_text(output, page)
