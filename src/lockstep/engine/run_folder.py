@@ -134,6 +134,8 @@ class RunFolder:
         def job() -> None:
             with atomic_folder(self.path / name) as folder:
                 write(folder)
+            for layers in (self.path / name).glob("model.config"):  # TF-NAS's tools look for it beside the log
+                shutil.copyfile(layers, self.path / layers.name)
 
         self._later(self.path / name, job)
 

@@ -146,8 +146,8 @@ def _needs(s: TrainSettings, network: nn.Module, count: int, small: bool) -> Nee
     if _fine_tunes(s):
         adamw_lr, sgd_lr = (1.5e-3 if has_batch_norm else 2e-4), 0.01
     else:
-        adamw_lr, sgd_lr = ((3e-3 if chosen(s.epochs) * count < 5e6 else 1e-3) if has_batch_norm else 5e-4), 0.05
-    batch_size = 32 if count < 2000 or chosen(s.img_size) > 256 else 64 if count < 50_000 or not small else 128
+        adamw_lr, sgd_lr = ((5e-3 if chosen(s.epochs) * count < 5e6 else 1e-3) if has_batch_norm else 5e-4), 0.05
+    batch_size = 32 if count < 1000 or chosen(s.img_size) > 256 else 64 if count < 50_000 or not small else 128
     return Needs(
         batch_size, adamw_lr, sgd_lr, GROUP if s.mixes else 1, light_loading=small and s.cache == "raw" and not s.aa
     )

@@ -1,0 +1,61 @@
+"""The peer: a plain training loop on timm's model, loader, optimizer, schedule and loss."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.data import create_dataset, create_loader, resolve_model_data_config
+from timm.loss import LabelSmoothingCrossEntropy
+from timm.optim import create_optimizer_v2
+from timm.scheduler import create_scheduler_v2
+
+from lockstep.machine import usable_cores
+
+
+class PlainLoop:
+    def __init__(self, name: str, size: int, batch_size: int, channels_last: bool = False, bf16: bool = False) -> None:
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.size, self.batch_size, self.bf16 = size, batch_size, bf16
+        self.layout = torch.channels_last if channels_last else torch.contiguous_format
+        torch.backends.cudnn.benchmark = True  # as timm's train.py
+        self.model = timm.create_model(name, num_classes=10).to(self.device, memory_format=self.layout)
+        self.optimizer = create_optimizer_v2(self.model, "adamw", lr=1e-3, weight_decay=0.05)
+
+    def loader(self, folder: Path, training: bool, **options: Any) -> Any:
+        config = resolve_model_data_config(self.model) | {"input_size": self.size}
+        workers = 1 if self.device.type == "cpu" else min(usable_cores() - 1, 16)
+        return create_loader(
+            create_dataset("", str(folder)),
+            batch_size=self.batch_size,
+            is_training=training,
+            color_jitter=None,
+            num_workers=workers,
+            pin_memory=self.device.type == "cuda",
+            device=self.device,
+            **config | options,
+        )
+
+    def updates(self, loader: Any, epochs: int) -> Iterator[None]:
+        """Yields after each update."""
+        criterion = LabelSmoothingCrossEntropy(0.1)
+        schedule, _ = create_scheduler_v2(
+            self.optimizer, num_epochs=epochs, warmup_epochs=1, step_on_epochs=False, updates_per_epoch=len(loader)
+        )
+        for epoch in range(epochs):
+            for step, (images, labels) in enumerate(loader, epoch * len(loader) + 1):
+                self.model.train()
+                with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+                    loss = criterion(self.model(images.contiguous(memory_format=self.layout)), labels)
+                self.optimizer.zero_grad()
+                loss.backward()
+                self.optimizer.step()
+                schedule.step_update(step)
+                yield
+
+    @torch.no_grad()
+    def top1(self, loader: Any) -> float:
+        self.model.eval()
+        hits = torch.cat([self.model(images).argmax(1) == labels for images, labels in loader])
+        return 100 * hits.float().mean().item()

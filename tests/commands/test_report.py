@@ -1,0 +1,79 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from jobs import run
+from playwright.sync_api import sync_playwright
+
+from lockstep.tasks.metrics import detailed_metrics
+
+HOSTILE = "<script>alert(1)</script>"
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@pytest.fixture
+def opened():
+    """Opens a report, and fails on any request, console message, dialog or broken picture."""
+    with sync_playwright() as playwright:
+        found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+        browser = playwright.chromium.launch(executable_path=found, args=[*QUIET, "--host-resolver-rules=MAP * ~NOTFOUND"])
+
+        def open_report(path):
+            page, events = browser.new_page(), []
+            page.on("request", lambda request: request.url.startswith("data:") or events.append(request.url))
+            for kind in ("console", "pageerror", "dialog"):
+                page.on(kind, lambda event: events.append(event))
+            page.goto(path.as_uri())
+            assert events == [path.as_uri()]
+            assert page.locator("script").count() == 0
+            assert page.evaluate("document.images.length > 0 && [...document.images].every(image => image.naturalWidth > 0)")
+            return page
+
+        yield open_report
+        browser.close()
+
+
+def test_a_runs_own_report_shows_hostile_names_as_text(quick, photos, tmp_path, opened):
+    names = {"red": HOSTILE, "green": "$\\frac{猫}$", "blue": '"><img src=x onerror=alert(1)>'}
+    with open(tmp_path / "t.tsv", "w", encoding="utf-8") as file:
+        for path in sorted(photos.glob("*/*/*")):
+            label = names[path.parent.name].replace('"', '""')
+            file.write(f'{path}\t"{label}"\t{path.parts[-3]}\n' if file.tell() else "path\tlabel\tsplit\n")
+    run(*quick, "--data", tmp_path / "t.tsv", "--report", "--note", HOSTILE, "--output", tmp_path / "run").ok()
+    page = opened(tmp_path / "run/report.html")
+    text = page.inner_text("body")
+    assert all(name in text for name in names.values())
+    sections = ("Curves", "Confusion", "Worst classes", "Most confident mistakes", "Augmented samples", "Where the time went", "Settings")
+    assert all(section in text for section in sections)
+    assert HOSTILE not in (tmp_path / "run/best/README.md").read_text()
+
+
+def test_a_thousand_classes(trained, tmp_path, opened):
+    folder, generator = shutil.copytree(trained, tmp_path / "run"), np.random.default_rng(0)
+    labels, names = np.repeat(np.arange(1000), 20), [f"class {index}" for index in range(1000)]
+    predictions = np.where(generator.random(20_000) < 0.7, labels, generator.integers(0, 1000, 20_000))
+    predictions[labels == 417] = 902
+    findings = json.loads((folder / "findings.json").read_text()) | {"classes": names}
+    (folder / "findings.json").write_text(json.dumps(findings | detailed_metrics(labels, predictions, generator.random(20_000), names)))
+    run("report", folder).ok()
+    page = opened(folder / "report.html")
+    assert page.locator("img[alt='The most confused classes']").count() == 1
+    assert "class 417\tclass 902\t20" in page.inner_text("body")
+    assert (folder / "report.html").stat().st_size < 2**21
+
+
+def test_several_runs_show_what_differs_finished_or_not(trained, unbroken, tmp_path, opened):
+    unfinished = shutil.copytree(unbroken, tmp_path / "unfinished")
+    (unfinished / "findings.json").unlink()
+    with open(unfinished / "metrics.jsonl", "a") as file:
+        file.write('{"split": "tra')
+    run("report", trained, unfinished, cwd=tmp_path).ok()
+    table = opened(tmp_path / "report.html").inner_text("#comparison")
+    assert "epochs\t8\t2" in table and "not finished" in table and "img_size" not in table
+    run("report", tmp_path).refused("not a run folder")
+
+
+def test_a_grounding_report_shows_boxes(grounded, opened):
+    page = opened(grounded / "report.html")
+    assert "A random candidate" in page.inner_text("body") and page.locator(".wide figure").count() >= 12

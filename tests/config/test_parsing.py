@@ -1,0 +1,134 @@
+import re
+import sys
+
+import pytest
+from jobs import ROOT, shell
+
+from lockstep.config.checks import check_training
+from lockstep.config.legacy import ALIASES, EXPANSIONS, REPLACED
+from lockstep.config.parsing import literal_arguments, parse_duration, parse_flags, with_recipe
+from lockstep.config.settings import TrainSettings
+from lockstep.errors import UsageError
+
+
+def parse(line):
+    return with_recipe(TrainSettings, parse_flags(TrainSettings, line.split(), "train"))
+
+
+def test_only_what_was_given_is_returned():
+    assert parse("--batch_size 8 --lr=1e-3 --no-report") == {"batch_size": 8, "lr": 0.001, "report": False}
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("-a resnet50 -j 4 -p 5 --wd 0.1", "--model resnet50 --workers 4 --log-interval 5 --weight-decay 0.1"),
+        ("--label_smooth 0.2 --drop_connect_rate 0.3 --grad_clip 5", "--smoothing 0.2 --drop-path 0.3 --clip-grad 5"),
+        ("--epoch_size 3 --image_resize 64 --in_channels 1", "--epochs 3 --img-size 64 --in-chans 1"),
+        ("--amp --log-wandb --torchcompile", "--mixed-precision auto --log-with wandb --compile"),
+        ("--sync_bn True --channels_last False", "--sync-bn --no-channels-last"),
+    ],
+)
+def test_old_flags_are_aliases(old, new):
+    assert parse(old) == parse(new)
+
+
+def test_every_flag_that_people_bring_is_known_and_documented(shared):
+    page = (shared / "reference/recipes.md").read_text().partition("## Flags that people bring")[2]
+    flags = {flag.replace("_", "-") for flag in re.findall(r"(?<![\w-])--?[a-z][\w-]*", page)}
+    own = {"--" + name.replace("_", "-") for name in vars(TrainSettings())}
+    assert len(flags) > 50
+    assert flags - own - ALIASES.keys() - EXPANSIONS.keys() - REPLACED.keys() == set()
+    table = (ROOT / "docs/recipes.md").read_text().replace("_", "-")
+    assert [flag for flag in flags - own if f"`{flag}`" not in table] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--batchsize 4", "Did you mean --batch-size"),
+        ("-b 64", "per process"),
+        ("--opt_level O1", "--mixed-precision"),
+        ("--lr fast", "--lr takes FLOAT"),
+        ("--sched cosin", "cosine"),
+        ("--config finetun", "Did you mean finetune"),
+        ("--lr nan", "--lr must be"),
+        ("--epochs 0", "--epochs must be 1 or more"),
+        ("--scale 1 0.5", "lower bound first"),
+        ("--ricap 0.3 --mixup 1", "--ricap"),
+        ("--dual-cutout 0.1", "--cutout"),
+        ("--sched multistep", "--decay-milestones"),
+        ("--detector x", "for grounding"),
+        ("--task grounding --mixup 1", "--mixup is for classification"),
+        ("--config refclip-refcoco --data x.json", "--detector"),
+        ("--max-time soon", "--max-time"),
+        ("--opt-kwargs nesterov", "KEY=VALUE"),
+    ],
+)
+def test_mistakes_name_the_flag(line, words):
+    with pytest.raises(UsageError, match=re.escape(words)):
+        check_training(TrainSettings(**parse(line)))
+
+
+@pytest.mark.parametrize("url", ["s3://key:hunter2@bucket/x", "s3://key:hun/ter2@bucket/x", "s3://b/x?secret=hunter2"])
+def test_a_url_with_credentials_is_refused_without_repeating_them(url):
+    with pytest.raises(UsageError, match="AWS_SECRET_ACCESS_KEY") as error:
+        check_training(TrainSettings(upload_to=url))
+    assert "ter2" not in str(error.value)
+
+
+def test_flags_beat_the_recipe(tmp_path):
+    (tmp_path / "r.yaml").write_text("lr: 1e-3\nepochs: 7\nmixed_precision: no\ncache: off\npretrained: yes\n")
+    expected = {"lr": 0.001, "epochs": 2, "mixed_precision": "no", "cache": "off", "pretrained": False}
+    assert parse(f"--epochs 2 --config {tmp_path}/r.yaml --no-pretrained") == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_recipes_as_editors_save_them(tmp_path, encoding, newline):
+    (tmp_path / "r.yaml").write_text("---\nbatch-size: 8\n\nnote: café\n", encoding=encoding, newline=newline)
+    assert parse(f"--config {tmp_path}/r.yaml") == {"batch_size": 8, "note": "café"}
+
+
+BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{i}: &a{i} [{', '.join([f'*a{i - 1}'] * 9)}]\n" for i in range(1, 30))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("epocs: 3", "Did you mean epochs"),
+        ("epochs: 3\nepochs: 4", "line 2: epochs is set twice"),
+        ("lr: 0,1", "--lr takes FLOAT"),
+        ("epochs: 2.5", "--epochs takes INT"),
+        ("pretrained: maybe", "true or false"),
+        ("opt: {name: sgd}", "flat"),
+        ("note: !!python/object/apply:os.getcwd []", "flat"),
+        ("model_code: x.py", "--model-code"),
+        ("format_version: 2", "Upgrade"),
+        ("lr: [", "not valid YAML"),
+        ("", "no settings"),
+        pytest.param("a: " + "[" * 5000, "not valid YAML", id="deep"),
+        pytest.param(BOMB, "1 MB", id="aliases"),
+        pytest.param("note: " + "x" * 2**20, "1 MB", id="large"),
+    ],
+)
+def test_bad_recipes_name_the_file_and_cause(tmp_path, text, words):
+    (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(UsageError, match=f"(?s)r.yaml.*{words}"):
+        parse(f"--config {tmp_path}/r.yaml")
+
+
+def test_extra_arguments_are_literals_and_never_code():
+    pairs = ["a=1e-3", "b=(1, 2)", "c=true", "d=relu", "e=__import__('os').getpid()"]
+    assert literal_arguments(pairs, "x") == {"a": 0.001, "b": (1, 2), "c": True, "d": "relu", "e": pairs[-1][2:]}
+
+
+def test_durations():
+    assert [parse_duration(text) for text in ("90", "1.5m", "2h", "01:00:05", "1-00:00:00")] == [90, 90, 7200, 3605, 86400]
+
+
+@pytest.mark.parametrize("command", ["train", "evaluate", "predict", "check", "report", "export"])
+def test_help_does_not_import_torch(command):
+    result = shell(sys.executable, "-X", "importtime", "-m", "lockstep", command, "--help").ok()
+    assert f"lockstep {command}" in result.out
+    assert not re.search(r"\| +torch$", result.err, re.MULTILINE)

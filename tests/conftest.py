@@ -1,0 +1,148 @@
+import os
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+# Before torch is imported. Tests run side by side, where spinning threads would starve each other.
+_scratch = tempfile.TemporaryDirectory(prefix="lockstep-tests-")
+for _name in [name for name in os.environ if name.startswith(("WANDB_", "AWS_", "ACCELERATE_"))]:
+    del os.environ[_name]
+os.environ.update(
+    OMP_WAIT_POLICY="PASSIVE",
+    TORCH_CPP_LOG_LEVEL="ERROR",
+    GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+    LOCKSTEP_CACHE=f"{_scratch.name}/cache",
+    HF_DATASETS_CACHE=f"{_scratch.name}/datasets",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    NETRC=f"{_scratch.name}/no-netrc",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_CONFIG_DIR=_scratch.name,
+    WANDB_CACHE_DIR=_scratch.name,
+    WANDB_DATA_DIR=_scratch.name,
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    AWS_ACCESS_KEY_ID="dummy-key-id",
+    AWS_SECRET_ACCESS_KEY="dummy-secret-key",
+    AWS_DEFAULT_REGION="us-east-1",
+    PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    PYTHONPATH=str(Path(__file__).parent),
+)
+
+import numpy as np  # noqa: E402
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+from jobs import ROOT, run  # noqa: E402
+from PIL import Image  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+CLASSES = ("blue", "green", "red")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(os.environ.get("LOCKSTEP_TEST_DATA") or ROOT.parent / "shared")
+    if not folder.is_dir():
+        pytest.skip("needs the reference files and images: put them in ../shared or $LOCKSTEP_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def imagenet(shared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shared")
+    with tarfile.open(shared / "data/imagenet.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "imagenet"
+
+
+@pytest.fixture(scope="session")
+def fill(shared):
+    """The module that makes the weights and inputs of the expected outputs."""
+    import runpy
+    from types import SimpleNamespace
+
+    return SimpleNamespace(**runpy.run_path(str(shared / "reference/fill.py")))
+
+
+def write_images(folder, count, seed, sides=(40, 90)):
+    """Noise of mixed sizes, tinted just enough that a class can be learned but not at once."""
+    generator = np.random.default_rng(seed)
+    for index in range(count):
+        pixels = generator.integers(0, 120, (*generator.integers(*sides, 2), 3)) + generator.integers(0, 60, 3)
+        pixels[..., 2 - index % 3] += 60
+        (folder / CLASSES[index % 3]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / CLASSES[index % 3] / f"{index}.{'png' if index % 4 else 'jpg'}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def make_images():
+    return write_images
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """100 training and 101 validation images."""
+    folder = tmp_path_factory.mktemp("photos")
+    write_images(folder / "train", 100, 0)
+    write_images(folder / "val", 101, 1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def quick(photos):
+    """train.py, for two epochs of four updates of a small network with BatchNorm, dropout and drop-path."""
+    flags = "--model test_efficientnet --img-size 32 --epochs 2 --batch-size 24 --drop 0.2 --drop-path 0.1"
+    return ["train.py", *flags.split(), "--log-interval", "3", "--threads", "1", "--no-report", "--data", photos]
+
+
+@pytest.fixture(scope="session")
+def unbroken(quick, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken") / "run"
+    run(*quick, "--output", folder).ok()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(quick, tmp_path_factory):
+    """A run that has learned enough for its predictions to differ, with its report."""
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    run(*quick, "--epochs", "8", "--batch-size", "16", "--report", "--output", folder).ok()
+    return folder
+
+
+@pytest.fixture
+def messages(capsys):
+    """Reads what Lockstep has logged in this process."""
+    from lockstep import console
+
+    console.configure()
+    return lambda: capsys.readouterr().out
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    from scenes import write_scenes
+
+    return write_scenes(tmp_path_factory.mktemp("scenes"))
+
+
+@pytest.fixture(scope="session")
+def grounding(scenes):
+    flags = "--task grounding --detector shapes --candidates 4 --text-width 32 --attention-layers 1 --batch-size 32"
+    flags += " --lr 5e-3 --epochs 2 --mixed-precision no --model-ema --clip-grad 1 --threads 1 --no-report"
+    return ["train.py", *flags.split(), "--model-code", ROOT / "tests/scenes.py", "--data", scenes / "refs.json"]
+
+
+@pytest.fixture(scope="session")
+def grounded(grounding, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grounded") / "run"
+    run(*grounding, "--epochs", "10", "--report", "--log-with", "tensorboard", "--log-images", "--output", folder).ok()
+    return folder

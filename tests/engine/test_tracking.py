@@ -1,0 +1,63 @@
+import json
+import struct
+
+import pytest
+from jobs import records, run, signal_at
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from wandb.proto.wandb_internal_pb2 import Record
+
+BLOCK, HEADER = 32768, 7
+
+
+def wandb_records(path):
+    """A .wandb file is a LevelDB log of protocol buffers."""
+    data, at, pieces = path.read_bytes(), HEADER, b""
+    while at + HEADER <= len(data):
+        if BLOCK - at % BLOCK < HEADER:
+            at += BLOCK - at % BLOCK
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        pieces, at = pieces + data[at + HEADER : at + HEADER + length], at + HEADER + length
+        if kind in (1, 4):
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+def history(rows):
+    items = (row.history.item for row in rows if row.HasField("history"))
+    return [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in row} for row in items]
+
+
+def test_trackers_hold_the_logged_values_under_one_run(quick, tmp_path):
+    flags = [*quick, "--log-with", "wandb", "tensorboard", "--log-images", "--log-histograms", "--wandb-artifact"]
+    flags += ["--wandb-project", "p", "--wandb-entity", "e", "--wandb-name", "n", "--wandb-tags", "a", "b"]
+    flags += ["--resume", "auto", "--output", tmp_path]
+    assert "wandb sync" in run(*flags, prelude=signal_at(5).replace("os.killpg(0,", "os.kill(os.getpid(),")).out
+    assert "warning" not in run(*flags).ok().out
+
+    files = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert len(files) == 2 and len({file.name for file in files}) == 1
+    rows = [row for file in files for row in wandb_records(file)]
+    started = next(row.run for row in rows if row.HasField("run"))
+    assert (started.project, started.entity, started.display_name, list(started.tags)) == ("p", "e", "n", ["a", "b"])
+    assert any(item.key == "batch_size" and item.value_json == "24" for row in rows for item in row.config.update)
+    assert any(row.artifact.type == "model" for row in rows)
+    logged = history(rows)
+    keys = {key for row in logged for key in row}
+    assert {"train/images", "val/images", "parameters/classifier.weight", "val/mistakes", "val/confusion_table"} <= keys
+
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert {"train/images", "val/images"} <= set(events.Tags()["images"]) and events.Tags()["histograms"]
+    for split, names in (("train", "loss top1 top5 lr images_per_s data_wait"), ("val", "loss top1 top5")):
+        for name in names.split():
+            key, expected = f"{split}/{name}", [(row["step"], row[name]) for row in records(tmp_path, split, timings=True)]
+            assert [(row["step"], row[key]) for row in logged if key in row] == expected
+            assert [(e.step, pytest.approx(e.value, rel=1e-5)) for e in events.Scalars(key)] == expected
+
+
+def test_with_no_login_wandb_goes_offline(quick, tmp_path):
+    # The mode is left open here, so the server is a closed port on loopback.
+    prelude = "import os; del os.environ['WANDB_MODE']"
+    environment = {"WANDB_BASE_URL": "http://127.0.0.1:9"}
+    result = run(*quick, "--log-with", "wandb", "--output", tmp_path, prelude=prelude, env=environment).ok()
+    assert "wandb sync" in result.out and list(tmp_path.glob("wandb/offline-run-*"))
