@@ -10,7 +10,6 @@ import os
 import random
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -57,7 +56,9 @@ def is_in(phase: str, run: Path, after_step: int) -> bool:
         return False
     validating = rows[-1]["split"] == "train" and rows[-1]["step"] % STEPS_PER_EPOCH == 0
     if phase == "save":
-        return any(run.glob("checkpoints/.*.partial")) or any(run.glob(".best.partial")) or any(run.glob(".last.partial"))
+        return (
+            any(run.glob("checkpoints/.*.partial")) or any(run.glob(".best.partial")) or any(run.glob(".last.partial"))
+        )
     return validating == (phase == "validation")
 
 
@@ -125,7 +126,9 @@ def main() -> None:
                     tally.update(["kills", f"{number.name.lower()}_in_{phase}"])
                     lost = records(run)[-1]["step"] - saved_step(run) if number == signal.SIGTERM else 0
                     tally["updates_lost_to_sigterm"] += max(lost, 0)
-                    print(f"{processes} processes: {number.name} in a {phase}, saved step {saved_step(run)}", flush=True)
+                    print(
+                        f"{processes} processes: {number.name} in a {phase}, saved step {saved_step(run)}", flush=True
+                    )
                 tally["runs"] += 1
                 tally["identical_runs"] += complete(run, processes, flags) == expected
     finish(dict(sorted(tally.items())), args.json)

@@ -34,7 +34,11 @@ def main() -> None:
         shared = {"data": data / "refs.json", "image_root": data / "images", "cache_dir": scratch, "val_split": "train"}
         cases = {
             "detr": {"config": "refclip-detr", "max_samples": args.detr_entries},
-            "yolov3": {"config": "refclip-refcoco", "detector": f"{scratch}/yolov3.pth", "max_samples": args.yolo_entries},
+            "yolov3": {
+                "config": "refclip-refcoco",
+                "detector": f"{scratch}/yolov3.pth",
+                "max_samples": args.yolo_entries,
+            },
         }
         for name, case in cases.items():
             settings = shared | case | {"batch_size": min(case["max_samples"], 64), "model_ema": False}

@@ -46,7 +46,9 @@ def _endless(loader: Any) -> Iterator[Any]:
 
 
 def _torch_loader(dataset: Any) -> Iterator[Any]:
-    return _endless(torch.utils.data.DataLoader(dataset, BATCH, True, num_workers=1, drop_last=True, persistent_workers=True))
+    return _endless(
+        torch.utils.data.DataLoader(dataset, BATCH, True, num_workers=1, drop_last=True, persistent_workers=True)
+    )
 
 
 def with_timm(data: Path, size: int, options: dict[str, Any]) -> Iterator[Any]:
@@ -62,7 +64,11 @@ def with_torchvision(data: Path, size: int, options: dict[str, Any]) -> Iterator
 
 
 def with_pillow_jitter(data: Path, size: int, options: dict[str, Any]) -> Iterator[Any]:
-    steps = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), transforms.ColorJitter(0.4, 0.4, 0.4, 0.2)]
+    steps = [
+        transforms.RandomResizedCrop(size),
+        transforms.RandomHorizontalFlip(),
+        transforms.ColorJitter(0.4, 0.4, 0.4, 0.2),
+    ]
     steps += [transforms.ToTensor(), transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
     return _torch_loader(datasets.ImageFolder(data, transforms.Compose(steps)))
 

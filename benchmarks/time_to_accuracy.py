@@ -40,7 +40,9 @@ def ours(data: Path, seed: int) -> list[tuple[float, float]]:
 
     RunFolder.record = stamped
     with tempfile.TemporaryDirectory() as scratch:
-        lockstep.fit(config="cifar10-fast", data=data, seed=seed, output=f"{scratch}/run", cache_dir=scratch, report=False)
+        lockstep.fit(
+            config="cifar10-fast", data=data, seed=seed, output=f"{scratch}/run", cache_dir=scratch, report=False
+        )
     return curve
 
 
@@ -53,7 +55,15 @@ def main() -> None:
         (budget, target), curve = isolated(peer, data, seed)[0], isolated(ours, data, seed)[0]
         seconds, top1 = [(0.0, 0.0), *(point for point in curve if point[0] <= budget)][-1]
         reached = next((at for at, score in curve if score >= target), float("inf"))
-        rows.append({"top1": top1, "sooner": budget / reached, "seconds": seconds, "plain_top1": target, "plain_seconds": budget})
+        rows.append(
+            {
+                "top1": top1,
+                "sooner": budget / reached,
+                "seconds": seconds,
+                "plain_top1": target,
+                "plain_seconds": budget,
+            }
+        )
         print(f"seed {seed}: {rows[-1]}", flush=True)
     finish({name: round(statistics.mean(row[name] for row in rows), 2) for name in rows[0]}, args.json)
 

@@ -36,7 +36,9 @@ def peer(data: Path, model: str, size: int, batch: int, steps: int, channels_las
 def ours(data: Path, model: str, size: int, batch: int, steps: int) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         same = {"model": model, "img_size": size, "batch_size": batch, "scale": (0.08, 1), "lr": 1e-3, "epochs": 1}
-        run = lockstep.fit(data=data, output=f"{scratch}/run", cache_dir=scratch, log_interval=steps // 2, report=False, **same)
+        run = lockstep.fit(
+            data=data, output=f"{scratch}/run", cache_dir=scratch, log_interval=steps // 2, report=False, **same
+        )
         return statistics.harmonic_mean([row["images_per_s"] for row in run.metrics if row["split"] == "train"][1:])
 
 
@@ -65,7 +67,9 @@ def main() -> None:
                 print(case, *(f"{k} {v[-1][0]:.1f}/s {v[-1][1]:.0f} MB;" for k, v in results.items()), flush=True)
         speed, memory = ({name: [run[i] for run in runs] for name, runs in results.items()} for i in (0, 1))
         figures[case] = median_ratio(speed["ours"], speed["plain"])
-        figures[f"{case}_vs_tuned"] = median_ratio(speed["ours"], max(speed["fp32"], speed["bf16"], key=statistics.median))
+        figures[f"{case}_vs_tuned"] = median_ratio(
+            speed["ours"], max(speed["fp32"], speed["bf16"], key=statistics.median)
+        )
         figures[f"{case}_memory"] = median_ratio(memory["ours"], memory["plain"])
         figures[f"{case}_images_per_s"] = round(statistics.median(speed["ours"]), 1)
     finish(figures, args.json)

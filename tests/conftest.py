@@ -78,7 +78,9 @@ def write_images(folder, count, seed, sides=(40, 90)):
         pixels = generator.integers(0, 120, (*generator.integers(*sides, 2), 3)) + generator.integers(0, 60, 3)
         pixels[..., 2 - index % 3] += 60
         (folder / CLASSES[index % 3]).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels.astype(np.uint8)).save(folder / CLASSES[index % 3] / f"{index}.{'png' if index % 4 else 'jpg'}")
+        Image.fromarray(pixels.astype(np.uint8)).save(
+            folder / CLASSES[index % 3] / f"{index}.{'png' if index % 4 else 'jpg'}"
+        )
     return folder
 
 

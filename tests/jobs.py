@@ -25,7 +25,15 @@ TIMINGS = ("images_per_s", "data_wait", "seconds")
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["lockstep.engine.session", "lockstep.tasks.saved", "sklearn.metrics", "torch._dynamo", "scipy.special", "tyro", "jobs"]
+    [
+        "lockstep.engine.session",
+        "lockstep.tasks.saved",
+        "sklearn.metrics",
+        "torch._dynamo",
+        "scipy.special",
+        "tyro",
+        "jobs",
+    ]
 )
 
 
@@ -123,7 +131,9 @@ def run(*argv, **options):
 
 def shell(*argv, env=None, cwd=ROOT):
     environment = os.environ | (env or {})
-    done = subprocess.run(list(map(str, argv)), env=environment, cwd=cwd, capture_output=True, text=True, timeout=TIMEOUT_S)
+    done = subprocess.run(
+        list(map(str, argv)), env=environment, cwd=cwd, capture_output=True, text=True, timeout=TIMEOUT_S
+    )
     return Result(done.returncode, done.stdout, done.stderr)
 
 
@@ -152,7 +162,9 @@ owner.{method} = hooked
 
 def records(folder, split=None, timings=False):
     rows = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
-    return [{k: v for k, v in row.items() if timings or k not in TIMINGS} for row in rows if split in (None, row["split"])]
+    return [
+        {k: v for k, v in row.items() if timings or k not in TIMINGS} for row in rows if split in (None, row["split"])
+    ]
 
 
 def saved_steps(folder):

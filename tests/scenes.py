@@ -10,7 +10,13 @@ from PIL import Image, ImageDraw
 
 import lockstep
 
-COLOURS = {"red": (230, 30, 30), "green": (30, 200, 30), "blue": (40, 40, 240), "yellow": (230, 230, 30), "white": (240, 240, 240)}
+COLOURS = {
+    "red": (230, 30, 30),
+    "green": (30, 200, 30),
+    "blue": (40, 40, 240),
+    "yellow": (230, 230, 30),
+    "white": (240, 240, 240),
+}
 SHAPES = {"square": "rectangle", "disc": "ellipse"}
 
 

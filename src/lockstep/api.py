@@ -114,7 +114,7 @@ class Classifier:
         """
         if top_k < 1:
             raise UsageError(f"top_k must be 1 or more, and is {top_k}.")
-        model, predictions, crops = self._model, [], []
+        model, predictions, crops = self._model, [], list[np.ndarray]()
 
         def run() -> None:
             with torch.no_grad(), tf32(False):

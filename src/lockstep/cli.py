@@ -1,5 +1,6 @@
 """The `lockstep` command, and the exit codes that every script shares."""
 
+import io
 import os
 import signal
 import sys
@@ -24,6 +25,8 @@ COMMANDS = {
 def run_command(command: Callable[[Sequence[str]], int], argv: Sequence[str] | None) -> NoReturn:
     # DDP otherwise warns on every launch about a setting that exact resume depends on.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names in any script, under any locale
     try:
         code = command(sys.argv[1:] if argv is None else argv)
     except LockstepError as error:

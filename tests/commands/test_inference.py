@@ -27,15 +27,28 @@ def accuracy(paths, labels):
 @pytest.fixture(scope="module")
 def evaluated(trained, photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("evaluated")
-    run("evaluate.py", "--checkpoint", trained, "--data", photos, "--json", folder / "j", "--predictions", folder / "p.csv").ok()
+    run(
+        "evaluate.py",
+        "--checkpoint",
+        trained,
+        "--data",
+        photos,
+        "--json",
+        folder / "j",
+        "--predictions",
+        folder / "p.csv",
+    ).ok()
     return json.loads((folder / "j").read_text()), read_csv(folder / "p.csv")
 
 
 def test_the_known_scores_of_resnet18(imagenet, tmp_path):
     flags = ["evaluate.py", "--model", "resnet18.a1_in1k", "--pretrained", "--json", tmp_path / "j", "--data"]
     run(*flags, imagenet / "list.txt").ok()
+    upright = json.loads((tmp_path / "j").read_text())
+    assert (upright["top1"], upright["top5"]) == (84, 97)
+    run(*flags, imagenet / "list.txt", "--no-exif").ok()  # one photo has a tag, which timm's reader ignores
     found = json.loads((tmp_path / "j").read_text())
-    assert (found["top1"], found["top5"], found["loss"]) == (84, 97, pytest.approx(0.6301, abs=0.005))
+    assert (found["top1"], found["top5"], found["loss"]) == (84, 97, pytest.approx(0.6301, abs=0.0005))
     assert (found["parameters"], found["flops"]) == (11_689_512, pytest.approx(2 * 1.814e9, rel=0.01))
 
     for photo in sorted((imagenet / "images").iterdir())[:12]:  # each is named after its synset
@@ -55,7 +68,9 @@ def test_metrics_are_scikit_learns(evaluated):
     report = metrics.classification_report(true, said, output_dict=True)
     for row in found["per_class"]:
         theirs = report[row["class"]]
-        assert [row[k] for k in ("precision", "recall", "f1")] == pytest.approx([100 * theirs[k] for k in ("precision", "recall", "f1-score")])
+        assert [row[k] for k in ("precision", "recall", "f1")] == pytest.approx(
+            [100 * theirs[k] for k in ("precision", "recall", "f1-score")]
+        )
     matrix = np.zeros((3, 3), int)
     for a, b, count in found["confusion"]:
         matrix[a, b] = count
@@ -64,7 +79,9 @@ def test_metrics_are_scikit_learns(evaluated):
 
 @pytest.mark.parametrize(("hits", "count"), [(84, 100), (0, 7), (360, 360)])
 def test_the_interval_is_scipys(hits, count):
-    assert wilson_interval(hits, count) == pytest.approx(100 * np.array(binomtest(hits, count).proportion_ci(method="wilson")))
+    assert wilson_interval(hits, count) == pytest.approx(
+        100 * np.array(binomtest(hits, count).proportion_ci(method="wilson"))
+    )
 
 
 def test_calibration_error_follows_scikit_learns_curve():
@@ -83,10 +100,16 @@ def test_predict_reproduces_evaluate_in_order_on_two_launched_processes(trained,
     run("predict", *flags, tmp_path / "p.csv").ok()
     launch("-m", "lockstep.predict", *flags, tmp_path / "p.jsonl", config="multi_cpu").ok()
     one, two = read_csv(tmp_path / "p.csv"), list(map(json.loads, (tmp_path / "p.jsonl").read_text().splitlines()))
-    assert list(one[0]) == list(two[0]) == ["path", "label", "probability", "label_2", "probability_2", "label_3", "probability_3"]
+    assert (
+        list(one[0])
+        == list(two[0])
+        == ["path", "label", "probability", "label_2", "probability_2", "label_3", "probability_3"]
+    )
     for rows in (one, two):
         assert [(row["path"], row["label"]) for row in rows] == [(row["path"], row["label"]) for row in evaluated[1]]
-    assert accuracy(*zip(*((row["path"], row["label"]) for row in two), strict=True)) == pytest.approx(evaluated[0]["top1"])
+    assert accuracy(*zip(*((row["path"], row["label"]) for row in two), strict=True)) == pytest.approx(
+        evaluated[0]["top1"]
+    )
     assert two[0]["probability"] + two[0]["probability_2"] + two[0]["probability_3"] == pytest.approx(1, abs=1e-5)
 
 
@@ -107,11 +130,15 @@ def test_plain_timm_onnx_and_the_api_reproduce_evaluate(trained, photos, evaluat
     by_onnx = [stored["labels"][index] for index in logits.argmax(1)]
 
     by_api = [prediction.label for prediction in lockstep.load(trained).predict(paths)]
-    assert [accuracy(paths, labels) for labels in (by_timm, by_onnx, by_api)] == pytest.approx([evaluated[0]["top1"]] * 3)
+    assert [accuracy(paths, labels) for labels in (by_timm, by_onnx, by_api)] == pytest.approx(
+        [evaluated[0]["top1"]] * 3
+    )
 
 
 def test_an_export_that_disagrees_is_not_kept(trained, tmp_path):
-    wrong = "import onnxruntime as o; run = o.InferenceSession.run; o.InferenceSession.run = lambda *a: [run(*a)[0] + 1]"
+    wrong = (
+        "import onnxruntime as o; run = o.InferenceSession.run; o.InferenceSession.run = lambda *a: [run(*a)[0] + 1]"
+    )
     run("export", "--checkpoint", trained, "--output", tmp_path / "m.onnx", prelude=wrong).refused("differ", code=1)
     assert list(tmp_path.iterdir()) == []
 
@@ -122,7 +149,11 @@ def test_best_has_a_card_that_the_hub_can_read(trained):
     card = ModelCard.load(trained / "best/README.md")
     assert (card.data.library_name, card.data.pipeline_tag) == ("timm", "image-classification")
     assert f"{max(row['top1'] for row in records(trained, 'val')):.4g}" in card.text
-    assert sorted(path.name for path in (trained / "best").iterdir()) == ["README.md", "config.json", "model.safetensors"]
+    assert sorted(path.name for path in (trained / "best").iterdir()) == [
+        "README.md",
+        "config.json",
+        "model.safetensors",
+    ]
 
 
 def test_predict_names_unreadable_files_and_keeps_formulas_as_text(trained, photos, tmp_path):
@@ -140,8 +171,18 @@ def test_predict_names_unreadable_files_and_keeps_formulas_as_text(trained, phot
 
 
 def test_evaluate_scores_only_what_was_held_out(quick, photos, tmp_path):
-    run(*quick, "--data", photos / "train", "--batch-size", "16", "--val-fraction", "0.3", "--output", tmp_path / "r").ok()
-    evaluate = ["evaluate.py", "--checkpoint", tmp_path / "r/last", "--data", photos / "train", "--json", tmp_path / "j"]
+    run(
+        *quick, "--data", photos / "train", "--batch-size", "16", "--val-fraction", "0.3", "--output", tmp_path / "r"
+    ).ok()
+    evaluate = [
+        "evaluate.py",
+        "--checkpoint",
+        tmp_path / "r/last",
+        "--data",
+        photos / "train",
+        "--json",
+        tmp_path / "j",
+    ]
     run(*evaluate).ok()
     found = json.loads((tmp_path / "j").read_text())
     assert (found["samples"], found["loss"]) == (30, pytest.approx(records(tmp_path / "r", "val")[-1]["loss"]))

@@ -9,7 +9,13 @@ from playwright.sync_api import sync_playwright
 from lockstep.tasks.metrics import detailed_metrics
 
 HOSTILE = "<script>alert(1)</script>"
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
 
 
 @pytest.fixture
@@ -17,7 +23,9 @@ def opened():
     """Opens a report, and fails on any request, console message, dialog or broken picture."""
     with sync_playwright() as playwright:
         found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-        browser = playwright.chromium.launch(executable_path=found, args=[*QUIET, "--host-resolver-rules=MAP * ~NOTFOUND"])
+        browser = playwright.chromium.launch(
+            executable_path=found, args=[*QUIET, "--host-resolver-rules=MAP * ~NOTFOUND"]
+        )
 
         def open_report(path):
             page, events = browser.new_page(), []
@@ -27,7 +35,9 @@ def opened():
             page.goto(path.as_uri())
             assert events == [path.as_uri()]
             assert page.locator("script").count() == 0
-            assert page.evaluate("document.images.length > 0 && [...document.images].every(image => image.naturalWidth > 0)")
+            assert page.evaluate(
+                "document.images.length > 0 && [...document.images].every(image => image.naturalWidth > 0)"
+            )
             return page
 
         yield open_report
@@ -44,7 +54,15 @@ def test_a_runs_own_report_shows_hostile_names_as_text(quick, photos, tmp_path, 
     page = opened(tmp_path / "run/report.html")
     text = page.inner_text("body")
     assert all(name in text for name in names.values())
-    sections = ("Curves", "Confusion", "Worst classes", "Most confident mistakes", "Augmented samples", "Where the time went", "Settings")
+    sections = (
+        "Curves",
+        "Confusion",
+        "Worst classes",
+        "Most confident mistakes",
+        "Augmented samples",
+        "Where the time went",
+        "Settings",
+    )
     assert all(section in text for section in sections)
     assert HOSTILE not in (tmp_path / "run/best/README.md").read_text()
 
@@ -55,7 +73,9 @@ def test_a_thousand_classes(trained, tmp_path, opened):
     predictions = np.where(generator.random(20_000) < 0.7, labels, generator.integers(0, 1000, 20_000))
     predictions[labels == 417] = 902
     findings = json.loads((folder / "findings.json").read_text()) | {"classes": names}
-    (folder / "findings.json").write_text(json.dumps(findings | detailed_metrics(labels, predictions, generator.random(20_000), names)))
+    (folder / "findings.json").write_text(
+        json.dumps(findings | detailed_metrics(labels, predictions, generator.random(20_000), names))
+    )
     run("report", folder).ok()
     page = opened(folder / "report.html")
     assert page.locator("img[alt='The most confused classes']").count() == 1

@@ -51,7 +51,9 @@ def test_two_launched_processes_count_each_image_once_and_reproduce_their_score(
     for found in (one, two):
         assert (found["samples"], found["top1"], found["top5"]) == (101, logged["top1"], logged["top5"])
         assert found["loss"] == pytest.approx(logged["loss"], rel=1e-5)
-    buffers = torch.stack([v for k, v in safetensors_of(tmp_path / "run").items() if k.endswith("/raw/bn1.running_mean")])
+    buffers = torch.stack(
+        [v for k, v in safetensors_of(tmp_path / "run").items() if k.endswith("/raw/bn1.running_mean")]
+    )
     assert not torch.equal(*buffers)
     torch.testing.assert_close(weights(tmp_path / "run")["bn1.running_mean"], buffers.mean(0))
 
@@ -65,7 +67,18 @@ def safetensors_of(folder):
 @pytest.mark.parametrize("mixing", [[], ["--cutmix", "1", "--mixup", "1"]])
 def test_processes_and_accumulation_give_the_same_updates(photos, tmp_path, mixing):
     flags = "--model test_vit --img-size 32 --opt sgd --lr 0.1 --mixed-precision no --batch-size 16 --max-samples 80"
-    flags = ["train.py", *flags.split(), *mixing, "--epochs", "1", "--log-interval", "1", "--no-report", "--data", photos]
+    flags = [
+        "train.py",
+        *flags.split(),
+        *mixing,
+        "--epochs",
+        "1",
+        "--log-interval",
+        "1",
+        "--no-report",
+        "--data",
+        photos,
+    ]
     run(*flags, "--output", tmp_path / "one").ok()
     run(*flags, "--output", tmp_path / "two", processes=2).ok()
     hostile = {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "3"}
@@ -85,7 +98,9 @@ def test_best_holds_the_better_of_raw_and_averaged(quick, photos, tmp_path):
     assert config["scores"]["top1"] == max(max(row["top1"], row["ema_top1"]) for row in rows)
     (row,) = (row for row in rows if row["step"] == config["step"])
     run("evaluate.py", "--checkpoint", tmp_path, "--data", photos, "--json", tmp_path / "j").ok()
-    assert json.loads((tmp_path / "j").read_text())["loss"] == pytest.approx(row[{"raw": "loss", "ema": "ema_loss"}[config["weights"]]])
+    assert json.loads((tmp_path / "j").read_text())["loss"] == pytest.approx(
+        row[{"raw": "loss", "ema": "ema_loss"}[config["weights"]]]
+    )
 
 
 @pytest.mark.parametrize(
@@ -120,7 +135,9 @@ def test_mistakes_exit_2_and_leave_nothing(quick, tmp_path, flags, words):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("variable", "name"), [("ACCELERATE_USE_FSDP", "FSDP"), ("ACCELERATE_USE_DEEPSPEED", "DeepSpeed")])
+@pytest.mark.parametrize(
+    ("variable", "name"), [("ACCELERATE_USE_FSDP", "FSDP"), ("ACCELERATE_USE_DEEPSPEED", "DeepSpeed")]
+)
 def test_other_engines_are_refused_by_name(quick, variable, name):
     run(*quick, env={variable: "true"}).refused(name)
 
@@ -139,7 +156,11 @@ def test_a_small_set_lowers_the_default_batch(photos, tmp_path):
 def test_precision_follows_model_and_device(monkeypatch):
     import timm
 
-    cpu, dense, depthwise = torch.device("cpu"), timm.create_model("test_resnet"), timm.create_model("test_efficientnet")
+    cpu, dense, depthwise = (
+        torch.device("cpu"),
+        timm.create_model("test_resnet"),
+        timm.create_model("test_efficientnet"),
+    )
     monkeypatch.setattr(precision, "cpu_has_bf16", lambda: True)
     cases = [(dense, 32), (depthwise, 32), (depthwise, 224)]
     assert [precision.fastest_precision(*case, cpu) for case in cases] == ["bf16", "no", "bf16"]
@@ -156,10 +177,14 @@ def test_bf16_with_fp32_depthwise_layers_follows_fp32(quick, unbroken, tmp_path)
 
 
 def test_a_terminal_gets_a_bar_under_a_users_own_launcher_config(quick, tmp_path):
-    (tmp_path / "mine.yaml").write_text("compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nmixed_precision: bf16\nnum_processes: 1\nuse_cpu: true\n")
+    (tmp_path / "mine.yaml").write_text(
+        "compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nmixed_precision: bf16\nnum_processes: 1\nuse_cpu: true\n"
+    )
     reader, writer = pty.openpty()
     command = ["accelerate", "launch", "--config_file", tmp_path / "mine.yaml", *quick, "--output", tmp_path / "run"]
-    with subprocess.Popen(map(str, command), stdout=writer, cwd=ROOT, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}) as job:
+    with subprocess.Popen(
+        map(str, command), stdout=writer, cwd=ROOT, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    ) as job:
         os.close(writer)
         shown = b""
         try:
@@ -174,9 +199,19 @@ def test_a_terminal_gets_a_bar_under_a_users_own_launcher_config(quick, tmp_path
 
 def test_two_launchers_make_one_job(quick, tmp_path):
     port, hidden = str(free_port()), ["--gpu_ids=-1,-1"]
-    command = ["accelerate", "launch", "--config_file", "accelerate_configs/multi_node.yaml", "--num_processes", "2", *hidden]
+    command = [
+        "accelerate",
+        "launch",
+        "--config_file",
+        "accelerate_configs/multi_node.yaml",
+        "--num_processes",
+        "2",
+        *hidden,
+    ]
     command += ["--main_process_ip", "127.0.0.1", "--main_process_port", port, "--machine_rank"]
-    nodes = [subprocess.Popen(map(str, [*command, rank, *quick, "--output", tmp_path / rank]), cwd=ROOT) for rank in "01"]
+    nodes = [
+        subprocess.Popen(map(str, [*command, rank, *quick, "--output", tmp_path / rank]), cwd=ROOT) for rank in "01"
+    ]
     assert [node.wait(300) for node in nodes] == [0, 0]
     assert "processes  2" in (tmp_path / "0/log.txt").read_text()
 
@@ -185,7 +220,9 @@ def test_two_launchers_make_one_job(quick, tmp_path):
 def test_accelerate_reads_the_configs(name):
     from accelerate.commands.config.config_args import load_config_from_file
 
-    assert (load_config_from_file(str(ROOT / f"accelerate_configs/{name}.yaml")).num_processes > 1) == name.startswith("multi")
+    assert (load_config_from_file(str(ROOT / f"accelerate_configs/{name}.yaml")).num_processes > 1) == name.startswith(
+        "multi"
+    )
 
 
 def test_the_slurm_script_stops_saves_and_requeues(quick, tmp_path):
@@ -202,7 +239,9 @@ def test_the_slurm_script_stops_saves_and_requeues(quick, tmp_path):
     environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "STATE": str(tmp_path), "SLURM_JOB_ID": "7"}
     folder = tmp_path / "a run; $(of note)"
     flags = [*quick[1:], "--epochs", "9999", "--checkpoint-epochs", "9999", "--output", folder]
-    job = psutil.Popen(["bash", ROOT / "accelerate_configs/slurm.sbatch", *map(str, flags)], env=environment, stdout=subprocess.PIPE)
+    job = psutil.Popen(
+        ["bash", ROOT / "accelerate_configs/slurm.sbatch", *map(str, flags)], env=environment, stdout=subprocess.PIPE
+    )
     next(line for line in job.stdout if b"images/s" in line)
     job.send_signal(signal.SIGUSR1)
     job.communicate(timeout=120)
@@ -221,13 +260,19 @@ def test_an_installed_copy_runs_the_demo(tmp_path, source):
         shell(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, tmp_path / "copy").ok()
         (target,) = tmp_path.glob("*.whl")
     else:
-        for step in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m", "x"]):
+        for step in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m", "x"],
+        ):
             shell("git", *step, cwd=tmp_path / "copy").ok()
         target = f"git+{(tmp_path / 'copy').as_uri()}"
     shell(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env").ok()
     (site,), python = (tmp_path / "env").glob("lib/*/site-packages"), tmp_path / "env/bin/python"
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    shell(python, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", target).ok()
+    shell(
+        python, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", target
+    ).ok()
     shutil.rmtree(tmp_path / "copy")
     assert {path.name for path in site.iterdir() if path.is_dir() and not path.name.endswith("-info")} == {"lockstep"}
     assert str(site) in shell(python, "-c", "import lockstep; print(lockstep.__file__)", cwd=tmp_path).ok().out

@@ -124,7 +124,13 @@ def test_extra_arguments_are_literals_and_never_code():
 
 
 def test_durations():
-    assert [parse_duration(text) for text in ("90", "1.5m", "2h", "01:00:05", "1-00:00:00")] == [90, 90, 7200, 3605, 86400]
+    assert [parse_duration(text) for text in ("90", "1.5m", "2h", "01:00:05", "1-00:00:00")] == [
+        90,
+        90,
+        7200,
+        3605,
+        86400,
+    ]
 
 
 @pytest.mark.parametrize("command", ["train", "evaluate", "predict", "check", "report", "export"])

@@ -8,7 +8,7 @@ import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms.v2 import functional as reference
 
@@ -29,13 +29,17 @@ def task_for(data, **options):
     return create_classification(settings, on_gpu=False, resuming=False)
 
 
-@given(st.integers(1, 4), st.integers(1, 3), st.integers(1, 5), st.integers(0, 70), st.integers(0, 2**32 - 1), st.data())
+@given(
+    st.integers(1, 4), st.integers(1, 3), st.integers(1, 5), st.integers(0, 70), st.integers(0, 2**32 - 1), st.data()
+)
 def test_an_update_has_the_same_samples_however_it_is_split(processes, passes, share, spare, seed, data):
     batch = processes * passes * share
     plan, whole = Plan(batch + spare, batch, 2, passes, processes), Plan(batch + spare, batch, 2)
     done = data.draw(st.integers(0, plan.total_steps - 1))
     by_rank = [list(plan.requests(done, rank)) for rank in range(processes)]
-    dealt = [(epoch, int(p)) for one_pass in zip(*by_rank, strict=True) for epoch, positions in one_pass for p in positions]
+    dealt = [
+        (epoch, int(p)) for one_pass in zip(*by_rank, strict=True) for epoch, positions in one_pass for p in positions
+    ]
     assert dealt == [(epoch, int(p)) for epoch, positions in whole.requests(0, 0) for p in positions][done * batch :]
     assert sorted(samples_at(np.arange(plan.samples), plan.samples, seed, 1)) == list(range(plan.samples))
 
@@ -68,25 +72,35 @@ def test_draws_are_uniform_independent_and_fixed():
 def test_crops_are_distributed_as_torchvisions(width, height):
     torch.manual_seed(0)
     image, count = torch.empty(3, height, width), 3000
-    theirs = np.array([RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(count)])[:, [1, 0, 3, 2]]
+    theirs = np.array([RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(count)])[
+        :, [1, 0, 3, 2]
+    ]
     draws = uniform(0, 0, Stream.CROP, np.arange(count), resize.DRAWS_PER_BOX)
     ours = resize.random_boxes(np.full(count, width), np.full(count, height), draws, (0.08, 1), (3 / 4, 4 / 3))
     assert (ours[:, :2] >= 0).all() and (ours[:, :2] + ours[:, 2:] <= (width, height)).all()
     assert np.abs(np.percentile(ours, [25, 50, 75], 0) - np.percentile(theirs, [25, 50, 75], 0)).max() < 12
 
 
-@pytest.mark.parametrize("size", [224, 64])
-def test_the_fast_path_matches_pillow(imagenet, size):
+@pytest.mark.parametrize(("size", "tolerance"), [(224, 1), (64, 2)])
+def test_the_fast_path_matches_pillow(imagenet, size, tolerance):
     """The tolerance that docs/data.md states."""
     errors, out = [], np.empty((size, size, 3), np.uint8)
     for index, path in enumerate(sorted((imagenet / "images").iterdir())):
-        picture, draws = open_picture(path.read_bytes()), uniform(0, 0, Stream.CROP, np.array([index]), resize.DRAWS_PER_BOX)
+        picture, draws = (
+            open_picture(path.read_bytes()),
+            uniform(0, 0, Stream.CROP, np.array([index]), resize.DRAWS_PER_BOX),
+        )
         box = resize.random_boxes(np.array([picture.width]), np.array([picture.height]), draws, (0.08, 1), (0.75, 1.33))
         x, y, w, h = box = (box[0] // 8 * 8).tolist()
         resize.crop_into(out, picture, box, "bilinear")
-        expected = Image.open(path).convert("RGB").crop((x, y, x + w, y + h)).resize((size, size), Image.BILINEAR)
+        expected = (
+            ImageOps.exif_transpose(Image.open(path))
+            .convert("RGB")
+            .crop((x, y, x + w, y + h))
+            .resize((size, size), Image.BILINEAR)
+        )
         errors.append(np.abs(out.astype(int) - expected).mean())
-    assert np.mean(errors) < 1.5
+    assert np.mean(errors) < tolerance
     assert max(errors) < 5
 
 
@@ -96,7 +110,9 @@ def test_the_batch_path_matches_pillow(interpolation, size):
     images = np.random.default_rng(0).integers(60, 196, (70, 30, 36, 3), np.uint8)
     draws = uniform(0, 0, Stream.CROP, np.arange(70), resize.DRAWS_PER_BOX)
     boxes = resize.random_boxes(np.full(70, 36), np.full(70, 30), draws, (0.1, 1), (0.75, 1.33))
-    for image, result, (x, y, w, h) in zip(images, resize.BatchResizer(36, size, interpolation)(images, boxes), boxes, strict=True):
+    for image, result, (x, y, w, h) in zip(
+        images, resize.BatchResizer(36, size, interpolation)(images, boxes), boxes, strict=True
+    ):
         expected = Image.fromarray(image[y : y + h, x : x + w]).resize((size, size), resize.FILTERS[interpolation])
         assert np.abs(result.astype(int) - expected).max() <= 2
 
@@ -128,7 +144,8 @@ EVERYTHING = {"color_jitter": (0.4,), "hue": 0.1, "vflip": 0.3, "reprob": 0.5, "
 @pytest.mark.parametrize(
     "options",
     [
-        EVERYTHING | {"aa": "rand-m9-mstd0.5", "mixup": 0.8, "cutmix": 1.0, "train_interpolation": "random", "crop": "resized"},
+        EVERYTHING
+        | {"aa": "rand-m9-mstd0.5", "mixup": 0.8, "cutmix": 1.0, "train_interpolation": "random", "crop": "resized"},
         {"aa": "augmix-m5-w2", "ricap": 0.3, "crop": "pad", "pad_mode": "reflect", "alternate_flip": True},
         {"aa": "trivial", "cutout": 8, "dual_cutout": 0.1, "progressive_size": 16, "in_chans": 1},
         {"aa": "original", "crop": "center", "remode": "rand", "reprob": 1.0},
@@ -152,7 +169,10 @@ def test_pad_and_crop_shifts_and_flips():
     images = task_for("digits", img_size=8, pad=2, alternate_flip=True).train_data
     flips, shifts = [], set()
     for epoch in (0, 1):
-        batch, order = images.load(epoch, np.arange(len(images))), samples_at(np.arange(len(images)), len(images), 42, epoch)
+        batch, order = (
+            images.load(epoch, np.arange(len(images))),
+            samples_at(np.arange(len(images)), len(images), 42, epoch),
+        )
         flips.append({})
         for pixels, index in zip(batch["images"].numpy(), order, strict=True):
             if index < 150:
@@ -170,7 +190,16 @@ def test_pad_and_crop_shifts_and_flips():
 
 def test_progressive_sizes(photos):
     images = task_for(photos, img_size=64, progressive_size=32, epochs=8).train_data
-    assert [images.load(epoch, np.arange(2))["images"].shape[1] for epoch in range(8)] == [32, 32, 40, 48, 48, 56, 64, 64]
+    assert [images.load(epoch, np.arange(2))["images"].shape[1] for epoch in range(8)] == [
+        32,
+        32,
+        40,
+        48,
+        48,
+        56,
+        64,
+        64,
+    ]
 
 
 def test_every_cache_gives_the_same_validation_pixels_and_stand_ins(photos, tmp_path):
@@ -179,8 +208,14 @@ def test_every_cache_gives_the_same_validation_pixels_and_stand_ins(photos, tmp_
         (tmp_path / "d" / split / "red/2.png").write_bytes(b"")
         cut = tmp_path / "d" / split / "blue/0.jpg"
         cut.write_bytes(cut.read_bytes()[:-300])
-    tasks = [task_for(tmp_path / "d", cache=kind, cache_size=size) for kind, size in (("off", None), ("raw", 36), ("jpeg", 36))]
-    trains, vals = [t.train_data.load(0, np.arange(100)) for t in tasks], [t.val_data.load(np.arange(101)) for t in tasks]
+    tasks = [
+        task_for(tmp_path / "d", cache=kind, cache_size=size)
+        for kind, size in (("off", None), ("raw", 36), ("jpeg", 36))
+    ]
+    trains, vals = (
+        [t.train_data.load(0, np.arange(100)) for t in tasks],
+        [t.val_data.load(np.arange(101)) for t in tasks],
+    )
     for train, val in zip(trains, vals, strict=True):
         assert torch.equal(val["images"], vals[0]["images"]) and len(val["images"]) == 99
         assert torch.equal(train["labels"], trains[0]["labels"])
@@ -207,7 +242,8 @@ def test_a_cache_is_reused_until_it_is_stale_or_damaged(photos, tmp_path, messag
 
 
 @pytest.mark.parametrize(
-    ("size", "count", "expected"), [((32, 32), 50_000, "raw"), ((4000, 3000), 50_000, "jpeg"), ((500, 375), 1_281_167, "off")]
+    ("size", "count", "expected"),
+    [((32, 32), 50_000, "raw"), ((4000, 3000), 50_000, "jpeg"), ((500, 375), 1_281_167, "off")],
 )
 def test_auto_keeps_to_its_budget(size, count, expected):
     assert cache.Survey(np.array([size]), count).best_cache(448) == expected

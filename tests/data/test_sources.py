@@ -1,11 +1,11 @@
 import functools
-import threading
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import gzip
 import hashlib
 import pickle
 import shutil
 import struct
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -61,7 +61,14 @@ def test_an_unknown_validation_class_is_named(small):
 
 def test_clutter_is_ignored_and_links_are_followed(small, tmp_path):
     image, red = next((small / "train/red").iterdir()), small / "train/red"
-    for clutter in ("red/.hidden.jpg", "red/._2.jpg", "red/Thumbs.db", "__MACOSX/red/a.jpg", ".git/a.jpg", "red/.x/a.jpg"):
+    for clutter in (
+        "red/.hidden.jpg",
+        "red/._2.jpg",
+        "red/Thumbs.db",
+        "__MACOSX/red/a.jpg",
+        ".git/a.jpg",
+        "red/.x/a.jpg",
+    ):
         (small / "train" / clutter).parent.mkdir(exist_ok=True, parents=True)
         shutil.copy(image, small / "train" / clutter)
     (red / "notes.txt").write_text("x")
@@ -118,7 +125,10 @@ def as_dataset(folder):
 
     def split(name):
         files = sorted((folder / name).glob("*/*"))
-        columns = {"img": [{"bytes": f.read_bytes(), "path": None} for f in files], "kind": [f.parent.name for f in files]}
+        columns = {
+            "img": [{"bytes": f.read_bytes(), "path": None} for f in files],
+            "kind": [f.parent.name for f in files],
+        }
         return datasets.Dataset.from_dict(columns, features)
 
     return datasets.DatasetDict(train=split("train"), validation=split("val"))
@@ -197,7 +207,9 @@ def write_mnist(folder):
     for prefix in ("train", "t10k"):
         images = struct.pack(">4I", 2051, 30, 28, 28) + PIXELS[:, :28, :28, 0].tobytes()
         (folder / f"{prefix}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
-        (folder / f"{prefix}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(struct.pack(">2I", 2049, 30) + bytes(LABELS)))
+        (folder / f"{prefix}-labels-idx1-ubyte.gz").write_bytes(
+            gzip.compress(struct.pack(">2I", 2049, 30) + bytes(LABELS))
+        )
     return [(file.name, hashlib.md5(file.read_bytes()).hexdigest()) for file in folder.iterdir()]
 
 
@@ -221,7 +233,10 @@ def test_cifar_is_downloaded(tmp_path, monkeypatch, mirror, name):
         (tmp_path / kind.base_folder / file).write_bytes(content := pickle.dumps(value))
         return hashlib.md5(content).hexdigest()
 
-    batch = {"data": PIXELS.transpose(0, 3, 1, 2).reshape(30, -1), "labels" if name == "cifar10" else "fine_labels": LABELS}
+    batch = {
+        "data": PIXELS.transpose(0, 3, 1, 2).reshape(30, -1),
+        "labels" if name == "cifar10" else "fine_labels": LABELS,
+    }
     for files in ("train_list", "test_list"):
         monkeypatch.setattr(kind, files, [[files, write(files, batch)]])
     monkeypatch.setitem(kind.meta, "md5", write(kind.meta["filename"], {kind.meta["key"]: list("abcdefghij")}))
@@ -234,10 +249,19 @@ def test_cifar_is_downloaded(tmp_path, monkeypatch, mirror, name):
 
 @pytest.mark.parametrize(
     ("kind", "cache"),
-    [("folders", "off"), ("folders", "jpeg"), ("table", "raw"), ("parquet", "off"), ("saved", "jpeg"), ("digits", "auto")],
+    [
+        ("folders", "off"),
+        ("folders", "jpeg"),
+        ("table", "raw"),
+        ("parquet", "off"),
+        ("saved", "jpeg"),
+        ("digits", "auto"),
+    ],
 )
 def test_resume_is_exact_with_every_source_and_cache(quick, photos, tmp_path, kind, cache):
-    data = ["digits", "--max-samples", "100"] if kind == "digits" else [write_source(kind, photos, tmp_path / "s")["data"]]
+    data = (
+        ["digits", "--max-samples", "100"] if kind == "digits" else [write_source(kind, photos, tmp_path / "s")["data"]]
+    )
     flags = [*quick, "--data", *data, "--cache", cache, "--resume", "auto"]
     run(*flags, "--output", tmp_path / "a").ok()
     assert run(*flags, "--output", tmp_path / "b", "--workers", "1", prelude=signal_at(5)).code == 143

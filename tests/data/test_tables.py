@@ -25,6 +25,7 @@ def read(path, text, encoding="utf-8", split="all", label_column=None):
         "a/one.jpg 0\nb/two words.PNG 2\nb/猫.jpg 1",
         "\n  a\\one.jpg   0  \r\n\r\nb\\two words.PNG\t2\r\n# a remark\r\nb\\猫.jpg\u00a01\r\n",
         'a/one.jpg 0\r"b/two words.PNG" 2\rb/猫.jpg 1\r',
+        "a/one.jpg 0.000000e+00\nb/two words.PNG 2E+00\nb/猫.jpg １",
         "path label\na/one.jpg 0\nb/two words.PNG 2\nb/猫.jpg 1\n",
         "Image Path, Label\na/one.jpg, 0\nb/two words.PNG, 02\nb/猫.jpg, 1.0\n",
         "My photos;;\n;;\nFILE_NAME;Class;\na/one.jpg;0,0;\nb/two words.PNG;2,0;\n;;\nb/猫.jpg;1,0;\n",

@@ -32,7 +32,10 @@ def test_a_huge_rate_stops_at_a_named_step(quick, tmp_path):
     result = run(*quick, "--lr", "1e6", "--epochs", "9", "--checkpoint-steps", "1", "--output", tmp_path)
     result.refused("not finite", "--lr", code=1)
     assert saved_steps(tmp_path)[-1] < int(re.search(r"step (\d+)", result.err)[1])
-    assert all(tensor.isfinite().all() for tensor in weights(tmp_path, f"checkpoints/step-{saved_steps(tmp_path)[-1]:08d}").values())
+    assert all(
+        tensor.isfinite().all()
+        for tensor in weights(tmp_path, f"checkpoints/step-{saved_steps(tmp_path)[-1]:08d}").values()
+    )
 
 
 def test_a_non_finite_loss_on_one_process_is_named_by_all(quick, tmp_path):
@@ -48,7 +51,7 @@ from lockstep.engine import learner
 create = learner.create_accelerator
 def with_scaler(s, device):
     accelerator = create(s, device)
-    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=s.loss_scale or 2.0**16, growth_interval=3)
+    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=s.loss_scale or 2.0**10, growth_interval=3)
     accelerator.native_amp, accelerator.state._mixed_precision = True, "fp16"
     return accelerator
 learner.create_accelerator = with_scaler
@@ -58,7 +61,18 @@ OVERFLOW = CPU_SCALER + in_loss('values["loss"].register_hook(lambda g: g * (tor
 
 @pytest.mark.parametrize("static", [[], ["--loss-scale", "128"]])
 def test_overflows_are_skipped_counted_and_resumed(quick, tmp_path, static):
-    flags = [*quick, *static, "--mixed-precision", "no", "--clip-grad", "1", "--checkpoint-steps", "1", "--keep-checkpoints", "0"]
+    flags = [
+        *quick,
+        *static,
+        "--mixed-precision",
+        "no",
+        "--clip-grad",
+        "1",
+        "--checkpoint-steps",
+        "1",
+        "--keep-checkpoints",
+        "0",
+    ]
     flags += ["--resume", "auto", "--output"]
     run(*flags, tmp_path / "a", prelude=OVERFLOW).ok()
     assert [row["overflows"] for row in records(tmp_path / "a", "train")] == [1, 1, 1, 2]
@@ -67,11 +81,23 @@ def test_overflows_are_skipped_counted_and_resumed(quick, tmp_path, static):
     assert run(*flags, tmp_path / "b", prelude=OVERFLOW + signal_at(3)).code == 143
     run(*flags, tmp_path / "b", prelude=OVERFLOW).ok()
     assert_same_run(tmp_path / "a", tmp_path / "b")
-    assert torch.load(tmp_path / "b/checkpoints/step-00000008/scaler.pt")["scale"] == (128 if static else 2**15)
+    assert torch.load(tmp_path / "b/checkpoints/step-00000008/scaler.pt")["scale"] == (128 if static else 2**9)
 
 
 def test_clipping_sees_unscaled_gradients(quick, tmp_path):
-    flags = [*quick, "--mixed-precision", "no", "--opt", "momentum", "--momentum", "0", "--weight-decay", "0", "--lr", "1"]
+    flags = [
+        *quick,
+        "--mixed-precision",
+        "no",
+        "--opt",
+        "momentum",
+        "--momentum",
+        "0",
+        "--weight-decay",
+        "0",
+        "--lr",
+        "1",
+    ]
     flags += ["--sched", "constant", "--warmup-epochs", "0", "--clip-grad", "0.01", "--checkpoint-steps", "1"]
     run(*flags, "--epochs", "1", "--output", tmp_path, prelude=CPU_SCALER).ok()
     before, after = (weights(tmp_path, f"checkpoints/step-0000000{step}") for step in (3, 4))
@@ -98,7 +124,9 @@ FAILING_SYNC = in_loss("""if step == 6: os.fsync = lambda _: open("/dev/full", "
 
 
 @pytest.mark.parametrize(
-    "prelude", [FILE_SIZE_LIMIT.format(size=10**5), FILE_SIZE_LIMIT.format(size=2 * 10**6), FAILING_SYNC], ids=["model", "optimizer", "sync"]
+    "prelude",
+    [FILE_SIZE_LIMIT.format(size=10**5), FILE_SIZE_LIMIT.format(size=6 * 10**5), FAILING_SYNC],
+    ids=["model", "optimizer", "sync"],
 )
 def test_a_failing_write_leaves_earlier_checkpoints_whole(quick, unbroken, tmp_path, prelude):
     flags = [*quick, "--keep-checkpoints", "1", "--resume", "auto", "--output", tmp_path]
@@ -126,7 +154,9 @@ def test_replacing_a_folder(tmp_path, monkeypatch, can_exchange):
 
 
 def test_a_failing_tracker_only_warns(quick, unbroken, tmp_path):
-    prelude = "from accelerate import tracking as t; t.TensorBoardTracker.log = t.WandBTracker.start = lambda *a, **k: 1 / 0"
+    prelude = (
+        "from accelerate import tracking as t; t.TensorBoardTracker.log = t.WandBTracker.start = lambda *a, **k: 1 / 0"
+    )
     result = run(*quick, "--log-with", "wandb", "tensorboard", "--output", tmp_path, prelude=prelude).ok()
     assert result.out.count("warning: The tracker") == 2
     assert_same_run(unbroken, tmp_path)

@@ -3,7 +3,19 @@ import torch
 from jobs import assert_same_run, records, run, signal_at
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-AUGMENTED = ["--cutmix", "1", "--color-jitter", "0.4", "--hue", "0.1", "--reprob", "0.3", "--model-ema", "--clip-grad", "1"]
+AUGMENTED = [
+    "--cutmix",
+    "1",
+    "--color-jitter",
+    "0.4",
+    "--hue",
+    "0.1",
+    "--reprob",
+    "0.3",
+    "--model-ema",
+    "--clip-grad",
+    "1",
+]
 
 
 @pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
@@ -40,7 +52,19 @@ def test_a_compiled_run_saves_plain_names(quick, photos, tmp_path):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_synchronized_norms_match_one_process(quick, tmp_path):
-    flags = [*quick, "--drop", "0", "--drop-path", "0", "--sync-bn", "--mixed-precision", "no", "--opt", "sgd", "--output"]
+    flags = [
+        *quick,
+        "--drop",
+        "0",
+        "--drop-path",
+        "0",
+        "--sync-bn",
+        "--mixed-precision",
+        "no",
+        "--opt",
+        "sgd",
+        "--output",
+    ]
     run(*flags, tmp_path / "a").ok()
     run(*flags, tmp_path / "b", processes=2).ok()
     assert records(tmp_path / "b")[0]["loss"] == pytest.approx(records(tmp_path / "a")[0]["loss"], rel=1e-2)

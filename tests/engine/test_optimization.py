@@ -31,7 +31,9 @@ def refclip(e):
 PUBLISHED = {
     "tfnas-imagenet": lambda e: 0.2 * cosine(int(e), 250) * min((int(e) + 1) / 5, 1),
     "resnet18-imagenet": lambda e: 0.1 * 0.1 ** (int(e) // 30),
-    "efficientnet_b0-imagenet": lambda e: 1e-6 + (0.048 - 1e-6) * int(e) / 5 if e < 5 else 0.048 * 0.97 ** (int(e) * 10 // 24),
+    "efficientnet_b0-imagenet": lambda e: (
+        1e-6 + (0.048 - 1e-6) * int(e) / 5 if e < 5 else 0.048 * 0.97 ** (int(e) * 10 // 24)
+    ),
     "resnet110-preact-cifar10": lambda e: 0.1 if e < 80 else 0.01 if e < 120 else 0.001,
     "wrn28-10-dual-cutout-cifar10": lambda e: 0.2 * cosine(e, 200),
     "refclip-refcoco": refclip,
@@ -55,7 +57,16 @@ def test_recipes_state_their_provenance_and_train(path, photos, tmp_path):
     assert all(f"# {field}" in path.read_text() for field in ("Source:", "Published:", "Reproduced by this project:"))
     if path.stem.startswith("refclip"):
         return  # trained in tasks/test_grounding.py
-    shrunk = ["--batch-size", "4", "--img-size", "16" if "cifar" in path.stem else "32", "--epochs", "1", "--max-samples", "12"]
+    shrunk = [
+        "--batch-size",
+        "4",
+        "--img-size",
+        "16" if "cifar" in path.stem else "32",
+        "--epochs",
+        "1",
+        "--max-samples",
+        "12",
+    ]
     run("train.py", "--config", path.stem, "--data", photos, *shrunk, "--no-report", "--output", tmp_path).ok()
     assert [(row["split"], row["step"]) for row in records(tmp_path)] == [("train", 3), ("val", 3)]
 
@@ -88,7 +99,9 @@ def test_onecycle_is_torchs():
         expected.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
         theirs.step()
-    assert rates(TrainSettings(lr=1.0, epochs=10, sched="onecycle", warmup_epochs=3, warmup_lr=0.04, min_lr=4e-6)) == pytest.approx(expected)
+    assert rates(
+        TrainSettings(lr=1.0, epochs=10, sched="onecycle", warmup_epochs=3, warmup_lr=0.04, min_lr=4e-6)
+    ) == pytest.approx(expected)
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")
@@ -97,7 +110,9 @@ def test_every_timm_optimizer_trains_and_resumes_exactly():
 
     def start(name):
         torch.manual_seed(0)
-        network = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.Tanh(), torch.nn.Flatten(), torch.nn.Linear(16, 3))
+        network = torch.nn.Sequential(
+            torch.nn.Conv2d(3, 4, 3), torch.nn.Tanh(), torch.nn.Flatten(), torch.nn.Linear(16, 3)
+        )
         s = TrainSettings(opt=name)
         choose_rates(s, Needs(8, 1e-3, 0.05), 8)
         return network.to(memory_format=torch.channels_last), create_optimizer(network, s, CPU)

@@ -60,14 +60,28 @@ def test_another_process_count_sees_the_same_pixels_and_rates(quick, tmp_path, b
     run(*flags, tmp_path / "a", prelude=noting("a.txt")).ok()
     assert run(*flags, tmp_path / "b", processes=before, prelude=signal_at(5)).code == 143
     assert "hardware changed" in run(*flags, tmp_path / "b", processes=after, prelude=noting("b.txt")).ok().out
-    assert [(r["step"], r["lr"]) for r in records(tmp_path / "a", "train")] == [(r["step"], r["lr"]) for r in records(tmp_path / "b", "train")]
+    assert [(r["step"], r["lr"]) for r in records(tmp_path / "a", "train")] == [
+        (r["step"], r["lr"]) for r in records(tmp_path / "b", "train")
+    ]
     whole, rest = ((tmp_path / name).read_text().split() for name in ("a.txt", "b.txt"))
     # The last 24 of each are the report's samples.
     assert sorted(rest[:-24]) == sorted(whole[5 * 24 : -24])
 
 
 def test_resuming_at_95_percent_decodes_the_rest_alone(quick, tmp_path):
-    flags = [*quick, "--epochs", "1", "--batch-size", "5", "--cache", "off", "--resume", "auto", "--output", tmp_path / "r"]
+    flags = [
+        *quick,
+        "--epochs",
+        "1",
+        "--batch-size",
+        "5",
+        "--cache",
+        "off",
+        "--resume",
+        "auto",
+        "--output",
+        tmp_path / "r",
+    ]
     assert run(*flags, prelude=signal_at(19)).code == 143
     no_samples = "from lockstep.tasks.classification import Classification as C; C.findings = lambda *_: {}"
     run(*flags, prelude=NOTE_POSITIONS.format(path=str(tmp_path / "crops")) + no_samples).ok()
@@ -118,7 +132,21 @@ def test_max_time_saves_and_is_not_inherited(quick, unbroken, tmp_path):
 
 
 def test_early_stopping_counts_across_a_resume(quick, tmp_path):
-    flags = [*quick, "--lr", "0", "--freeze", "*bn*", "--epochs", "9", "--early-stop", "2", "--resume", "auto", "--output", tmp_path]
+    flags = [
+        *quick,
+        "--lr",
+        "0",
+        "--freeze",
+        "*bn*",
+        "--epochs",
+        "9",
+        "--early-stop",
+        "2",
+        "--resume",
+        "auto",
+        "--output",
+        tmp_path,
+    ]
     assert run(*flags, prelude=signal_at(9)).code == 143
     for _ in range(2):
         assert "Stopped early" in run(*flags).ok().out
@@ -160,15 +188,28 @@ def test_a_checkpoint_by_path_branches_or_rewinds(unbroken, finished, tmp_path):
 
 
 def test_safe_changes_are_applied_and_logged(quick, finished):
-    result = run(*quick, "--resume", "auto", "--output", finished, "--epochs", "3", "--workers", "1", "--log-interval", "1").ok()
-    assert all(f"Changed on resume: {change}" in result.out for change in ("--epochs from 2 to 3", "--workers from 0 to 1"))
+    result = run(
+        *quick, "--resume", "auto", "--output", finished, "--epochs", "3", "--workers", "1", "--log-interval", "1"
+    ).ok()
+    assert all(
+        f"Changed on resume: {change}" in result.out for change in ("--epochs from 2 to 3", "--workers from 0 to 1")
+    )
     later = [row for row in records(finished, "train") if row["step"] > 8]
     assert [row["step"] for row in later] == [9, 10, 11, 12] and later[0]["lr"] > records(finished, "train")[3]["lr"]
     assert yaml.safe_load((finished / "config.yaml").read_text())["epochs"] == 3
 
 
 @pytest.mark.parametrize(
-    "change", ["--model resnet18", "--batch-size 12", "--num-classes 5", "--cache-size 20", "--seed 1", "--epochs 1", "--mixup 1"]
+    "change",
+    [
+        "--model resnet18",
+        "--batch-size 12",
+        "--num-classes 5",
+        "--cache-size 20",
+        "--seed 1",
+        "--epochs 1",
+        "--mixup 1",
+    ],
 )
 def test_other_changes_are_refused_by_name(quick, unbroken, finished, change):
     run(*quick, "--resume", "auto", "--output", finished, *change.split()).refused(change.split()[0])
@@ -210,7 +251,9 @@ def test_a_stored_run_of_format_1_opens_and_continues(tmp_path):
     """Never regenerate this folder: it stands for what users have on their disks."""
     stored = ROOT / "tests/stored/format-1"
     run("evaluate.py", "--checkpoint", stored, "--max-samples", "64", "--json", tmp_path / "j").ok()
-    assert json.loads((tmp_path / "j").read_text())["loss"] == pytest.approx(records(stored, "val")[0]["loss"], rel=1e-4)
+    assert json.loads((tmp_path / "j").read_text())["loss"] == pytest.approx(
+        records(stored, "val")[0]["loss"], rel=1e-4
+    )
     folder = shutil.copytree(stored, tmp_path / "run")
     before = weights(folder, "best")
     assert "at step 6 of 8" in run("train.py", "--resume", "auto", "--output", folder).ok().out

@@ -50,7 +50,10 @@ def test_trackers_hold_the_logged_values_under_one_run(quick, tmp_path):
     assert {"train/images", "val/images"} <= set(events.Tags()["images"]) and events.Tags()["histograms"]
     for split, names in (("train", "loss top1 top5 lr images_per_s data_wait"), ("val", "loss top1 top5")):
         for name in names.split():
-            key, expected = f"{split}/{name}", [(row["step"], row[name]) for row in records(tmp_path, split, timings=True)]
+            key, expected = (
+                f"{split}/{name}",
+                [(row["step"], row[name]) for row in records(tmp_path, split, timings=True)],
+            )
             assert [(row["step"], row[key]) for row in logged if key in row] == expected
             assert [(e.step, pytest.approx(e.value, rel=1e-5)) for e in events.Scalars(key)] == expected
 

@@ -43,8 +43,21 @@ def test_every_family_saves_a_best_that_evaluates_unaided(photos, tmp_path, flag
     common = ["--epochs", "1", "--max-samples", "32", "--batch-size", "16", "--img-size", "32", "--no-report"]
     run("train.py", "--data", photos, *common, *flags.split(), "--output", tmp_path / "run").ok()
     (tmp_path / "run/best").rename(tmp_path / "moved")
-    run("evaluate.py", "--checkpoint", tmp_path / "moved", "--data", photos, "--max-samples", "32", "--json", tmp_path / "j").ok()
-    logged, found = json.loads((tmp_path / "moved/config.json").read_text())["scores"], json.loads((tmp_path / "j").read_text())
+    run(
+        "evaluate.py",
+        "--checkpoint",
+        tmp_path / "moved",
+        "--data",
+        photos,
+        "--max-samples",
+        "32",
+        "--json",
+        tmp_path / "j",
+    ).ok()
+    logged, found = (
+        json.loads((tmp_path / "moved/config.json").read_text())["scores"],
+        json.loads((tmp_path / "j").read_text()),
+    )
     assert {name: found[name] for name in logged} == pytest.approx(logged, rel=1e-5)
     if "test_vit" in flags:
         plain = timm.create_model(f"local-dir:{tmp_path / 'moved'}", pretrained=True)
@@ -52,7 +65,18 @@ def test_every_family_saves_a_best_that_evaluates_unaided(photos, tmp_path, flag
 
 
 def test_inceptions_auxiliary_head_trains_and_is_not_scored(photos, tmp_path):
-    flags = ["--model", "inception_v3", "--aux-factor", "0.1", "--max-samples", "3", "--batch-size", "2", "--epochs", "1"]
+    flags = [
+        "--model",
+        "inception_v3",
+        "--aux-factor",
+        "0.1",
+        "--max-samples",
+        "3",
+        "--batch-size",
+        "2",
+        "--epochs",
+        "1",
+    ]
     run("train.py", "--data", photos, *flags, "--no-report", "--output", tmp_path).ok()
     assert weights(tmp_path)["AuxLogits.conv0.bn.num_batches_tracked"] == 1
     assert records(tmp_path, "val")[0]["samples"] == 3
@@ -76,10 +100,14 @@ def test_initial_weights_in_every_form(tmp_path, messages, form):
     elif form == "plain":
         torch.save({f"_orig_mod.{key}": value for key, value in state.items()}, path)
     else:
-        torch.save({"args": argparse.Namespace(), "model": {f"module._orig_mod.{k}": v for k, v in state.items()}}, path)
+        torch.save(
+            {"args": argparse.Namespace(), "model": {f"module._orig_mod.{k}": v for k, v in state.items()}}, path
+        )
     network = timm.create_model("test_resnet", num_classes=3)
     fit_weights(network, read_state(path), path)
-    assert all(torch.equal(value, state[key]) for key, value in network.state_dict().items() if not key.startswith("fc"))
+    assert all(
+        torch.equal(value, state[key]) for key, value in network.state_dict().items() if not key.startswith("fc")
+    )
     assert "fc.weight [7, 96] -> [3, 96]" in messages()
     with pytest.raises(UsageError, match=r"Nothing in .*weights matches"):
         fit_weights(timm.create_model("test_vit"), read_state(path), path)

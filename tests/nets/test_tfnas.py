@@ -22,7 +22,9 @@ def test_the_search_checkpoint_parses_to_the_config(shared):
 def test_original_weights_give_the_expected_logits(shared, fill, tmp_path):
     expected = json.loads((shared / "reference/tfnas-expected.json").read_text())
     state = fill.filled_state_dict(expected["shapes"], expected["gain"])
-    torch.save({"epoch": 3, "state_dict": {f"module.{key}": value for key, value in state.items()}}, tmp_path / "w.pth.tar")
+    torch.save(
+        {"epoch": 3, "state_dict": {f"module.{key}": value for key, value in state.items()}}, tmp_path / "w.pth.tar"
+    )
     network = build_classifier(find_architecture(str(shared / "reference/tfnas-model.config")), 1000, False).eval()
     assert {key: list(value.shape) for key, value in network.state_dict().items()} == expected["shapes"]
     fit_weights(network, read_state(tmp_path / "w.pth.tar"), "w", whole=True)
@@ -32,7 +34,15 @@ def test_original_weights_give_the_expected_logits(shared, fill, tmp_path):
 
 @pytest.mark.parametrize(
     ("field", "value"),
-    [("kernel_size", 4), ("act_func", "gelu"), ("in_channels", 7), ("groups", 5), ("name", "X"), ("strid", 1), ("bias", None)],
+    [
+        ("kernel_size", 4),
+        ("act_func", "gelu"),
+        ("in_channels", 7),
+        ("groups", 5),
+        ("name", "X"),
+        ("strid", 1),
+        ("bias", None),
+    ],
 )
 def test_a_malformed_config_names_the_layer_and_field(field, value):
     config = copy.deepcopy(EXAMPLE)
@@ -43,7 +53,9 @@ def test_a_malformed_config_names_the_layer_and_field(field, value):
 
 def test_drop_connect_grows_with_depth():
     network = TfNas(EXAMPLE, 10, drop_path_rate=0.2)
-    assert [network.second_stem.drop_connect.drop_prob, network.stage5[1].drop_connect.drop_prob] == pytest.approx([0.02, 0.18])
+    assert [network.second_stem.drop_connect.drop_prob, network.stage5[1].drop_connect.drop_prob] == pytest.approx(
+        [0.02, 0.18]
+    )
     assert network.stage1[0].drop_connect is None
 
 

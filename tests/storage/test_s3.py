@@ -13,7 +13,7 @@ from pathlib import Path
 import boto3
 import pytest
 from jobs import Job, assert_same_run, free_port, run, saved_steps, signal_at
-from moto.server import DomainDispatcherApplication, create_backend_app
+from moto.server import create_backend_app
 from werkzeug.serving import make_server
 
 from lockstep.config.settings import SourceSettings
@@ -35,7 +35,7 @@ class Store:
         self.port, self.bucket = free_port(), f"b{uuid.uuid4().hex}"
         self.endpoint, self.url = f"http://127.0.0.1:{self.port}", f"s3://{self.bucket}"
         self.requests, self.refuses = [], lambda method, path: False
-        self._moto = DomainDispatcherApplication(create_backend_app, "s3")
+        self._moto = create_backend_app("s3")
         self.start()
         self.client = boto3.client("s3", endpoint_url=self.endpoint)
         self.client.create_bucket(Bucket=self.bucket)
@@ -63,7 +63,9 @@ class Store:
         s3_backends["123456789012"]["aws"].put_object(self.bucket, key, content)
 
     def keys(self, prefix):
-        return [item["Key"] for item in self.client.list_objects_v2(Bucket=self.bucket, Prefix=prefix).get("Contents", [])]
+        return [
+            item["Key"] for item in self.client.list_objects_v2(Bucket=self.bucket, Prefix=prefix).get("Contents", [])
+        ]
 
     def stage(self, key, cache):
         return Path(staged(f"{self.url}/{key}", SourceSettings(cache_dir=str(cache), endpoint_url=self.endpoint)))
@@ -94,9 +96,14 @@ def test_stage_train_upload_and_resume_on_a_fresh_machine(store, quick, photos, 
     assert {key.split("/")[2] for key in store.keys("run/checkpoints")} == {"step-00000006", "step-00000008"}
     mirrored = store.stage("run", tmp_path / "check")
     assert_same_run(unbroken, mirrored)
-    written = b"".join(file.read_bytes() for file in mirrored.rglob("*") if file.is_file()) + (first.text + second.text).encode()
+    written = (
+        b"".join(file.read_bytes() for file in mirrored.rglob("*") if file.is_file())
+        + (first.text + second.text).encode()
+    )
     assert b"dummy-secret-key" not in written and b"dummy-key-id" not in written
-    run(*quick, "--upload-to", f"{store.url}/run", *store.flags, "--output", tmp_path / "other").refused("already holds a run")
+    run(*quick, "--upload-to", f"{store.url}/run", *store.flags, "--output", tmp_path / "other").refused(
+        "already holds a run"
+    )
 
     store.put("run/checkpoints/step-00000008/optimizer.bin", b"cut")
     shutil.rmtree(machine / "run")
@@ -115,7 +122,9 @@ def test_over_a_thousand_objects_and_a_broken_copy(store, tmp_path):
     assert "dummy-key-id" not in str(error.value)
     store.refuses, store.requests = lambda method, path: False, []
     folder = store.stage("data", tmp_path)
-    assert {file.name: file.read_text() for file in folder.rglob("*") if file.is_file()} == {f"{i}.jpg": str(i) for i in range(1050)}
+    assert {file.name: file.read_text() for file in folder.rglob("*") if file.is_file()} == {
+        f"{i}.jpg": str(i) for i in range(1050)
+    }
     assert len(store.requests) < 200  # it went on from where it was
     (folder / "0/0.jpg").unlink()
     assert (store.stage("data", tmp_path) / "0/0.jpg").read_text() == "0"
@@ -128,13 +137,19 @@ def test_staging_retries_while_the_server_is_away_and_follows_changes(store, tmp
     threading.Timer(1.5, store.start).start()
     assert (store.stage("data", tmp_path) / "a.jpg").read_bytes() == b"old"
     store.put("data/a.jpg", b"new")
-    assert (store.stage("data/", tmp_path) / "a.jpg").read_bytes() == (store.stage("data", tmp_path) / "a.jpg").read_bytes() == b"new"
+    assert (
+        (store.stage("data/", tmp_path) / "a.jpg").read_bytes()
+        == (store.stage("data", tmp_path) / "a.jpg").read_bytes()
+        == b"new"
+    )
     with pytest.raises(UsageError, match="nothing at"):
         store.stage("missing", tmp_path)
 
 
 def test_an_archive_is_copied_once_a_node(store, quick, photos, tmp_path):
-    store.put("photos.tar.gz", Path(shutil.make_archive(tmp_path / "p", "gztar", photos.parent, photos.name)).read_bytes())
+    store.put(
+        "photos.tar.gz", Path(shutil.make_archive(tmp_path / "p", "gztar", photos.parent, photos.name)).read_bytes()
+    )
     run(*quick, "--data", f"{store.url}/photos.tar.gz", *store.flags, "--output", tmp_path / "run", processes=2).ok()
     assert store.requests.count(("GET", f"/{store.bucket}/photos.tar.gz")) == 1
 
@@ -188,7 +203,11 @@ def test_an_archive_cannot_write_outside_or_pass_for_whole(tmp_path):
     outside = tmp_path / "escaped"
     relative = os.path.relpath(outside, tmp_path / "cache/staged/x/y")
     cases = [(".tar", tar_of(relative)), (".tar", tar_of(str(outside))), (".zip", zip_of(relative))]
-    cases += [(".tar", tar_of("link", tarfile.SYMTYPE, str(tmp_path))), (".tar", tar_of("a")[:512]), (".zip", zip_of("a")[:-9])]
+    cases += [
+        (".tar", tar_of("link", tarfile.SYMTYPE, str(tmp_path))),
+        (".tar", tar_of("a")[:512]),
+        (".zip", zip_of("a")[:-9]),
+    ]
     for index, (suffix, content) in enumerate(cases):
         archive = tmp_path / f"{index}{suffix}"
         archive.write_bytes(content)

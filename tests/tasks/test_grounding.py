@@ -52,7 +52,9 @@ def test_the_loss_gives_the_expected_value(expected, fill):
 def test_masking_leaves_out_the_same_photo():
     candidates, phrases = torch.zeros(3, 2, 4), torch.zeros(3, 4)  # every logit equal: the loss counts them
     assert float(contrastive_loss(candidates, phrases)) == pytest.approx(math.log(5))
-    assert float(contrastive_loss(candidates, phrases, torch.tensor([7, 7, 1]))) == pytest.approx(math.log(3 * 3 * 5) / 3)
+    assert float(contrastive_loss(candidates, phrases, torch.tensor([7, 7, 1]))) == pytest.approx(
+        math.log(3 * 3 * 5) / 3
+    )
 
 
 @given(st.integers(1, 3000), st.integers(1, 3000), st.lists(st.floats(0, 1), min_size=4, max_size=4))
@@ -61,7 +63,9 @@ def test_boxes_survive_letterboxing(width, height, shares):
     box = torch.tensor(shares) * torch.tensor([width, height] * 2)
     torch.testing.assert_close(letterbox.to_photo(letterbox.to_square(box.double())), box.double())
     ys, xs = np.nonzero(letterbox.apply(np.zeros((height, width, 3), np.uint8))[..., 0] != 127)
-    assert letterbox.to_square(whole).tolist() == pytest.approx([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], abs=1e-3)
+    assert letterbox.to_square(whole).tolist() == pytest.approx(
+        [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], abs=1e-3
+    )
 
 
 def test_overlap_is_torchvisions():
@@ -89,7 +93,13 @@ def test_word_vectors(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [({"iid": 6}, "COCO_train2014_000000000006.jpg"), ({"refs": ["?!"]}, "empty phrase"), ({"refs": "dog"}, "refs"), ({"bbox": [1, 2]}, "bbox"), ({"iid": "5"}, "iid")],
+    [
+        ({"iid": 6}, "COCO_train2014_000000000006.jpg"),
+        ({"refs": ["?!"]}, "empty phrase"),
+        ({"refs": "dog"}, "refs"),
+        ({"bbox": [1, 2]}, "bbox"),
+        ({"iid": "5"}, "iid"),
+    ],
 )
 def test_a_bad_entry_is_named_by_split_and_position(tmp_path, change, words):
     (tmp_path / "5.jpg").touch()
@@ -138,7 +148,18 @@ def test_negatives_are_gathered_and_two_processes_resume_exactly(grounding, tmp_
     assert run(*flags, tmp_path / "b", processes=2, prelude=signal_at(20)).code == 143
     run(*flags, tmp_path / "b", processes=2).ok()
     assert_same_run(tmp_path / "a", tmp_path / "b")
-    plain = ["--attention-layers", "0", "--opt", "sgd", "--lr", "0.05", "--epochs", "1", "--clip-grad", "1e9"]  # no dropout
+    plain = [
+        "--attention-layers",
+        "0",
+        "--opt",
+        "sgd",
+        "--lr",
+        "0.05",
+        "--epochs",
+        "1",
+        "--clip-grad",
+        "1e9",
+    ]  # no dropout
     run(*flags, tmp_path / "one", *plain).ok()
     run(*flags, tmp_path / "two", *plain, processes=2).ok()
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-4, rtol=0)
@@ -176,13 +197,27 @@ def test_a_detector_without_weights_is_refused(grounding, tmp_path):
 def evaluated(folder, data, tmp_path):
     flags = ["--max-samples", "4", "--cache-dir", tmp_path / "empty", "--json", tmp_path / "j"]
     run("evaluate.py", "--checkpoint", folder, "--data", data, *flags).ok()
-    found, logged = json.loads((tmp_path / "j").read_text()), json.loads((folder / "best/config.json").read_text())["scores"]
+    found, logged = (
+        json.loads((tmp_path / "j").read_text()),
+        json.loads((folder / "best/config.json").read_text())["scores"],
+    )
     assert {name: found[name] for name in logged} == logged
 
 
 def test_the_papers_recipe_trains_around_a_frozen_detector(yolo_file, scenes, tmp_path):
-    (tmp_path / "glove.txt").write_text("".join(f"{word} {' '.join(['0.5'] * 300)}\n" for word in ("the", "red", "disc")))
-    flags = ["--data", scenes / "refs.json", "--image-root", scenes, "--detector", yolo_file, "--word-vectors", tmp_path / "glove.txt"]
+    (tmp_path / "glove.txt").write_text(
+        "".join(f"{word} {' '.join(['0.5'] * 300)}\n" for word in ("the", "red", "disc"))
+    )
+    flags = [
+        "--data",
+        scenes / "refs.json",
+        "--image-root",
+        scenes,
+        "--detector",
+        yolo_file,
+        "--word-vectors",
+        tmp_path / "glove.txt",
+    ]
     shrunk = ["--img-size", "160", "--batch-size", "2", "--max-samples", "4", "--epochs", "1", "--no-report"]
     run("train.py", "--config", "refclip-refcoco", *flags, *shrunk, "--output", tmp_path / "run").ok()
     best, original = weights(tmp_path / "run", "best"), torch.load(yolo_file)
@@ -195,7 +230,9 @@ def test_the_papers_recipe_trains_around_a_frozen_detector(yolo_file, scenes, tm
 
 def test_detr_by_name_and_its_best_needs_no_hub(scenes, tmp_path):
     shrunk = ["--img-size", "64", "--batch-size", "2", "--max-samples", "4", "--epochs", "1", "--no-report"]
-    run("train.py", "--config", "refclip-detr", "--data", scenes / "refs.json", *shrunk, "--output", tmp_path / "run").ok()
+    run(
+        "train.py", "--config", "refclip-detr", "--data", scenes / "refs.json", *shrunk, "--output", tmp_path / "run"
+    ).ok()
     evaluated(tmp_path / "run", scenes / "refs.json", tmp_path)
 
 
@@ -204,7 +241,9 @@ def test_detr_candidates_are_those_of_its_own_processor(imagenet):
 
     photo = Image.open(sorted((imagenet / "images").iterdir())[1]).convert("RGB")
     detector, _ = open_detector("facebook/detr-resnet-50", 300)
-    processor = AutoImageProcessor.from_pretrained("facebook/detr-resnet-50", size={"shortest_edge": 300, "longest_edge": 500})
+    processor = AutoImageProcessor.from_pretrained(
+        "facebook/detr-resnet-50", size={"shortest_edge": 300, "longest_edge": 500}
+    )
     output = detector.model(**processor(photo, return_tensors="pt"))
     (theirs,) = processor.post_process_object_detection(output, 0.0, [photo.size[::-1]])
     ours = detector.detect(np.asarray(photo), 17)

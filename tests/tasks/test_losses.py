@@ -35,7 +35,9 @@ def test_bce_is_timms():
 
 def test_balanced_weights_are_scikit_learns():
     labels = np.array([0, 0, 0, 1, 2, 2])
-    assert class_weights(["balanced"], labels, 3).tolist() == pytest.approx(compute_class_weight("balanced", classes=np.arange(3), y=labels))
+    assert class_weights(["balanced"], labels, 3).tolist() == pytest.approx(
+        compute_class_weight("balanced", classes=np.arange(3), y=labels)
+    )
 
 
 def test_auxiliary_heads():

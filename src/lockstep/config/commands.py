@@ -52,6 +52,8 @@ class ScoringSettings:
     """The splits to score, or 'all' for a source with none. Default: the validation split."""
     max_samples: int | None = None
     """Score at most this many images, spread over the classes."""
+    exif: bool = True
+    """Turn photos upright by their EXIF tag. --no-exif scores a classifier as timm's validate.py does."""
     json: str | None = None
     """Write the scores to this file."""
     predictions: str | None = None

@@ -95,10 +95,8 @@ def _data_files(path: Path) -> list[Path]:
 
 
 def _was_saved_to_disk(path: Path) -> bool:
-    return (
-        (path / "dataset_dict.json").is_file()
-        or ((path / "dataset_info.json").is_file()
-        and (path / "state.json").is_file())
+    return (path / "dataset_dict.json").is_file() or (
+        (path / "dataset_info.json").is_file() and (path / "state.json").is_file()
     )
 
 

@@ -37,7 +37,7 @@ def _identical(splits: dict[str, Samples], rows: dict[str, np.ndarray]) -> list[
     hashes, counts = np.unique(np.concatenate([r[r[:, 1] > 0, 0] for r in rows.values()]), return_counts=True)
     groups = defaultdict(list)
     for split, samples in splits.items():
-        for index in np.flatnonzero(np.isin(rows[split][:, 0], hashes[counts > 1])):
+        for index in np.flatnonzero(np.isin(rows[split][:, 0], hashes[counts > 1])).tolist():
             member = {"split": split, "path": samples.name(index), "label": samples.classes[samples.labels[index]]}
             groups[tuple(rows[split][index])].append(member)
     return [group for group in groups.values() if len(group) > 1]

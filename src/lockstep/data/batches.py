@@ -224,6 +224,7 @@ class EvalImages:
     samples: Samples
     preprocessing: Preprocessing
     cache: ImageCache | None = None
+    exif: bool = True
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -232,7 +233,7 @@ class EvalImages:
         try:
             if self.cache:
                 return self.cache.read(index)
-            return self.preprocessing.crop(read_picture(self.samples.read, index))
+            return self.preprocessing.crop(read_picture(self.samples.read, index, self.exif))
         except Unreadable as fault:
             return (self.samples.name(index), str(fault))
 

@@ -75,7 +75,7 @@ class Picture:
             return self._decode_jpeg(self.source, reduction, rows, fast)
         except ValueError:
             pass  # Pillow accepts more, and says better what is wrong
-        image = _decode_with_pillow(self.source)
+        image = _decode_with_pillow(self.source, self.orientation != 1)
         return np.asarray(image.reduce(reduction) if reduction > 1 else image)
 
     def _decode_jpeg(self, data: bytes, reduction: int, rows: int | None, fast: bool) -> np.ndarray:
@@ -105,12 +105,12 @@ def _orientation(exif: Callable[[], Image.Exif]) -> int:
     return int(value) if value in range(1, 9) else 1
 
 
-def _decode_with_pillow(data: bytes) -> Image.Image:
+def _decode_with_pillow(data: bytes, exif: bool) -> Image.Image:
     Image.init()
     try:
         image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
         _refuse_size(*image.size)
-        return upright_rgb(image)
+        return upright_rgb(image) if exif else _to_rgb(image).copy()
     except Image.DecompressionBombError as error:
         raise Unreadable("it is over the limit of 256 megapixels") from error
     except Image.UnidentifiedImageError as error:
@@ -134,14 +134,14 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _open_jpeg(data: bytes) -> Picture | None:
+def _open_jpeg(data: bytes, exif: bool) -> Picture | None:
     """Reads a grey or three-channel JPEG's header, several times faster than Pillow."""
     at, orientation, frame = 2, 1, 0
     while at + 10 <= len(data) and data[at] == 0xFF and data[at + 1] != _SCAN:
         marker, end = data[at + 1], at + 2 + (data[at + 2] << 8 | data[at + 3])
         if _BASELINE <= marker <= 0xC2:
             frame = at
-        elif marker == _EXIF and data[at + 4 : at + 10] == b"Exif\0\0" and orientation == 1:
+        elif exif and marker == _EXIF and data[at + 4 : at + 10] == b"Exif\0\0" and orientation == 1:
             orientation = _orientation(lambda: _parse_exif(data[at + 4 : end]))  # noqa: B023 - called at once
         at = end
     if not frame or data[at : at + 2] != b"\xff\xda" or data[frame + 4] != 8 or data[frame + 9] not in (1, 3):
@@ -163,12 +163,12 @@ def _refuse_size(width: int, height: int) -> None:
         raise Unreadable(f"{width} x {height} pixels is outside the limit of 256 megapixels")
 
 
-def open_picture(source: bytes | np.ndarray) -> Picture:
+def open_picture(source: bytes | np.ndarray, exif: bool = True) -> Picture:
     if isinstance(source, bytes):
-        if source[:2] == b"\xff\xd8" and (picture := _open_jpeg(source)):
+        if source[:2] == b"\xff\xd8" and (picture := _open_jpeg(source, exif)):
             _refuse_size(picture.width, picture.height)
             return picture
-        source = np.asarray(_decode_with_pillow(source))
+        source = np.asarray(_decode_with_pillow(source, exif))
     return Picture(source, source.shape[1], source.shape[0])
 
 
@@ -186,8 +186,8 @@ def read_photo(path: str) -> np.ndarray:
         raise UsageError(f"Cannot read {path}: {fault}. Check the path and the file.") from None
 
 
-def read_picture(read: Callable[[int], bytes | np.ndarray], index: int) -> Picture:
+def read_picture(read: Callable[[int], bytes | np.ndarray], index: int, exif: bool = True) -> Picture:
     try:
-        return open_picture(read(index))
+        return open_picture(read(index), exif)
     except OSError as error:
         raise Unreadable(error.strerror or brief(error)) from error

@@ -110,4 +110,6 @@ def folder_splits(folder: str) -> Splits:
         return {WHOLE: functools.partial(class_folders, folder)}
     if len(set(splits)) < len(splits):
         raise UsageError(f"{folder} has split folders that differ only in letter case. Keep one of each.")
+    if unusual := [entry.name for entry in children if entry.name.lower() not in splits]:
+        log.info(f"{folder} also has the folders {some(unusual)}, which are used only if a flag names them as splits.")
     return {entry.name: functools.partial(class_folders, entry.path) for entry in children}

@@ -18,7 +18,7 @@ from lockstep.console import log
 from lockstep.data.columns import IMAGE_HEADERS, LABEL_HEADERS, SPLIT_HEADERS, find_column, header_key
 from lockstep.data.decode import EXTENSIONS, has_image_extension
 from lockstep.data.folders import natural_order
-from lockstep.data.samples import UNLABELLED, WHOLE, FileStore, Samples, Splits
+from lockstep.data.samples import TRAIN_NAMES, UNLABELLED, VAL_NAMES, WHOLE, FileStore, Samples, Splits
 from lockstep.errors import UsageError, some
 from lockstep.files import open_text
 
@@ -29,6 +29,7 @@ _SEPARATORS = ("\t", ",", ";", "|", _SPACES)
 _BLANKS = " \t\u00a0\u200b\ufeff\x1a"
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 _WHOLE_NUMBER = re.compile(r"'?([+-]?[0-9]{1,18})([.,]0+(?<![.,]000))?")
+_SCIENTIFIC = re.compile(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-5]")
 _NUMBERS = re.compile(r"[-+]?[0-9][-+0-9.,eE\s]*%?")
 _PATH_THEN_REST = re.compile(rf"""(?:"(.+?)"|(.+\.(?:{"|".join(EXTENSIONS)})))(?:\s+(.*))?""", re.IGNORECASE)
 
@@ -181,14 +182,26 @@ class _Table:
         if list(parts) == [WHOLE]:
             return {WHOLE: lambda: samples}
         members = np.asarray(part_codes)
+        if unusual := [repr(part) for part in parts if part not in (*TRAIN_NAMES, *VAL_NAMES)]:
+            log.warning(
+                f"{self.path} has rows in the splits {some(unusual)}, which are used only if a flag names them."
+            )
         return {part: functools.partial(samples.take, np.flatnonzero(members == code)) for part, code in parts.items()}
+
+
+def _whole_number(text: str) -> int | None:
+    """Also as spreadsheets and NumPy write one. 1.000 is not taken, since it may be a thousand."""
+    text = unicodedata.normalize("NFKC", text)
+    if match := _WHOLE_NUMBER.fullmatch(text):
+        return int(match[1])
+    return int(float(text)) if _SCIENTIFIC.fullmatch(text) and float(text).is_integer() else None
 
 
 def interpret_labels(spellings: list[str], where: Callable[[int], str]) -> tuple[list[str], bool, np.ndarray]:
     """The classes, whether they are numbers, and each spelling's class."""
     texts = [unicodedata.normalize("NFC", text) for text in spellings]
-    numbers = [_WHOLE_NUMBER.fullmatch(text) for text in texts]
-    words = [i for i, text in enumerate(texts) if text and not numbers[i]]
+    numbers = [_whole_number(text) for text in texts]
+    words = [i for i, text in enumerate(texts) if text and numbers[i] is None]
     strays = [i for i in words if _NUMBERS.fullmatch(texts[i]) or texts[i].lower() in _MISSING]
     if words and len(strays) == len(words):
         raise UsageError(
@@ -198,11 +211,11 @@ def interpret_labels(spellings: list[str], where: Callable[[int], str]) -> tuple
     if words:
         by_case: dict[str, set[str]] = {}
         for text in texts:
-            by_case.setdefault(text.casefold(), set()).add(text)
+            by_case.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), set()).add(text)
         if twins := [" / ".join(sorted(group)) for group in by_case.values() if len(group) > 1]:
-            log.warning(f"These labels differ only in letter case, and count as different classes: {some(twins)}.")
+            log.warning(f"These labels look alike, and count as different classes: {some(twins)}.")
     else:
-        texts = [str(int(match[1])) if match and int(match[1]) != UNLABELLED else "" for match in numbers]
+        texts = ["" if number in (None, UNLABELLED) else str(number) for number in numbers]
     classes = sorted(set(texts) - {""}, key=natural_order)
     index = {name: i for i, name in enumerate(classes)}
     return classes, not words, np.array([index.get(text, UNLABELLED) for text in texts], np.int32)

@@ -162,7 +162,7 @@ class Learner:
 
     def _own_buffers(self) -> State:
         """Those in the state dict, as views. Each process has its own, and `save_state` keeps only the first's."""
-        found = {}
+        found: State = {}
         for version, network in self.versions.items():
             state = network.state_dict()
             found |= {f"{version}/{name}": state[name] for name, _ in network.named_buffers() if name in state}

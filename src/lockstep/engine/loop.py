@@ -45,7 +45,7 @@ class Trainer:
         s, self._is_main = self.settings, self.runtime.ranks.is_main
         self._meter = Meter(self.state, self.runtime.ranks, self.plan.samples, self.plan.batch_size)
         self._scoring = Scoring(self.task, self.runtime, chosen(s.val_batch_size), chosen(s.workers))
-        self._saved = (self.state.step, self.state.validation_due)
+        self._saved = (self.state.step, self.state.validation_due) if self.state.step else None
         self._best_scored: Scored | None = None
 
     def run(self) -> int:

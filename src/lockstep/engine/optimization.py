@@ -84,7 +84,8 @@ def create_optimizer(network: nn.Module, s: OptimizerSettings, device: torch.dev
         if "deterministic" in inspect.signature(kind).parameters:
             arguments.setdefault("deterministic", True)
         return timm.optim.create_optimizer_v2(
-            network,
+            # Given the model, timm exempts its position embeddings from decay even when told to exempt nothing.
+            network if s.filter_bias_and_bn or s.layer_decay else [p for p in network.parameters() if p.requires_grad],
             s.opt,
             lr=s.lr,
             weight_decay=chosen(s.weight_decay),

@@ -41,7 +41,7 @@ class Ranks:
         self.rank, self.count = rank, count
         self.is_main, self.is_node_main = rank == 0, local_rank == 0
         self.on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if count > 1 else 1
-        self._group = distributed.new_group(backend="gloo", timeout=PATIENCE) if count > 1 else None
+        self._group: Any = distributed.new_group(backend="gloo", timeout=PATIENCE) if count > 1 else None
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, on every process."""

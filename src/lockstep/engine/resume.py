@@ -48,7 +48,7 @@ def choose_output(given: Mapping[str, Any]) -> Path:
         return Path(resume)
     if resume and Path(resume).resolve().parent.name == "checkpoints" and Path(resume).is_dir():
         return Path(resume).resolve().parents[1]
-    model = "refclip" if given.get("task") == "grounding" else Path(given.get("model", TrainSettings.model)).name
+    model = Path(given.get("detector") or given.get("model", TrainSettings.model)).name
     name = time.strftime("%Y%m%d-%H%M%S-") + re.sub(r"[^\w.-]+", "_", model)
     names = (name if number == 1 else f"{name}-{number}" for number in range(1, 1000))
     return next(path for name in names if not (path := Path("runs", name)).exists())

@@ -79,6 +79,7 @@ class RunFolder:
                 yield
             finally:
                 self._background.shutdown()
+                recover_folders(self.checkpoints)
                 if is_new and list(self.path.iterdir()) == [lock]:  # refused before it began
                     shutil.rmtree(self.path)
 

@@ -48,8 +48,9 @@ def _settings(given: Mapping[str, Any], resumed: Resumed | None, folder: RunFold
         values = reconciled(given, resumed, folder, runtime.signature)
     elif (folder.path / CONFIG).exists() and not given.keys() & {"model", "data", "train_list"}:
         # A bare `--resume auto` after a launch that was killed before its first checkpoint.
-        values = with_recipe(TrainSettings, {**given, "config": str(folder.path / CONFIG)})
-    s = TrainSettings(**values | {"output": str(folder.path)})
+        values = with_recipe(TrainSettings, {"max_time": None, **given, "config": str(folder.path / CONFIG)})
+    values["output"] = str(folder.path)
+    s = TrainSettings(**values)
     check_training(s)
     s.mixed_precision = precision.requested_precision(s.mixed_precision, runtime.device)  # type: ignore[assignment]
     s.compile |= os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
@@ -109,7 +110,7 @@ def _log_summary(s: TrainSettings, task: Task, plan: Plan, runtime: Runtime) -> 
         "parameters": f"{total:,}" + (f", of which {trained:,} are trained" if trained < total else ""),
         "batch": f"{plan.batch_size} = {plan.processes} processes x {plan.passes} passes x {plan.pass_size}",
         "optimizer": f"{s.opt}, lr {s.lr:g}, weight decay {s.weight_decay:g}",
-        "schedule": f"{s.sched}, {plan.epochs} epochs of {plan.steps_per_epoch} updates, warm-up {s.warmup_epochs:g} epochs",
+        "schedule": f"{s.sched}, {plan.epochs} epochs of {plan.steps_per_epoch} updates, {s.warmup_epochs:g} to warm up",
         "output": str(s.output),
     }
     for name, text in lines.items():

@@ -116,7 +116,7 @@ def _from_timm(spec: str) -> Architecture:
         if ":" in spec or not timm.is_model(name):
             nearest = suggestion(name, [*timm.list_models(), *bundled("models")])
             raise UsageError(
-                f"Unknown model {spec}.{nearest} --model takes a timm name, torchvision/NAME, a name in models/ or a file."
+                f"Unknown model {spec}.{nearest} Give a timm name, torchvision/NAME, a name in models/ or a file."
             )
         try:
             found = timm.models.get_pretrained_cfg(spec)
@@ -144,7 +144,7 @@ def find_architecture(spec: str) -> Architecture:
 
 
 def _construct(architecture: Architecture, num_classes: int, timm_weights: str | None) -> nn.Module:
-    arguments = architecture.arguments | {"num_classes": num_classes}
+    arguments: dict[str, Any] = architecture.arguments | {"num_classes": num_classes}
     if architecture.family == "timm":
         return timm.create_model(timm_weights or architecture.name, pretrained=bool(timm_weights), **arguments)
     if architecture.family == "torchvision":

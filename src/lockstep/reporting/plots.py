@@ -41,7 +41,7 @@ def curves(runs: Sequence[RunRecord]) -> dict[str, str]:
     figures = {}
     for name, title in _CURVES.items():
         figure = Figure((4.4, 2.9), layout="constrained")
-        axes, kinds = figure.subplots(), {}
+        axes, kinds = figure.subplots(), dict[str, Any]()
         for index, run in enumerate(runs):
             for split, prefix, kind, style in _LINES:
                 steps, values = run.series(split, prefix + name)

@@ -62,8 +62,8 @@ def open_classifier(s: InferenceSettings) -> ClassifierModel:
         classes = names = read_class_map(s.class_map)
         if len(classes) != architecture.num_classes:
             raise UsageError(
-                f"--class-map {s.class_map} names {len(classes)} classes, and the model has {architecture.num_classes}. "
-                "List them all, in index order."
+                f"--class-map {s.class_map} names {len(classes)} classes, and the model has "
+                f"{architecture.num_classes}. List them all, in index order."
             )
     tta = saved.get("tta", False) if s.tta == "auto" else s.tta == "on"
     return ClassifierModel(network, preprocessing, classes, names, tta, saved.get("holdout"))
@@ -97,7 +97,7 @@ def classification_scorers(model: ClassifierModel, s: EvaluateSettings) -> dict[
     scorers = {}
     for name, samples in found.items():
         samples = in_classes(capped(require_labels(samples), s.max_samples, 0), model.classes, "the model")
-        scorers[name] = ClassificationScorer(model, EvalImages(samples, model.preprocessing))
+        scorers[name] = ClassificationScorer(model, EvalImages(samples, model.preprocessing, exif=s.exif))
     return scorers
 
 

@@ -144,7 +144,9 @@ def _needs(s: TrainSettings, network: nn.Module, count: int, small: bool) -> Nee
     # Networks with BatchNorm take several times the rate that transformers and ConvNeXts do.
     has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
     if _fine_tunes(s):
-        adamw_lr, sgd_lr = (1.5e-3 if has_batch_norm else 2e-4), 0.01
+        # Adam's step does not grow with the weights, and those of timm's newer ResNets are ten times torchvision's.
+        sizes = [float(p.detach().square().mean().sqrt()) for p in network.parameters() if p.ndim > 1]
+        adamw_lr, sgd_lr = float(np.clip(0.015 * np.median(sizes), 2e-4, 4e-3)) if has_batch_norm else 2e-4, 0.01
     else:
         adamw_lr, sgd_lr = ((5e-3 if chosen(s.epochs) * count < 5e6 else 1e-3) if has_batch_norm else 5e-4), 0.05
     batch_size = 32 if count < 1000 or chosen(s.img_size) > 256 else 64 if count < 50_000 or not small else 128

@@ -61,9 +61,9 @@ class GroundingModel:
         photos = batch["photos"]
         for photo in photos.values():
             if photo["detections"] is None:
-                photo["detections"] = self.detect(photo["pixels"], batch["tokens"].device)
+                photo["detections"] = found = self.detect(photo["pixels"], batch["tokens"].device)
                 if photo["path"]:
-                    write_detections(photo["path"], photo["detections"])
+                    write_detections(photo["path"], found)
         return stacked([photos[number]["detections"] for number in batch["photo_numbers"].tolist()])
 
 

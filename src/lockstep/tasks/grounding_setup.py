@@ -43,7 +43,7 @@ def _detector_key(state: State, config: dict[str, Any]) -> str:
     digest = xxhash.xxh3_128(json.dumps([plain, config["candidates"]], sort_keys=True).encode())
     for name in sorted(state):
         if not name.endswith("num_batches_tracked"):
-            digest.update(state[name].flatten().view(torch.uint8).numpy())
+            digest.update(state[name].flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
@@ -93,7 +93,7 @@ def create_grounding(s: TrainSettings) -> Grounding:
     train_cache, val_cache = _open_caches(model, [len(train.photos), len(val.photos)], budget_gb, s.cache_dir)
     summary = {
         "model": f"RefCLIP on the frozen {s.detector}, {s.candidates} candidates, {len(vocabulary.words):,} words",
-        "data": f"{len(train):,} training samples in {len(train.photos):,} photos, {len(val.phrases):,} validation phrases",
+        "data": f"{len(train):,} training samples in {len(train.photos):,} photos, {len(val.phrases):,} to validate",
     }
     words = xxhash.xxh3_64_hexdigest(ascii(vocabulary.words).encode() + (b"" if vectors is None else vectors.tobytes()))
     train_data, val_data = TrainPhrases(train, vocabulary, train_cache, s.seed), EvalPhrases(val, vocabulary, val_cache)
@@ -129,6 +129,8 @@ def phrase_scorer(
 
 
 def grounding_scorers(model: GroundingModel, s: EvaluateSettings) -> dict[str, GroundingScorer]:
+    if not s.exif:
+        raise UsageError("--no-exif is for classifiers. Remove it.")
     if s.data is None:
         raise UsageError("A grounding model needs --data: a JSON file of annotations.")
     annotations = open_annotations(s.data, s)
