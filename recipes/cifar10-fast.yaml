@@ -7,7 +7,7 @@ epochs: 12
 batch_size: 128
 opt: nmuon
 lr: 0.01
-weight_decay: 0.05
+weight_decay: 0.5
 sched: linear
 warmup_epochs: 0.3
 smoothing: 0.2

@@ -178,7 +178,8 @@ def test_bf16_with_fp32_depthwise_layers_follows_fp32(quick, unbroken, tmp_path)
 
 def test_a_terminal_gets_a_bar_under_a_users_own_launcher_config(quick, tmp_path):
     (tmp_path / "mine.yaml").write_text(
-        "compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nmixed_precision: bf16\nnum_processes: 1\nuse_cpu: true\n"
+        "compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\n"
+        "mixed_precision: bf16\nnum_processes: 1\nuse_cpu: true\n"
     )
     reader, writer = pty.openpty()
     command = ["accelerate", "launch", "--config_file", tmp_path / "mine.yaml", *quick, "--output", tmp_path / "run"]

@@ -83,6 +83,12 @@ def test_flags_beat_the_recipe(tmp_path):
     assert parse(f"--epochs 2 --config {tmp_path}/r.yaml --no-pretrained") == expected
 
 
+def test_a_flag_displaces_the_keys_that_depend_on_it():
+    values = parse("--config resnet18-imagenet --sched cosine --crop center")
+    assert not {"decay_milestones", "scale"} & values.keys()
+    assert "decay_milestones" in parse("--config resnet18-imagenet --sched multistep")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_recipes_as_editors_save_them(tmp_path, encoding, newline):

@@ -20,6 +20,7 @@ from lockstep.data.device_stage import network_inputs
 from lockstep.data.draws import Stream, uniform
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import samples_at
+from lockstep.engine.loading import Loader
 from lockstep.engine.plan import Plan
 from lockstep.tasks.classification_setup import create_classification
 
@@ -165,6 +166,18 @@ def test_augmentation_depends_on_the_position_alone(photos, data, options):
     assert not torch.equal(inputs(2, 8, 24), whole)
 
 
+@pytest.mark.parametrize("workers", [1, 3])
+def test_workers_reuse_their_memory_without_touching_a_batch_in_use(photos, workers):
+    images = task_for(photos, img_size=192, progressive_size=96, epochs=4).train_data
+    requests = list(Plan(100, 12, 4).requests(0, 0))
+    loader, held = Loader(images.load, requests, workers, torch.device("cpu")), []
+    for request, batch in zip(requests, loader, strict=True):
+        held = [*held[-1:], (batch["images"], images.load(*request)["images"])]
+        assert all(torch.equal(*pair) for pair in held)
+    assert batch["images"].is_shared()
+    loader.close()
+
+
 def test_pad_and_crop_shifts_and_flips():
     images = task_for("digits", img_size=8, pad=2, alternate_flip=True).train_data
     flips, shifts = [], set()
@@ -186,6 +199,13 @@ def test_pad_and_crop_shifts_and_flips():
                 shifts.add((x, y))
     assert len(shifts) == 25
     assert all(flips[0][index] != flips[1][index] for index in flips[0])
+
+
+def test_small_images_train_on_the_same_pixels_with_the_cache_and_without(tmp_path, make_images):
+    make_images(tmp_path, 60, 0, sides=(32, 33))
+    cached, plain = (task_for(tmp_path, cache=kind).train_data for kind in ("auto", "off"))
+    assert cached.cache.as_block() is not None
+    assert torch.equal(cached.load(1, np.arange(48))["images"], plain.load(1, np.arange(48))["images"])
 
 
 def test_progressive_sizes(photos):

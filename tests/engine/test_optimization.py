@@ -150,6 +150,7 @@ def test_optimizer_options():
         return create_optimizer(network, TrainSettings(lr=0.1, weight_decay=0.5, **options), CPU).param_groups
 
     assert all(group["fused"] for group in groups())
+    assert not groups(opt="sgd", mixed_precision="fp16")[0]["fused"]
     assert [p.ndim for group in groups() if group["weight_decay"] for p in group["params"] if p.ndim == 1] == []
     assert {group["weight_decay"] for group in groups(filter_bias_and_bn=False)} == {0.5}
     assert (groups(opt="sgd")[0]["nesterov"], groups(opt="momentum")[0]["nesterov"]) == (True, False)

@@ -223,6 +223,14 @@ def test_moved_data_is_accepted_and_changed_data_is_not(quick, photos, finished,
     run(*flags).refused("data set", "changed")
 
 
+def test_initial_weights_are_not_needed_again(quick, unbroken, tmp_path):
+    shutil.copy(unbroken / "best/model.safetensors", tmp_path / "w.safetensors")
+    flags = [*quick, "--initial-checkpoint", "w.safetensors", "--resume", "auto", "--output", "run"]
+    assert "Loaded" in run(*flags, cwd=tmp_path, prelude=signal_at(2)).out
+    (tmp_path / "w.safetensors").unlink()
+    assert "at step 2 of 8" in run(*flags, cwd=tmp_path).ok().out
+
+
 def test_one_job_a_folder_and_no_lock_after_a_kill(quick, tmp_path):
     flags = [*quick, "--resume", "auto", "--workers", "1", "--output", tmp_path]
     first = Job(*flags, "--epochs", "9999", "--checkpoint-epochs", "9999")

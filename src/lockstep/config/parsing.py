@@ -19,6 +19,13 @@ from lockstep.errors import UsageError, suggestion
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _PATHS = {"data", "val_data", "train_list", "train_root", "val_list", "val_root", "image_root", "class_map"}
 _PATHS |= {"model", "initial_checkpoint", "model_code", "detector", "word_vectors", "cache_dir"}
+# A flag that changes one of these takes with it the recipe's keys that only made sense beside the old value.
+_FOLLOWERS = {
+    "crop": ("scale", "pad"),
+    "sched": ("decay_milestones",),
+    "cache": ("cache_size",),
+    "data": ("num_classes",),
+}
 _FLAG = re.compile(r"--?[A-Za-z][\w-]*(=.*)?", re.DOTALL)
 
 
@@ -140,6 +147,9 @@ def with_recipe(settings: type, given: Mapping[str, Any]) -> dict[str, Any]:
     if "config" in recipe:
         raise UsageError(f"{path}: a recipe cannot name another. Copy the settings that you need into it.")
     require_code_flag(recipe.pop("model_code", None), values.get("model_code"), path)
+    for leader, followers in _FOLLOWERS.items():
+        if leader in values and recipe.get(leader) not in (None, values[leader]):
+            recipe = {key: value for key, value in recipe.items() if key not in followers}
     return recipe | values
 
 

@@ -15,6 +15,7 @@ from lockstep.data.cache import ImageCache
 from lockstep.data.colour import jitter_factors, jitter_image, jitters
 from lockstep.data.decode import Picture, Unreadable, read_picture
 from lockstep.data.draws import Stream, seeds, uniform
+from lockstep.data.handover import empty_batch
 from lockstep.data.policies import apply_policy, create_policy
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import replacement, samples_at
@@ -42,15 +43,6 @@ def with_replacement(load: Callable[[int], Any], index: int, position: int, size
         except Unreadable:
             index = replacement(position, attempt, size, seed, epoch)
     raise UsageError("Almost no training image can be read. `lockstep check --data SOURCE` lists the faults.")
-
-
-def _empty_batch(count: int, size: int) -> torch.Tensor:
-    """In a worker, memory that the training process can map, so that handing it over copies nothing."""
-    shape = (count, size, size, 3)
-    if torch.utils.data.get_worker_info() is None or not count:
-        return torch.empty(shape, dtype=torch.uint8)
-    storage = torch.UntypedStorage._new_shared(count * size * size * 3)  # as torch's default_collate does
-    return torch.empty(0, dtype=torch.uint8).set_(storage).view(shape)
 
 
 def _pad_and_crop(images: np.ndarray, pad: int, mode: str, draws: np.ndarray) -> np.ndarray:
@@ -194,7 +186,7 @@ class TrainImages:
     def load(self, epoch: int, positions: np.ndarray) -> Batch:
         a, seed, size = self.augment, self.seed, self.size_at(epoch)
         indices = samples_at(positions, len(self), seed, epoch, a.aug_repeats)
-        batch = _empty_batch(len(positions), size)
+        batch = empty_batch(len(positions), size)
         images = batch.numpy()
         faults = (self._crop_each if self._block is None else self._crop_block)(images, indices, epoch, positions)
         draws = uniform(seed, epoch, Stream.FLIP, positions, 4)
@@ -240,7 +232,7 @@ class EvalImages:
     def load(self, indices: np.ndarray) -> Batch:
         results = list(parallel_map(self._pixels, indices.tolist(), 1 if self.cache else decoding_threads(), chunk=2))
         readable = np.array([isinstance(result, np.ndarray) for result in results])
-        images = _empty_batch(int(readable.sum()), self.preprocessing.size)
+        images = empty_batch(int(readable.sum()), self.preprocessing.size)
         if readable.any():
             np.stack([result for result in results if isinstance(result, np.ndarray)], out=images.numpy())
         return {

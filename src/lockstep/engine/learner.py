@@ -152,6 +152,7 @@ class Learner:
             scaler.update(s.loss_scale)
         return overflowed
 
+    @torch.no_grad()
     def is_finite(self) -> bool:
         tensors = [t for t in (*self.network.parameters(), *self._buffers) if t.is_floating_point()]
         # Constant masks may hold -inf, which is why buffers are judged by their maximum.

@@ -30,8 +30,20 @@ class _Requests(Dataset):
             return error  # raised here, it would come back wrapped in a traceback
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+class _ByValue:
+    """Arrives as a tensor. torch would open a socket and a shared file for each, however small."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.array = tensor.numpy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.from_numpy, (self.array,)
+
+
+def _for_handover(batch: Any) -> Any:
+    if torch.utils.data.get_worker_info() is None:
+        return batch
+    return recursively_apply(lambda tensor: tensor if tensor.is_shared() else _ByValue(tensor), batch)
 
 
 def _start_worker(_: int) -> None:
@@ -43,7 +55,10 @@ def _start_worker(_: int) -> None:
 
 
 class Loader:
-    """Calls `load(*request)` for each request, ahead of time, in workers that live until `close`."""
+    """Calls `load(*request)` for each request, ahead of time, in workers that live until `close`.
+
+    A batch's memory may be reused once the one after the next has been asked for.
+    """
 
     def __init__(
         self, load: Callable[..., Batch], requests: Iterable[tuple], workers: int, device: torch.device
@@ -56,7 +71,7 @@ class Loader:
                 _Requests(load),
                 batch_size=None,
                 sampler=requests,
-                collate_fn=_unchanged,
+                collate_fn=_for_handover,
                 num_workers=workers,
                 persistent_workers=workers > 0,
                 multiprocessing_context="fork" if workers and sys.platform == "linux" else None,

@@ -19,7 +19,7 @@ from lockstep.engine.loading import Loader
 from lockstep.engine.meter import Meter, NonFinite
 from lockstep.engine.plan import Plan
 from lockstep.engine.run_folder import RunFolder
-from lockstep.engine.runtime import Runtime
+from lockstep.engine.runtime import Runtime, release_freed_memory
 from lockstep.engine.scoring import Scored, Scoring
 from lockstep.engine.state import RunState
 from lockstep.engine.stopping import Stopped, StopRequest
@@ -159,6 +159,7 @@ class Trainer:
         if improved:
             state.best, self._best_scored = state.last, results[version]
         state.stale_validations, state.validation_due = 0 if improved else state.stale_validations + 1, False
+        scores = {name: value for name, value in scores.items() if name in raw.scores or name == f"ema_{metric}"}
         skipped = f"  skipped {raw.skipped}" if raw.skipped else ""
         log.info(f"epoch {epoch}/{self.plan.epochs}  validation  {format_scores(scores)}{skipped}{'  best' * improved}")
         self._save_models(["last", "best"] if improved else ["last"])
@@ -208,6 +209,7 @@ class Trainer:
             network = self.learner.copy_with({key: saved[key] for key in self.learner.network.state_dict()})
             self._best_scored = self._scoring.run(network, "validation", self.stop)
         self.folder.check(wait=True)
+        release_freed_memory()
         if self._is_main:
             findings = self.task.findings(self._best_scored.outputs)
             facts = {

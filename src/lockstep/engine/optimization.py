@@ -12,7 +12,7 @@ from timm.utils import ModelEmaV3
 from torch import nn
 
 from lockstep.config.parsing import literal_arguments
-from lockstep.config.settings import OptimizerSettings, chosen
+from lockstep.config.settings import OptimizerSettings, TrainSettings, chosen
 from lockstep.errors import UsageError, brief, some, suggestion
 from lockstep.tasks.protocol import Needs
 
@@ -66,7 +66,7 @@ def freeze(network: nn.Module, patterns: Sequence[str]) -> None:
             module.eval()
 
 
-def create_optimizer(network: nn.Module, s: OptimizerSettings, device: torch.device) -> torch.optim.Optimizer:
+def create_optimizer(network: nn.Module, s: TrainSettings, device: torch.device) -> torch.optim.Optimizer:
     given: dict[str, Any] = {"eps": s.opt_eps, "betas": s.opt_betas}
     info = timm.optim.get_optimizer_info(_base_name(s.opt))
     for key, has_it in (("eps", info.has_eps), ("betas", info.has_betas)):
@@ -79,6 +79,8 @@ def create_optimizer(network: nn.Module, s: OptimizerSettings, device: torch.dev
     try:
         kind = timm.optim.get_optimizer_class(info.name, bind_defaults=False)
         can_fuse = kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW) and device.type in ("cpu", "cuda")
+        # If its first update overflows, fused SGD is left with momentum buffers that were never filled.
+        can_fuse &= not (kind is torch.optim.SGD and s.mixed_precision == "fp16")
         if can_fuse and "foreach" not in arguments and not s.opt.startswith("lookahead"):
             arguments.setdefault("fused", True)
         if "deterministic" in inspect.signature(kind).parameters:

@@ -166,6 +166,13 @@ def _typed(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
+def _has_moved(name: str, value: Any, old: Any) -> bool:
+    """On another machine, the same input file may lie in another folder."""
+    return (
+        name in ("model", "initial_checkpoint") and Path(old or "").is_absolute() and Path(old).name == Path(value).name
+    )
+
+
 def reconciled(given: Mapping[str, Any], resumed: Resumed, folder: RunFolder, hardware: str) -> dict[str, Any]:
     """The run's own settings, with those changes that are safe. A setting that is not given keeps its value."""
     saved = resumed.saved
@@ -188,7 +195,7 @@ def reconciled(given: Mapping[str, Any], resumed: Resumed, folder: RunFolder, ha
             value is None or value == "auto" or value in (values.get(name), None if name in _SAFE else asked.get(name))
         ):
             continue
-        elif name in _SAFE:
+        elif name in _SAFE or _has_moved(name, value, stored.get(name)):
             values[name] = value
             if value != stored.get(name):
                 log.info(f"Changed on resume: {flag(name)} from {stored.get(name)} to {value}.")

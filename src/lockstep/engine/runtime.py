@@ -67,6 +67,11 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def release_freed_memory() -> None:
+    """Before work that would otherwise come on top of what training has kept."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
 def _forget_accelerate_state() -> None:
     """Accelerate's state is global, and `fit` may be called again with another precision."""
     AcceleratorState._reset_state(reset_partial_state=True)

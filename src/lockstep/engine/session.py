@@ -110,7 +110,7 @@ def _log_summary(s: TrainSettings, task: Task, plan: Plan, runtime: Runtime) -> 
         "parameters": f"{total:,}" + (f", of which {trained:,} are trained" if trained < total else ""),
         "batch": f"{plan.batch_size} = {plan.processes} processes x {plan.passes} passes x {plan.pass_size}",
         "optimizer": f"{s.opt}, lr {s.lr:g}, weight decay {s.weight_decay:g}",
-        "schedule": f"{s.sched}, {plan.epochs} epochs of {plan.steps_per_epoch} updates, {s.warmup_epochs:g} to warm up",
+        "schedule": f"{s.sched}, {plan.epochs} epochs of {plan.steps_per_epoch} updates, warm-up {s.warmup_epochs:g}",
         "output": str(s.output),
     }
     for name, text in lines.items():

@@ -54,7 +54,7 @@ class StopRequest:
         if self._handlers:
             signal.setitimer(signal.ITIMER_REAL, 0)
         for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+            signal.signal(number, handler or signal.SIG_DFL)
 
     def _on_signal(self, number: int, _: object) -> None:
         if number != signal.SIGALRM and not self._code:

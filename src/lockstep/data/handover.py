@@ -1,0 +1,28 @@
+"""The memory that a worker fills with a batch of images."""
+
+import math
+from collections import deque
+
+import torch
+
+_LEAST_SHARED_BYTES = 1 << 20  # below this, copying through a pipe is quicker than passing a file descriptor
+# A worker is at most two batches ahead, and the trainer holds one, and briefly the one before.
+_BUFFERS = 4
+_ring: deque[torch.UntypedStorage] = deque()
+
+
+def empty_batch(count: int, size: int) -> torch.Tensor:
+    """(count, size, size, 3) bytes. In a worker, they are valid until it has begun four more batches.
+
+    There they are shared with the training process, so handing them over copies nothing, and reused,
+    since faulting new pages in costs as much as a resize.
+    """
+    shape = (count, size, size, 3)
+    needed = math.prod(shape)
+    if torch.utils.data.get_worker_info() is None or needed < _LEAST_SHARED_BYTES:
+        return torch.empty(shape, dtype=torch.uint8)
+    storage = _ring.popleft() if len(_ring) == _BUFFERS else None
+    if storage is None or storage.nbytes() < needed:
+        storage = torch.UntypedStorage._new_shared(needed)  # as torch's default_collate does
+    _ring.append(storage)
+    return torch.empty(0, dtype=torch.uint8).set_(storage)[:needed].view(shape)
