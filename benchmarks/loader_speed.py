@@ -110,20 +110,27 @@ def main() -> None:
         os.environ["LOCKSTEP_CACHE"] = name
         linked_folders(scratch / "val", photos, 10)
         usual = linked_folders(scratch / "photos", photos, 1280)
-        large = linked_folders(scratch / "large", large_photos(scratch, photos), BATCH)
         peers, jitter = (with_timm, with_torchvision), {"color_jitter": (0.4,), "hue": 0.2}
         at_256 = {f"{kind}_cache": {"cache": kind, "cache_size": 256} for kind in ("jpeg", "raw")}
         groups = [
-            (usual, 224, peers, {"files": {"cache": "off"}, **at_256}),
-            (large, 224, peers, {"large_photos": {}}),
-            (find_data(args.data, "cifar10", "train") / "train", 32, peers, {"cifar": {}}),
-            (usual, 224, (with_pillow_jitter,), {"jitter": {"cache": "off", **jitter}}),
+            (lambda: usual, 224, peers, {"files": {"cache": "off"}, **at_256}),
+            (
+                lambda: linked_folders(scratch / "large", large_photos(scratch, photos), BATCH),
+                224,
+                peers,
+                {"large_photos": {}},
+            ),
+            (lambda: find_data(args.data, "cifar10", "train") / "train", 32, peers, {"cifar": {}}),
+            (lambda: usual, 224, (with_pillow_jitter,), {"jitter": {"cache": "off", **jitter}}),
         ]
-        for data, size, rivals, cases in groups:
+        for prepare, size, rivals, cases in groups:
             cases = {case: options for case, options in cases.items() if case in (args.cases or cases)}
+            if not cases:
+                continue
+            data = prepare()
             entrants = {rival.__name__: (rival, {}) for rival in rivals} | {k: (ours, v) for k, v in cases.items()}
             rates: dict[str, list[float]] = {entrant: [] for entrant in entrants}
-            for _ in range(args.repeats if cases else 0):
+            for _ in range(args.repeats):
                 for entrant, (contender, options) in entrants.items():
                     rates[entrant].append(isolated(rate, contender, data, size, options, args.seconds)[0])
                 print(*(f"{entrant} {values[-1]:,.0f}/s;" for entrant, values in rates.items()), flush=True)

@@ -46,6 +46,8 @@ def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--repeats", type=int, default=3)
     flags.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
+    flags.add_argument("--steps", type=int, help="the updates that are timed; even")
+    flags.add_argument("--batch-size", type=int)
     args = flags.parse_args()
     photos = [path for path, _ in photo_rows(find_data(args.data, "imagenet", "list.txt"))]
     figures = {}
@@ -53,6 +55,7 @@ def main() -> None:
         model, size, batch, steps = CASES[case]
         if torch.cuda.is_available():
             batch, steps = 128, 100
+        batch, steps = args.batch_size or batch, args.steps or steps
         results: dict[str, list[tuple[float, float]]] = {"plain": [], "fp32": [], "bf16": [], "ours": []}
         with tempfile.TemporaryDirectory() as scratch:
             data = Path(scratch)

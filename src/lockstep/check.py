@@ -52,7 +52,7 @@ def _print_faults(findings: dict[str, Any]) -> int:
 def _command(argv: Sequence[str]) -> int:
     s = CheckSettings(**parse_flags(CheckSettings, argv, "check"))
     check_values(s)
-    check_output(s.json, "--json")
+    check_output(s.json, "--json", inputs=[s.data, s.val_data, s.train_list, s.val_list])
     if not (s.data or s.train_list):
         raise UsageError("There is nothing to check. Give --data.")
     from lockstep.data.audit import audit
@@ -66,7 +66,13 @@ def _command(argv: Sequence[str]) -> int:
         train, val = matched_splits(train, val, s.class_map, None)
     except UsageError as fault:  # training would stop here; a check goes on to find the rest
         class_faults.append(str(fault))
-    findings = audit({"train": train, "val": val}) | {"class_faults": class_faults}
+    others = {name: load() for name, load in data.unused.items()}
+    labelled = {name: samples for name, samples in others.items() if len(samples) and samples.labels.min() >= 0}
+    for name in others.keys() - labelled.keys():
+        log.warning(f"The split {name} has images with no label, and is not checked.")
+    findings = audit(
+        {"train": train, "val": val} | {f"{name} (unused)": samples for name, samples in labelled.items()}
+    ) | {"class_faults": class_faults}
     _print_counts(findings)
     faults = _print_faults(findings)
     log.info(

@@ -75,8 +75,8 @@ def evaluate(s: EvaluateSettings) -> dict[str, Any]:
 def _command(argv: Sequence[str]) -> int:
     s = EvaluateSettings(**parse_flags(EvaluateSettings, argv, "evaluate"))
     check_values(s)
-    check_output(s.json, "--json")
-    check_output(s.predictions, "--predictions", (".csv", ".jsonl"))
+    check_output(s.json, "--json", inputs=[s.data])
+    check_output(s.predictions, "--predictions", (".csv", ".jsonl"), [s.data])
     evaluate(s)
     return 0
 

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -107,18 +107,19 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path.rename(aside(path)), ignore_errors=True)
 
 
-def recover_folders(parent: Path) -> None:
-    """Clears up after writes that a crash cut short. The caller holds the lock on `parent`."""
-    for old in parent.glob(".*.old"):
-        original = parent / old.name[1 : -len(".old")]
-        if not original.exists():
-            old.rename(original)
-        shutil.rmtree(old, ignore_errors=True)
-    for partial in parent.glob(".*.partial"):
-        if partial.is_dir():
-            shutil.rmtree(partial)
-        else:
-            partial.unlink()
+def recover_folders(parent: Path, names: Iterable[str]) -> None:
+    """Clears up after writes to `names`, which are patterns, that a crash cut short. The caller holds the lock."""
+    for name in names:
+        for old in parent.glob(f".{name}.old"):
+            original = parent / old.name[1 : -len(".old")]
+            if not original.exists():
+                old.rename(original)
+            shutil.rmtree(old, ignore_errors=True)
+        for partial in parent.glob(f".{name}.partial"):
+            if partial.is_dir():
+                shutil.rmtree(partial)
+            else:
+                partial.unlink()
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ def _label_images(model: "ClassifierModel", s: PredictSettings, runtime: "Runtim
 
     if s.text or s.draw:
         raise UsageError("--text and --draw are for grounding models, and this is a classifier. Remove them.")
-    check_output(s.output, "--output", (".csv", ".jsonl"))
+    check_output(s.output, "--output", (".csv", ".jsonl"), s.paths)
     sources = [
         samples for samples in runtime.ranks.node_main_first(lambda: open_images(s.paths, s, s.split)) if samples
     ]
@@ -64,10 +64,10 @@ def _find_phrase(model: "GroundingModel", s: PredictSettings, runtime: "Runtime"
 
     if s.text is None:
         raise UsageError('A grounding model needs a phrase, such as --text "the dog on the left", or a .json file.')
-    check_output(s.draw, "--draw", (".jpg", ".jpeg", ".png", ".webp"))
+    check_output(s.draw, "--draw", (".jpg", ".jpeg", ".png", ".webp"), s.paths)
     check_output(s.output, "--output", (".json", ".jsonl"))
-    if s.draw and (len(s.paths) > 1 or Path(s.draw).resolve() == Path(s.paths[0]).resolve()):
-        raise UsageError("--draw takes one photo, and writes to another file. Change the paths.")
+    if s.draw and len(s.paths) > 1:
+        raise UsageError("--draw takes one photo. Give one at a time.")
     lines = []
     for path in s.paths if runtime.ranks.is_main else ():
         photo = read_photo(path)
@@ -86,15 +86,9 @@ def _write_pseudo_labels(model: "GroundingModel", s: PredictSettings, runtime: "
     from lockstep.tasks.grounding_inference import pseudo_labels
     from lockstep.tasks.grounding_setup import open_annotations, phrase_scorer
 
-    if (
-        s.output is None
-        or Path(s.output).resolve() == Path(s.paths[0]).resolve()
-        or len(s.paths) > 1
-        or s.text
-        or s.draw
-    ):
+    if s.output is None or len(s.paths) > 1 or s.text or s.draw:
         raise UsageError("Pseudo-labels take one annotation file, and another as --output, with no --text or --draw.")
-    check_output(s.output, "--output", (".json",))
+    check_output(s.output, "--output", (".json",), s.paths)
     annotations = runtime.ranks.node_main_first(lambda: open_annotations(s.paths[0], s))
     labelled = {}
     for split in s.split or [name for name in annotations.splits if annotations.content[name]]:

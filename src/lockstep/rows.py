@@ -5,7 +5,7 @@ import csv
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,12 +16,16 @@ from lockstep.files import atomic_file, writing
 Write = Callable[[Mapping[str, Any]], None]
 
 
-def check_output(path: str | None, flag: str, suffixes: tuple[str, ...] = ()) -> None:
+def check_output(
+    path: str | None, flag: str, suffixes: tuple[str, ...] = (), inputs: Iterable[str | None] = ()
+) -> None:
     """Before the work, and not after it."""
     if path is None:
         return
     if suffixes and Path(path).suffix.lower() not in suffixes:
         raise UsageError(f"{flag} {path} must end in {' or '.join(suffixes)}.")
+    if any(source and Path(source).resolve() == Path(path).resolve() for source in inputs):
+        raise UsageError(f"{flag} {path} is also an input, and would be overwritten. Give another file.")
     with contextlib.suppress(OSError):
         Path(path).parent.mkdir(parents=True, exist_ok=True)
     if Path(path).is_dir() or not Path(path).parent.is_dir() or not os.access(Path(path).parent, os.W_OK):

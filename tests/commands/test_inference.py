@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from jobs import launch, records, run
+from jobs import launch, records, run, weights
 from PIL import Image
 from scipy.stats import binomtest
 from sklearn import metrics
@@ -196,6 +196,24 @@ def test_a_folder_that_lacks_a_class_is_scored_by_name(trained, photos, evaluate
     assert json.loads((tmp_path / "j").read_text())["top1"] == pytest.approx(evaluated[0]["per_class"][2]["recall"])
 
 
+def test_broken_weights_get_no_score(trained, photos, tmp_path):
+    from safetensors.torch import save_file
+
+    state, folder = weights(trained, "best"), shutil.copytree(trained / "best", tmp_path / "m")
+    save_file(state | {"classifier.bias": state["classifier.bias"] * torch.nan}, folder / "model.safetensors")
+    for command in ("evaluate", "predict"):
+        assert "100" not in run(command, "--checkpoint", folder, "--data", photos).refused("not finite", code=1).out
+
+
+def test_predict_needs_no_labels_and_spares_its_input(trained, photos, tmp_path):
+    (tmp_path / "t.csv").write_text(table := f"path,width,score\n{photos}/val/red/2.png,3,0.5\n")
+    assert "2.png" in run("predict", "--checkpoint", trained, tmp_path / "t.csv").ok().out
+    run("predict", "--checkpoint", trained, "t.csv", "--output", tmp_path / "t.csv", cwd=tmp_path).refused(
+        "overwritten"
+    )
+    assert (tmp_path / "t.csv").read_text() == table
+
+
 def test_mistakes(trained, photos, tmp_path):
     run("evaluate.py", "--data", photos).refused("--checkpoint")
     run("evaluate.py", "--model", "resnet18", "--data", photos).refused("--pretrained")
@@ -226,10 +244,12 @@ def test_check(photos, tmp_path):
     data = shutil.copytree(photos, tmp_path / "data")
     Image.open(data / "train/red/2.png").save(data / "val/red/leak.bmp")
     shutil.copy(data / "train/red/5.png", data / "train/blue/twin.png")
+    (data / "test/red").mkdir(parents=True)
+    shutil.copy(data / "train/red/11.png", data / "test/red/third.png")
     (data / "val/pink").mkdir()
     (data / "val/pink/cut.jpg").write_bytes((data / "train/blue/0.jpg").read_bytes()[:900])
     result = run("check", "--data", data, "--json", tmp_path / "j")
     found = json.loads((tmp_path / "j").read_text())
-    assert (result.code, found["faults"]) == (1, 4)
+    assert (result.code, found["faults"]) == (1, 5)
     assert found["counts"]["train"] == {"blue": 35, "green": 33, "red": 33}
-    assert all(word in result.out for word in ("leak.bmp", "twin.png", "cut.jpg", "'pink'", "median"))
+    assert all(word in result.out for word in ("leak.bmp", "third.png", "twin.png", "cut.jpg", "'pink'", "median"))

@@ -4,7 +4,7 @@ import sys
 import pytest
 from jobs import ROOT, shell
 
-from lockstep.config.checks import check_training
+from lockstep.config.checks import check_training, idle_settings
 from lockstep.config.legacy import ALIASES, EXPANSIONS, REPLACED
 from lockstep.config.parsing import literal_arguments, parse_duration, parse_flags, with_recipe
 from lockstep.config.settings import TrainSettings
@@ -26,7 +26,7 @@ def test_only_what_was_given_is_returned():
         ("--label_smooth 0.2 --drop_connect_rate 0.3 --grad_clip 5", "--smoothing 0.2 --drop-path 0.3 --clip-grad 5"),
         ("--epoch_size 3 --image_resize 64 --in_channels 1", "--epochs 3 --img-size 64 --in-chans 1"),
         ("--amp --log-wandb --torchcompile", "--mixed-precision auto --log-with wandb --compile"),
-        ("--sync_bn True --channels_last False", "--sync-bn --no-channels-last"),
+        ("--sync_bn True --channels_last False --no-report=true", "--sync-bn --no-channels-last --no-report"),
     ],
 )
 def test_old_flags_are_aliases(old, new):
@@ -127,6 +127,15 @@ def test_bad_recipes_name_the_file_and_cause(tmp_path, text, words):
 def test_extra_arguments_are_literals_and_never_code():
     pairs = ["a=1e-3", "b=(1, 2)", "c=true", "d=relu", "e=__import__('os').getpid()"]
     assert literal_arguments(pairs, "x") == {"a": 0.001, "b": (1, 2), "c": True, "d": "relu", "e": pairs[-1][2:]}
+
+
+def test_settings_without_effect_are_named():
+    s = TrainSettings(**parse("--gamma 0.5 --model-ema-decay 0.9 --epochs 3 --warmup-epochs 5"))
+    assert [warning.split()[0] for warning in idle_settings(s)] == [
+        "--decay-rate",
+        "--model-ema-decay",
+        "--warmup-epochs",
+    ]
 
 
 def test_durations():

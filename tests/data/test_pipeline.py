@@ -106,7 +106,7 @@ def test_the_fast_path_matches_pillow(imagenet, size, tolerance):
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])
-@pytest.mark.parametrize("size", [16, 32, 72])
+@pytest.mark.parametrize("size", [16, 32, 36, 72])
 def test_the_batch_path_matches_pillow(interpolation, size):
     images = np.random.default_rng(0).integers(60, 196, (70, 30, 36, 3), np.uint8)
     draws = uniform(0, 0, Stream.CROP, np.arange(70), resize.DRAWS_PER_BOX)

@@ -118,6 +118,24 @@ def test_lists_with_roots(small, tmp_path):
         opened(val_list=write_list(small / "val", tmp_path / "val.txt", "red/2.png 3"), **roots)
 
 
+def test_numbers_that_are_class_names_are_not_indices(small, tmp_path):
+    for old, new in (("blue", "1"), ("green", "2")):
+        (small / "train" / old).rename(small / "train" / new)
+    (small / "v.txt").write_text("val/blue/0.jpg 1\nval/green/1.png 2\n")
+    assert opened(small / "train", val_data=str(small / "v.txt"))[1].labels.tolist() == [0, 1]
+    (small / "v.txt").write_text("val/blue/0.jpg 0\nval/green/1.png 1\n")
+    with pytest.raises(UsageError, match="label 0"):
+        opened(small / "train", val_data=str(small / "v.txt"))
+
+
+def test_splits_of_other_names_are_not_taken_for_classes(small):
+    (small / "train").rename(small / "training_set")
+    (small / "val").rename(small / "test_set")
+    with pytest.raises(UsageError, match="--train-split"):
+        opened(small)
+    assert [len(split) for split in opened(small, train_split="training_set", val_split="test_set")] == [12, 6]
+
+
 def as_dataset(folder):
     import datasets
 

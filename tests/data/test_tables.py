@@ -81,6 +81,7 @@ def test_no_content_gives_a_traceback(tmp_path_factory, content):
         ("a.jpg,1\nb.jpg,N/A", "line 2: the label 'N/A'"),
         ("a.jpg,cat\nb.jpg,tabby, cat", "line 2 has 3 columns"),
         ("a.jpg,1\nb.jpg,1\nTotal,2", "line 3: 'Total'"),
+        ("a.jpg,cat\nb.jpg,dog\nc.jpg,#REF!", "line 3: the label '#REF!'"),
         ("name,label\n", "no row with an image"),
         pytest.param("a.jpg 1\n" + "x" * 70_000, "line 2 is over the limit of 64 KB", id="long"),
     ],

@@ -149,8 +149,9 @@ def test_replacing_a_folder(tmp_path, monkeypatch, can_exchange):
             (folder / name).touch()
     assert [str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")] == ["best", "best/new"]
     (tmp_path / "best").rename(tmp_path / ".best.old")  # a crash between the two renames
-    files.recover_folders(tmp_path)
-    assert (tmp_path / "best/new").exists()
+    (tmp_path / ".mine.old").mkdir()
+    files.recover_folders(tmp_path, ["best"])
+    assert (tmp_path / "best/new").exists() and (tmp_path / ".mine.old").exists()
 
 
 def test_a_failing_tracker_only_warns(quick, unbroken, tmp_path):

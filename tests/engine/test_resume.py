@@ -180,8 +180,14 @@ def test_nothing_is_overwritten_when_no_checkpoint_is_usable(finished):
 
 
 def test_a_checkpoint_by_path_branches_or_rewinds(unbroken, finished, tmp_path):
-    run("train.py", "--resume", finished / "checkpoints/step-00000004", "--output", tmp_path / "branch").ok()
+    branch = ["train.py", "--resume", finished / "checkpoints/step-00000004", "--output", tmp_path / "branch"]
+    assert run(*branch, prelude=signal_at(5, "SIGKILL")).code == -9
+    assert "at step 4 of 8" in run("train.py", "--resume", "auto", "--output", tmp_path / "branch").ok().out
+    run(*branch).ok()
     assert_same_run(unbroken, tmp_path / "branch")
+    assert len({json.loads((folder / "run.json").read_text())["id"] for folder in (finished, tmp_path / "branch")}) == 2
+    (tmp_path / "config.yaml").write_text("somebody: else's")
+    run(*branch, "--output", tmp_path).refused("another run")
     run("train.py", "--resume", finished / "checkpoints/step-00000004").ok()
     assert_same_run(unbroken, finished)
     assert (finished / "checkpoints/step-00000008.superseded/manifest.json").exists()
@@ -214,6 +220,11 @@ def test_safe_changes_are_applied_and_logged(quick, finished):
 def test_other_changes_are_refused_by_name(quick, unbroken, finished, change):
     run(*quick, "--resume", "auto", "--output", finished, *change.split()).refused(change.split()[0])
     assert_same_run(unbroken, finished)
+
+
+def test_the_launchers_precision_is_a_change_too(finished):
+    result = run("train.py", "--resume", finished, "--epochs", "3", env={"ACCELERATE_MIXED_PRECISION": "bf16"}).ok()
+    assert "--mixed-precision from no to bf16" in result.out
 
 
 def test_moved_data_is_accepted_and_changed_data_is_not(quick, photos, finished, tmp_path):

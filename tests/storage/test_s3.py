@@ -6,6 +6,7 @@ import os
 import shutil
 import tarfile
 import threading
+import time
 import uuid
 import zipfile
 from pathlib import Path
@@ -170,6 +171,16 @@ def test_uploads_catch_up_after_the_server_was_away(store, quick, tmp_path):
     job.signal(15)
     assert "Uploaded to" in job.wait().out
     assert f"run/checkpoints/step-{saved_steps(tmp_path)[-1]:08d}/manifest.json" in store.keys("run/checkpoints")
+
+
+def test_a_link_slower_than_the_saves_still_completes_checkpoints(store, quick, tmp_path):
+    store.refuses = lambda method, path: method == "PUT" and time.sleep(0.3)
+    flags = ["--epochs", "9999", "--checkpoint-steps", "1", "--keep-checkpoints", "1", "--output", tmp_path]
+    job = Job(*quick, *flags, "--upload-to", f"{store.url}/run", *store.flags)
+    job.wait_until(lambda: any(method == "PUT" and path.endswith("manifest.json") for method, path in store.requests))
+    store.refuses = lambda method, path: False
+    job.signal(15)
+    assert "Uploaded to" in job.wait().out
 
 
 def test_a_failed_upload_is_no_success_and_an_unreachable_store_no_fresh_start(store, quick, unbroken, tmp_path):

@@ -14,6 +14,7 @@ from lockstep.config.settings import (
     ModelSettings,
     SplitSettings,
     TrainSettings,
+    chosen,
 )
 from lockstep.errors import UsageError
 
@@ -123,3 +124,30 @@ def check_training(s: TrainSettings) -> None:
     for conflict, message in conflicts:
         if conflict:
             raise UsageError(message)
+
+
+def idle_settings(s: TrainSettings) -> list[str]:
+    """Warnings of settings that will have no effect, once all have been derived."""
+    needs: dict[str, tuple[object, str]] = {
+        "decay_rate": (s.sched in ("step", "multistep", "exponential", "poly"), f"with --sched {s.sched}"),
+        "decay_epochs": (s.sched in ("step", "exponential", "cyclic"), f"with --sched {s.sched}"),
+        "model_ema_decay model_ema_warmup": (s.model_ema, "without --model-ema"),
+        "remode recount re_scale re_ratio": (s.reprob, "without --reprob"),
+        "re_value": (s.reprob and s.remode == "const", "without --reprob and --remode const"),
+        "mixup_prob mixup_off_epoch": (s.mixes, "without --mixup, --cutmix or --ricap"),
+        "mixup_switch_prob": (s.mixup and s.cutmix, "without both --mixup and --cutmix"),
+        "ratio": (s.crop == "resized", "without --crop resized"),
+        "pad_mode": (s.crop == "pad", "without --crop pad"),
+        "loss_scale": (s.mixed_precision == "fp16", f"with --mixed-precision {s.mixed_precision}: only fp16 scales"),
+    }
+    warnings = [
+        f"{flag(name)} does nothing {why}."
+        for names, (is_used, why) in needs.items()
+        for name in names.split()
+        if not is_used and getattr(s, name) != getattr(TrainSettings, name)
+    ]
+    if chosen(s.warmup_epochs) >= chosen(s.epochs):
+        warnings.append(f"--warmup-epochs {s.warmup_epochs:g} takes the whole run, so the rate never decays.")
+    if late := [f"{epoch:g}" for epoch in s.decay_milestones if epoch >= chosen(s.epochs)]:
+        warnings.append(f"--decay-milestones {' '.join(late)} lie past --epochs {s.epochs}.")
+    return warnings

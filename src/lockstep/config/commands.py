@@ -5,7 +5,7 @@ from typing import Literal
 
 from tyro.conf import Positional
 
-from lockstep.config.settings import CodeSettings, Interpolation, SourceSettings, SplitSettings
+from lockstep.config.settings import CodeSettings, GroundingSettings, Interpolation, SourceSettings, SplitSettings
 
 
 @dataclass
@@ -42,6 +42,8 @@ class InferenceSettings:
     """Loader processes for each process. Default: from the cores and the device."""
     threads: int | None = None
     """Compute threads for each process. Default: from the cores."""
+    detector_cache_gb: float = GroundingSettings.detector_cache_gb
+    """Grounding: disk budget for the detector's outputs, for each split. 0 stores none."""
 
 
 @dataclass

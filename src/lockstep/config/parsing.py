@@ -24,7 +24,7 @@ _FOLLOWERS = {
     "crop": ("scale", "pad"),
     "sched": ("decay_milestones",),
     "cache": ("cache_size",),
-    "data": ("num_classes",),
+    "data": ("num_classes", "val_fraction"),
 }
 _FLAG = re.compile(r"--?[A-Za-z][\w-]*(=.*)?", re.DOTALL)
 
@@ -68,7 +68,7 @@ def _current_flags(settings: type, argv: Iterable[str]) -> tuple[list[str], set[
         elif name not in known:
             raise UsageError(f"Unknown flag {name}.{suggestion(name, known)} --help lists the flags.")
         elif equals and types[known[name]] is bool and value.lower() in _TRUTH:
-            tokens.append(_switch(known[name], _TRUTH[value.lower()]))
+            tokens.append(_switch(known[name], _TRUTH[value.lower()] != name.startswith("--no-")))
         else:
             tokens.append(name + equals + value)
     return tokens, {known[name] for token in tokens if (name := token.partition("=")[0]) in known}
@@ -148,8 +148,10 @@ def with_recipe(settings: type, given: Mapping[str, Any]) -> dict[str, Any]:
         raise UsageError(f"{path}: a recipe cannot name another. Copy the settings that you need into it.")
     require_code_flag(recipe.pop("model_code", None), values.get("model_code"), path)
     for leader, followers in _FOLLOWERS.items():
-        if leader in values and recipe.get(leader) not in (None, values[leader]):
+        if leader in values and values[leader] != recipe.get(leader, values[leader]):
             recipe = {key: value for key, value in recipe.items() if key not in followers}
+    if values.keys() & {"val_data", "val_list", "val_split"}:
+        recipe.pop("val_fraction", None)
     return recipe | values
 
 

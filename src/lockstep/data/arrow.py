@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ import numpy as np
 import xxhash
 
 from lockstep.config.settings import SourceSettings
+from lockstep.console import log
 from lockstep.data.columns import IMAGE_HEADERS, LABEL_HEADERS, find_column, header_key
 from lockstep.data.samples import TRAIN_NAMES, UNLABELLED, VAL_NAMES, WHOLE, Samples, Splits
 from lockstep.data.tables import interpret_labels
-from lockstep.errors import UsageError, brief
+from lockstep.errors import UsageError, brief, some
 from lockstep.files import cache_folder
 
+_SPLIT_NAMES = (*TRAIN_NAMES, *VAL_NAMES, "dev", "eval", "holdout")
 SUFFIXES = (".parquet", ".arrow")
 
 
@@ -80,7 +83,8 @@ def _samples(dataset: Any, root: str, location: str, options: SourceSettings) ->
             raise UsageError(
                 f"{store.name(wrong[0])} has the label {labels[wrong[0]]}, which is out of range. Mend it."
             )
-        return Samples.of(store, labels, classes)
+        uses = Counter(classes)  # ImageNet has two cranes
+        return Samples.of(store, labels, [n if uses[n] == 1 else f"{n} ({i})" for i, n in enumerate(classes)])
     encoded = column.cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
     classes, numbered, lookup = interpret_labels(encoded.dictionary.to_pylist(), lambda _: location)
     return Samples.of(store, lookup[encoded.indices.to_numpy()], classes, numbered)
@@ -113,8 +117,13 @@ def _load_local(path: Path, options: SourceSettings) -> Any:
     files = _data_files(path)
     for file in files:
         words = re.split(r"[^a-z]+", str(file.relative_to(path)).lower())
-        split = next((word for word in words if word in (*TRAIN_NAMES, *VAL_NAMES)), WHOLE)
-        groups.setdefault(split, []).append(str(file))
+        split = next((name for word in words if (name := word.removesuffix("set")) in _SPLIT_NAMES), None)
+        groups.setdefault(split or WHOLE, []).append(str(file))
+    if len(files) > 1:
+        log.info(
+            f"{path}: "
+            + "; ".join(f"{name} is {some([Path(f).name for f in members], 2)}" for name, members in groups.items())
+        )
     load = functools.partial(
         datasets.load_dataset, files[0].suffix.lower()[1:], cache_dir=str(cache_folder(options.cache_dir, "arrow"))
     )

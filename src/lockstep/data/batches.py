@@ -178,8 +178,9 @@ class TrainImages:
             out[:] = images
             return faults
         filters = self._filters(draws[:, 0])
-        for name in np.unique(filters).tolist():
-            chosen_here = filters == name
+        names = set(filters.tolist())
+        for name in names:
+            chosen_here = filters == name if len(names) > 1 else slice(None)
             out[chosen_here] = _batch_resizer(max(height, width), size, name)(images[chosen_here], boxes[chosen_here])
         return faults
 

@@ -47,13 +47,12 @@ def in_classes(samples: Samples, classes: list[str], owner: str) -> Samples:
     """`samples` with labels that index `classes`. Names match by name; numbers are indices unless they are names."""
     present = present_classes(samples)
     index = {name: i for i, name in enumerate(classes)}
-    are_numbers = all(re.fullmatch(r"-?[0-9]+", name) for name in present)
-    names_are_numbers = all(name.isdecimal() for name in classes)
-    if are_numbers and names_are_numbers and len({int(name) for name in classes}) == len(classes):
-        by_value = {int(name): i for i, name in enumerate(classes)}  # folder 007 is label 7
-        index = {name: by_value[int(name)] for name in present if int(name) in by_value}
-    elif samples.numbered:
-        index = {name: int(name) for name in present if 0 <= int(name) < len(classes)}
+    numeric = {int(name): i for i, name in enumerate(classes) if re.fullmatch(r"-?[0-9]+", name)}
+    if not index.keys() >= set(present) and all(re.fullmatch(r"-?[0-9]+", name) for name in present):
+        if numeric:  # the folder 007 is the label 7
+            index = {name: numeric[int(name)] for name in present if int(name) in numeric} | index
+        elif samples.numbered:
+            index = {name: int(name) for name in present if 0 <= int(name) < len(classes)}
     if unknown := [name for name in present if name not in index]:
         example = _example(samples, unknown[0])
         if samples.numbered:

@@ -8,6 +8,7 @@ from lockstep.errors import UsageError, suggestion
 IMAGE_HEADERS = ("image", "img", "path", "imagepath", "imgpath", "filepath", "filename", "file", "imagename", "imageid")
 # The first two win over the rest, as in CIFAR-100's fine_label beside coarse_label.
 LABEL_HEADERS = ("label", "finelabel", "labels", "class", "classname", "classid", "category", "target", "y")
+NO_COLUMN = ""  # asks for none
 SPLIT_HEADERS = ("split", "subset", "set")
 
 
@@ -21,6 +22,8 @@ def find_column(
     """The column that the user named, or else the only one of `possible` that fits."""
     keys = [header_key(name) for name in names]
     listing = ", ".join(name or "(no header)" for name in names)
+    if wanted == NO_COLUMN:
+        return None
     if wanted is not None:
         if header_key(wanted) not in keys:
             raise UsageError(f"{flag} {wanted} is not in {source}.{suggestion(wanted, names)} It has: {listing}.")

@@ -97,6 +97,13 @@ def class_folders(folder: str) -> Samples:
     return Samples.of(store, labels, classes)
 
 
+def _are_unusual_splits(children: list[os.DirEntry[str]]) -> bool:
+    """As training_set/ and test_set/ do, which as classes would teach a model to tell the splits apart."""
+    if not any(word in entry.name.lower() for entry in children for word in TRAIN_NAMES) or len(children) > 5:
+        return False
+    return all(any(map(_is_folder, _entries(entry.path))) for entry in children)
+
+
 def folder_splits(folder: str) -> Splits:
     children = [entry for entry in _entries(folder) if _is_folder(entry)]
     names = [entry.name.lower() for entry in children]
@@ -106,6 +113,8 @@ def folder_splits(folder: str) -> Splits:
         name in splits and any(map(_is_folder, _entries(entry.path)))
         for name, entry in zip(names, children, strict=True)
     )
+    if not splits and _are_unusual_splits(children):
+        return {entry.name: functools.partial(class_folders, entry.path) for entry in children}
     if not nested and (not splits or len(splits) < len(names)):
         return {WHOLE: functools.partial(class_folders, folder)}
     if len(set(splits)) < len(splits):

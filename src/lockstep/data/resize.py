@@ -95,11 +95,25 @@ def _kernel(distance: torch.Tensor, interpolation: str) -> torch.Tensor:
     return torch.where(distance < 1, near, far * (distance < 2))
 
 
+def _enlarge_batch(out: np.ndarray, images: np.ndarray, boxes: np.ndarray) -> None:
+    """Bilinear enlarging needs no antialiasing, so one remap of the images, stacked, does it."""
+    size, height = out.shape[1], images.shape[1]
+    starts, lengths = boxes[:, :2, None], boxes[:, 2:, None]
+    # In 256ths of a pixel, which fp32 holds exactly wherever in the stack an image lies.
+    places = starts + (((np.arange(size) + 0.5) * lengths / size - 0.5).clip(0, lengths - 1) * 256).round() / 256
+    places[:, 1] += np.arange(len(images))[:, None] * height
+    places = places.astype(np.float32)
+    xs, ys = np.repeat(places[:, 0], size, axis=0), np.repeat(places[:, 1], size).reshape(-1, size)
+    stack = images.reshape(-1, *images.shape[2:])
+    cv2.remap(stack, xs, ys, cv2.INTER_LINEAR, dst=out.reshape(-1, size, 3), borderMode=cv2.BORDER_REPLICATE)
+
+
 class BatchResizer:
     """Crops and resizes small images of one shape by two matrix products, as Pillow would one by one."""
 
     def __init__(self, longest: int, size: int, interpolation: str) -> None:
         self.longest, self.size = longest, size
+        self._only_enlarges = interpolation == "bilinear" and longest <= size
         # A crop is one of few (start, length) pairs, so every weight matrix is a window on this table.
         table = torch.zeros(longest + 1, size, 2 * longest)
         for length in range(1, longest + 1):
@@ -119,17 +133,19 @@ class BatchResizer:
         return torch.from_numpy(self._windows[..., :side][lengths, self.longest - starts])
 
     def __call__(self, images: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-        count, height, width, _ = images.shape
-        out = np.empty((count, self.size, self.size, 3), np.uint8)
-        step = math.ceil(2**16 / self.size**2)  # pieces that stay in the processor's cache
-        for start in range(0, count, step):
-            part = torch.from_numpy(images[start : start + step])
-            x, y, w, h = boxes[start : start + step].T
-            rows = torch.bmm(self._weights(y, h, height), part.flatten(2).float()).round_().clamp_(0, 255)
-            planes = rows.view(-1, self.size, width, 3).permute(0, 3, 1, 2).reshape(-1, 3 * self.size, width)
-            result = torch.bmm(planes, self._weights(x, w, width).transpose(1, 2)).round_().clamp_(0, 255)
-            channels = result.to(torch.uint8).view(-1, 3, self.size, self.size).permute(1, 0, 2, 3).contiguous().numpy()
-            cv2.merge(
-                [c.reshape(-1, self.size) for c in channels], dst=out[start : start + step].reshape(-1, self.size, 3)
-            )
+        out = np.empty((len(images), self.size, self.size, 3), np.uint8)
+        step = min(math.ceil(2**16 / self.size**2), 256)  # pieces that stay in the processor's cache
+        for start in range(0, len(images), step):
+            piece = slice(start, start + step)
+            (_enlarge_batch if self._only_enlarges else self._multiply)(out[piece], images[piece], boxes[piece])
         return out
+
+    def _multiply(self, out: np.ndarray, images: np.ndarray, boxes: np.ndarray) -> None:
+        (height, width), (x, y, w, h) = images.shape[1:3], boxes.T
+        rows = (
+            torch.bmm(self._weights(y, h, height), torch.from_numpy(images).flatten(2).float()).round_().clamp_(0, 255)
+        )
+        planes = rows.view(-1, self.size, width, 3).permute(0, 3, 1, 2).reshape(-1, 3 * self.size, width)
+        result = torch.bmm(planes, self._weights(x, w, width).transpose(1, 2)).round_().clamp_(0, 255)
+        channels = result.to(torch.uint8).view(-1, 3, self.size, self.size).permute(1, 0, 2, 3).contiguous().numpy()
+        cv2.merge([channel.reshape(-1, self.size) for channel in channels], dst=out.reshape(-1, self.size, 3))

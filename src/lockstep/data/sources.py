@@ -1,6 +1,7 @@
 """Detects the kind of a source, and chooses its splits."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from lockstep.config.settings import SourceSettings, SplitSettings
 from lockstep.console import log
 from lockstep.data.arrow import arrow_splits, is_arrow
 from lockstep.data.builtin import DIGITS, digits_splits, torchvision_splits
+from lockstep.data.columns import NO_COLUMN
 from lockstep.data.decode import has_image_extension, looks_like_image
 from lockstep.data.folders import folder_splits, unlabelled_folder
 from lockstep.data.samples import TRAIN_NAMES, UNLABELLED, VAL_NAMES, WHOLE, FileStore, Samples, Splits
@@ -37,6 +39,8 @@ def open_source(location: str, options: SourceSettings) -> Splits:
     if is_arrow(path):
         return arrow_splits(str(path), options)
     if path.is_dir():
+        if options.image_root or options.image_column or options.label_column:
+            log.warning(f"--image-root, --image-column and --label-column do not apply to the folder {location}.")
         return folder_splits(str(path))
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise UsageError(f"{location} is a spreadsheet. Save it as CSV.")
@@ -72,10 +76,11 @@ def require_labels(samples: Samples) -> Samples:
 
 
 def validation_split(splits: Splits, names: Sequence[str] = VAL_NAMES) -> Samples | None:
-    """The first of the usual splits that has labels: test splits often have none."""
+    """The first of the usual splits that has labels: test splits often have none. It is taken out of `splits`."""
     for name in filter(None, (find_split(splits, [name]) for name in names)):
         samples = splits[name]()
         if not len(samples) or (samples.labels != UNLABELLED).any():
+            del splits[name]
             return samples
         log.info(f"The split {name} has no labels, so it cannot be used for validation.")
     return None
@@ -106,6 +111,7 @@ def _separate_validation(location: str, source: SourceSettings, split: SplitSett
 class TrainingData:
     train: Samples
     val: Samples
+    unused: Splits
     holdout: dict | None = None  # how validation was cut from the training images, so that it can be cut again
 
 
@@ -116,6 +122,8 @@ def open_training_data(
     val_location = _one_of(split.val_data, split.val_list, "--val-data and --val-list")
     if split.val_fraction and (val_location or split.val_split):
         raise UsageError("--val-fraction cannot be combined with another validation source or split. Give one.")
+    if split.train_root and not os.path.isfile(location) and "://" not in location:
+        raise UsageError("--train-root is the folder of --train-list, which is missing. Give class folders as --data.")
     if split.val_root and not val_location:
         raise UsageError("--val-root is the folder of --val-list, which is missing. Give both.")
     splits = open_source(location, dataclasses.replace(source, image_root=split.train_root or source.image_root))
@@ -140,7 +148,9 @@ def open_training_data(
         if needs_validation and not val:
             raise UsageError(f"No class of {location} has two images, so none can be held out. Give --val-data.")
         log.info(f"Holding out {len(val):,} training images for validation (--val-fraction {fraction:g}).")
-    return TrainingData(capped(train, split.max_samples, seed), capped(val, split.max_samples, 0), holdout)
+    used = {find_split(splits, [name]) for name in (train_name, None if val_location else split.val_split) if name}
+    unused = {name: load for name, load in splits.items() if name not in used}
+    return TrainingData(capped(train, split.max_samples, seed), capped(val, split.max_samples, 0), unused, holdout)
 
 
 def _is_one_image(path: Path) -> bool:
@@ -162,7 +172,7 @@ def open_images(locations: Sequence[str], options: SourceSettings, split_names: 
         elif path.is_dir() and not is_arrow(path) and not split_names:
             found.append(unlabelled_folder(str(path)))
         else:
-            splits = open_source(location, options)
+            splits = open_source(location, dataclasses.replace(options, label_column=NO_COLUMN))
             found += [named_split(splits, name, "--split", location) for name in split_names or splits]
     return [
         Samples.of(item, np.full(len(item), UNLABELLED), []) if isinstance(item, FileStore) else item for item in found

@@ -30,6 +30,8 @@ _BLANKS = " \t\u00a0\u200b\ufeff\x1a"
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 _WHOLE_NUMBER = re.compile(r"'?([+-]?[0-9]{1,18})([.,]0+(?<![.,]000))?")
 _SCIENTIFIC = re.compile(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-5]")
+# Unlike the rest of _MISSING, never the name of a class.
+_NO_VALUE = re.compile(r"#?N/A|NaN|nan|NULL|<NA>|#(REF|VALUE|DIV/0|NUM|NULL)!|#NAME\?|n/a")
 _NUMBERS = re.compile(r"[-+]?[0-9][-+0-9.,eE\s]*%?")
 _PATH_THEN_REST = re.compile(rf"""(?:"(.+?)"|(.+\.(?:{"|".join(EXTENSIONS)})))(?:\s+(.*))?""", re.IGNORECASE)
 
@@ -129,6 +131,17 @@ class _Table:
         layout.label = find_column(names, self.label_column, LABEL_HEADERS, others, "--label-column", self.path)
         return layout
 
+    def _is_remark(self, number: int, line: str, layout: _Layout, name: str) -> bool:
+        """A path or a label may start with # too."""
+        if line.startswith("# ") or not os.path.isfile(os.path.join(self.root, name)):
+            return True
+        if layout.path:
+            raise UsageError(
+                f"{self.path}, line {number} starts with #, and may be a remark or a row. Put a space after the # "
+                "of a remark, or quotes around the cell."
+            )
+        return False
+
     def _rows(self, file: IO[str]) -> Iterator[tuple[int, str, str, str]]:
         """Each row's line number, path, label and split."""
         lines = _lines(file, self.path)
@@ -146,7 +159,7 @@ class _Table:
                     )
                 cells += [""] * layout.width
             name = cells[layout.path]
-            if line.startswith("#") and not os.path.isfile(os.path.join(self.root, name)):
+            if line.startswith("#") and self._is_remark(number, line, layout, name):
                 continue
             if not self._is_path(name):
                 if layout.header and cells[: len(layout.header)] == layout.header:
@@ -207,6 +220,10 @@ def interpret_labels(spellings: list[str], where: Callable[[int], str]) -> tuple
         raise UsageError(
             f"{where(strays[0])}: the label {texts[strays[0]]!r} is neither one whole number nor a class name. "
             "Give each image one label."
+        )
+    if marks := [i for i in words if _NO_VALUE.fullmatch(texts[i])]:
+        raise UsageError(
+            f"{where(marks[0])}: the label {texts[marks[0]]!r} marks a missing value. Label or remove the row."
         )
     if words:
         by_case: dict[str, set[str]] = {}

@@ -46,6 +46,12 @@ def _for_handover(batch: Any) -> Any:
     return recursively_apply(lambda tensor: tensor if tensor.is_shared() else _ByValue(tensor), batch)
 
 
+def _raised_if_error(batch: Batch | LockstepError) -> Batch:
+    if isinstance(batch, LockstepError):
+        raise batch
+    return batch
+
+
 def _start_worker(_: int) -> None:
     """Launchers signal workers too, and a worker's death would crash the save. It ends with its parent."""
     for number in _STOP_SIGNALS:
@@ -80,7 +86,8 @@ class Loader:
                 generator=torch.Generator(),  # or starting it would draw from the global one
             )
 
-    def _batches(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Batch]:
+        """Starts the workers here, and not at the first batch, where a stop could land in the middle of forking."""
         # Blocked signals are inherited, which covers a worker until it has set its own handlers.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:
@@ -89,17 +96,10 @@ class Loader:
                 self._running = iter(self._loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
-        for batch in self._running:
-            if isinstance(batch, LockstepError):
-                raise batch
-            yield batch
-
-    def __iter__(self) -> Iterator[Batch]:
-        if self._device.type == "cpu":
-            return self._batches()
+        batches = map(_raised_if_error, self._running)
         if self._device.type == "cuda":
-            return _copied_ahead(self._batches(), self._device)
-        return (send_to_device(batch, self._device) for batch in self._batches())
+            return _copied_ahead(batches, self._device)
+        return batches if self._device.type == "cpu" else (send_to_device(batch, self._device) for batch in batches)
 
     def close(self) -> None:
         with contextlib.suppress(AttributeError, RuntimeError):  # no workers, or dead ones

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from lockstep.engine.meter import Meter, NonFinite
 from lockstep.engine.plan import Plan
 from lockstep.engine.run_folder import RunFolder
 from lockstep.engine.runtime import Runtime, release_freed_memory
-from lockstep.engine.scoring import Scored, Scoring
+from lockstep.engine.scoring import NonFiniteOutputs, Scored, Scoring
 from lockstep.engine.state import RunState
 from lockstep.engine.stopping import Stopped, StopRequest
 from lockstep.engine.tracking import Trackers
@@ -40,12 +39,13 @@ class Trainer:
     folder: RunFolder
     trackers: Trackers
     provenance: dict[str, Any]  # what each checkpoint says of the run
+    starts_saved: bool  # whether the run folder has a checkpoint of `state`
 
     def __post_init__(self) -> None:
         s, self._is_main = self.settings, self.runtime.ranks.is_main
         self._meter = Meter(self.state, self.runtime.ranks, self.plan.samples, self.plan.batch_size)
         self._scoring = Scoring(self.task, self.runtime, chosen(s.val_batch_size), chosen(s.workers))
-        self._saved = (self.state.step, self.state.validation_due) if self.state.step else None
+        self._saved = (self.state.step, self.state.validation_due) if self.starts_saved else None
         self._best_scored: Scored | None = None
 
     def run(self) -> int:
@@ -63,7 +63,8 @@ class Trainer:
                     f"Stopped by {stopped.reason} and saved at step {self.state.step}. Continue with --resume auto."
                 )
                 return stopped.exit_code
-        except NonFinite as cause:
+        except (NonFinite, NonFiniteOutputs) as error:
+            cause = error if isinstance(error, NonFinite) else f"Validation is not finite at step {self.state.step}"
             self.folder.check(wait=True)
             saved = list(list_checkpoints(self.folder.checkpoints).values())
             kept = f"The last finite checkpoint is {saved[-1]}" if saved else "No checkpoint had been saved"
@@ -79,8 +80,11 @@ class Trainer:
 
     def _train(self, batches: Iterator[dict]) -> None:
         s, plan, state = self.settings, self.plan, self.state
-        # A resume with fewer epochs can make an unscored step the last one.
-        state.validation_due |= state.step == plan.total_steps and (state.last or {}).get("step") != state.step
+        if state.step:
+            self._save_checkpoint()  # a branch has none of its own yet
+        # A resume with fewer epochs or less patience can make an unscored step the last one.
+        is_over = state.step == plan.total_steps or self._stops_early
+        state.validation_due |= is_over and (state.last or {}).get("step") != state.step
         while state.validation_due or not (state.step == plan.total_steps or self._stops_early):
             if not state.validation_due:
                 self._run_epoch(batches)
@@ -147,8 +151,6 @@ class Trainer:
             }
         raw, version = results["raw"], max(results, key=lambda version: results[version].scores[metric])
         scores = raw.scores | {f"ema_{k}": v for k, v in (results["ema"].scores if "ema" in results else {}).items()}
-        if not all(map(math.isfinite, scores.values())):
-            raise NonFinite(f"The validation loss is not finite at step {state.step}")
         self._meter.name_unreadable("val", raw.faults)
         seconds = sum(result.seconds for result in results.values())
         self._record("val", scores | {"samples": raw.samples, "skipped": raw.skipped, "seconds": seconds})

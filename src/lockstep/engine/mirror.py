@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import shutil
 import threading
 import time
 from collections.abc import Iterator
@@ -12,7 +14,7 @@ from lockstep.console import log
 from lockstep.engine import checkpoints
 from lockstep.engine.checkpoints import MANIFEST, Damaged
 from lockstep.engine.run_folder import IDENTITY, RunFolder
-from lockstep.files import atomic_folder
+from lockstep.files import atomic_folder, fresh_folder
 from lockstep.storage import remote
 from lockstep.storage.staging import download
 
@@ -25,6 +27,14 @@ class OtherRun(Exception):
 
 def _signature(folder: Path, names: list[str]) -> list[tuple[str, int, int]]:
     return [(name, (status := (folder / name).stat()).st_size, status.st_mtime_ns) for name in names]
+
+
+def _link(source: Path, target: Path, names: list[str]) -> None:
+    for name in names:
+        try:
+            os.link(source / name, target / name)
+        except OSError:  # a file system without hard links
+            shutil.copy2(source / name, target / name)
 
 
 class Mirror:
@@ -60,6 +70,8 @@ class Mirror:
         """Downloads the newest whole checkpoint past `local_step`. False if there are some, and all are damaged."""
         found = remote.with_retries(self._remote_checkpoints)
         steps = sorted((step for step, files in found.items() if step > local_step and MANIFEST in files), reverse=True)
+        if found and not steps and local_step < 0:
+            log.warning(f"{self.url} holds only part of a checkpoint, whose upload was cut short.")
         for step in steps:
             name = checkpoints.checkpoint_name(step)
             log.info(f"Downloading {self.url}/checkpoints/{name}.")
@@ -88,25 +100,27 @@ class Mirror:
             self._sent[name] = signature
 
     def _send_folder(self, name: str, seal: str) -> bool:
-        """`seal` goes last, and only if nothing changed meanwhile, so a remote folder that has it is whole."""
-        folder = self._folder.path / name
+        """`seal` goes last, so a remote folder that has it is whole. False if the folder is gone."""
+        folder, snapshot = self._folder.path / name, self._folder.path / ".upload.partial"
         try:
             files = sorted(file.name for file in folder.iterdir() if file.is_file() and file.name != seal)
-            signature, sealing = _signature(folder, [*files, seal]), (folder / seal).read_bytes()
+            signature = _signature(folder, [*files, seal])
             if self._sent.get(name) == signature:
                 return True
-            if seal != MANIFEST or self._read(f"{name}/{seal}") != sealing:
-                self._remove(f"{name}/{seal}")
-                for file in files:
-                    self._filesystem.put_file(str(folder / file), f"{self._root}/{name}/{file}")
-                if _signature(folder, [*files, seal]) != signature:
-                    return False
-                self._filesystem.pipe_file(f"{self._root}/{name}/{seal}", sealing)
+            # On a slow link, training would prune or replace each folder before it had arrived.
+            _link(folder, fresh_folder(snapshot), [*files, seal])
+            if _signature(snapshot, [*files, seal]) != signature:
+                return False
         except FileNotFoundError:
-            if (folder / seal).exists():
-                raise  # it is the bucket that is missing
-            return False  # pruned while it was being sent
+            return False
+        sealing = (snapshot / seal).read_bytes()
+        if seal != MANIFEST or self._read(f"{name}/{seal}") != sealing:
+            self._remove(f"{name}/{seal}")
+            for file in files:
+                self._filesystem.put_file(str(snapshot / file), f"{self._root}/{name}/{file}")
+            self._filesystem.pipe_file(f"{self._root}/{name}/{seal}", sealing)
         self._sent[name] = signature
+        shutil.rmtree(snapshot)
         return True
 
     def _prune(self, newest: int) -> None:
@@ -115,7 +129,8 @@ class Mirror:
             if step <= newest and (text := self._read(f"checkpoints/{checkpoints.checkpoint_name(step)}/{MANIFEST}")):
                 with contextlib.suppress(Damaged):
                     scores[step] = checkpoints.parse_manifest(text).get("score")
-        unwanted = checkpoints.surplus(scores, self._keep, self._policy)
+        # The two newest stay: a step that is saved again, after its validation, is unsealed while it is sent.
+        unwanted = set(checkpoints.surplus(scores, self._keep, self._policy)) - set(sorted(scores)[-2:])
         for step, files in found.items():
             name = checkpoints.checkpoint_name(step)
             rewound = step > newest and any(self._folder.checkpoints.glob(f"{name}.superseded*"))

@@ -101,5 +101,12 @@ def training_kernels(device: torch.device, deterministic: bool) -> Iterator[None
     try:
         with tf32(True), _set((cudnn, "benchmark", not deterministic), (cudnn, "deterministic", deterministic)):
             yield
+    except RuntimeError as error:
+        if "does not have a deterministic implementation" not in str(error):
+            raise
+        operation = str(error).split()[0]
+        raise UsageError(
+            f"This model uses {operation}, which has no deterministic GPU kernel. Remove --deterministic."
+        ) from None
     finally:
         torch.use_deterministic_algorithms(before)

@@ -17,8 +17,9 @@ from lockstep.errors import LockstepError, RunError, brief
 
 T = TypeVar("T")
 
-# Others wait while one process stages a data set. A process that dies is noticed by its socket, not by this.
-PATIENCE = timedelta(hours=24)
+# A process that dies is noticed at once, by its socket. These are for a machine that vanishes.
+TIMEOUT = timedelta(minutes=30)
+_LONG_TIMEOUT = timedelta(hours=24)  # while one process stages a data set, or uploads
 _POLL_S = 0.5
 
 
@@ -36,12 +37,68 @@ class _GatherWithGradient(torch.autograd.Function):
         return total.chunk(distributed.get_world_size())[distributed.get_rank()]
 
 
+class _Failures:
+    """Passes the cause of a failure through the launcher's store."""
+
+    def __init__(self, rank: int, launch: str) -> None:
+        self._store = distributed.distributed_c10d._get_default_store()
+        self._rank, self._key = rank, f"lockstep/failure/{launch}"  # the store outlives an elastic restart
+        self._cause: str | None = None
+        self._is_unwinding = False
+
+    def _look(self) -> str | None:
+        with contextlib.suppress(RuntimeError):
+            if self._cause is None and self._store.check([self._key]):
+                self._cause = self._store.get(self._key).decode()
+        return self._cause
+
+    def _watch(self, leaving: threading.Event) -> None:
+        while not leaving.wait(_POLL_S):
+            # A process that waits in NCCL never learns that its peer is gone.
+            if self._look() and not leaving.wait(10 * _POLL_S) and not self._is_unwinding:
+                print(f"error: {self._cause}", file=sys.stderr, flush=True)
+                os._exit(1)
+
+    def _pass_on(self, error: Exception) -> None:
+        self._is_unwinding = True
+        if not isinstance(error, LockstepError):
+            if self._look():
+                raise RunError(self._cause) from None
+            if any(sign in str(error) for sign in ("by peer", "gloo/transport")):
+                raise RunError("Lost contact with another process. Continue with --resume auto.") from error
+        with contextlib.suppress(RuntimeError):
+            cause = f"Process {self._rank} failed: {type(error).__name__}: {brief(error)}"
+            self._store.set(self._key, cause.encode("utf-8", "backslashreplace").decode())
+            time.sleep(2 * _POLL_S)  # the store may live in this process
+
+    @contextlib.contextmanager
+    def shared(self) -> Iterator[None]:
+        leaving = threading.Event()
+        watcher = threading.Thread(target=self._watch, args=(leaving,), daemon=True)
+        watcher.start()
+        try:
+            yield
+        except Exception as error:
+            if not self._is_unwinding:
+                self._pass_on(error)
+            raise
+        finally:
+            leaving.set()
+            watcher.join()
+
+
 class Ranks:
     def __init__(self, rank: int = 0, count: int = 1, local_rank: int = 0) -> None:
         self.rank, self.count = rank, count
         self.is_main, self.is_node_main = rank == 0, local_rank == 0
         self.on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if count > 1 else 1
-        self._group: Any = distributed.new_group(backend="gloo", timeout=PATIENCE) if count > 1 else None
+        self._group: Any = distributed.new_group(backend="gloo", timeout=TIMEOUT) if count > 1 else None
+        self._patient_group: Any = distributed.new_group(backend="gloo", timeout=_LONG_TIMEOUT) if count > 1 else None
+        self._failures = _Failures(rank, self.broadcast(uuid.uuid4().hex)) if count > 1 else None
+
+    def wait_for_everyone(self) -> None:
+        if self.count > 1:
+            distributed.all_reduce(torch.zeros(1), group=self._patient_group)
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, on every process."""
@@ -73,6 +130,7 @@ class Ranks:
             result = action() if here else None
         except LockstepError as error:
             failure = error
+        self.wait_for_everyone()
         for shared in self.gather(failure):
             if shared is not None:
                 raise failure or shared
@@ -87,45 +145,6 @@ class Ranks:
         second = self._where(not self.is_node_main, action)
         return first if self.is_node_main else second
 
-    @contextlib.contextmanager
-    def failing_together(self) -> Iterator[None]:
-        """An error on one process ends the others, on every node, with its cause."""
-        if self.count == 1:
-            yield
-            return
-        store = distributed.distributed_c10d._get_default_store()
-        key = self.broadcast(f"lockstep/failure/{uuid.uuid4().hex}")  # the store outlives an elastic restart
-        causes: list[str] = []
-        leaving = threading.Event()
-
-        def look() -> bool:
-            with contextlib.suppress(RuntimeError):
-                if not causes and store.check([key]):
-                    causes.append(store.get(key).decode())
-            return bool(causes)
-
-        def watch() -> None:
-            while not leaving.wait(_POLL_S):
-                # A process that waits in NCCL never learns that its peer is gone.
-                if look() and not leaving.wait(10 * _POLL_S):
-                    print(f"error: {causes[0]}", file=sys.stderr, flush=True)
-                    os._exit(1)
-
-        watcher = threading.Thread(target=watch, daemon=True)
-        watcher.start()
-        try:
-            yield
-        except Exception as error:
-            if not isinstance(error, LockstepError):
-                if look():
-                    raise RunError(causes[0]) from None
-                if any(sign in str(error) for sign in ("by peer", "gloo/transport")):
-                    raise RunError("Lost contact with another process. Continue with --resume auto.") from error
-            with contextlib.suppress(RuntimeError):
-                cause = f"Process {self.rank} failed: {type(error).__name__}: {brief(error)}"
-                store.set(key, cause.encode("utf-8", "backslashreplace").decode())
-                time.sleep(2 * _POLL_S)  # the store may live in this process
-            raise
-        finally:
-            leaving.set()
-            watcher.join()
+    def failing_together(self) -> contextlib.AbstractContextManager[None]:
+        """An error on one process ends the others, on every node, with its cause. Blocks may be nested."""
+        return self._failures.shared() if self._failures else contextlib.nullcontext()

@@ -59,18 +59,21 @@ def adopt_from_other_nodes(folder: RunFolder, ranks: Ranks) -> None:
     found = checkpoints.list_checkpoints(folder.checkpoints) if ranks.is_node_main else {}
     nodes = ranks.gather((max(found, default=-1), folder.run_id if ranks.is_node_main else None))
     own_step, own_id = nodes[0]
-    step, donor = max((step, -rank) for rank, (step, run_id) in enumerate(nodes) if own_id in (None, run_id))
+    # A node with no checkpoint may have drawn an id of its own in a launch that got nowhere.
+    step, donor = max((step, -rank) for rank, (step, run_id) in enumerate(nodes) if own_step < 0 or own_id == run_id)
     if step <= own_step:
         return
     gives = ranks.rank == -donor
     log.info(f"Fetching the checkpoint of step {step} from the node of process {-donor}.")
-    partial = fresh_folder(folder.checkpoints / ".adopted.partial") if ranks.is_main else folder.checkpoints
+    partial = fresh_folder(folder.checkpoints / ".step-adopted.partial") if ranks.is_main else folder.checkpoints
     for name in ranks.broadcast(sorted(file.name for file in found[step].iterdir()) if gives else [], -donor):
         content = ranks.broadcast((found[step] / name).read_bytes() if gives else b"", -donor)
         if ranks.is_main:
             (partial / name).write_bytes(content)
     if ranks.is_main:
         publish_folder(partial, folder.checkpoints / checkpoints.checkpoint_name(step))
+        if donor_id := nodes[-donor][1]:
+            folder.identify(donor_id)
 
 
 def _newest_whole(parent: Path) -> tuple[Resumed | None, bool]:
@@ -142,24 +145,23 @@ def find_checkpoint(folder: RunFolder, given: Mapping[str, Any], mirror: Mirror 
     resume = given.get("resume")
     if resume == "auto":
         return _latest(folder, mirror)
-    if resume:
-        resumed = _named(resume, given)
-        if folder.holds_run and folder.run_id not in (None, resumed.saved["run_id"]):
-            raise UsageError(f"{folder.path} holds another run than {resume}. Give another --output.")
-        return resumed
-    if folder.holds_run:
+    resumed = _named(resume, given) if resume else None
+    if resumed is None and folder.holds_run:
         raise UsageError(
             f"{folder.path} already holds a run. Continue it with --resume auto, or give another --output."
         )
+    kin = (folder.run_id, folder.identity.get("parent"))
+    if resumed and folder.holds_run and not folder.owns(resumed.folder) and resumed.saved["run_id"] not in kin:
+        raise UsageError(f"{folder.path} holds another run than {resume}. Give another --output.")
     try:
-        is_taken = mirror is not None and mirror.remote_run_id() is not None
+        is_taken = mirror is not None and mirror.remote_run_id() not in (None, folder.run_id)
     except Exception:  # the upload reports it, and looks again before it writes
         is_taken = False
     if is_taken:
         raise UsageError(
             f"{given['upload_to']} already holds a run. Continue it with --resume auto, or change --upload-to."
         )
-    return None
+    return resumed
 
 
 def _typed(value: Any) -> Any:
@@ -180,7 +182,7 @@ def reconciled(given: Mapping[str, Any], resumed: Resumed, folder: RunFolder, ha
     asked = {name: _typed(value) for name, value in saved["given"].items()}
     require_code_flag(stored.get("model_code"), given.get("model_code"), resumed.folder)
     values = {name: value for name, value in stored.items() if name not in ("max_time", "output", "resume", "config")}
-    if resumed.folder.resolve().parent != folder.checkpoints.resolve():
+    if not folder.owns(resumed.folder):
         values.pop("upload_to", None)  # a branch must not write over its parent's mirror
     if hardware != saved["hardware"]:
         log.info(

@@ -46,19 +46,33 @@ class RunFolder:
         return any((self.path / name).exists() for name in (IDENTITY, CONFIG, METRICS, "checkpoints", "best", "last"))
 
     @property
-    def run_id(self) -> str | None:
+    def identity(self) -> dict[str, Any]:
+        """The run's "id", and for a branch its "parent"'s."""
         if not (self.path / IDENTITY).exists():
-            return None
+            return {}
         identity = read_json(self.path / IDENTITY)
-        require_version(identity["format_version"], FORMAT_VERSION, self.path / IDENTITY)
-        return identity["id"]
+        require_version(identity.get("format_version"), FORMAT_VERSION, self.path / IDENTITY)
+        return identity
+
+    @property
+    def run_id(self) -> str | None:
+        return self.identity.get("id")
+
+    def owns(self, checkpoint: Path) -> bool:
+        return checkpoint.resolve().parent == self.checkpoints.resolve()
 
     @property
     def has_finished(self) -> bool:
         return (self.path / FINDINGS).exists()
 
-    def identify(self, run_id: str) -> None:
-        write_json(self.path / IDENTITY, {"format_version": FORMAT_VERSION, "id": run_id})
+    def identify(self, run_id: str, **more: str) -> None:
+        write_json(self.path / IDENTITY, self.identity | {"format_version": FORMAT_VERSION, "id": run_id, **more})
+
+    def _recover(self) -> None:
+        """Only of Lockstep's own names: the folder may be somebody's home."""
+        files = (f"{name}.[0-9]*" for name in (IDENTITY, CONFIG, METRICS, FINDINGS, "report.html"))
+        recover_folders(self.path, ("best", "last", "upload", *files))
+        recover_folders(self.checkpoints, ["step-*"])
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -73,21 +87,22 @@ class RunFolder:
                 raise UsageError(
                     f"Cannot write to --output {self.path}: {error.strerror}. Give another folder."
                 ) from error
-            recover_folders(self.path)
-            recover_folders(self.checkpoints)
+            self._recover()
             try:
                 yield
             finally:
                 self._background.shutdown()
-                recover_folders(self.checkpoints)
+                self._recover()
                 if is_new and list(self.path.iterdir()) == [lock]:  # refused before it began
                     shutil.rmtree(self.path)
 
-    def begin(self, run_id: str | None, settings: Mapping[str, Any], checkpoint: Path | None, step: int) -> str:
+    def begin(self, saved_id: str | None, settings: Mapping[str, Any], checkpoint: Path | None, step: int) -> str:
         """Puts the log and best/ back to where `checkpoint` has them, or to nothing. Returns the run's id."""
-        run_id = run_id or self.run_id or uuid.uuid4().hex[:12]
+        # A branch is a run of its own, so that it cannot write over its parent in W&B or at --upload-to.
+        parent = {"parent": saved_id} if saved_id and checkpoint and not self.owns(checkpoint) else {}
+        run_id = (None if parent else saved_id) or self.run_id or uuid.uuid4().hex[:12]
         with writing(self.path, _REMEDY):
-            self.identify(run_id)
+            self.identify(run_id, **parent)
             write_recipe(
                 self.path / CONFIG, {k: v for k, v in settings.items() if k not in ("output", "resume", "config")}
             )

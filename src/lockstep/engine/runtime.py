@@ -13,7 +13,7 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import parse_flag_from_env
 
 from lockstep import console
-from lockstep.engine.ranks import PATIENCE, Ranks
+from lockstep.engine.ranks import TIMEOUT, Ranks
 from lockstep.errors import UsageError
 from lockstep.machine import usable_cores
 
@@ -91,7 +91,7 @@ def joined(log_to_stderr: bool = False) -> Iterator[Runtime]:
     if several:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # or Accelerate warns that it chose; the choice comes later
     _forget_accelerate_state()
-    state = PartialState(cpu=cpu, timeout=PATIENCE)
+    state = PartialState(cpu=cpu, timeout=TIMEOUT)
     threads = torch.get_num_threads()
     try:
         runtime = Runtime(Ranks(state.process_index, state.num_processes, state.local_process_index), state.device)
@@ -99,8 +99,8 @@ def joined(log_to_stderr: bool = False) -> Iterator[Runtime]:
         torch.set_num_threads(runtime.cores)
         with runtime.ranks.failing_together():
             yield runtime
+            runtime.ranks.wait_for_everyone()  # the main process may still be uploading, and may yet fail
         if runtime.ranks.count > 1:
-            runtime.ranks.largest(0)  # the store may live in a process that is about to leave
             state.destroy_process_group()
     finally:
         torch.set_num_threads(threads)

@@ -22,6 +22,10 @@ Fault = tuple[str, str]
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+class NonFiniteOutputs(RunError):
+    pass
+
+
 @dataclass
 class Scored:
     outputs: Outputs
@@ -84,6 +88,13 @@ class Scoring:
         outputs = {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
         return outputs | {"indices": batch["indices"]}, batch["faults"]
 
+    def _require_finite(self, outputs: Outputs | None) -> None:
+        """Every comparison with NaN is false, so a broken network could otherwise score as a perfect one."""
+        if any(values.dtype.kind == "f" and not np.isfinite(values).all() for values in (outputs or {}).values()):
+            raise NonFiniteOutputs(
+                "The model's outputs are not finite. Check its weights, or try --mixed-precision no."
+            )
+
     def stream(
         self, network: nn.Module, title: str, stop: StopRequest | None = None
     ) -> Iterator[tuple[Outputs | None, list[Fault]]]:
@@ -96,7 +107,9 @@ class Scoring:
                     stop.check()
                 with stop.interruptible() if stop else contextlib.nullcontext():
                     own = self._score(network, next(batches, None))
-                yield from ranks.gather(own)
+                for outputs, faults in ranks.gather(own):
+                    self._require_finite(outputs)
+                    yield outputs, faults
                 progress.advance(min(share.batch_size * ranks.count, share.samples - progress.done))
 
     def run(self, network: nn.Module, title: str, stop: StopRequest | None = None) -> Scored:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lockstep import console
-from lockstep.config.checks import check_training
+from lockstep.config.checks import check_training, idle_settings
 from lockstep.config.parsing import parse_duration, with_recipe
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
@@ -44,11 +44,13 @@ CreateTask = Callable[[TrainSettings, bool, bool], Task]
 
 def _settings(given: Mapping[str, Any], resumed: Resumed | None, folder: RunFolder, runtime: Runtime) -> TrainSettings:
     values = dict(given)
+    if (asked := precision.requested_precision(given.get("mixed_precision", "auto"), runtime.device)) != "auto":
+        values["mixed_precision"] = asked
     if resumed:
-        values = reconciled(given, resumed, folder, runtime.signature)
+        values = reconciled(values, resumed, folder, runtime.signature)
     elif (folder.path / CONFIG).exists() and not given.keys() & {"model", "data", "train_list"}:
         # A bare `--resume auto` after a launch that was killed before its first checkpoint.
-        values = with_recipe(TrainSettings, {"max_time": None, **given, "config": str(folder.path / CONFIG)})
+        values = with_recipe(TrainSettings, {"max_time": None, **values, "config": str(folder.path / CONFIG)})
     values["output"] = str(folder.path)
     s = TrainSettings(**values)
     check_training(s)
@@ -70,8 +72,8 @@ def _derive(s: TrainSettings, task: Task, runtime: Runtime) -> Plan:
         s.warmup_epochs = default_warmup_epochs(s.sched, plan.epochs)
     if s.mixed_precision == "auto":
         s.mixed_precision = precision.fastest_precision(task.network, task.image_size, device)  # type: ignore[assignment]
-    if s.loss_scale and s.mixed_precision != "fp16":
-        log.warning(f"--loss-scale does nothing with --mixed-precision {s.mixed_precision}: only fp16 scales the loss.")
+    for warning in idle_settings(s):
+        log.warning(warning)
     s.workers = runtime.default_workers(task.needs.light_loading) if s.workers is None else s.workers
     s.threads = s.threads or runtime.default_threads(s.workers)
     s.val_batch_size = s.val_batch_size or runtime.default_val_batch(task.image_size)
@@ -150,6 +152,7 @@ def run_training(
         saved = resumed.saved if resumed else {"run_id": None, "given": {}}
         checkpoint = resumed.folder if resumed else None
         run_id = ranks.on_main(lambda: folder.begin(saved["run_id"], vars(s), checkpoint, state.step))
+        starts_saved = ranks.on_main(lambda: checkpoint is not None and folder.owns(checkpoint))
         provenance = {
             "run_id": run_id,
             "settings": vars(s),
@@ -168,7 +171,10 @@ def run_training(
             try:
                 if ranks.is_main:
                     trackers.start(s, folder.path, run_id, state.step)
-                code = Trainer(task, s, plan, runtime, learner, state, stop, folder, trackers, provenance).run()
+                # Innermost, so that the others hear of a failure before this process has finished uploading.
+                with ranks.failing_together():
+                    parts = (task, s, plan, runtime, learner, state, stop, folder, trackers, provenance)
+                    code = Trainer(*parts, starts_saved=starts_saved).run()
                 if code == 0 and ranks.is_main:
                     on_finish(s)
             finally:

@@ -77,22 +77,23 @@ def _stage(location: str, cache_dir: str | None, endpoint_url: str | None) -> st
     home = cache_folder(cache_dir, "staged") / xxhash.xxh3_64_hexdigest(ascii((location, endpoint_url)).encode())
     home.mkdir(exist_ok=True)
     folder, marker, packed = home / version, home / "complete.json", is_file and is_archive(path)
+    downloads = home / f"{version}-archive"
     with locked(home / ".lock"):
         expected = {"format_version": FORMAT_VERSION, "version": version, "files_and_bytes": _tally(folder)}
         if not marker.is_file() or marker.read_text() != json.dumps(expected, indent=1) + "\n":
             marker.unlink(missing_ok=True)
             log.info(f"Copying {location} to {home}.")
             for stale in home.iterdir():
-                if stale.is_dir() and stale != folder:
+                if stale.is_dir() and stale not in (folder, downloads):
                     shutil.rmtree(stale)
             if not packed:
                 _copy_all(filesystem, files, folder, location)
                 for partial in folder.rglob(".*.partial"):
                     partial.unlink()
             elif is_url(location):
-                _copy_all(filesystem, files, home / "archive", location)
-                unpack(home / "archive" / next(iter(files)), fresh_folder(folder), location)
-                shutil.rmtree(home / "archive")
+                _copy_all(filesystem, files, downloads, location)
+                unpack(downloads / next(iter(files)), fresh_folder(folder), location)
+                shutil.rmtree(downloads)
             else:
                 unpack(Path(location), fresh_folder(folder), location)
             write_json(marker, expected | {"files_and_bytes": _tally(folder)})

@@ -22,7 +22,7 @@ from lockstep.nets.classifiers import Architecture, build_classifier, find_archi
 from lockstep.nets.folder import find_model_folder, read_config
 from lockstep.nets.weights import fit_weights, read_state
 from lockstep.tasks.classification import ClassificationScorer, ClassifierModel
-from lockstep.tasks.classification_setup import check_output, overridden
+from lockstep.tasks.classification_setup import check_output, overridden, warn_of_input_scaling
 from lockstep.tasks.protocol import Batch, Outputs
 
 
@@ -41,8 +41,8 @@ def saved_model_folder(s: InferenceSettings) -> Path | None:
 
 def open_classifier(s: InferenceSettings) -> ClassifierModel:
     folder = saved_model_folder(s)
-    saved = read_config(folder) if folder else {}
     architecture = Architecture.from_folder(folder) if folder else find_architecture(str(s.model))
+    saved = read_config(architecture.source) if isinstance(architecture.source, Path) else {}
     weights_file = s.checkpoint if folder is None else None
     own = Preprocessing.from_timm(architecture.data_config)
     preprocessing = overridden(own, s, architecture.data_config["input_size"][0])
@@ -53,6 +53,8 @@ def open_classifier(s: InferenceSettings) -> ClassifierModel:
             )
         architecture.num_classes, architecture.classes = s.num_classes or 0, None
     architecture = architecture.fitted(preprocessing.size, s.pretrained)
+    if weights_file:
+        warn_of_input_scaling(architecture)
     network = build_classifier(architecture, architecture.num_classes, weights_file is None, whole=True)
     if weights_file:
         fit_weights(network, read_state(Path(weights_file)), weights_file, whole=True)

@@ -121,6 +121,15 @@ def check_output(network: nn.Module, preprocessing: Preprocessing, size: int, cl
         )
 
 
+def warn_of_input_scaling(architecture: Architecture) -> None:
+    """A state dict does not say whether its Inception or GoogLeNet rescaled its input."""
+    if architecture.arguments.get("transform_input") is False:
+        log.warning(
+            f"If these weights come from torchvision's published {architecture.name}, they expect other input: "
+            "give --mean 0.5 --std 0.5."
+        )
+
+
 def _calm_head(network: nn.Module) -> None:
     """timm scales EfficientNet's head by the number of classes. With few, the first logits are huge and cost epochs."""
     head = network.get_classifier() if hasattr(network, "get_classifier") else None  # type: ignore[operator]
@@ -137,6 +146,7 @@ def _create_network(s: TrainSettings, architecture: Architecture, classes: int, 
         path = Path(s.initial_checkpoint)
         path = find_model_folder(str(path)) / WEIGHTS if path.is_dir() else path
         fit_weights(network, read_state(path), path)
+        warn_of_input_scaling(architecture)
     return network
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 import xxhash
 
-from lockstep.config.commands import EvaluateSettings
-from lockstep.config.settings import GroundingSettings, SourceSettings, TrainSettings, chosen
+from lockstep.config.commands import EvaluateSettings, PredictSettings
+from lockstep.config.settings import SourceSettings, TrainSettings, chosen
 from lockstep.console import log
 from lockstep.data.detections import DetectionCache
 from lockstep.data.phrase_batches import EvalPhrases, TrainPhrases
@@ -119,12 +119,12 @@ def phrase_scorer(
     model: GroundingModel,
     annotations: Annotations,
     split: str,
-    options: SourceSettings,
+    options: EvaluateSettings | PredictSettings,
     with_boxes: bool,
     most: int | None,
 ) -> GroundingScorer:
     referrals = annotations.read(split, "--split", with_boxes, most)
-    (cache,) = _open_caches(model, [len(referrals.photos)], GroundingSettings.detector_cache_gb, options.cache_dir)
+    (cache,) = _open_caches(model, [len(referrals.photos)], options.detector_cache_gb, options.cache_dir)
     return GroundingScorer(model, EvalPhrases(referrals, model.vocabulary, cache))
 
 

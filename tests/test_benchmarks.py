@@ -1,0 +1,22 @@
+"""The benchmarks run, shrunk, and write their figures. No speed is asserted."""
+
+import json
+import sys
+
+import pytest
+from jobs import shell
+
+CASES = {
+    "train_speed --cases b0_64 --repeats 1 --steps 2 --batch-size 4": {"b0_64", "b0_64_vs_tuned", "b0_64_memory"},
+    "loader_speed --cases raw_cache --repeats 1 --seconds 0.1": {"raw_cache", "raw_cache_vs_torchvision"},
+    "predict_speed --repeats 1 --images 4 --no-memory": {"predict"},
+}
+
+
+@pytest.mark.parametrize("line", CASES, ids=lambda line: line.split()[0])
+def test_a_benchmark_writes_one_flat_object(line, imagenet, tmp_path):
+    name, *flags = line.split()
+    shell(sys.executable, f"benchmarks/{name}.py", *flags, "--data", imagenet, "--json", tmp_path / "j").ok()
+    figures = json.loads((tmp_path / "j").read_text())
+    assert CASES[line] <= figures.keys()
+    assert all(isinstance(value, int | float) and value > 0 for value in figures.values())
