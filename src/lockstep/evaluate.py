@@ -32,7 +32,7 @@ def _print_classes(result: dict[str, Any]) -> None:
     if len(classes) <= _MOST_CLASSES_IN_MATRIX:
         counts = {(true, predicted): count for true, predicted, count in result["confusion"]}
         matrix = [[a["class"], *(counts.get((a["index"], b["index"]), 0) for b in classes)] for a in classes]
-        print_table(["true \\ predicted", *(row["class"][:6] for row in classes)], matrix)
+        print_table(["true \\ predicted", *(row["class"][:10] for row in classes)], matrix)
 
 
 def evaluate(s: EvaluateSettings) -> dict[str, Any]:

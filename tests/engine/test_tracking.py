@@ -58,6 +58,17 @@ def test_trackers_hold_the_logged_values_under_one_run(quick, tmp_path):
             assert [(e.step, pytest.approx(e.value, rel=1e-5)) for e in events.Scalars(key)] == expected
 
 
+def test_what_a_signalled_wandb_service_dropped_is_sent_again(quick, tmp_path):
+    flags = [*quick, "--log-with", "wandb", "--resume", "auto", "--output", tmp_path]
+    whole_tree = "import psutil; [p.terminate() for p in psutil.Process().children(True)]; os.kill(os.getpid(),"
+    result = run(*flags, prelude=signal_at(5).replace("os.killpg(0,", whole_tree))
+    assert result.code == 143 and "Traceback" not in result.text
+    run(*flags).ok()
+    logged = history(wandb_records(sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))[-1]))
+    expected = [(row["step"], row["loss"]) for row in records(tmp_path, "train")]
+    assert [(row["step"], row["train/loss"]) for row in logged if "train/loss" in row] == expected
+
+
 def test_with_no_login_wandb_goes_offline(quick, tmp_path):
     # The mode is left open here, so the server is a closed port on loopback.
     prelude = "import os; del os.environ['WANDB_MODE']"

@@ -28,7 +28,7 @@ class Referrals:
 
     photos: Samples
     photo_of: np.ndarray
-    boxes: np.ndarray  # (left, top, right, bottom); NaN where none is given or wanted
+    boxes: np.ndarray  # (left, top, right, bottom); a stand-in where none is wanted
     starts: np.ndarray
     phrases: np.ndarray
 
@@ -97,7 +97,7 @@ class Annotations:
                 known[name] = len(known)
                 store.append(name)
             photo_of.append(known[name])
-            boxes.append(_box(entry, where) if with_boxes else [math.nan] * 4)
+            boxes.append(_box(entry, where) if with_boxes else [0, 0, 1, 1])
             phrases += _phrases(entry, where)
             starts.append(len(phrases))
         photos = Samples.of(store, np.full(len(store), UNLABELLED), [])

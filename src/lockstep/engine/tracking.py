@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+import json
 import netrc
 import os
 import shlex
@@ -19,6 +20,7 @@ from torch import nn
 
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
+from lockstep.engine.run_folder import METRICS
 from lockstep.errors import brief
 
 _MOST_CONFUSION_CELLS = 10_000
@@ -32,6 +34,11 @@ def _has_wandb_login() -> bool:
     with contextlib.suppress(OSError, netrc.NetrcParseError):
         return host in netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc").hosts
     return False
+
+
+def _named_for_trackers(record: Mapping[str, Any]) -> dict[str, Any]:
+    values = {f"{record['split']}/{name}": v for name, v in record.items() if name not in ("split", "step", "epoch")}
+    return values | {"epoch": record["epoch"]}
 
 
 class _Wandb:
@@ -58,6 +65,8 @@ class _Wandb:
         self._tracker.store_init_configuration(dict(vars(s)))
         # W&B drops a `step=` lower than the last, which a resume can bring, so the step is a field.
         self._tracker.run.define_metric("*", step_metric="step")
+        self._receipt, self._step = folder / "wandb" / "sent-through-step", step
+        self._catch_up(folder, online=mode == "online")
         if mode == "offline":
             log.info(
                 f"W&B logs offline. To upload: wandb login && wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*"
@@ -65,7 +74,16 @@ class _Wandb:
         elif mode == "online":
             log.info(f"W&B: {self._tracker.run.url}")
 
+    def _catch_up(self, folder: Path, online: bool) -> None:
+        """Launchers signal W&B's service too, which then drops what it had not written. That is sent again."""
+        receipt = self._receipt.read_text() if self._receipt.exists() else ""
+        sent = self._tracker.run.summary.get("step", 0) if online else int(receipt or 0)
+        for record in map(json.loads, (folder / METRICS).read_text().splitlines()):
+            if record["step"] > sent:
+                self.scalars(_named_for_trackers(record), record["step"])
+
     def scalars(self, values: Mapping[str, Any], step: int) -> None:
+        self._step = step
         self._tracker.log({**values, "step": step})
 
     def pictures(self, pictures: Mapping[str, np.ndarray], step: int) -> None:
@@ -93,7 +111,15 @@ class _Wandb:
             self._tracker.run.log_artifact(artifact)
 
     def close(self, exit_code: int) -> None:
-        self._tracker.run.finish(exit_code=exit_code)
+        try:
+            self._tracker.run.finish(exit_code=exit_code)
+        except Exception:
+            with contextlib.suppress(Exception):
+                self._wandb.teardown()  # or it would try at exit, and print a traceback
+            if not exit_code:
+                raise
+        else:
+            self._receipt.write_text(str(self._step))
 
 
 class _TensorBoard:
@@ -145,10 +171,7 @@ class Trackers:
                 self._failed[name] = self._open.pop(name)
 
     def record(self, record: Mapping[str, Any]) -> None:
-        values = {
-            f"{record['split']}/{name}": v for name, v in record.items() if name not in ("split", "step", "epoch")
-        }
-        self._each(lambda tracker: tracker.scalars(values | {"epoch": record["epoch"]}, record["step"]))
+        self._each(lambda tracker: tracker.scalars(_named_for_trackers(record), record["step"]))
 
     def pictures(self, pictures: Mapping[str, np.ndarray], step: int) -> None:
         self._each(lambda tracker: tracker.pictures(pictures, step))
