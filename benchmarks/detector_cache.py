@@ -24,7 +24,7 @@ def epoch(settings: dict[str, Any], cache_gb: float) -> tuple[float, float]:
 def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--repeats", type=int, default=3)
-    flags.add_argument("--detr-entries", type=int, default=64, help="the size of an epoch")
+    flags.add_argument("--detr-entries", type=int, default=32, help="the size of an epoch")
     flags.add_argument("--yolo-entries", type=int, default=8)
     args = flags.parse_args()
     data, figures = find_data(args.data, "coco-refs", "refs.json"), {}
