@@ -2,7 +2,7 @@
 
 `top1` is the recipe's last score within the time that the plain loop takes. `sooner` is that time over the time
 at which the recipe first validates at the plain loop's final accuracy. Both clocks include building the model and
-reading the data. Ours also includes its cache, and a validation and a checkpoint every epoch; the peer validates once.
+reading the data. Ours also includes its cache, validations and checkpoints; the peer validates once.
 """
 
 import statistics
@@ -49,10 +49,13 @@ def ours(data: Path, seed: int) -> list[tuple[float, float]]:
 def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    flags.add_argument("--peer-once", action="store_true", help="compare every seed with the plain loop of the first")
     args = flags.parse_args()
     data, rows = find_data(args.data, "cifar10", "train"), []
     for seed in args.seeds:
-        (budget, target), curve = isolated(peer, data, seed)[0], isolated(ours, data, seed)[0]
+        if not (args.peer_once and rows):
+            budget, target = isolated(peer, data, seed)[0]
+        curve = isolated(ours, data, seed)[0]
         seconds, top1 = [(0.0, 0.0), *(point for point in curve if point[0] <= budget)][-1]
         reached = next((at for at, score in curve if score >= target), float("inf"))
         rows.append(

@@ -158,7 +158,7 @@ def _needs(s: TrainSettings, network: nn.Module, count: int, small: bool) -> Nee
         sizes = [float(p.detach().square().mean().sqrt()) for p in network.parameters() if p.ndim > 1]
         adamw_lr, sgd_lr = float(np.clip(0.015 * np.median(sizes), 2e-4, 4e-3)) if has_batch_norm else 2e-4, 0.01
     else:
-        adamw_lr, sgd_lr = ((5e-3 if chosen(s.epochs) * count < 5e6 else 1e-3) if has_batch_norm else 5e-4), 0.05
+        adamw_lr, sgd_lr = ((3e-3 if chosen(s.epochs) * count < 5e6 else 1e-3) if has_batch_norm else 5e-4), 0.05
     batch_size = 32 if count < 1000 or chosen(s.img_size) > 256 else 64 if count < 50_000 or not small else 128
     return Needs(
         batch_size, adamw_lr, sgd_lr, GROUP if s.mixes else 1, light_loading=small and s.cache == "raw" and not s.aa
