@@ -1,9 +1,11 @@
-# The shortest way that this project knows to a good CIFAR-10 model. Tuned on a held-out tenth of the training images.
+# A good CIFAR-10 model in minutes on a CPU. Tuned on held-out training images.
 # Source: this project, with ideas from github.com/KellerJordan/cifar10-airbench
 # Published: nothing elsewhere.
 # Reproduced by this project: yes; docs/performance.md has the accuracy, the time and their command.
 model: fastnet
-epochs: 12
+epochs: 16
+val_interval: 2
+checkpoint_epochs: 2
 batch_size: 128
 opt: nmuon
 lr: 0.01
@@ -13,7 +15,8 @@ warmup_epochs: 0.3
 smoothing: 0.2
 img_size: 32
 crop: pad
-pad: 2
+pad: 3
 pad_mode: reflect
 alternate_flip: true
+cutout: 10
 tta: true
