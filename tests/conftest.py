@@ -116,7 +116,7 @@ def unbroken(quick, tmp_path_factory):
 def trained(quick, tmp_path_factory):
     """A run that has learned enough for its predictions to differ, with its report."""
     folder = tmp_path_factory.mktemp("trained") / "run"
-    run(*quick, "--epochs", "8", "--batch-size", "16", "--report", "--output", folder).ok()
+    run(*quick, "--epochs", "8", "--batch-size", "16", "--lr", "0.0018", "--report", "--output", folder).ok()
     return folder
 
 
