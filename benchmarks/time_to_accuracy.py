@@ -49,12 +49,10 @@ def ours(data: Path, seed: int) -> list[tuple[float, float]]:
 def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    flags.add_argument("--peer-once", action="store_true", help="compare every seed with the plain loop of the first")
     args = flags.parse_args()
     data, rows = find_data(args.data, "cifar10", "train"), []
     for seed in args.seeds:
-        if not (args.peer_once and rows):
-            budget, target = isolated(peer, data, seed)[0]
+        budget, target = isolated(peer, data, seed)[0]
         curve = isolated(ours, data, seed)[0]
         seconds, top1 = [(0.0, 0.0), *(point for point in curve if point[0] <= budget)][-1]
         reached = next((at for at, score in curve if score >= target), float("inf"))

@@ -1,3 +1,5 @@
-# Seven convolutions behind a whitening layer: the network of the cifar10-fast recipe.
+# Six convolutions behind a whitening layer: the network of the cifar10-fast recipe.
 family: fastnet
-widths: [32, 128, 192]
+widths: [48, 96, 128]
+pool_size: 3  # the maps' sides are odd, so windows of 2 would drop the last row and column
+logit_scale: 0.06

@@ -3,20 +3,20 @@
 # Published: nothing elsewhere.
 # Reproduced by this project: yes; docs/performance.md has the accuracy, the time and their command.
 model: fastnet
-epochs: 16
+epochs: 18
 val_interval: 2
 checkpoint_epochs: 2
 batch_size: 128
 opt: nmuon
-lr: 0.01
-weight_decay: 0.5
+momentum: 0.6
+lr: 0.04
+weight_decay: 0.2
 sched: linear
 warmup_epochs: 0.3
 smoothing: 0.2
 img_size: 32
 crop: pad
-pad: 3
+pad: 2
 pad_mode: reflect
 alternate_flip: true
-cutout: 10
 tta: true

@@ -36,6 +36,7 @@ PUBLISHED = {
     ),
     "resnet110-preact-cifar10": lambda e: 0.1 if e < 80 else 0.01 if e < 120 else 0.001,
     "wrn28-10-dual-cutout-cifar10": lambda e: 0.2 * cosine(e, 200),
+    "cifar10-fast": lambda e: 1e-6 + (0.04 - 1e-6) * e / 0.3 if e < 0.3 else 0.04 * (18 - e) / 17.7,
     "refclip-refcoco": refclip,
     "refclip-referit": refclip,
 }
@@ -90,6 +91,13 @@ def test_schedules(options, formula, by_update):
     s = TrainSettings(lr=1.0, epochs=10, warmup_epochs=2, warmup_lr=0, sched_on_updates=by_update, **options)
     epochs = [step / STEPS if by_update else step // STEPS for step in range(100)]
     assert rates(s) == pytest.approx([e / 2 if e < 2 else formula(e) for e in epochs])
+
+
+@pytest.mark.parametrize("sched", ["cosine", "linear"])
+def test_a_decay_of_one_tick_stays_at_its_peak_in_silence(sched, caplog):
+    s = TrainSettings(lr=1.0, epochs=2, sched=sched, warmup_epochs=1, warmup_lr=0.1, sched_on_updates=False)
+    assert rates(s) == [0.1] * STEPS + [1.0] * STEPS
+    assert caplog.messages == []
 
 
 def test_onecycle_is_torchs():

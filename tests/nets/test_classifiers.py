@@ -28,6 +28,16 @@ def test_the_whitening_layer_whitens():
     torch.testing.assert_close(outputs @ outputs.T / outputs.shape[1], torch.eye(12), atol=0.01, rtol=0)
 
 
+@pytest.mark.parametrize(("arguments", "window"), [({}, 2), ({"pool_size": 3}, 3)])
+def test_a_saved_fastnet_keeps_its_pooling(tmp_path, arguments, window):
+    """The weights fit either window, so the wrong one would only show in the scores."""
+    config = {"architecture": "fastnet", "family": "fastnet", "model_args": {"widths": [24, 24], **arguments}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    network = build_classifier(find_architecture(str(tmp_path)), 10, False)
+    pools = [module for module in network.modules() if isinstance(module, torch.nn.MaxPool2d)]
+    assert [(pool.kernel_size, pool.stride) for pool in pools] == [(window, 2)] * 2
+
+
 @pytest.mark.parametrize(
     "flags",
     [

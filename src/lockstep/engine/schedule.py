@@ -20,7 +20,7 @@ def default_warmup_epochs(sched: str, epochs: int) -> float:
 def _decay(s: ScheduleSettings, peak: float, length: float, unit: int) -> Callable[[float], float]:
     """The schedule with no warm-up, over `length` ticks, of which `unit` make an epoch."""
     period = s.decay_epochs * unit
-    if s.sched == "constant":
+    if s.sched == "constant" or (length == 1 and s.sched not in _KEEP_THEIR_EPOCHS):  # timm warns of a one-tick cosine
         return lambda t: peak
     if s.sched == "exponential":
         return lambda t: peak * s.decay_rate ** (t / period)

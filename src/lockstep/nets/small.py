@@ -73,6 +73,7 @@ class FastNet(nn.Module):
         self,
         widths: Sequence[int],
         logit_scale: float = 0.125,
+        pool_size: int = 2,
         num_classes: int = 10,
         in_chans: int = 3,
         drop_rate: float = 0.0,
@@ -86,7 +87,7 @@ class FastNet(nn.Module):
             first, second = _conv(in_width, width), _conv(width, width)
             for conv in (first, second):
                 nn.init.dirac_(conv.weight.data[: conv.in_channels])
-            layers += [first, nn.MaxPool2d(2), nn.BatchNorm2d(width, momentum=0.4), nn.GELU()]
+            layers += [first, nn.MaxPool2d(pool_size, 2), nn.BatchNorm2d(width, momentum=0.4), nn.GELU()]
             layers += [second, nn.BatchNorm2d(width, momentum=0.4), nn.GELU()]
             in_width = width
         self.stages = nn.Sequential(*layers)
