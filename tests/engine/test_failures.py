@@ -7,6 +7,8 @@ from jobs import Job, assert_same_run, records, run, saved_steps, signal_at, wei
 
 from lockstep import files
 from lockstep.engine.checkpoints import verify
+from lockstep.engine.precision import training_kernels
+from lockstep.errors import UsageError
 
 
 def in_loss(code):
@@ -114,6 +116,16 @@ def test_an_exception_on_rank_1_ends_all_with_its_cause(quick, tmp_path):
 
 def test_out_of_memory_names_the_remedy(quick, tmp_path):
     run(*quick, "--output", tmp_path, prelude=in_loss("torch.empty(2**50)")).refused("--grad-accum-steps", code=1)
+
+
+def test_a_kernel_with_no_deterministic_form_is_named(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    with (
+        pytest.raises(UsageError, match=r"uses put_, .* Remove --deterministic"),
+        training_kernels(torch.device("cuda"), deterministic=True),
+    ):
+        torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))  # torch refuses this one on a CPU too
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 FILE_SIZE_LIMIT = """
