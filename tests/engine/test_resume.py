@@ -7,10 +7,11 @@ import sys
 import pytest
 import torch
 import yaml
-from jobs import ROOT, Job, assert_same_run, records, run, saved_steps, shell, signal_at, weights
+from jobs import ROOT, Job, assert_same_run, free_port, records, run, saved_steps, shell, signal_at, weights
 from PIL import Image
 
 from lockstep.engine.checkpoints import surplus
+from lockstep.engine.run_folder import RunFolder
 
 EVERYTHING = "--aa rand-m9-mstd0.5 --cutmix 1 --model-ema --progressive-size 16 --grad-accum-steps 2 --reprob 0.3"
 
@@ -97,6 +98,29 @@ def test_two_nodes_with_separate_folders_even_if_they_swap(quick, tmp_path):
     assert not (tmp_path / "second").exists()
     run(*flags, nodes=nodes[::-1]).ok()
     assert_same_run(tmp_path / "a", tmp_path / "second")
+
+    # A node that drew an id of its own, in a launch that saved nothing, takes the run's.
+    third = RunFolder(tmp_path / "third")
+    third.path.mkdir()
+    third.identify("stray")
+    run(*flags, nodes=[["--output", third.path], nodes[0]]).ok()
+    assert_same_run(tmp_path / "a", third.path)
+    assert third.run_id == RunFolder(tmp_path / "first").run_id
+
+
+def test_torchrun_restarts_a_job_that_lost_a_process(quick, tmp_path):
+    flags = [*quick[1:], "--resume", "auto", "--output"]
+    run("train.py", *flags, tmp_path / "a", processes=2).ok()
+    dies_once = signal_at(5, "SIGKILL", rank=1)
+    (tmp_path / "job.py").write_text(
+        f"import os\nif os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': exec({dies_once!r})\n"
+        "from lockstep.train import main\nmain()\n"
+    )
+    elastic = "--nproc-per-node 2 --max-restarts 1 --local-addr 127.0.0.1 --rdzv-backend c10d --rdzv-conf is_host=1"
+    address = ["--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
+    result = shell("torchrun", *elastic.split(), *address, tmp_path / "job.py", *flags, tmp_path / "b").ok()
+    assert "at step 4 of 8" in result.out
+    assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
 SLOW = """

@@ -14,6 +14,7 @@ from accelerate.utils import parse_flag_from_env
 
 from lockstep import console
 from lockstep.engine.ranks import TIMEOUT, Ranks
+from lockstep.engine.rendezvous import group_arguments
 from lockstep.errors import UsageError
 from lockstep.machine import usable_cores
 
@@ -91,7 +92,7 @@ def joined(log_to_stderr: bool = False) -> Iterator[Runtime]:
     if several:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # or Accelerate warns that it chose; the choice comes later
     _forget_accelerate_state()
-    state = PartialState(cpu=cpu, timeout=TIMEOUT)
+    state = PartialState(cpu=cpu, **group_arguments(TIMEOUT))
     threads = torch.get_num_threads()
     try:
         runtime = Runtime(Ranks(state.process_index, state.num_processes, state.local_process_index), state.device)
