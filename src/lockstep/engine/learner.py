@@ -17,6 +17,7 @@ from torch import nn
 
 from lockstep.config.settings import TrainSettings, chosen
 from lockstep.data.draws import Stream, seeds
+from lockstep.engine.compiling import compiled
 from lockstep.engine.optimization import Average, create_optimizer, freeze, needs_second_derivatives
 from lockstep.engine.plan import Plan
 from lockstep.engine.precision import to_channels_last, tune_for_training
@@ -83,7 +84,7 @@ class Learner:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*broadcast_buffers")
             self._model, self.optimizer = self.accelerator.prepare(network, create_optimizer(network, s, self._device))
-        self._forward = torch.compile(self._model) if s.compile else self._model
+        self._forward = compiled(self._model) if s.compile else self._model
         self.rate_at = create_schedule(s, chosen(s.lr), plan)
         self._buffers = list(network.buffers())
         self._buffers_before = [buffer.clone() for buffer in self._buffers]
