@@ -52,9 +52,8 @@ def _torch_loader(dataset: Any) -> Iterator[Any]:
 
 
 def with_timm(data: Path, size: int, options: dict[str, Any]) -> Iterator[Any]:
-    loader = create_loader(
-        create_dataset("", str(data)), size, BATCH, True, color_jitter=None, num_workers=1, device=torch.device("cpu")
-    )
+    images, shape = create_dataset("", str(data)), (3, size, size)
+    loader = create_loader(images, shape, BATCH, True, color_jitter=None, num_workers=1, device=torch.device("cpu"))
     return _endless(loader.loader)  # beneath its prefetcher, which would normalize too
 
 

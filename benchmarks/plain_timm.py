@@ -24,7 +24,7 @@ class PlainLoop:
         self.optimizer = create_optimizer_v2(self.model, "adamw", lr=1e-3, weight_decay=0.05)
 
     def loader(self, folder: Path, training: bool, **options: Any) -> Any:
-        config = resolve_model_data_config(self.model) | {"input_size": self.size}
+        config = resolve_model_data_config(self.model) | {"input_size": (3, self.size, self.size)}
         workers = 1 if self.device.type == "cpu" else min(usable_cores() - 1, 16)
         return create_loader(
             create_dataset("", str(folder)),
