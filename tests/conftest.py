@@ -29,7 +29,7 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="dummy-secret-key",
     AWS_DEFAULT_REGION="us-east-1",
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-    PYTHONPATH=str(Path(__file__).parent),
+    PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
 )
 
 import numpy as np  # noqa: E402

@@ -4,7 +4,7 @@ import pytest
 from jobs import ROOT
 
 PACKAGE = ROOT / "src/lockstep"
-BASICS = {"config", "console", "errors", "files", "machine", "resources", "tensors"}
+BASICS = {"config", "console", "errors", "files", "kernels", "machine", "resources", "tensors"}
 ALLOWED = {
     "config": set(),
     "storage": set(),

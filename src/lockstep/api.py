@@ -17,9 +17,11 @@ from lockstep.config.parsing import parse_mapping
 from lockstep.config.settings import TrainSettings
 from lockstep.data.decode import open_picture, read_photo, upright_rgb
 from lockstep.data.folders import unlabelled_folder
-from lockstep.engine.precision import tf32, to_channels_last
+from lockstep.engine.gpu import has_usable_card
+from lockstep.engine.precision import to_channels_last
 from lockstep.engine.stopping import OUT_OF_TIME
 from lockstep.errors import UsageError
+from lockstep.kernels import tf32
 from lockstep.nets.folder import read_config
 from lockstep.reporting.runs import read_metrics
 from lockstep.tasks.classification import ClassifierModel
@@ -154,5 +156,5 @@ def load(
     `model_code` is the Python file of a model that was trained with --model-code.
     """
     model = open_model(InferenceSettings(checkpoint=os.fspath(run)), os.fspath(model_code) if model_code else None)
-    where = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    where = torch.device(device or ("cuda" if has_usable_card() else "cpu"))
     return Classifier(model, where) if isinstance(model, ClassifierModel) else Grounder(model, where)

@@ -26,6 +26,14 @@ def usable_cores() -> int:
     return cores
 
 
+def total_memory() -> int:
+    """In bytes, within the container's limit."""
+    memory = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory
+
+
 def process_start() -> float:
     """On the monotonic clock. A scheduler's limit counts start-up too."""
     return time.monotonic() - (time.time() - psutil.Process().create_time())

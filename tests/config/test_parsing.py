@@ -6,7 +6,7 @@ from jobs import ROOT, shell
 
 from lockstep.config.checks import check_training, idle_settings
 from lockstep.config.legacy import ALIASES, EXPANSIONS, REPLACED
-from lockstep.config.parsing import literal_arguments, parse_duration, parse_flags, with_recipe
+from lockstep.config.parsing import literal_arguments, parse_duration, parse_flags, parse_mapping, with_recipe
 from lockstep.config.settings import TrainSettings
 from lockstep.errors import UsageError
 
@@ -153,3 +153,18 @@ def test_help_does_not_import_torch(command):
     result = shell(sys.executable, "-X", "importtime", "-m", "lockstep", command, "--help").ok()
     assert f"lockstep {command}" in result.out
     assert not re.search(r"\| +torch$", result.err, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("flags", "value"),
+    [("--cuda-graphs", True), ("--no-cuda-graphs", False), ("--cuda_graphs=false", False), ("--cuda-graphs on", True)],
+)
+def test_a_switch_that_may_be_left_open(flags, value):
+    assert parse_flags(TrainSettings, [*flags.split(), "--seed", "1"], "train") == {"cuda_graphs": value, "seed": 1}
+    assert parse_mapping(TrainSettings, {"cuda_graphs": value}, "fit()") == {"cuda_graphs": value}
+
+
+def test_a_stored_config_that_lacks_a_setting_gets_the_old_behaviour():
+    stored = with_recipe(TrainSettings, {"config": str(ROOT / "tests/stored/format-1/config.yaml")})
+    assert (stored["cuda_graphs"], stored["find_unused_parameters"], stored["re_noise"]) == (False, True, "image")
+    assert "cuda_graphs" not in with_recipe(TrainSettings, {"config": "finetune"})

@@ -72,3 +72,30 @@ def test_erasing_covers_what_timms_does(mode):
     erase(ours, AugmentSettings(reprob=0.4, remode=mode), 0, 0, POSITIONS)
     assert float((ours != 9).float().mean()) == pytest.approx(float((theirs != 9).float().mean()), abs=0.008)
     assert float(ours[ours != 9].std()) == pytest.approx(float(theirs[theirs != 9].std()), abs=0.02)
+
+
+def test_ricap_patches_are_crops_of_the_groups_images():
+    images = torch.arange(8 * SIZE * SIZE).float().view(8, 1, SIZE, SIZE)
+    patched = mix(images, torch.eye(8), AugmentSettings(ricap=5.0), 0, 0, np.arange(8))[0][:, 0].long()
+    for index, image in enumerate(patched):
+        sources = image // (SIZE * SIZE)
+        assert sources.unique().tolist() == list(range(index // 4 * 4, index // 4 * 4 + 4))
+        for source in sources.unique():
+            rows, columns = (sources == source).any(1), (sources == source).any(0)
+            patch = image[rows][:, columns]
+            top, left = divmod(int(patch[0, 0]) % (SIZE * SIZE), SIZE)
+            assert torch.equal(patch.float(), images[source, 0, top : top + len(patch), left : left + patch.shape[1]])
+
+
+@pytest.mark.parametrize("mode", ["pixel", "rand"])
+def test_noise_from_the_table_fills_the_same_regions_and_depends_on_the_position_alone(mode):
+    def erased(noise, positions):
+        images = torch.full((len(positions), 3, SIZE, SIZE), 9.0)
+        erase(images, AugmentSettings(reprob=0.5, recount=2, remode=mode, re_noise=noise), 0, 0, positions)
+        return images
+
+    table, drawn = erased("table", POSITIONS), erased("image", POSITIONS)
+    assert torch.equal(table == 9, drawn == 9)
+    assert torch.equal(erased("table", POSITIONS[40:60]), table[40:60])
+    assert [len(image.unique()) for image in table[:99]] == [len(image.unique()) for image in drawn[:99]]
+    assert stats.kstest(table[table != 9].unique()[::7], stats.norm.cdf).statistic < 0.02

@@ -49,7 +49,7 @@ def check_values(settings: Any) -> None:
         for name in names.split():
             value = getattr(settings, name, None)
             for number in value if isinstance(value, tuple) else (value,):
-                if number is not None and not (math.isfinite(number) and accepts(number)):
+                if number not in (None, "auto") and not (math.isfinite(number) and accepts(number)):
                     raise UsageError(f"{flag(name)} must be {allowed}, and is {number}.")
     for name in ("scale", "ratio", "re_scale", "re_ratio"):
         if (bounds := getattr(settings, name, None)) and bounds[0] > bounds[1]:
@@ -84,7 +84,8 @@ def _check_task(s: TrainSettings) -> None:
         return
     foreign = _changed(s, ModelSettings, AugmentSettings, LossSettings, SplitSettings)
     foreign += [name for name in ("image_column", "label_column", "cache_size") if getattr(s, name)]
-    if foreign := [name for name in foreign if name not in ("img_size", "train_split", "val_split", "max_samples")]:
+    shared = ("img_size", "train_split", "val_split", "max_samples", "re_noise")  # the last is filled in for old runs
+    if foreign := [name for name in foreign if name not in shared]:
         raise UsageError(f"{flag(foreign[0])} is for classification, and does nothing for grounding. Remove it.")
     if not s.detector:
         raise UsageError("Grounding needs --detector: a YOLOv3 weights file, or facebook/detr-resnet-50.")

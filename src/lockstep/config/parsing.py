@@ -37,11 +37,16 @@ def _types(settings: type) -> dict[str, Any]:
     return {field.name: field.type for field in dataclasses.fields(settings)}
 
 
+def _is_switch(kind: Any) -> bool:
+    """One that may be None is decided by Lockstep when it is not given."""
+    return kind in (bool, bool | None)
+
+
 def _switches(settings: type) -> dict[str, str]:
     """Every flag of `settings`, with the field that it sets."""
     types = _types(settings)
     flags = {flag(name): name for name in types if name not in ("paths", "runs")}
-    return flags | {flag(f"no_{name}"): name for name, kind in types.items() if kind is bool}
+    return flags | {flag(f"no_{name}"): name for name, kind in types.items() if _is_switch(kind)}
 
 
 def _current_flags(settings: type, argv: Iterable[str]) -> tuple[list[str], set[str]]:
@@ -52,7 +57,7 @@ def _current_flags(settings: type, argv: Iterable[str]) -> tuple[list[str], set[
         if token in ("-h", "--help"):
             return ["--help"], set()
         if not _FLAG.fullmatch(token):
-            if tokens and types.get(known.get(tokens[-1], "")) is bool and token.lower() in _TRUTH:
+            if tokens and _is_switch(types.get(known.get(tokens[-1], ""))) and token.lower() in _TRUTH:
                 tokens[-1] = _switch(known[tokens[-1]], _TRUTH[token.lower()] != tokens[-1].startswith("--no-"))
             else:
                 tokens.append(token)
@@ -67,11 +72,16 @@ def _current_flags(settings: type, argv: Iterable[str]) -> tuple[list[str], set[
             raise UsageError(f"{name} is not a Lockstep flag. {REPLACED[name]}")
         elif name not in known:
             raise UsageError(f"Unknown flag {name}.{suggestion(name, known)} --help lists the flags.")
-        elif equals and types[known[name]] is bool and value.lower() in _TRUTH:
+        elif equals and _is_switch(types[known[name]]) and value.lower() in _TRUTH:
             tokens.append(_switch(known[name], _TRUTH[value.lower()] != name.startswith("--no-")))
         else:
             tokens.append(name + equals + value)
-    return tokens, {known[name] for token in tokens if (name := token.partition("=")[0]) in known}
+    given = {known[name] for token in tokens if (name := token.partition("=")[0]) in known}
+    # tyro wants a value after a switch that may be None.
+    valued = {
+        switch: f"{flag(name)}={switch == flag(name)}" for switch, name in known.items() if types[name] == bool | None
+    }
+    return [valued.get(token, token) for token in tokens], given
 
 
 def _switch(name: str, on: bool) -> str:
@@ -120,7 +130,7 @@ def parse_mapping(settings: type, values: Mapping[str, Any], origin: str) -> dic
             raise UsageError(f"{origin}: unknown setting {key!r}.{remedy} The settings are named as the flags.")
         if value is None:
             continue
-        if types[name] is bool:
+        if _is_switch(types[name]):
             if str(value).lower() not in _TRUTH:
                 raise UsageError(f"{origin}: {key} is {value!r}. Write true or false.")
             argv.append(_switch(name, _TRUTH[str(value).lower()]))

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from lockstep.config.settings import WHEN_NOT_STORED
 from lockstep.errors import UsageError, suggestion
 from lockstep.files import open_text, require_version, write_text
 from lockstep.resources import bundled
@@ -78,6 +79,9 @@ def read_recipe(path: Path) -> dict[str, Value]:
         if key in values:
             raise UsageError(f"{where}: {key} is set twice. Keep one.")
         values[key] = _value(key, node, where)
+    # A run's config.yaml names every setting that there was when it was written, and repeats that run.
+    if values.keys() >= {"format_version", "threads", "val_batch_size"}:
+        values = {name: str(value) for name, value in WHEN_NOT_STORED.items()} | values
     require_version(values.pop("format_version", str(FORMAT_VERSION)), str(FORMAT_VERSION), path)
     return values
 

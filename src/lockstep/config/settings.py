@@ -6,6 +6,9 @@ from typing import Literal, TypeVar
 T = TypeVar("T")
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
 
+# What a run did before each of these settings existed. A stored run that lacks one continues with this value.
+WHEN_NOT_STORED = {"cuda_graphs": False, "find_unused_parameters": True, "re_noise": "image"}
+
 
 def chosen(value: T | None) -> T:
     """A setting that has been derived by now."""
@@ -30,9 +33,9 @@ class RunSettings:
     epochs: int | None = None
     """Default: 10 when fine-tuning, 20 on the digits, else 100."""
     batch_size: int | None = None
-    """Samples per update, over all processes and accumulation steps."""
-    grad_accum_steps: int = 1
-    """Splits each batch into this many passes, to save memory."""
+    """Samples per update, over all processes and accumulation steps. Default: from the data, model and GPU."""
+    grad_accum_steps: int | Literal["auto"] = 1
+    """Splits each batch into this many passes, to save memory. 'auto' takes the fewest that should fit."""
     val_batch_size: int | None = None
     """Validation images per pass on each process."""
     val_interval: int = 1
@@ -161,6 +164,8 @@ class AugmentSettings:
     """Range of an erased region's aspect ratio."""
     re_value: float = 0.0
     """The value, after normalizing, of --remode const."""
+    re_noise: Literal["image", "table"] | None = None
+    """Draw erasing's noise for each image, or take it from one table. Default: table on a GPU, else image."""
     cutout: int = 0
     """Side of a square that is set to zero after normalizing."""
     dual_cutout: float | None = None
@@ -280,7 +285,11 @@ class HardwareSettings:
     channels_last: bool = True
     """Keep convolutions in channels-last memory order."""
     compile: bool = False
-    """Run the network through torch.compile."""
+    """Run the network through torch.compile; with CUDA graphs on one GPU, the loss too."""
+    cuda_graphs: bool | None = None
+    """Replay each pass as a CUDA graph. Default: on for one GPU with memory to spare, unless the network is yours."""
+    find_unused_parameters: bool | None = None
+    """Make DDP search each pass for unused parameters. Default: if the network has some, or is your own code."""
     sync_bn: bool = False
     """Share BatchNorm's batch statistics between GPUs."""
     deterministic: bool = False

@@ -15,7 +15,7 @@ from lockstep.data.cache import ImageCache
 from lockstep.data.colour import jitter_factors, jitter_image, jitters
 from lockstep.data.decode import Picture, Unreadable, read_picture
 from lockstep.data.draws import Stream, seeds, uniform
-from lockstep.data.handover import empty_batch
+from lockstep.data.handover import empty_batch, ring_bytes
 from lockstep.data.policies import apply_policy, create_policy
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import replacement, samples_at
@@ -82,6 +82,9 @@ class TrainImages:
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    def shared_bytes(self, count: int) -> int:
+        return ring_bytes(count, self.preprocessing.size)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_block"}
@@ -221,6 +224,9 @@ class EvalImages:
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    def shared_bytes(self, count: int) -> int:
+        return ring_bytes(count, self.preprocessing.size)
 
     def _pixels(self, index: int) -> Any:
         try:

@@ -5,7 +5,8 @@ import torch
 from lockstep.data.batches import Batch, TrainImages
 from lockstep.data.colour import jitter_batch, jitter_factors, jitters
 from lockstep.data.mixing import mix
-from lockstep.data.occlusion import cutout, erase, on_device
+from lockstep.data.occlusion import cutout, erase
+from lockstep.tensors import on_device
 
 
 def network_inputs(data: TrainImages, batch: Batch) -> tuple[list[torch.Tensor], torch.Tensor]:
@@ -13,7 +14,7 @@ def network_inputs(data: TrainImages, batch: Batch) -> tuple[list[torch.Tensor],
     a, images, labels = data.augment, batch["images"], batch["labels"]
     where = (data.seed, batch["epoch"], batch["positions"])
     if jitters(a) and not data.jitters_in_workers:
-        factors = on_device(jitter_factors(a, *where), images)
+        factors = on_device(jitter_factors(a, *where), images.device)
         planes = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
         images = jitter_batch(planes, factors, a.hue > 0).permute(0, 2, 3, 1)
     inputs = data.preprocessing.normalize(images)

@@ -11,6 +11,18 @@ _BUFFERS = 4
 _ring: deque[torch.UntypedStorage] = deque()
 
 
+def ring_bytes(count: int, size: int) -> int:
+    """The shared memory that one worker takes."""
+    batch_bytes = count * size * size * 3
+    return _BUFFERS * batch_bytes if batch_bytes >= _LEAST_SHARED_BYTES else 0
+
+
+def _may_share() -> bool:
+    """The loader says whether there is room."""
+    worker = torch.utils.data.get_worker_info()
+    return worker is not None and getattr(worker.dataset, "shares_memory", False)
+
+
 def empty_batch(count: int, size: int) -> torch.Tensor:
     """(count, size, size, 3) bytes. In a worker, they are valid until it has begun four more batches.
 
@@ -19,7 +31,7 @@ def empty_batch(count: int, size: int) -> torch.Tensor:
     """
     shape = (count, size, size, 3)
     needed = math.prod(shape)
-    if torch.utils.data.get_worker_info() is None or needed < _LEAST_SHARED_BYTES:
+    if not _may_share() or needed < _LEAST_SHARED_BYTES:
         return torch.empty(shape, dtype=torch.uint8)
     storage = _ring.popleft() if len(_ring) == _BUFFERS else None
     if storage is None or storage.nbytes() < needed:

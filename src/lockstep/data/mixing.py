@@ -5,8 +5,9 @@ import torch
 
 from lockstep.config.settings import AugmentSettings
 from lockstep.data.draws import Stream, uniform
-from lockstep.data.occlusion import box_masks, centred_boxes, on_device
+from lockstep.data.occlusion import box_masks, centred_boxes
 from lockstep.data.sampler import GROUP
+from lockstep.tensors import on_device
 
 
 def _beta(alpha: float, draws: np.ndarray) -> np.ndarray:
@@ -23,11 +24,11 @@ def _blend(inputs: torch.Tensor, a: AugmentSettings, draws: np.ndarray) -> tuple
     sides = np.where(cut, size * np.sqrt(1 - _beta(a.cutmix, draws[:, 2])), 0).astype(np.int64)
     boxes = centred_boxes(draws[:, 3:5], sides, size)
     blended = np.where(mixed & ~cut, 1 - _beta(a.mixup, draws[:, 2]), 0).astype(np.float32)
-    weights = on_device(blended, inputs).view(-1, 1, 1, 1)
+    weights = on_device(blended, inputs.device).view(-1, 1, 1, 1)
     if a.cutmix:
         weights = weights + box_masks(boxes, inputs)
     shares = blended + (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) / size**2
-    result = inputs.clone().lerp_(inputs[on_device(partners, inputs)], weights)
+    result = inputs.clone().lerp_(inputs[on_device(partners, inputs.device)], weights)
     return result, np.stack([np.arange(count), partners], axis=1), np.stack([1 - shares, shares], axis=1)
 
 
@@ -36,16 +37,27 @@ def _ricap(inputs: torch.Tensor, a: AugmentSettings, draws: np.ndarray) -> tuple
     own = np.arange(count)[:, None]
     sources = own // GROUP * GROUP + (own + np.arange(GROUP)) % GROUP
     cuts = np.where(draws[:, :1] < a.mixup_prob, (size * _beta(a.ricap, draws[:, 1:3])).round(), size).astype(np.int64)
-    result, shares = torch.empty_like(inputs), np.zeros((count, GROUP))
-    groups, result_groups = inputs.unflatten(0, (-1, GROUP)), result.unflatten(0, (-1, GROUP))
-    for group, ((x, y), row) in enumerate(zip(cuts[::GROUP].tolist(), draws[::GROUP], strict=True)):
-        patches = ((0, 0, x, y), (x, 0, size - x, y), (0, y, x, size - y), (x, y, size - x, size - y))
-        for k, (left, top, w, h) in enumerate(patches):
-            from_x, from_y = int(row[3 + 2 * k] * (size - w + 1)), int(row[4 + 2 * k] * (size - h + 1))
-            patch = groups[group, :, :, from_y : from_y + h, from_x : from_x + w]
-            result_groups[group, :, :, top : top + h, left : left + w] = patch.roll(-k, 0)
-            shares[group * GROUP : (group + 1) * GROUP, k] = w * h / size**2
-    return result, sources, shares
+    # Columns are the four patches: top left, top right, bottom left, bottom right.
+    cut_x, cut_y = cuts[:, :1], cuts[:, 1:]
+    lefts = cut_x * [0, 1, 0, 1]
+    tops = cut_y * [0, 0, 1, 1]
+    widths = np.where([True, False, True, False], cut_x, size - cut_x)
+    heights = np.where([True, True, False, False], cut_y, size - cut_y)
+    from_x = (draws[:, 3::2] * (size - widths + 1)).astype(np.int64)
+    from_y = (draws[:, 4::2] * (size - heights + 1)).astype(np.int64)
+    # With the batch's pixels numbered in a row, a patch's source is at a fixed distance from its place in an image.
+    distances = (sources * size + from_y - tops) * size + from_x - lefts
+    result = _patched(inputs, on_device(cuts, inputs.device), on_device(distances, inputs.device))
+    return result, sources, widths * heights / size**2
+
+
+def _patched(inputs: torch.Tensor, cuts: torch.Tensor, distances: torch.Tensor) -> torch.Tensor:
+    count, channels, size, _ = inputs.shape
+    places = torch.arange(size * size, device=inputs.device)
+    patches = (places % size >= cuts[:, :1]) + 2 * (places // size >= cuts[:, 1:])
+    pixels = inputs.permute(0, 2, 3, 1).reshape(-1, channels)
+    taken = pixels[places + distances.gather(1, patches)]
+    return taken.view(count, size, size, channels).permute(0, 3, 1, 2)
 
 
 def mix(
@@ -54,5 +66,5 @@ def mix(
     """Mixes images, and their (B, classes) targets by the same shares."""
     draws = uniform(seed, epoch, Stream.MIX, positions // GROUP, 3 + 2 * GROUP)
     result, sources, shares = (_ricap if a.ricap else _blend)(inputs, a, draws)
-    weights = on_device(shares.astype(np.float32), inputs)
-    return result, (targets[on_device(sources, inputs)] * weights[..., None]).sum(1)
+    weights = on_device(shares.astype(np.float32), inputs.device)
+    return result, (targets[on_device(sources, inputs.device)] * weights[..., None]).sum(1)

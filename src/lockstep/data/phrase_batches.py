@@ -21,6 +21,9 @@ class _Phrases:
     vocabulary: Vocabulary
     cache: DetectionCache
 
+    def shared_bytes(self, count: int) -> int:
+        return 0  # photos and detections differ in size, and go through a pipe
+
     def _load_photo(self, entry: int, photos: dict[int, dict[str, Any]], faults: list[Fault]) -> int:
         number = int(self.referrals.photo_of[entry])
         try:

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from lockstep.data.decode import Picture
+from lockstep.tensors import on_device
 
 _MAX_ASPECT = 50
 
@@ -96,4 +97,4 @@ def _timm_steps(p: Preprocessing) -> list[Callable[[Image.Image], Image.Image]]:
 @functools.lru_cache(maxsize=32)
 def _row_constants(p: Preprocessing, width: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     mean, std = torch.tensor(p.mean).repeat(width), torch.tensor(p.std).repeat(width)
-    return (1 / (255 * std)).to(device), (-mean / std).to(device)
+    return on_device(1 / (255 * std), device), on_device(-mean / std, device)

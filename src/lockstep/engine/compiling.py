@@ -8,17 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
 from lockstep.errors import RunError
 
 _NO_LIMIT = 1_000_000
 
 
-def compiled(model: nn.Module) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     from torch._dynamo import config, exc
 
-    forward = torch.compile(model, dynamic=False)
+    forward = torch.compile(function, dynamic=False)
 
     def call(*inputs: Any, **options: Any) -> Any:
         try:

@@ -1,44 +1,50 @@
 """The network and its optimizer under Accelerate: one update, and the state that updates change."""
 
+import contextlib
 import copy
 import os
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs, send_to_device
+from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 from lockstep.config.settings import TrainSettings, chosen
 from lockstep.data.draws import Stream, seeds
+from lockstep.engine.buffers import Buffers
 from lockstep.engine.compiling import compiled
+from lockstep.engine.graphs import Graphed
 from lockstep.engine.optimization import Average, create_optimizer, freeze, needs_second_derivatives
 from lockstep.engine.plan import Plan
-from lockstep.engine.precision import to_channels_last, tune_for_training
+from lockstep.engine.precision import to_channels_last, tune_for_training, twice_differentiable
 from lockstep.engine.runtime import Runtime
 from lockstep.engine.schedule import create_schedule
 from lockstep.engine.scoring import memory_advice
 from lockstep.engine.stopping import Stopped, StopRequest
+from lockstep.engine.whole_state import keep_whole
 from lockstep.errors import UsageError
-from lockstep.tasks.protocol import Batch, Task
-from lockstep.tensors import State, portable_state
+from lockstep.tasks.protocol import Batch, Inputs, Task
+from lockstep.tensors import State, on_host, portable_state
 
 _BUFFERS, _AVERAGE, _SCALER = "buffers.safetensors", "average.safetensors", "scaler.pt"
+_MEMORY_REMEDY = (
+    "Raise --grad-accum-steps, or give it as 'auto': it splits the same batch into smaller passes, and may change on "
+    "--resume."
+)
 
 
 def create_accelerator(s: TrainSettings, device: torch.device) -> Accelerator:
     os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)  # it would beat the argument below
     handlers: list[Any] = [
-        # Looking for unused parameters also stops DDP from rebuilding its buckets after the first step of each
-        # launch, which would change the order of the sums, and so the weights, at a resume.
         DistributedDataParallelKwargs(
-            find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
+            find_unused_parameters=bool(s.find_unused_parameters), broadcast_buffers=False, gradient_as_bucket_view=True
         )
     ]
     if s.loss_scale:
@@ -46,7 +52,7 @@ def create_accelerator(s: TrainSettings, device: torch.device) -> Accelerator:
     return Accelerator(
         cpu=device.type == "cpu",
         mixed_precision=s.mixed_precision,
-        gradient_accumulation_steps=s.grad_accum_steps,
+        gradient_accumulation_steps=int(s.grad_accum_steps),
         dynamo_backend="no",  # compiled here, where it cannot put _orig_mod. into the saved names
         kwargs_handlers=handlers,
     )
@@ -73,6 +79,9 @@ class Learner:
             to_channels_last(network)
         # Copied before Accelerate wraps the forward pass in autocast: scores come from a plain fp32 network.
         self._scoring_copy = copy.deepcopy(network).eval().requires_grad_(False)
+        for module in self._scoring_copy.modules():
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()  # copying took them apart, and cuDNN would join them for each batch
         self.average = Average(network, s) if s.model_ema else None
         if s.sync_bn and plan.processes > 1:
             network = _with_synchronized_norms(network)
@@ -84,10 +93,38 @@ class Learner:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*broadcast_buffers")
             self._model, self.optimizer = self.accelerator.prepare(network, create_optimizer(network, s, self._device))
-        self._forward = compiled(self._model) if s.compile else self._model
+        keep_whole(self.accelerator, self.optimizer.optimizer)
+        self._loss = self._create_loss()
         self.rate_at = create_schedule(s, chosen(s.lr), plan)
-        self._buffers = list(network.buffers())
-        self._buffers_before = [buffer.clone() for buffer in self._buffers]
+        self._buffers = Buffers(network)
+        if plan.processes > 1 and not s.find_unused_parameters:
+            self._settle_buckets()
+
+    def _create_loss(self) -> Callable[[Inputs], dict[str, torch.Tensor]]:
+        s = self._settings
+        as_asked = compiled if s.compile else lambda function: function
+
+        def loss_through(forward: Callable[..., Any]) -> Callable[[Inputs], dict[str, torch.Tensor]]:
+            return lambda inputs: self._task.loss(forward, inputs, self._ranks.gather_tensor)
+
+        if not s.cuda_graphs:
+            return loss_through(as_asked(self._model))
+        if self._ranks.count == 1:
+            return Graphed(as_asked(loss_through(self._model)), self.network)
+        # Within DDP, and so without the loss, which may talk to the other processes.
+        self.network.forward = Graphed(as_asked(self.network.forward), self.network)  # type: ignore[method-assign]
+        return loss_through(self._model)
+
+    def _settle_buckets(self) -> None:
+        """DDP regroups the gradients after a launch's first pass, unless it searches for unused parameters.
+
+        That reorders their sums, so a resumed run would differ. Hence the first pass is a blank one.
+        """
+        self._buffers.remember()
+        with memory_advice(_MEMORY_REMEDY):
+            self._task.blank_loss(self._model, self._plan.pass_size, self._device).backward()
+        self.network.zero_grad()
+        self._buffers.restore()
 
     @property
     def versions(self) -> dict[str, nn.Module]:
@@ -107,26 +144,24 @@ class Learner:
         for number in range(self._plan.passes):
             batch = next(batches)
             self._reseed(step, number)
-            self._stop.check(mid_update=number > 0)
             with self.accelerator.accumulate(self._model):
-                values = self._task.loss(self._forward, batch, self._ranks.gather_tensor)
-                self._stop.check(mid_update=True)
-                self.accelerator.backward(values["loss"], create_graph=self._second_order)
+                values = self._loss(self._task.inputs(batch))
+                with self._stop.voting(starts_update=number == 0):
+                    self.accelerator.backward(values["loss"], create_graph=self._second_order)
             results.append({name: value.detach() for name, value in values.items()})
         return results
 
     def update(self, step: int, batches: Iterator[Batch]) -> dict[str, torch.Tensor]:
         """Makes the update after `step` finished ones. Nothing here waits for the device."""
-        remedy = "Raise --grad-accum-steps, which splits the same batch into smaller passes; it may change on --resume."
-        if self._buffers:
-            torch._foreach_copy_(self._buffers_before, self._buffers)
-        with memory_advice(remedy):
+        self._stop.check_if_alone()
+        self._buffers.remember()
+        kernels = twice_differentiable(self._settings.opt) if self._second_order else contextlib.nullcontext()
+        with memory_advice(_MEMORY_REMEDY), kernels:
             try:
                 with self._stop.interruptible():
                     results = self._passes(step, batches)
             except Stopped:
-                if self._buffers:
-                    torch._foreach_copy_(self._buffers, self._buffers_before)
+                self._buffers.restore()
                 raise
             overflowed = self._step(step)
         values = {name: torch.stack([result[name] for result in results]).mean() for name in results[0]}
@@ -155,7 +190,7 @@ class Learner:
 
     @torch.no_grad()
     def is_finite(self) -> bool:
-        tensors = [t for t in (*self.network.parameters(), *self._buffers) if t.is_floating_point()]
+        tensors = [t for t in (*self.network.parameters(), *self._buffers.current()) if t.is_floating_point()]
         # Constant masks may hold -inf, which is why buffers are judged by their maximum.
         peaks = torch.stack(
             [(t.sum() if t.requires_grad else t.max().clamp(min=0)).float() for t in tensors if t.numel()]
@@ -205,7 +240,7 @@ class Learner:
         shared = {"buffers": load_file(folder / _BUFFERS), "average": self.average and load_file(folder / _AVERAGE)}
         if self._ranks.count > 1:
             states = {"network": self.network.state_dict(), "optimizer": self.optimizer.state_dict()}
-            shared |= send_to_device(states, "cpu") | {"scaler": scaler and scaler.state_dict()}
+            shared |= on_host(states) | {"scaler": scaler and scaler.state_dict()}
         return shared
 
     def load(self, folder: Path, saved_processes: int) -> None:

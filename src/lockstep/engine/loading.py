@@ -20,8 +20,9 @@ _PR_SET_PDEATHSIG = 1
 
 
 class _Requests(Dataset):
-    def __init__(self, load: Callable[..., Batch]) -> None:
+    def __init__(self, load: Callable[..., Batch], shares_memory: bool) -> None:
         self.load = load
+        self.shares_memory = shares_memory  # read by what fills a batch in a worker
 
     def __getitem__(self, request: tuple) -> Batch | LockstepError:
         try:
@@ -67,14 +68,19 @@ class Loader:
     """
 
     def __init__(
-        self, load: Callable[..., Batch], requests: Iterable[tuple], workers: int, device: torch.device
+        self,
+        load: Callable[..., Batch],
+        requests: Iterable[tuple],
+        workers: int,
+        device: torch.device,
+        shares_memory: bool = True,
     ) -> None:
         self._device = device
         self._running: Any = None
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             self._loader = DataLoader(
-                _Requests(load),
+                _Requests(load, shares_memory),
                 batch_size=None,
                 sampler=requests,
                 collate_fn=_for_handover,

@@ -44,6 +44,8 @@ class Trainer:
     def __post_init__(self) -> None:
         s, self._is_main = self.settings, self.runtime.ranks.is_main
         self._meter = Meter(self.state, self.runtime.ranks, self.plan.samples, self.plan.batch_size)
+        wanted_bytes = chosen(s.workers) * self.task.train_data.shared_bytes(self.plan.pass_size)
+        self._shares_memory = self.runtime.shared_room.claim(wanted_bytes)  # before validation, which matters less
         self._scoring = Scoring(self.task, self.runtime, chosen(s.val_batch_size), chosen(s.workers))
         self._saved = (self.state.step, self.state.validation_due) if self.starts_saved else None
         self._best_scored: Scored | None = None
@@ -51,7 +53,13 @@ class Trainer:
     def run(self) -> int:
         """Returns the exit code."""
         requests = self.plan.requests(self.state.step, self.runtime.ranks.rank)
-        loader = Loader(self.task.train_data.load, requests, chosen(self.settings.workers), self.runtime.device)
+        loader = Loader(
+            self.task.train_data.load,
+            requests,
+            workers=chosen(self.settings.workers),
+            device=self.runtime.device,
+            shares_memory=self._shares_memory,
+        )
         try:
             try:
                 self._train(self._meter.watching(iter(loader)))

@@ -13,8 +13,10 @@ from torch import nn
 
 from lockstep.config.parsing import literal_arguments
 from lockstep.config.settings import OptimizerSettings, TrainSettings, chosen
+from lockstep.engine.buffers import Buffers
 from lockstep.errors import UsageError, brief, some, suggestion
 from lockstep.tasks.protocol import Needs
+from lockstep.tensors import copy_all
 
 # Parts of optimizers' names, and how their usual rate compares with AdamW's.
 _RATE_FACTORS = {"lion": 0.2, "lamb": 3.0, "adagrad": 10.0, "adadelta": 300.0, "adahessian": 30.0, "adan": 2.0}
@@ -85,7 +87,7 @@ def create_optimizer(network: nn.Module, s: TrainSettings, device: torch.device)
             arguments.setdefault("fused", True)
         if "deterministic" in inspect.signature(kind).parameters:
             arguments.setdefault("deterministic", True)
-        return timm.optim.create_optimizer_v2(
+        optimizer = timm.optim.create_optimizer_v2(
             # Given the model, timm exempts its position embeddings from decay even when told to exempt nothing.
             network if s.filter_bias_and_bn or s.layer_decay else [p for p in network.parameters() if p.requires_grad],
             s.opt,
@@ -98,6 +100,10 @@ def create_optimizer(network: nn.Module, s: TrainSettings, device: torch.device)
         )
     except (TypeError, ValueError, AssertionError, ImportError, RuntimeError) as error:
         raise UsageError(f"Cannot create --opt {s.opt}: {brief(error)}. Check its flags and --opt-kwargs.") from error
+    if isinstance(getattr(optimizer, "generator", None), torch.Generator):
+        # AdaHessian would replace one that is on another device, in its first step, and so lose that step's seed.
+        optimizer.generator = torch.Generator(device)
+    return optimizer
 
 
 class Average(ModelEmaV3):
@@ -106,6 +112,24 @@ class Average(ModelEmaV3):
     def __init__(self, network: nn.Module, s: OptimizerSettings) -> None:
         super().__init__(network, s.model_ema_decay)
         self.warms_up = s.model_ema_warmup
+        self._watched: Buffers | None = None
+
+    def _pair_with(self, network: nn.Module) -> None:
+        """Once, since `state_dict` walks every module."""
+        own = self.module.state_dict(keep_vars=True).values()
+        theirs = network.state_dict(keep_vars=True).values()
+        # By identity, so that a tied weight moves once.
+        pairs = {id(average): (average, new) for average, new in zip(own, theirs, strict=True)}
+        self._averaged = [pair for pair in pairs.values() if pair[0].is_floating_point()]
+        self._copied = [pair for pair in pairs.values() if not pair[0].is_floating_point()]
+        self._watched = Buffers(network)
+
+    def apply_update_(self, network: nn.Module, decay: float) -> None:
+        if self._watched is None or self._watched.were_replaced:
+            self._pair_with(network)
+        averages, news = zip(*self._averaged, strict=True)
+        torch._foreach_lerp_(averages, news, weight=1.0 - decay)
+        copy_all([average for average, _ in self._copied], [new for _, new in self._copied])
 
     def get_decay(self, step: int) -> float:
         return min(self.decay, (step + 1) / (step + 10)) if self.warms_up else self.decay

@@ -2,13 +2,16 @@
 
 import contextlib
 import os
+import re
+import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lockstep.errors import UsageError
+from lockstep.kernels import autotuning, tf32
 
 # Below this image size, the casts around fp32 depthwise convolutions cost more than bf16 saves.
 _LEAST_SIZE_FOR_DEPTHWISE_BF16 = 96
@@ -73,19 +76,28 @@ def to_channels_last(network: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def _set(*changes: tuple[Any, str, Any]) -> Iterator[None]:
-    before = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
-    for owner, name, value in changes:
-        setattr(owner, name, value)
+def twice_differentiable(optimizer: str) -> Iterator[None]:
+    """The fused attention kernels have no second derivative. Any other that lacks one is named."""
     try:
-        yield
-    finally:
-        for owner, name, value in before:
-            setattr(owner, name, value)
+        with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph")  # gradients are freed each step
+            yield
+    except RuntimeError as error:
+        if not (missing := re.search(r"derivative for '?([\w:]+)'? is not implemented", str(error))):
+            raise
+        raise UsageError(
+            f"--opt {optimizer} needs second derivatives, and this model uses {missing[1]}, which has none. "
+            "Choose another optimizer."
+        ) from None
 
 
-def tf32(allowed: bool) -> contextlib.AbstractContextManager[None]:
-    return _set((torch.backends.cuda.matmul, "allow_tf32", allowed), (torch.backends.cudnn, "allow_tf32", allowed))
+def precision_name(precision: str, device: torch.device) -> str:
+    """What training computes in."""
+    if precision != "no":
+        return precision
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8:
+        return "tf32 (fp32, with 10-bit mantissas in convolutions and matrix products)"
+    return "fp32"
 
 
 @contextlib.contextmanager
@@ -96,10 +108,10 @@ def training_kernels(device: torch.device, deterministic: bool) -> Iterator[None
         return
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    cudnn, before = torch.backends.cudnn, torch.are_deterministic_algorithms_enabled()
+    before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(deterministic)
     try:
-        with tf32(True), _set((cudnn, "benchmark", not deterministic), (cudnn, "deterministic", deterministic)):
+        with tf32(True), autotuning(not deterministic):
             yield
     except RuntimeError as error:
         if "does not have a deterministic implementation" not in str(error):

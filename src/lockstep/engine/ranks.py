@@ -113,12 +113,21 @@ class Ranks:
             distributed.broadcast_object_list(box, source, group=self._group, device=torch.device("cpu"))
         return box[0]
 
-    def largest(self, *numbers: int) -> list[int]:
+    def begin_largest(self, *numbers: int) -> Callable[[], list[int]]:
+        """Does not wait for the other processes. The function that it returns does."""
         if self.count == 1:
-            return list(numbers)
+            return lambda: list(numbers)
         tensor = torch.tensor(numbers)
-        distributed.all_reduce(tensor, distributed.ReduceOp.MAX, group=self._group)
-        return tensor.tolist()
+        work: Any = distributed.all_reduce(tensor, distributed.ReduceOp.MAX, group=self._group, async_op=True)
+
+        def result() -> list[int]:
+            work.wait()
+            return tensor.tolist()
+
+        return result
+
+    def largest(self, *numbers: int) -> list[int]:
+        return self.begin_largest(*numbers)()
 
     def gather_tensor(self, own: torch.Tensor) -> torch.Tensor:
         return own if self.count == 1 else _GatherWithGradient.apply(own.contiguous())

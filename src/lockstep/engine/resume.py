@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.config.parsing import flag, require_code_flag
-from lockstep.config.settings import CheckpointSettings, LoggingSettings, SourceSettings, TrainSettings
+from lockstep.config.settings import WHEN_NOT_STORED, CheckpointSettings, LoggingSettings, SourceSettings, TrainSettings
 from lockstep.console import log
 from lockstep.engine import checkpoints
 from lockstep.engine.checkpoints import MANIFEST, Damaged
@@ -24,9 +24,10 @@ from lockstep.storage.staging import staged
 # Where data lies may change, because its fingerprint is compared.
 LOCATIONS = {"data", "val_data", "train_list", "train_root", "val_list", "val_root", "image_root", "class_map"}
 LOCATIONS |= {"cache_dir", "endpoint_url", "model_code", "detector", "word_vectors"}
-FROM_HARDWARE = {"workers", "threads", "mixed_precision", "val_batch_size"}
+FROM_HARDWARE = {"workers", "threads", "mixed_precision", "val_batch_size", "cuda_graphs"}
 _SAFE = LOCATIONS | FROM_HARDWARE | {"epochs", "grad_accum_steps", "val_interval", "early_stop", "max_time"}
 _SAFE |= {"lr", "clip_grad", "loss_scale", "compile", "deterministic", "sync_bn", "detector_cache_gb"}
+_SAFE |= {"find_unused_parameters"}
 _SAFE |= {field.name for group in (CheckpointSettings, LoggingSettings) for field in dataclasses.fields(group)}
 
 
@@ -175,10 +176,17 @@ def _has_moved(name: str, value: Any, old: Any) -> bool:
     )
 
 
+def asked_for(given: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
+    """What the user has chosen, over all launches. 'auto' is a choice only where it is not the default."""
+    defaults = vars(TrainSettings())
+    is_open = {name: value is None or value == defaults[name] == "auto" for name, value in given.items()}
+    return {**before, **{name: value for name, value in given.items() if not is_open[name]}}
+
+
 def reconciled(given: Mapping[str, Any], resumed: Resumed, folder: RunFolder, hardware: str) -> dict[str, Any]:
     """The run's own settings, with those changes that are safe. A setting that is not given keeps its value."""
     saved = resumed.saved
-    stored = {name: _typed(value) for name, value in saved["settings"].items()}
+    stored = {name: _typed(value) for name, value in (WHEN_NOT_STORED | saved["settings"]).items()}
     asked = {name: _typed(value) for name, value in saved["given"].items()}
     require_code_flag(stored.get("model_code"), given.get("model_code"), resumed.folder)
     values = {name: value for name, value in stored.items() if name not in ("max_time", "output", "resume", "config")}
@@ -189,6 +197,10 @@ def reconciled(given: Mapping[str, Any], resumed: Resumed, folder: RunFolder, ha
             f"The hardware changed from {saved['hardware']} to {hardware}, so the weights will not be bit-identical."
         )
         values = {name: value for name, value in values.items() if name not in FROM_HARDWARE - asked.keys()}
+    # A split that was derived for this hardware stays. Otherwise 'auto' derives one, as after running out of memory.
+    is_derived_here = asked.get("grad_accum_steps") == "auto" and hardware == saved["hardware"]
+    if asked_for(given, asked).get("grad_accum_steps") == "auto" and not is_derived_here:
+        values["grad_accum_steps"] = "auto"
     refused = []
     for name, value in given.items():
         if name in ("output", "resume", "max_time"):

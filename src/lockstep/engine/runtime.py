@@ -5,7 +5,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from accelerate import PartialState
@@ -13,10 +13,12 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import parse_flag_from_env
 
 from lockstep import console
+from lockstep.engine.gpu import cards_hidden, has_usable_card
 from lockstep.engine.ranks import TIMEOUT, Ranks
 from lockstep.engine.rendezvous import group_arguments
+from lockstep.engine.shared_memory import SharedRoom
 from lockstep.errors import UsageError
-from lockstep.machine import usable_cores
+from lockstep.machine import total_memory, usable_cores
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _UNSUPPORTED = {"FSDP": "ACCELERATE_USE_FSDP", "DeepSpeed": "ACCELERATE_USE_DEEPSPEED"}
@@ -27,6 +29,17 @@ _UNSUPPORTED["Megatron-LM"] = "ACCELERATE_USE_MEGATRON_LM"
 class Runtime:
     ranks: Ranks
     device: torch.device
+    shared_room: SharedRoom = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.shared_room = SharedRoom(self.ranks.on_this_node)
+
+    @property
+    def memory_bytes(self) -> int:
+        """The device's total, or this process's share of the machine's."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return total_memory() // self.ranks.on_this_node
 
     @property
     def cores(self) -> int:
@@ -86,15 +99,19 @@ def joined(log_to_stderr: bool = False) -> Iterator[Runtime]:
             raise UsageError(
                 f"The launcher is set up for {name}, and Lockstep runs DDP. Use one of accelerate_configs/."
             )
-    # Without cpu=True, several processes on a machine with no GPU would each think itself alone.
     several = int(os.environ.get("WORLD_SIZE", 1)) > 1
-    cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or (several and not torch.cuda.is_available())
+    cpu = parse_flag_from_env("ACCELERATE_USE_CPU")
+    if not cpu and not has_usable_card(max(int(os.environ.get("LOCAL_RANK", 0)), 0)):
+        cpu = several  # without cpu=True, several processes on a machine with no GPU would each think itself alone
     if several:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # or Accelerate warns that it chose; the choice comes later
-    _forget_accelerate_state()
-    state = PartialState(cpu=cpu, **group_arguments(TIMEOUT))
-    threads = torch.get_num_threads()
-    try:
+    with contextlib.ExitStack() as stack:
+        if cpu:
+            stack.enter_context(cards_hidden())
+        _forget_accelerate_state()
+        state = PartialState(cpu=cpu, **group_arguments(TIMEOUT))
+        stack.callback(_forget_accelerate_state)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
         runtime = Runtime(Ranks(state.process_index, state.num_processes, state.local_process_index), state.device)
         console.configure(speak=runtime.ranks.is_main, to_stderr=log_to_stderr)
         torch.set_num_threads(runtime.cores)
@@ -103,6 +120,3 @@ def joined(log_to_stderr: bool = False) -> Iterator[Runtime]:
             runtime.ranks.wait_for_everyone()  # the main process may still be uploading, and may yet fail
         if runtime.ranks.count > 1:
             state.destroy_process_group()
-    finally:
-        torch.set_num_threads(threads)
-        _forget_accelerate_state()

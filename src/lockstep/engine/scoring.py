@@ -12,11 +12,12 @@ from torch import nn
 
 from lockstep.console import Progress
 from lockstep.engine.loading import Loader
-from lockstep.engine.precision import tf32
 from lockstep.engine.runtime import Runtime
 from lockstep.engine.stopping import StopRequest
 from lockstep.errors import RunError, UsageError
+from lockstep.kernels import tf32
 from lockstep.tasks.protocol import Outputs, Scorer
+from lockstep.tensors import on_host
 
 Fault = tuple[str, str]
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -70,10 +71,17 @@ class Scoring:
     def __init__(self, scorer: Scorer, runtime: Runtime, batch_size: int, workers: int, precision: str = "no") -> None:
         self._scorer, self._runtime, self._dtype = scorer, runtime, _DTYPES.get(precision)
         self._share = _Share(len(scorer.val_data), batch_size, runtime.ranks.rank, runtime.ranks.count)
-        self._loader = Loader(scorer.val_data.load, self._share, workers, runtime.device)
+        workers = min(workers, len(self._share.starts))
+        wanted_bytes = workers * scorer.val_data.shared_bytes(min(batch_size, self._share.samples))
+        shares_memory = runtime.shared_room.claim(wanted_bytes)
+        self._claimed_bytes = wanted_bytes if shares_memory else 0
+        self._loader = Loader(
+            scorer.val_data.load, self._share, workers=workers, device=runtime.device, shares_memory=shares_memory
+        )
 
     def close(self) -> None:
         self._loader.close()
+        self._runtime.shared_room.release(self._claimed_bytes)
 
     def _score(self, network: nn.Module, batch: dict | None) -> tuple[Outputs | None, list[Fault]]:
         if batch is None or not len(batch["indices"]):
@@ -83,9 +91,9 @@ class Scoring:
             with torch.autocast(self._runtime.device.type, self._dtype):
                 return network(*inputs)
 
-        with torch.no_grad(), tf32(False), memory_advice("Lower --val-batch-size."):
+        with torch.no_grad(), tf32(False):
             tensors = self._scorer.score(forward if self._dtype else network, batch)  # type: ignore[arg-type]
-        outputs = {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
+        outputs = {name: tensor.numpy().copy() for name, tensor in on_host(tensors).items()}
         return outputs | {"indices": batch["indices"]}, batch["faults"]
 
     def _require_finite(self, outputs: Outputs | None) -> None:
@@ -105,7 +113,8 @@ class Scoring:
             for _ in range(share.rounds):
                 if stop:
                     stop.check()
-                with stop.interruptible() if stop else contextlib.nullcontext():
+                interruptible = stop.interruptible() if stop else contextlib.nullcontext()
+                with interruptible, memory_advice("Lower --val-batch-size."):
                     own = self._score(network, next(batches, None))
                 for outputs, faults in ranks.gather(own):
                     self._require_finite(outputs)

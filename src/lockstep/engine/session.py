@@ -6,32 +6,29 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-
 from lockstep import console
-from lockstep.config.checks import check_training, idle_settings
+from lockstep.config.checks import check_training
 from lockstep.config.parsing import parse_duration, with_recipe
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
 from lockstep.engine import precision
+from lockstep.engine.deriving import derive
+from lockstep.engine.graphs import own_stream
 from lockstep.engine.learner import Learner
 from lockstep.engine.loop import Trainer
 from lockstep.engine.mirror import Mirror
-from lockstep.engine.optimization import choose_rates
-from lockstep.engine.plan import Plan, make_plan
+from lockstep.engine.plan import Plan
 from lockstep.engine.resume import (
-    FROM_HARDWARE,
     LOCATIONS,
     Resumed,
     adopt_from_other_nodes,
+    asked_for,
     choose_output,
     find_checkpoint,
     reconciled,
 )
 from lockstep.engine.run_folder import CONFIG, RunFolder
 from lockstep.engine.runtime import Runtime, joined, keep_freed_memory
-from lockstep.engine.schedule import default_warmup_epochs
 from lockstep.engine.state import RunState
 from lockstep.engine.stopping import StopRequest, stopping_time
 from lockstep.engine.tracking import Trackers
@@ -61,28 +58,6 @@ def _settings(given: Mapping[str, Any], resumed: Resumed | None, folder: RunFold
     return s
 
 
-def _derive(s: TrainSettings, task: Task, runtime: Runtime) -> Plan:
-    """Fills in the settings that depend on the task and the hardware."""
-    ranks, device = runtime.ranks, runtime.device
-    has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in task.network.modules())
-    least_share = 2 if has_batch_norm and not (s.sync_bn and ranks.count > 1) else 1
-    plan = make_plan(s, task.needs, len(task.train_data), ranks.count, device.type == "cuda", least_share)
-    choose_rates(s, task.needs, plan.batch_size)
-    if s.warmup_epochs is None:
-        s.warmup_epochs = default_warmup_epochs(s.sched, plan.epochs)
-    if s.mixed_precision == "auto":
-        s.mixed_precision = precision.fastest_precision(task.network, task.image_size, device)  # type: ignore[assignment]
-    for warning in idle_settings(s):
-        log.warning(warning)
-    s.workers = runtime.default_workers(task.needs.light_loading) if s.workers is None else s.workers
-    s.threads = s.threads or runtime.default_threads(s.workers)
-    s.val_batch_size = s.val_batch_size or runtime.default_val_batch(task.image_size)
-    # Nodes may differ in cores. config.yaml holds one value, and all must agree on precision and batches.
-    vars(s).update(ranks.broadcast({name: getattr(s, name) for name in FROM_HARDWARE}))
-    torch.set_num_threads(s.threads)
-    return plan
-
-
 def _check_continuity(task: Task, plan: Plan, resumed: Resumed | None, runtime: Runtime) -> RunState:
     if len(set(runtime.ranks.gather(task.fingerprint))) > 1:
         raise UsageError("The processes see different data. Give every node the same copy of --data.")
@@ -105,9 +80,9 @@ def _log_summary(s: TrainSettings, task: Task, plan: Plan, runtime: Runtime) -> 
     parameters = list(task.network.parameters())
     total, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
     lines = {
-        "device": runtime.device_name,
+        "device": runtime.device_name + (", with CUDA graphs" if s.cuda_graphs else ""),
         "processes": f"{plan.processes}, each with {s.threads} threads and {s.workers} loader workers",
-        "precision": "fp32" if s.mixed_precision == "no" else s.mixed_precision,
+        "precision": precision.precision_name(s.mixed_precision, runtime.device),
         **task.summary,
         "parameters": f"{total:,}" + (f", of which {trained:,} are trained" if trained < total else ""),
         "batch": f"{plan.batch_size} = {plan.processes} processes x {plan.passes} passes x {plan.pass_size}",
@@ -139,12 +114,14 @@ def run_training(
         vars(s).update({name: given[name] for name in LOCATIONS if given.get(name)})  # these may differ by node
 
         task = ranks.node_main_first(lambda: create_task(s, runtime.device.type == "cuda", resumed is not None))
-        plan = _derive(s, task, runtime)
+        plan = derive(s, task, runtime)
         state = _check_continuity(task, plan, resumed, runtime)
         stop = StopRequest(ranks, stopping_time(started, parse_duration(s.max_time)) if s.max_time else None)
         stack.enter_context(precision.training_kernels(runtime.device, s.deterministic))
         if runtime.device.type == "cpu":
             keep_freed_memory()
+        if s.cuda_graphs:
+            stack.enter_context(own_stream(runtime.device))
         learner = Learner(task, s, plan, runtime, stop)
         if resumed:
             learner.load(resumed.folder, resumed.saved["processes"])
@@ -156,7 +133,7 @@ def run_training(
         provenance = {
             "run_id": run_id,
             "settings": vars(s),
-            "given": saved["given"] | {name: value for name, value in given.items() if value not in (None, "auto")},
+            "given": asked_for(given, saved["given"]),
             "hardware": runtime.signature,
             "processes": ranks.count,
             "fingerprint": task.fingerprint,

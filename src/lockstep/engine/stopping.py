@@ -71,10 +71,27 @@ class StopRequest:
             self._code, self._since = OUT_OF_TIME, self._deadline
         return 0 if not self._code else 1 if now - self._since < _PATIENCE_S else 2
 
-    def check(self, mid_update: bool = False) -> None:
+    def check(self) -> None:
         """Every process must call this at the same points."""
         urgency, code = self._ranks.largest(self._urgency(), self._code)
-        if urgency > mid_update:
+        if urgency:
+            raise Stopped(code)
+
+    def check_if_alone(self) -> None:
+        if self._ranks.count == 1:
+            self.check()
+
+    @contextlib.contextmanager
+    def voting(self, starts_update: bool) -> Iterator[None]:
+        """The processes agree while the block runs, so that none waits for the votes. A stop comes at its end.
+
+        Any request drops an update in its first pass. Later, and on a lone process, which looks before it starts one,
+        only an urgent request does.
+        """
+        result = self._ranks.begin_largest(self._urgency(), self._code)
+        yield
+        urgency, code = result()
+        if urgency == 2 or (urgency and starts_update and self._ranks.count > 1):
             raise Stopped(code)
 
     @contextlib.contextmanager

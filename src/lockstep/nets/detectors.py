@@ -1,11 +1,13 @@
 """The interface of a frozen detector."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import nn
+
+from lockstep.tensors import on_device
 
 Detections = dict[str, torch.Tensor]
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -32,6 +34,10 @@ class Detector(nn.Module):
         """
         raise NotImplementedError
 
+    def _detect_each(self, photos: Sequence[np.ndarray], count: int) -> list[Detections]:
+        """Whatever else is in `photos`, a photo's result must be the same to the last bit, since it is cached."""
+        return [self.detect(photo, count) for photo in photos]
+
     def create_neck(self) -> nn.Module:
         """The trained layers that turn a batch of `detect`'s outputs into (B, count, feature_width)."""
         return _OwnFeatures()
@@ -52,6 +58,12 @@ def register_detector(name: str, create: Callable[[], Detector]) -> None:
     registered[name] = create
 
 
-def normalized(photo: np.ndarray, device: torch.device) -> torch.Tensor:
-    pixels = torch.tensor(photo, device=device).float() / 255
-    return ((pixels - pixels.new_tensor(IMAGENET_MEAN)) / pixels.new_tensor(IMAGENET_STD))[None].permute(0, 3, 1, 2)
+def numbers_like(values: Sequence[Any], like: torch.Tensor) -> torch.Tensor:
+    """As `like.new_tensor`, which waits for a GPU."""
+    return on_device(torch.tensor(values, dtype=like.dtype), like.device)
+
+
+def normalized(photos: np.ndarray, device: torch.device) -> torch.Tensor:
+    """(B, H, W, 3) bytes, to (B, 3, H, W) floats."""
+    pixels = on_device(photos, device).float() / 255
+    return ((pixels - numbers_like(IMAGENET_MEAN, pixels)) / numbers_like(IMAGENET_STD, pixels)).permute(0, 3, 1, 2)

@@ -8,7 +8,7 @@ from PIL import Image
 from torchvision.ops import box_convert
 
 from lockstep.errors import UsageError, brief, missing_extra
-from lockstep.nets.detectors import Detections, Detector, normalized
+from lockstep.nets.detectors import Detections, Detector, normalized, numbers_like
 
 DEFAULT_SIZE = 800  # the short side that DETR was evaluated at
 _LONG_SIDE_RATIO = 1333 / 800
@@ -59,11 +59,11 @@ class Detr(Detector):
         factor = min(self.size / min(width, height), self.size * _LONG_SIDE_RATIO / max(width, height))
         shape = (max(round(width * factor), 1), max(round(height * factor), 1))
         resized = np.asarray(Image.fromarray(photo).resize(shape, Image.Resampling.BILINEAR))
-        output = self.model(pixel_values=normalized(resized, self.model.device))
+        output = self.model(pixel_values=normalized(resized[None], self.model.device))
         queries = output.logits[0].softmax(-1)[:, :-1].amax(-1).argsort(descending=True, stable=True)[:count]
         boxes = box_convert(output.pred_boxes[0, queries], "cxcywh", "xyxy")
         return {
-            "boxes": boxes * boxes.new_tensor([width, height] * 2),
+            "boxes": boxes * numbers_like([width, height] * 2, boxes),
             "features": output.last_hidden_state[0, queries],
         }
 

@@ -6,6 +6,8 @@ import cv2
 import numpy as np
 import torch
 
+from lockstep.nets.detectors import numbers_like
+
 
 @dataclass(frozen=True)
 class Letterbox:
@@ -30,11 +32,11 @@ class Letterbox:
         return square
 
     def _scale(self, boxes: torch.Tensor) -> torch.Tensor:
-        return boxes.new_tensor([self.inner[0] / self.width, self.inner[1] / self.height] * 2)
+        return numbers_like([self.inner[0] / self.width, self.inner[1] / self.height] * 2, boxes)
 
     def to_square(self, boxes: torch.Tensor) -> torch.Tensor:
         """Of (left, top, right, bottom) rows."""
-        return boxes * self._scale(boxes) + boxes.new_tensor(self.corner * 2)
+        return boxes * self._scale(boxes) + numbers_like(self.corner * 2, boxes)
 
     def to_photo(self, boxes: torch.Tensor) -> torch.Tensor:
-        return (boxes - boxes.new_tensor(self.corner * 2)) / self._scale(boxes)
+        return (boxes - numbers_like(self.corner * 2, boxes)) / self._scale(boxes)

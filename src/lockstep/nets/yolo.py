@@ -1,6 +1,7 @@
 """RefCLIP's YOLOv3, with the parameter names of `yolov3_coco.pth`, and the fusion that is trained on it."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,15 @@ from torch.nn import functional
 from torchvision.ops import DeformConv2d, box_convert
 
 from lockstep.errors import UsageError
-from lockstep.nets.detectors import Detections, Detector, normalized
+from lockstep.nets.detectors import Detections, Detector, normalized, numbers_like
 from lockstep.nets.letterbox import Letterbox
 
 DEFAULT_SIZE = 416
 STRIDE = 32
 HEAD_KEY = "module_list.19.conv.weight"
 _ANCHORS = ((116, 90), (156, 198), (121, 240), (128, 128))
+# A GPU always gets this many photos, blank ones if need be: another count would take kernels that round differently.
+_PHOTOS_AT_ONCE = 8
 
 
 def _unit(in_width: int, width: int, kernel: int, stride: int = 1) -> nn.Sequential:
@@ -64,7 +67,7 @@ class _Head(nn.Module):
         raw, guide = (t.unflatten(1, (len(_ANCHORS), -1)).permute(0, 3, 4, 1, 2) for t in (raw, guide))
         ys, xs = torch.meshgrid(*(torch.arange(side, device=x.device) for side in x.shape[2:]), indexing="ij")
         centres = (raw[..., :2].sigmoid() + torch.stack([xs, ys], dim=-1)[:, :, None]) * STRIDE
-        sizes = (raw[..., 2:4] + guide).exp() * raw.new_tensor(_ANCHORS)
+        sizes = (raw[..., 2:4] + guide).exp() * numbers_like(_ANCHORS, raw)
         return torch.cat([centres, sizes, raw[..., 4:5].sigmoid()], dim=-1).flatten(1, 2)
 
 
@@ -131,14 +134,33 @@ class YoloV3(Detector):
         return maps, self._run(maps[32], 19, 19)
 
     def detect(self, photo: np.ndarray, count: int) -> Detections:
+        return self._detect_each([photo], count)[0]
+
+    def _detect_each(self, photos: Sequence[np.ndarray], count: int) -> list[Detections]:
         if count > (self.size // STRIDE) ** 2:
             raise UsageError(f"--candidates {count} is more than the cells of --img-size {self.size}. Lower it.")
-        letterbox = Letterbox(photo.shape[1], photo.shape[0], self.size)
-        maps, boxes = self(normalized(letterbox.apply(photo), next(self.parameters()).device))
-        cells = boxes[0, :, :, 4].mean(1).argsort(descending=True, stable=True)[:count]
-        best = boxes[0, cells, boxes[0, cells, :, 4].argmax(1), :4]
-        found = {"boxes": letterbox.to_photo(box_convert(best, "cxcywh", "xyxy")), "cells": cells}
-        return found | {f"map{stride}": values[0].permute(1, 2, 0) for stride, values in maps.items()}
+        device = next(self.parameters()).device
+        at_once = _PHOTOS_AT_ONCE if device.type == "cuda" else 1
+        found = []
+        for start in range(0, len(photos), at_once):
+            group = photos[start : start + at_once]
+            letterboxes = [Letterbox(photo.shape[1], photo.shape[0], self.size) for photo in group]
+            squares = np.zeros((at_once, self.size, self.size, 3), np.uint8)
+            for row, letterbox in enumerate(letterboxes):
+                squares[row] = letterbox.apply(group[row])
+            together = self._most_confident(normalized(squares, device), count)
+            for row, letterbox in enumerate(letterboxes):
+                own = {name: values[row] for name, values in together.items()}
+                found.append(own | {"boxes": letterbox.to_photo(own["boxes"])})
+        return found
+
+    def _most_confident(self, squares: torch.Tensor, count: int) -> Detections:
+        maps, boxes = self(squares)
+        cells = boxes[..., 4].mean(2).argsort(dim=1, descending=True, stable=True)[:, :count]
+        in_cells = boxes.take_along_dim(cells[..., None, None], dim=1)
+        best = in_cells[..., :4].take_along_dim(in_cells[..., 4:].argmax(2, keepdim=True), dim=2)[:, :, 0]
+        found = {"boxes": box_convert(best, "cxcywh", "xyxy"), "cells": cells}
+        return found | {f"map{stride}": values.permute(0, 2, 3, 1) for stride, values in maps.items()}
 
     def create_neck(self) -> nn.Module:
         return _Fusion()

@@ -22,7 +22,7 @@ from lockstep.tasks.card import model_card
 from lockstep.tasks.losses import Criterion, heads
 from lockstep.tasks.metrics import detailed_metrics
 from lockstep.tasks.pictures import grid, thumbnail
-from lockstep.tasks.protocol import Batch, Gather, Needs, Outputs
+from lockstep.tasks.protocol import Batch, Gather, Inputs, Needs, Outputs
 
 _SHOWN = 24
 _USE_WITH_TIMM = """```python
@@ -109,8 +109,17 @@ class Classification(ClassificationScorer):
         self.needs, self.summary = needs, summary
         self.fingerprint = train_data.samples.fingerprint + val_data.samples.fingerprint
 
-    def loss(self, network: Callable[..., Any], batch: Batch, gather: Gather) -> dict[str, torch.Tensor]:
-        return self.criterion(network, *network_inputs(self.train_data, batch))
+    def inputs(self, batch: Batch) -> Inputs:
+        views, targets = network_inputs(self.train_data, batch)
+        return {"views": views, "targets": targets}
+
+    def loss(self, network: Callable[..., Any], inputs: Inputs, gather: Gather) -> dict[str, torch.Tensor]:
+        return self.criterion(network, inputs["views"], inputs["targets"])
+
+    def blank_loss(self, network: Callable[..., Any], count: int, device: torch.device) -> torch.Tensor:
+        pixels = torch.zeros(count, self.image_size, self.image_size, 3, device=device)
+        views = [self.model.preprocessing.normalize(pixels)] * (1 if self.criterion.dual_cutout is None else 2)
+        return self.criterion(network, views, torch.zeros(count, len(self.model.classes), device=device))["loss"]
 
     def save(self, folder: Path, state: Mapping[str, torch.Tensor], record: Mapping[str, Any]) -> None:
         model, architecture = self.model, self.architecture

@@ -193,6 +193,7 @@ def create_classification(s: TrainSettings, on_gpu: bool, resuming: bool) -> Cla
 
     preprocessing = _choose_preprocessing(s, architecture, survey)
     _choose_augmentation(s, architecture, survey)
+    s.re_noise = s.re_noise or ("table" if on_gpu else "image")
     arguments = {"drop_rate": s.drop, "drop_path_rate": s.drop_path, "aux_logits": True if s.aux_factor else None}
     arguments |= {"in_chans": None if s.in_chans == architecture.arguments.get("in_chans", 3) else s.in_chans}
     arguments |= literal_arguments(s.model_kwargs, "model_kwargs")

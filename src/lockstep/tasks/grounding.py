@@ -1,6 +1,6 @@
 """Weakly supervised grounding: RefCLIP."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,18 @@ from torch import nn
 from lockstep.data.decode import read_picture
 from lockstep.data.detections import write_detections
 from lockstep.data.phrase_batches import EvalPhrases, TrainPhrases
-from lockstep.data.vocabulary import Vocabulary
-from lockstep.nets.detectors import Detections, Detector
+from lockstep.data.vocabulary import UNKNOWN, Vocabulary
+from lockstep.kernels import autotuning, tf32
+from lockstep.nets.detectors import Detections, Detector, numbers_like
 from lockstep.nets.folder import write_model
 from lockstep.nets.refclip import contrastive_loss
 from lockstep.tasks.card import model_card
 from lockstep.tasks.pictures import PREDICTED, TRUE, grid, thumbnail, with_boxes
-from lockstep.tasks.protocol import Batch, Gather, Needs, Outputs
+from lockstep.tasks.protocol import Batch, Gather, Inputs, Needs, Outputs
+from lockstep.tensors import on_device, on_host
 
 DETECTOR_PREFIX = "detector."
+BLANK_PHOTO = np.zeros((64, 64, 3), np.uint8)
 _SHOWN, _SHOWN_SIDE = 12, 320
 _USE = '```bash\nlockstep predict --checkpoint FOLDER photo.jpg --text "the dog on the left"\n```'
 
@@ -49,26 +52,37 @@ class GroundingModel:
     config: dict[str, Any]  # what the model folder says of it
 
     def detect(self, photo: np.ndarray, device: torch.device) -> Detections:
-        """One photo at a time and rounded as the cache stores it, so that neither batch nor cache changes a result."""
-        with torch.no_grad():
-            found = self.detector.to(device).detect(photo, self.config["candidates"])
-        height, width = photo.shape[:2]
-        boxes = found.pop("boxes").float().nan_to_num().cpu().clamp(min=0).minimum(torch.tensor([width, height] * 2))
-        rounded = {k: v.clamp(-65504, 65504).half() if v.is_floating_point() else v for k, v in found.items()}
-        return {name: value.to(device).contiguous() for name, value in (rounded | {"boxes": boxes}).items()}
+        return self.detect_each([photo], device)[0]
+
+    def detect_each(self, photos: Sequence[np.ndarray], device: torch.device) -> list[Detections]:
+        """Training and scoring fill one cache, so both get the same kernels. Autotuning would also time each shape."""
+        with torch.no_grad(), tf32(False), autotuning(False):
+            found = self.detector.to(device)._detect_each(photos, self.config["candidates"])
+        return [_as_cached(own, photo, device) for own, photo in zip(found, photos, strict=True)]
 
     def detections(self, batch: Batch) -> Detections:
         photos = batch["photos"]
-        for photo in photos.values():
-            if photo["detections"] is None:
-                photo["detections"] = found = self.detect(photo["pixels"], batch["tokens"].device)
-                if photo["path"]:
-                    write_detections(photo["path"], found)
+        if new := [photo for photo in photos.values() if photo["detections"] is None]:
+            found = self.detect_each([photo["pixels"] for photo in new], batch["tokens"].device)
+            for photo, own in zip(new, found, strict=True):
+                photo["detections"] = own
+            for path, own in on_host({photo["path"]: photo["detections"] for photo in new if photo["path"]}).items():
+                write_detections(path, own)
         return stacked([photos[number]["detections"] for number in batch["photo_numbers"].tolist()])
 
 
+def _as_cached(found: Detections, photo: np.ndarray, device: torch.device) -> Detections:
+    """Rounded as the cache stores it, so that the cache changes no result."""
+    height, width = photo.shape[:2]
+    boxes = found.pop("boxes").float().nan_to_num().clamp(min=0)
+    boxes = boxes.minimum(numbers_like([width, height] * 2, boxes))
+    rounded = {k: v.clamp(-65504, 65504).half() if v.is_floating_point() else v for k, v in found.items()}
+    return {name: on_device(value, device).contiguous() for name, value in (rounded | {"boxes": boxes}).items()}
+
+
 def stacked(rows: list[Detections]) -> Detections:
-    batch = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+    """In one order of names, whether the rows were computed or read from the cache."""
+    batch = {name: torch.stack([row[name] for row in rows]) for name in sorted(rows[0])}
     return {name: value.float() if value.is_floating_point() else value for name, value in batch.items()}
 
 
@@ -78,7 +92,7 @@ def choose(
     """Each phrase's best box, and the scores of all its candidates."""
     candidates, phrases = network(detections, tokens)
     scores = torch.einsum("bcd,bd->bc", candidates.float(), phrases.float())
-    return detections["boxes"][torch.arange(len(scores)), scores.argmax(1)], scores
+    return detections["boxes"][torch.arange(len(scores), device=scores.device), scores.argmax(1)], scores
 
 
 class GroundingScorer:
@@ -131,12 +145,20 @@ class Grounding(GroundingScorer):
         self.fingerprint = train_data.referrals.fingerprint + val_data.referrals.fingerprint + identity
         self.needs = Needs(batch_size=64, adamw_lr=1.4e-4, sgd_lr=0.01, least_pass=2)
 
-    def loss(self, network: Callable[..., Any], batch: Batch, gather: Gather) -> dict[str, torch.Tensor]:
-        candidates, phrases = network(self.model.detections(batch), batch["tokens"])
-        photos = gather(batch["photo_ids"]) if self._mask_same_image else None
+    def inputs(self, batch: Batch) -> Inputs:
+        return {"detections": self.model.detections(batch), "tokens": batch["tokens"], "photo_ids": batch["photo_ids"]}
+
+    def loss(self, network: Callable[..., Any], inputs: Inputs, gather: Gather) -> dict[str, torch.Tensor]:
+        candidates, phrases = network(inputs["detections"], inputs["tokens"])
+        photos = gather(inputs["photo_ids"]) if self._mask_same_image else None
         # Gathered as one tensor: the backward passes of two would have to keep the same order on every process.
         joined = gather(torch.cat([candidates, phrases[:, None]], dim=1))
         return {"loss": contrastive_loss(joined[:, :-1], joined[:, -1], photos)}
+
+    def blank_loss(self, network: Callable[..., Any], count: int, device: torch.device) -> torch.Tensor:
+        detections = stacked([self.model.detect(BLANK_PHOTO, device)] * count)
+        tokens = torch.full((count, self.model.vocabulary.max_tokens), UNKNOWN, device=device)
+        return contrastive_loss(*network(detections, tokens))
 
     def save(self, folder: Path, state: Mapping[str, torch.Tensor], record: Mapping[str, Any]) -> None:
         config = {"task": "grounding", "architecture": "refclip", **record, **self.model.config}

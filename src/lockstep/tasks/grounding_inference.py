@@ -8,6 +8,7 @@ import torch
 from lockstep.console import log
 from lockstep.data.referring import words_of
 from lockstep.errors import UsageError, some
+from lockstep.kernels import tf32
 from lockstep.tasks.grounding import GroundingModel, GroundingScorer, as_bbox, choose, stacked
 from lockstep.tasks.protocol import Outputs
 
@@ -19,7 +20,7 @@ def locate(model: GroundingModel, photo: np.ndarray, phrase: str, device: torch.
     if unknown := model.vocabulary.unknown_words(phrase):
         log.warning(f"The model does not know these words: {some(unknown)}.")
     tokens = torch.from_numpy(model.vocabulary.encode([phrase])).to(device)
-    with torch.no_grad():
+    with torch.no_grad(), tf32(False):
         return choose(model.network.to(device), stacked([model.detect(photo, device)]), tokens)[0][0].tolist()
 
 

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 
@@ -23,7 +22,7 @@ from lockstep.nets.folder import WEIGHTS, read_config
 from lockstep.nets.refclip import WORD_WIDTH, RefClip
 from lockstep.nets.weights import fit_weights, read_state
 from lockstep.storage.staging import staged
-from lockstep.tasks.grounding import DETECTOR_PREFIX, Grounding, GroundingModel, GroundingScorer
+from lockstep.tasks.grounding import BLANK_PHOTO, DETECTOR_PREFIX, Grounding, GroundingModel, GroundingScorer
 from lockstep.tensors import State, portable_state
 
 
@@ -53,7 +52,7 @@ def _open_caches(
     """One for each split, which take the budget in turn."""
     if not budget_gb:
         return [DetectionCache() for _ in photos]
-    example = model.detect(np.zeros((64, 64, 3), np.uint8), torch.device("cpu"))
+    example = model.detect(BLANK_PHOTO, torch.device("cpu"))
     room = int(budget_gb * 1e9 / sum(value.nbytes for value in example.values()))
     folder = cache_folder(cache_dir, f"detections/{model.config['detector_key']}")
     if room < sum(photos):

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from lockstep.config.settings import LossSettings
 from lockstep.errors import UsageError
+from lockstep.tensors import on_device
 
 
 def class_weights(given: Sequence[str], labels: np.ndarray, num_classes: int) -> torch.Tensor | None:
@@ -38,7 +39,7 @@ class Criterion:
         smoothing = self.settings.smoothing
         targets = targets * (1 - smoothing) + smoothing / targets.shape[1]
         if self.weights is not None:
-            self.weights = self.weights.to(logits.device)
+            self.weights = on_device(self.weights, logits.device)
         if self.settings.bce_loss:
             # Summed over classes, as timm's --bce-sum: a mean would shrink the gradient with their number.
             return functional.binary_cross_entropy_with_logits(logits, targets, self.weights) * targets.shape[1]

@@ -14,6 +14,8 @@ from torch import nn
 Batch = dict[str, Any]
 # One row a scored sample, in the order of the data set, with the samples' "indices".
 Outputs = dict[str, np.ndarray]
+# What a loss is computed from: tensors on the device, in nested dicts and lists.
+Inputs = dict[str, Any]
 # Joins a tensor with those of the other processes, gradients included.
 Gather = Callable[[torch.Tensor], torch.Tensor]
 
@@ -24,12 +26,17 @@ class TrainData(Protocol):
     def load(self, epoch: int, positions: np.ndarray) -> Batch:
         """Runs in a loader worker. The result may depend on nothing but the arguments and the seed."""
 
+    def shared_bytes(self, count: int) -> int:
+        """The shared memory that one worker takes for batches of `count`."""
+
 
 class EvalData(Protocol):
     def __len__(self) -> int: ...
 
     def load(self, indices: np.ndarray) -> Batch:
         """Runs in a loader worker, and leaves out what it cannot read."""
+
+    def shared_bytes(self, count: int) -> int: ...
 
 
 class Scorer(Protocol):
@@ -65,8 +72,17 @@ class Task(Scorer, Protocol):
     @property
     def train_data(self) -> TrainData: ...
 
-    def loss(self, network: Callable[..., Any], batch: Batch, gather: Gather) -> dict[str, torch.Tensor]:
-        """Means over the batch: "loss", which is minimized, and whatever else is to be logged."""
+    def inputs(self, batch: Batch) -> Inputs:
+        """All of a pass's work on the host, such as drawing masks."""
+
+    def loss(self, network: Callable[..., Any], inputs: Inputs, gather: Gather) -> dict[str, torch.Tensor]:
+        """Means over the batch: "loss", which is minimized, and whatever else is to be logged.
+
+        Only tensor operations that never wait for the device, since they may be recorded once and replayed.
+        """
+
+    def blank_loss(self, network: Callable[..., Any], count: int, device: torch.device) -> torch.Tensor:
+        """The loss of `count` blank samples of full size. It shows what a pass keeps, and which parameters it uses."""
 
     def save(self, folder: Path, state: Mapping[str, torch.Tensor], record: Mapping[str, Any]) -> None:
         """Writes a model folder for these weights of the network, which scored as `record` says.

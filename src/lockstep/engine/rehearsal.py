@@ -1,0 +1,65 @@
+"""What a forward pass on the CPU tells about a network, before any choice that depends on it is made."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep.engine.optimization import freeze
+from lockstep.tasks.protocol import Task
+
+_SAMPLES = 2  # the fewest that BatchNorm takes
+# Their networks do the same thing in every pass. Somebody's own may count its calls, or skip a layer at random.
+_KNOWN_PACKAGES = ("torch", "torchvision", "timm", "lockstep")
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    parameter_bytes: int
+    trained_bytes: int
+    sample_bytes: int  # what the backward pass needs kept of one sample, in fp32
+    uses_every_parameter: bool  # of those that are trained
+    always_does_the_same: bool
+
+
+def _parameters_behind(loss: torch.Tensor) -> set[int]:
+    """Their ids."""
+    seen: set[Any] = set()
+    waiting = [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
+def _is_known(module: nn.Module) -> bool:
+    return type(module).__module__.partition(".")[0] in _KNOWN_PACKAGES
+
+
+def rehearse(task: Task, frozen_patterns: Sequence[str]) -> Rehearsal:
+    network = copy.deepcopy(task.network)
+    freeze(network, frozen_patterns)
+    parameters = list(network.parameters())
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    kept: dict[int, int] = {}  # bytes by address, as several tensors may be views of one
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.random.fork_rng(devices=[]), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss = task.blank_loss(network, _SAMPLES, torch.device("cpu"))
+    for parameter in parameters:
+        kept.pop(parameter.untyped_storage().data_ptr(), None)
+    return Rehearsal(
+        parameter_bytes=sum(parameter.nbytes for parameter in parameters),
+        trained_bytes=sum(parameter.nbytes for parameter in trained),
+        sample_bytes=max(sum(kept.values()) // _SAMPLES, 1),
+        uses_every_parameter=_parameters_behind(loss) >= {id(parameter) for parameter in trained},
+        always_does_the_same=all(map(_is_known, network.modules())),
+    )

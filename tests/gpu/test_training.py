@@ -1,0 +1,124 @@
+"""Every command through its CUDA branches."""
+
+import json
+import tarfile
+
+import pytest
+import torch
+import yaml
+from cards import HAS_CARD, NO_WAITS, needs_card, needs_cuda_build, run
+from jobs import assert_same_run, records, signal_at, weights
+from jobs import run as run_plainly
+
+pytestmark = needs_cuda_build
+AUGMENTED = {
+    "bf16": "--mixup 1 --cutmix 1 --color-jitter 0.4 --hue 0.1 --reprob 0.5 --recount 2 --class-weights balanced",
+    "fp16": "--ricap 0.3 --reprob 0.5 --remode rand --cutout 8 --dual-cutout 0.1 --grad-accum-steps 2",
+    "no": "--opt sgd --mixup 1 --reprob 0.5 --remode const --bce-loss --no-cuda-graphs",
+}
+
+
+def train_whole_and_in_parts(flags, folder, stop_at, **options):
+    """Returns the output of the unbroken run, which is in `folder / "whole"`."""
+    flags = [*flags, "--deterministic", "--resume", "auto", "--output"]
+    prelude = options.pop("prelude", "")
+    whole = run(*flags, folder / "whole", prelude=prelude, **options).ok()
+    assert "warning" not in whole.text.lower(), whole.text
+    stopped = run(*flags, folder / "parts", prelude=prelude + signal_at(stop_at), **options)
+    assert stopped.code == 143, stopped.text
+    assert f"at step {stop_at} of" in run(*flags, folder / "parts", prelude=prelude, **options).ok().out
+    assert_same_run(folder / "whole", folder / "parts")
+    return whole.out
+
+
+@pytest.mark.parametrize("precision", AUGMENTED)
+def test_a_classifier_resumes_exactly_and_never_waits(quick, photos, tmp_path, precision):
+    flags = [*quick, *AUGMENTED[precision].split(), "--model-ema", "--clip-grad", "1", "--workers", "1"]
+    out = train_whole_and_in_parts([*flags, "--mixed-precision", precision], tmp_path, stop_at=5, prelude=NO_WAITS)
+    assert (torch.cuda.get_device_name() if HAS_CARD else "Stand-in GPU") in out
+    assert f"precision  {precision.replace('no', 'tf32')}" in out
+    assert ("with CUDA graphs" in out) == (precision != "no")
+
+    last = tmp_path / "whole/last"
+    run("evaluate.py", "--checkpoint", last, "--data", photos, "--workers", "1", "--json", tmp_path / "j").ok()
+    logged = json.loads((last / "config.json").read_text())["scores"]
+    assert json.loads((tmp_path / "j").read_text())["loss"] == pytest.approx(logged["loss"], rel=1e-4)
+
+
+def test_a_card_predicts_and_exports_as_a_cpu_does(quick, photos, tmp_path):
+    def predicted(name, runner, *flags, **options):
+        output = ["--output", tmp_path / name, *flags]
+        runner("predict", "--checkpoint", tmp_path / "run", photos / "val/red", *output, **options).ok()
+        rows = map(json.loads, (tmp_path / name).read_text().splitlines())
+        return [row["probability"] for row in rows]
+
+    run(*quick, "--output", tmp_path / "run").ok()
+    on_cpu = predicted("cpu.jsonl", run_plainly, env={"ACCELERATE_USE_CPU": "true"})
+    assert predicted("card.jsonl", run) == pytest.approx(on_cpu, abs=1e-4)
+    for precision in ("bf16", "fp16"):
+        assert predicted(f"{precision}.jsonl", run, "--mixed-precision", precision) == pytest.approx(on_cpu, abs=0.03)
+    api = f"import lockstep; print(lockstep.load({str(tmp_path / 'run')!r}).predict({str(photos / 'val/red')!r})[0])"
+    assert f"probability={on_cpu[0]:.6f}"[:16] in run("--version", prelude=api).ok().out
+    pytest.importorskip("onnxscript")
+    assert "its logits are within" in run("export", "--checkpoint", tmp_path / "run").ok().out
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_grounding_resumes_exactly_and_never_waits(grounding, scenes, tmp_path, precision):
+    flags = [*grounding, "--mixed-precision", precision, "--workers", "1", "--max-samples", "96", "--mask-same-image"]
+    # With no cache to fill, which takes a wait.
+    train_whole_and_in_parts([*flags, "--detector-cache-gb", "0"], tmp_path, stop_at=4, prelude=NO_WAITS)
+    saved = weights(tmp_path / "whole", "checkpoints/step-00000006")
+    assert len([name for name in saved if ".gru." in name]) == 4
+
+    model = ["--checkpoint", tmp_path / "whole/last", *grounding[grounding.index("--model-code") :][:2]]
+    data = ["--data", scenes / "refs.json", "--max-samples", "96"]
+    run("evaluate.py", *model, *data, "--json", tmp_path / "j").ok()
+    logged = json.loads((tmp_path / "whole/last/config.json").read_text())["scores"]
+    assert json.loads((tmp_path / "j").read_text())["acc_iou50"] == logged["acc_iou50"]
+    found = run("predict", *model, scenes / "val-0.png", "--text", "the red disc").ok()
+    entries = json.loads((scenes / "refs.json").read_text())["val"]
+    assert json.loads(found.out)["bbox"] in [entry["bbox"] for entry in entries if entry["file_name"] == "val-0.png"]
+
+
+def test_two_processes_resume_exactly_with_graphs_and_without(quick, tmp_path):
+    flags = [*quick, "--model-ema", "--workers", "0", "--grad-accum-steps", "2"]
+    assert "with CUDA graphs" in train_whole_and_in_parts([*flags, "--cuda-graphs"], tmp_path, stop_at=5, processes=2)
+    assert "CUDA graphs" not in run(*flags, "--deterministic", "--output", tmp_path / "plain", processes=2).ok().out
+    assert_same_run(tmp_path / "whole", tmp_path / "plain")
+
+
+def test_adahessian_resumes_exactly_on_attention(photos, tmp_path):
+    flags = "--model test_vit --img-size 32 --epochs 1 --batch-size 24 --opt adahessian --workers 0 --no-report"
+    flags = ["train.py", *flags.split(), "--data", photos]
+    train_whole_and_in_parts(flags, tmp_path, stop_at=2)
+
+
+def test_the_main_command_trains_on_cifar_10(shared, tmp_path):
+    with tarfile.open(shared / "data/cifar10.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    # bf16 convolutions are slow on a CPU, so the stand-in gets a few updates.
+    length = ["--epochs", "5"] if HAS_CARD else ["--epochs", "1", "--max-samples", "40", "--batch-size", "8"]
+    flags = ["--model", "efficientnet_b0", "--data", tmp_path / "cifar10", *length, "--output", tmp_path / "run"]
+    result = run("train.py", *flags, "--no-report", prelude=NO_WAITS).ok()
+    assert "warning" not in result.text.lower(), result.text
+    settings = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
+    assert (settings["cuda_graphs"], settings["mixed_precision"], settings["img_size"]) == (True, "bf16", 32)
+    if HAS_CARD:
+        assert records(tmp_path / "run", "val")[-1]["top1"] > 30
+
+
+@needs_card
+def test_a_compiled_run_resumes_exactly_and_saves_plain_names(quick, photos, tmp_path):
+    flags = [*quick, "--model", "test_resnet", "--compile"]
+    assert "with CUDA graphs" in train_whole_and_in_parts(flags, tmp_path, stop_at=5, prelude=NO_WAITS)
+    run("evaluate.py", "--checkpoint", tmp_path / "whole", "--data", photos).ok()
+    assert b"_orig_mod" not in (tmp_path / "whole/checkpoints/step-00000008/model.safetensors").read_bytes()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_synchronized_norms_match_one_process(quick, tmp_path):
+    flags = [*quick, "--drop", "0", "--drop-path", "0", "--sync-bn", "--mixed-precision", "no", "--opt", "sgd"]
+    run(*flags, "--output", tmp_path / "a").ok()
+    run(*flags, "--output", tmp_path / "b", processes=2).ok()
+    assert records(tmp_path / "b")[0]["loss"] == pytest.approx(records(tmp_path / "a")[0]["loss"], rel=1e-2)
