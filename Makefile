@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install
+.PHONY: demo test install gpu-check
 
 demo: .venv/installed
 	$(BIN)/accelerate launch train.py --model efficientnet_b0
@@ -13,6 +13,10 @@ test: .venv/installed-dev browser
 	$(BIN)/pytest -n 2 --dist worksteal
 
 install: .venv/installed
+
+# Installs nothing, so that it runs with no network: in .venv if there is one, else in the Python at hand.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(if $(DATA),--data $(DATA))
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

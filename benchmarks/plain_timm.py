@@ -15,9 +15,11 @@ from lockstep.machine import usable_cores
 
 
 class PlainLoop:
-    def __init__(self, name: str, size: int, batch_size: int, channels_last: bool = False, bf16: bool = False) -> None:
+    def __init__(
+        self, name: str, size: int, batch_size: int, channels_last: bool = False, autocast: torch.dtype | None = None
+    ) -> None:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.size, self.batch_size, self.bf16 = size, batch_size, bf16
+        self.size, self.batch_size, self.autocast = size, batch_size, autocast
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         torch.backends.cudnn.benchmark = True  # as timm's train.py
         self.model = timm.create_model(name, num_classes=10).to(self.device, memory_format=self.layout)
@@ -43,14 +45,15 @@ class PlainLoop:
         schedule, _ = create_scheduler_v2(
             self.optimizer, num_epochs=epochs, warmup_epochs=1, step_on_epochs=False, updates_per_epoch=len(loader)
         )
+        scaler = torch.amp.GradScaler(self.device.type, enabled=self.autocast is torch.float16)
         for epoch in range(epochs):
             for step, (images, labels) in enumerate(loader, epoch * len(loader) + 1):
-                self.model.train()
-                with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+                with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
                     loss = criterion(self.model(images.contiguous(memory_format=self.layout)), labels)
                 self.optimizer.zero_grad()
-                loss.backward()
-                self.optimizer.step()
+                scaler.scale(loss).backward()
+                scaler.step(self.optimizer)
+                scaler.update()
                 schedule.step_update(step)
                 yield
 
@@ -58,4 +61,5 @@ class PlainLoop:
     def top1(self, loader: Any) -> float:
         self.model.eval()
         hits = torch.cat([self.model(images).argmax(1) == labels for images, labels in loader])
+        self.model.train()
         return 100 * hits.float().mean().item()

@@ -24,7 +24,7 @@ CASES = {
 
 
 def peer(data: Path, model: str, size: int, batch: int, steps: int, channels_last: bool, bf16: bool) -> float:
-    loop, times = PlainLoop(model, size, batch, channels_last, bf16), []
+    loop, times = PlainLoop(model, size, batch, channels_last, torch.bfloat16 if bf16 else None), []
     for step, _ in enumerate(loop.updates(loop.loader(data / "train", training=True), epochs=1), 1):
         if step % (steps // 2) == 0:
             if loop.device.type == "cuda":

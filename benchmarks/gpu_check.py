@@ -1,0 +1,143 @@
+"""Runs the GPU tests and gpu_speed.py's comparison, with no network, and writes one JSON file that names the card.
+
+With no card it runs both on the tests' stand-in, and reports no speed.
+"""
+
+import argparse
+import contextlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).resolve().parents[1]
+FORMAT_VERSION = 1
+# Module, and the package that has it. Those that torch, torchvision, accelerate and timm bring are left out.
+NEEDED = {
+    "accelerate": "accelerate",
+    "cv2": "opencv-python-headless",
+    "hypothesis": "hypothesis",
+    "pytest": "pytest",
+    "rich": "rich",
+    "scipy": "scipy",
+    "simplejpeg": "simplejpeg",
+    "sklearn": "scikit-learn",
+    "timm": "timm",
+    "torch": "torch",
+    "torchvision": "torchvision",
+    "tyro": "tyro",
+    "xdist": "pytest-xdist",
+    "xxhash": "xxhash",
+}
+STAND_IN = "import stand_in; stand_in.install(); import torch; torch.cuda.synchronize = lambda: None"
+
+
+def require_packages() -> None:
+    if missing := [package for module, package in NEEDED.items() if importlib.util.find_spec(module) is None]:
+        sys.exit(f"error: install these, or bring their wheels (pip download): {' '.join(missing)}")
+
+
+def run_tests(processes: int, selection: list[str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Path(scratch, "report.xml")
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={report}", f"-n={processes}"]
+        code = subprocess.run([*command, *selection], cwd=ROOT, check=False).returncode
+        cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
+    outcomes = {outcome: {} for outcome in ("failure", "error", "skipped")}
+    for case in cases:
+        for outcome in case:
+            if outcome.tag in outcomes:
+                outcomes[outcome.tag][case.get("name")] = outcome.get("message", "")[-2000:]
+    return {
+        "tests_exit_code": code,
+        "tests_passed": len(cases) - sum(map(len, outcomes.values())),
+        "tests_failed": outcomes["failure"] | outcomes["error"],
+        "tests_skipped": outcomes["skipped"],
+    }
+
+
+@contextlib.contextmanager
+def compiling_meanwhile(setups: dict[str, Any], figures: dict[str, Any]) -> Iterator[None]:
+    """Fills torch.compile's cache for every case at once, which takes the host minutes and the card next to nothing."""
+    from gpu_speed import contender
+
+    with contextlib.ExitStack() as stack:
+        compilers = {case: stack.enter_context(contender("compiled", setup)) for case, setup in setups.items()}
+        for orders in compilers.values():
+            orders.send(True)
+        yield
+        for case, orders in compilers.items():
+            orders.recv()
+            figures[f"{case}_first_compilation_s"] = round(orders.recv())
+
+
+def check(args: argparse.Namespace, figures: dict[str, Any]) -> None:
+    import torch
+    from gpu_speed import CASES, compare, prepared
+
+    from lockstep.engine.gpu import has_usable_card
+    from lockstep.machine import usable_cores
+
+    has_card = has_usable_card()
+    figures["card"] = torch.cuda.get_device_name() if has_card else "none: the stand-in, on a CPU"
+    figures["cores"] = usable_cores()
+    figures |= {name: importlib.metadata.version(name) for name in ("torch", "accelerate", "timm")}
+    test_processes = min(max(usable_cores() // 2, 2), 8)
+    if not has_card:
+        figures |= run_tests(test_processes, args.tests)
+        with prepared("b0_32", args.data, batch_size=4, rounds=1, brief=True) as setup:
+            compare("b0_32", setup, ["default"], rounds=1, prelude=STAND_IN)
+        figures["speed"] = "not measured: the comparison ran to its end, but the stand-in has no kernels"
+        return
+    figures["images"] = "ImageNet photos and CIFAR-10" if args.data else "generated"
+    with contextlib.ExitStack() as stack:
+        sizes = {"batch_size": args.batch_size, "rounds": args.repeats}
+        setups = {case: stack.enter_context(prepared(case, args.data, **sizes)) for case in CASES}
+        with compiling_meanwhile(setups if "compiled" in args.ours else {}, figures):
+            figures |= run_tests(test_processes, args.tests)
+        for case, setup in setups.items():
+            measured = compare(case, setup, args.ours, rounds=args.repeats)
+            print(measured, flush=True)
+            figures |= measured
+
+
+def main() -> None:
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("--data", type=Path, help="a folder with the imagenet and cifar10 sets; default: generated")
+    flags.add_argument("--json", type=Path, default=Path("gpu-check.json"))
+    flags.add_argument("--repeats", type=int, default=3)
+    flags.add_argument("--batch-size", type=int, default=128)
+    flags.add_argument("--ours", nargs="+", default=["default", "compiled"], help="as in gpu_speed.py")
+    flags.add_argument("--tests", nargs="+", default=["tests/gpu"])
+    args = flags.parse_args()
+    require_packages()
+    # The checkout is used as it is, so nothing has to be installed.
+    folders = [str(ROOT / name) for name in ("src", "tests", "benchmarks")]
+    sys.path[:0] = folders
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
+    os.environ["HF_HUB_OFFLINE"] = "1"
+
+    started = time.monotonic()
+    figures: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    try:
+        check(args, figures)
+    except Exception as error:
+        figures["error"] = f"{type(error).__name__}: {error}"
+        raise
+    finally:
+        figures["seconds"] = round(time.monotonic() - started)
+        args.json.write_text(json.dumps(figures, indent=1) + "\n")
+        print(f"{json.dumps(figures, indent=1)}\nWrote {args.json}.")
+    sys.exit(figures["tests_exit_code"])
+
+
+if __name__ == "__main__":
+    main()

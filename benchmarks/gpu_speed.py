@@ -1,0 +1,189 @@
+"""Training images/s on a CUDA card, loading included, beside a plain timm loop with AMP and channels-last.
+
+The peer is the faster of fp16 and bf16. Every contender gets the same images, crop range, batch size and optimizer.
+Each lives in a process of its own, and they take turns. A turn begins with updates that are not timed, which use up
+the batches that the loader prepared during the pause. Without --data, the images are generated JPEGs.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from harness import find_data, finish, linked_folders, median_ratio, parser, photo_rows
+from PIL import Image
+from plain_timm import PlainLoop
+
+import lockstep
+
+PEERS = {"plain_fp16": torch.float16, "plain_bf16": torch.bfloat16}
+OURS: dict[str, dict[str, Any]] = {"default": {}, "compiled": {"compile": True}, "no_graphs": {"cuda_graphs": False}}
+# Model, image size, and the updates that a turn times.
+CASES = {
+    "b0_224": ("efficientnet_b0", 224, 40),
+    "resnet50_224": ("resnet50", 224, 40),
+    "b0_32": ("efficientnet_b0", 32, 60),
+}
+UNTIMED_UPDATES = 34  # 16 workers prepare two batches each
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    size: int
+    batch_size: int
+    untimed_updates: int
+    timed_updates: int
+    folder: Path
+
+
+def _turns(setup: Setup, orders: Connection) -> Iterator[None]:
+    """Is advanced before each update. Sends the start-up's seconds, and then each turn's images/s."""
+    orders.send(None)
+    orders.recv()
+    started = time.perf_counter()
+    yield from [None] * 3
+    torch.cuda.synchronize()
+    orders.send(time.perf_counter() - started)
+    while orders.recv():
+        yield from [None] * setup.untimed_updates
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        yield from [None] * setup.timed_updates
+        torch.cuda.synchronize()
+        orders.send(setup.timed_updates * setup.batch_size / (time.perf_counter() - started))
+    sys.exit()
+
+
+def _contend(name: str, setup: Setup, orders: Connection, prelude: str) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    multiprocessing.set_start_method("fork", force=True)  # the default that loaders have in a script
+    exec(prelude, {})
+    turns = _turns(setup, orders)
+    if name in PEERS:
+        loop = PlainLoop(setup.model, setup.size, setup.batch_size, channels_last=True, autocast=PEERS[name])
+        updates = loop.updates(loop.loader(setup.folder / "train", training=True), epochs=1)
+        for _ in turns:
+            next(updates)
+    from lockstep.engine.learner import Learner
+
+    update = Learner.update
+
+    def in_turn(*arguments: Any) -> Any:
+        next(turns)
+        return update(*arguments)
+
+    Learner.update = in_turn
+    same = {"model": setup.model, "img_size": setup.size, "batch_size": setup.batch_size, "scale": (0.08, 1)}
+    output = tempfile.mkdtemp(dir=setup.folder.parent)
+    places = {"data": setup.folder, "output": output, "cache_dir": setup.folder.parent / "cache"}
+    lockstep.fit(epochs=1, lr=1e-3, report=False, **same, **places, **OURS[name])
+
+
+@contextlib.contextmanager
+def contender(name: str, setup: Setup, prelude: str = "") -> Iterator[Connection]:
+    """Answers once when it is set up. After that, each True that it is sent starts its next turn."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["plain_timm", "lockstep.api", "lockstep.engine.session", "torch._dynamo"])
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_contend, args=(name, setup, theirs, prelude))
+    process.start()
+    theirs.close()
+    try:
+        yield ours
+    finally:
+        with contextlib.suppress(OSError):
+            ours.send(False)
+        process.join(20)
+        process.kill()
+
+
+def take_turn(orders: Connection) -> float:
+    orders.send(True)
+    return orders.recv()
+
+
+def _generated(folder: Path, width: int, height: int) -> list[Path]:
+    """Blurred noise with grain, which at 500 x 375 takes about as many bytes as an ImageNet photo."""
+    generator = np.random.default_rng(0)
+    for index in range(100):
+        coarse = Image.fromarray(generator.integers(0, 200, (height // 8, width // 8, 3), np.uint8))
+        pixels = np.asarray(coarse.resize((width, height))) + generator.integers(0, 24, (height, width, 1), np.uint8)
+        Image.fromarray(pixels).save(folder / f"{index}.jpg", quality=92)
+    return sorted(folder.glob("*.jpg"))
+
+
+def _images(data: Path | None, size: int, folder: Path) -> list[Path]:
+    if data is None:
+        return _generated(folder, 32, 32) if size == 32 else _generated(folder, 500, 375)
+    if size == 32:
+        return sorted(find_data(data, "cifar10", "train").glob("train/*/*"))
+    return [path for path, _ in photo_rows(find_data(data, "imagenet", "list.txt"))]
+
+
+@contextlib.contextmanager
+def prepared(case: str, data: Path | None, *, batch_size: int, rounds: int, brief: bool = False) -> Iterator[Setup]:
+    """`brief` makes a case so small that it shows only that the code runs."""
+    model, size, timed_updates = CASES[case]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "data")
+        setup = Setup(model, size, batch_size, UNTIMED_UPDATES, timed_updates, folder)
+        if brief:
+            setup = Setup("test_resnet", size, batch_size=4, untimed_updates=1, timed_updates=1, folder=folder)
+        updates = 4 + rounds * (setup.untimed_updates + setup.timed_updates) + setup.untimed_updates
+        images = _images(data, size, Path(scratch))
+        linked_folders(folder / "train", images, updates * setup.batch_size)
+        linked_folders(folder / "val", images, 10)
+        yield setup
+
+
+def compare(case: str, setup: Setup, ours: list[str], *, rounds: int, prelude: str = "") -> dict[str, float]:
+    with contextlib.ExitStack() as stack:
+        contenders = {name: stack.enter_context(contender(name, setup, prelude)) for name in [*PEERS, *ours]}
+        for orders in contenders.values():
+            orders.recv()
+        # One at a time, or cuDNN would time its kernels on a busy card.
+        start_seconds = {name: take_turn(orders) for name, orders in contenders.items()}
+        speeds: dict[str, list[float]] = {name: [] for name in contenders}
+        for _ in range(rounds):
+            for name, orders in contenders.items():
+                speeds[name].append(take_turn(orders))
+                time.sleep(0.3)  # its workers fill their queues
+        for orders in contenders.values():
+            orders.send(False)
+    peer = max((speeds[name] for name in PEERS), key=statistics.median)
+    figures = {f"{case}_{name}": median_ratio(speeds[name], peer) for name in ours}
+    for name, values in speeds.items():
+        figures[f"{case}_{name}_images_per_s"] = round(statistics.median(values))
+        figures[f"{case}_{name}_start_s"] = round(start_seconds[name], 1)
+    return figures
+
+
+def main() -> None:
+    flags = parser(__doc__)
+    flags.add_argument("--repeats", type=int, default=3)
+    flags.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
+    flags.add_argument("--ours", nargs="+", choices=list(OURS), default=list(OURS))
+    flags.add_argument("--batch-size", type=int, default=128)
+    args = flags.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("error: this needs a CUDA card. train_speed.py measures a CPU.")
+    figures: dict[str, Any] = {"card": torch.cuda.get_device_name()}
+    for case in args.cases:
+        with prepared(case, args.data, batch_size=args.batch_size, rounds=args.repeats) as setup:
+            figures |= compare(case, setup, args.ours, rounds=args.repeats)
+    finish(figures, args.json)
+
+
+if __name__ == "__main__":
+    main()
