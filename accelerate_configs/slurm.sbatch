@@ -34,8 +34,14 @@ trap on_warning USR1
 # On pre-emption SLURM signals every step and requeues by itself; only stay alive until the save is done.
 trap : TERM
 
+srun=(srun)
+# SLURM 22.05 to 23.02 does not hand this on by itself, and each node's processes would share one core.
+if [[ -n ${SLURM_CPUS_PER_TASK:-} ]]; then
+    srun+=(--cpus-per-task="$SLURM_CPUS_PER_TASK")
+fi
+
 # The node's rank is known only on the node, hence the inner shell. Arguments pass through it untouched.
-srun bash -c 'exec "${@:2:$1}" --machine_rank "$SLURM_NODEID" "${@:$1+2}"' lockstep "${#launcher[@]}" \
+"${srun[@]}" bash -c 'exec "${@:2:$1}" --machine_rank "$SLURM_NODEID" "${@:$1+2}"' lockstep "${#launcher[@]}" \
     "${launcher[@]}" -m lockstep.train --resume auto "$@" &
 job=$!
 

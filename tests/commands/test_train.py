@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -229,7 +230,7 @@ def test_accelerate_reads_the_configs(name):
 def test_the_slurm_script_stops_saves_and_requeues(quick, tmp_path):
     """With stand-ins for SLURM's four commands, and the real launcher."""
     stand_ins = {
-        "srun": 'echo $$ > "$STATE/step"; SLURM_NODEID=0 exec "$@"',
+        "srun": 'echo $$ > "$STATE/step"; echo "$1" > "$STATE/option"; shift; SLURM_NODEID=0 exec "$@"',
         "squeue": "echo 7.batch; echo 7.0",
         "scancel": '[ "$*" = "--signal=TERM 7.0" ] && kill -TERM "$(cat "$STATE/step")"',
         "scontrol": 'echo "$@" > "$STATE/scontrol"',
@@ -240,12 +241,17 @@ def test_the_slurm_script_stops_saves_and_requeues(quick, tmp_path):
     environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "STATE": str(tmp_path), "SLURM_JOB_ID": "7"}
     folder = tmp_path / "a run; $(of note)"
     flags = [*quick[1:], "--epochs", "9999", "--checkpoint-epochs", "9999", "--output", folder]
-    job = psutil.Popen(
-        ["bash", ROOT / "accelerate_configs/slurm.sbatch", *map(str, flags)], env=environment, stdout=subprocess.PIPE
-    )
-    next(line for line in job.stdout if b"images/s" in line)
-    job.send_signal(signal.SIGUSR1)
-    job.communicate(timeout=120)
+    environment["SLURM_CPUS_PER_TASK"] = "3"
+    command = ["bash", ROOT / "accelerate_configs/slurm.sbatch", *map(str, flags)]
+    job = psutil.Popen(command, env=environment, stdout=subprocess.PIPE, start_new_session=True)
+    try:
+        assert any(b"images/s" in line for line in job.stdout)
+        job.send_signal(signal.SIGUSR1)
+        job.communicate(timeout=120)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)  # or a failure would leave the training running
+    assert (tmp_path / "option").read_text() == "--cpus-per-task=3\n"
     assert (job.returncode, (tmp_path / "scontrol").read_text()) == (0, "requeue 7\n")
     assert saved_steps(folder)[-1] >= records(folder)[-1]["step"]
 
