@@ -7,6 +7,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from wandb.proto.wandb_internal_pb2 import Record
 
 BLOCK, HEADER = 32768, 7
+END_CHILDREN = """
+import contextlib, psutil
+def end_children():
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # the service's own helpers end with it
+            child.terminate()
+"""
 
 
 def wandb_records(path):
@@ -60,8 +67,8 @@ def test_trackers_hold_the_logged_values_under_one_run(quick, tmp_path):
 
 def test_what_a_signalled_wandb_service_dropped_is_sent_again(quick, tmp_path):
     flags = [*quick, "--log-with", "wandb", "--resume", "auto", "--output", tmp_path]
-    whole_tree = "import psutil; [p.terminate() for p in psutil.Process().children(True)]; os.kill(os.getpid(),"
-    result = run(*flags, prelude=signal_at(5).replace("os.killpg(0,", whole_tree))
+    prelude = END_CHILDREN + signal_at(5).replace("os.killpg(0,", "end_children(); os.kill(os.getpid(),")
+    result = run(*flags, prelude=prelude)
     assert result.code == 143 and "Traceback" not in result.text
     run(*flags).ok()
     logged = history(wandb_records(sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))[-1]))

@@ -4,14 +4,11 @@ import base64
 import contextlib
 import io
 import json
-import netrc
-import os
 import shlex
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
 from accelerate.tracking import TensorBoardTracker, WandBTracker
@@ -21,19 +18,11 @@ from torch import nn
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
 from lockstep.engine.run_folder import METRICS
-from lockstep.errors import brief
+from lockstep.engine.wandb_mode import wandb_mode
+from lockstep.errors import UsageError, brief
 
 _MOST_CONFUSION_CELLS = 10_000
 _CLOSING_TIME_S = 120.0
-
-
-def _has_wandb_login() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    with contextlib.suppress(OSError, netrc.NetrcParseError):
-        return host in netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc").hosts
-    return False
 
 
 def _named_for_trackers(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,9 +35,9 @@ class _Wandb:
         import wandb
 
         self._wandb = wandb
-        # Online with no login, wandb would wait at a prompt for ever.
-        mode = os.environ.get("WANDB_MODE", "online")
-        mode = "offline" if mode in ("online", "shared") and not _has_wandb_login() else mode
+        mode = wandb_mode()
+        if mode == "disabled":
+            raise UsageError("W&B is disabled. To use it, run `wandb enabled` and unset WANDB_MODE")
         self._tracker = WandBTracker(
             s.wandb_project,
             id=run_id,
