@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import distributed
 
+from lockstep.engine.interfaces import default_gloo_interface
 from lockstep.errors import RunError
 
 _POLL_S = 0.02
@@ -36,9 +37,20 @@ def unused_part(store: distributed.Store, rank: int, count: int, timeout: timede
     return distributed.PrefixStore(f"lockstep/start/{start}", store)
 
 
+def _spans_nodes() -> bool:
+    """A start that does not say how many processes a node has counts as one on each."""
+    if not all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+        return False
+    return int(os.environ["WORLD_SIZE"]) > int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def group_arguments(timeout: timedelta) -> dict[str, Any]:
-    """For `init_process_group`."""
-    if distributed.is_initialized() or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    """For `init_process_group`. On several nodes it also gives gloo its interface, which must precede any group."""
+    launcher_has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if distributed.is_initialized() or not (launcher_has_store or _spans_nodes()):
         return {"timeout": timeout}
     store, rank, count = next(distributed.rendezvous("env://", timeout=timeout))
-    return {"timeout": timeout, "store": unused_part(store, rank, count, timeout), "rank": rank, "world_size": count}
+    store = unused_part(store, rank, count, timeout)
+    if _spans_nodes():
+        default_gloo_interface(store, rank, count)
+    return {"timeout": timeout, "store": store, "rank": rank, "world_size": count}
