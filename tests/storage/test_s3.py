@@ -7,14 +7,16 @@ import shutil
 import tarfile
 import threading
 import time
+import tomllib
 import uuid
 import zipfile
 from pathlib import Path
 
 import boto3
 import pytest
-from jobs import Job, assert_same_run, free_port, run, saved_steps, signal_at
+from jobs import ROOT, Job, assert_same_run, free_port, run, saved_steps, signal_at
 from moto.server import create_backend_app
+from packaging.requirements import Requirement
 from werkzeug.serving import make_server
 
 from lockstep.config.settings import SourceSettings
@@ -193,6 +195,38 @@ def test_a_failed_upload_is_no_success_and_an_unreachable_store_no_fresh_start(s
     store.refuses = lambda method, path: False
     run(*flags, "--resume", "auto").ok()
     assert "run/best/model.safetensors" in store.keys("run")
+
+
+@pytest.fixture
+def no_credentials(store, monkeypatch):
+    """After `store`, whose own client keeps the keys that it was made with."""
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("BOTO_CONFIG", os.devnull)
+
+
+def test_a_public_bucket_is_read_with_no_credentials(store, no_credentials, tmp_path, messages):
+    store.client.put_object(Bucket=store.bucket, Key="data/a.jpg", Body=b"public", ACL="public-read")
+    store.client.put_object(Bucket=store.bucket, Key="secret.csv", Body=b"private")
+    assert store.stage("data/a.jpg", tmp_path).read_bytes() == b"public"
+    assert "no credentials" in messages()
+    assert (store.stage("data", tmp_path) / "a.jpg").read_bytes() == b"public"
+    with pytest.raises(UsageError, match=r"not public.*AWS_ACCESS_KEY_ID"):
+        store.stage("secret.csv", tmp_path)
+
+
+def test_an_upload_with_no_credentials_says_how_to_give_them(store, no_credentials, quick, tmp_path):
+    flags = [*quick, "--upload-to", f"{store.url}/run", *store.flags, "--output", tmp_path, "--resume", "auto"]
+    run(*flags).refused("no credentials", "AWS_ACCESS_KEY_ID")
+    assert store.keys("run") == []
+
+
+def test_the_extra_requires_a_botocore_that_knows_the_checksum_option():
+    """botocore has `request_checksum_calculation` from 1.36.0, and aiobotocore allows that from 2.18.0."""
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["s3"]
+    versions = {requirement.name: requirement.specifier for requirement in map(Requirement, extra)}
+    assert list(versions["botocore"].filter(["1.35.99", "1.36.0"])) == ["1.36.0"]
+    assert list(versions["aiobotocore"].filter(["2.17.0", "2.18.0"])) == ["2.18.0"]
 
 
 def tar_of(name, kind=tarfile.REGTYPE, link=""):

@@ -10,6 +10,7 @@ from lockstep.errors import UsageError, brief, missing_extra
 
 T = TypeVar("T")
 RETRY_DELAYS_S = (0.5, 1.0, 2.0, 4.0, 8.0)
+CREDENTIALS_REMEDY = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
@@ -17,8 +18,12 @@ def is_url(location: str) -> bool:
     return "://" in location
 
 
-def open_url(url: str, endpoint_url: str | None) -> tuple[Any, str]:
-    """The file system, and the path in it."""
+def lacks_credentials(error: BaseException) -> bool:
+    return type(error).__name__ == "NoCredentialsError"  # by name, since botocore is optional
+
+
+def open_url(url: str, endpoint_url: str | None, *, anonymous: bool = False) -> tuple[Any, str]:
+    """The file system, and the path in it. `anonymous` sends S3 requests unsigned, as a public bucket allows."""
     import fsspec
 
     scheme, _, rest = url.partition("://")
@@ -28,6 +33,8 @@ def open_url(url: str, endpoint_url: str | None) -> tuple[Any, str]:
             raise UsageError(f"{url} needs --endpoint-url, the address of the bucket's region.")
         url = f"s3://{rest}"
         options |= {"endpoint_url": endpoint_url, "use_listings_cache": False}
+        if anonymous:  # otherwise fsspec's own configuration decides
+            options["anon"] = True
         # Retries are ours, so that they can be counted and cut short. Many S3-compatible stores
         # reject the checksum headers that boto sends unasked.
         options["config_kwargs"] = {
@@ -51,6 +58,8 @@ def open_url(url: str, endpoint_url: str | None) -> tuple[Any, str]:
 
 def describe(error: BaseException) -> str:
     """An error's text with no credentials: servers quote the key id in some answers."""
+    if lacks_credentials(error):
+        return f"there are no credentials. {CREDENTIALS_REMEDY}"
     text = f"{type(error).__name__}: {error}"
     for secret in filter(None, map(os.environ.get, _SECRET_VARIABLES)):
         text = text.replace(secret, "***")

@@ -15,7 +15,15 @@ from lockstep.errors import LockstepError, UsageError
 from lockstep.files import atomic_file, cache_folder, fresh_folder, locked, write_json
 from lockstep.machine import parallel_map
 from lockstep.storage.archives import inside, is_archive, unpack
-from lockstep.storage.remote import describe, is_url, list_files, open_url, with_retries
+from lockstep.storage.remote import (
+    CREDENTIALS_REMEDY,
+    describe,
+    is_url,
+    lacks_credentials,
+    list_files,
+    open_url,
+    with_retries,
+)
 
 FORMAT_VERSION = 1
 _PARALLEL_COPIES = 16
@@ -67,8 +75,9 @@ def _listing(filesystem: Any, path: str) -> tuple[dict[str, dict[str, Any]], boo
     return list_files(filesystem, path), False
 
 
-def _stage(location: str, cache_dir: str | None, endpoint_url: str | None) -> str:
-    filesystem, path = open_url(location if is_url(location) else f"file://{location}", endpoint_url)
+def _stage(location: str, cache_dir: str | None, endpoint_url: str | None, *, anonymous: bool = False) -> str:
+    url = location if is_url(location) else f"file://{location}"
+    filesystem, path = open_url(url, endpoint_url, anonymous=anonymous)
     files, is_file = with_retries(lambda: _listing(filesystem, path))
     if not files:
         raise UsageError(f"There is nothing at {location}. Check the bucket, the path and --endpoint-url.")
@@ -102,14 +111,27 @@ def _stage(location: str, cache_dir: str | None, endpoint_url: str | None) -> st
     return str(folder / next(iter(files)) if is_file else folder)
 
 
+def _stage_signed_or_public(location: str, options: SourceSettings) -> str:
+    try:
+        return _stage(location, options.cache_dir, options.endpoint_url)
+    except Exception as error:
+        if not lacks_credentials(error):
+            raise
+    log.info(f"There are no credentials, so {location} is read as public data.")
+    try:
+        return _stage(location, options.cache_dir, options.endpoint_url, anonymous=True)
+    except PermissionError as error:
+        if error.filename:  # this machine's disk refused, and not the store
+            raise
+        raise UsageError(f"{location} is not public, and there are no credentials. {CREDENTIALS_REMEDY}.") from None
+
+
 def staged(location: str, options: SourceSettings) -> str:
     """A local path with the contents of `location`, which is itself one unless it is a URL or an archive."""
     if not is_url(location) and not (is_archive(location) and os.path.isfile(location)):
         return location
     try:
-        return _stage(
-            location if is_url(location) else os.path.abspath(location), options.cache_dir, options.endpoint_url
-        )
+        return _stage_signed_or_public(location if is_url(location) else os.path.abspath(location), options)
     except LockstepError:
         raise
     except Exception as error:
