@@ -1,9 +1,11 @@
 """Hugging Face `datasets`: the Hub, Parquet and Arrow files, and `save_to_disk` folders."""
 
+import contextlib
 import functools
 import os
 import re
 from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +15,14 @@ import xxhash
 from lockstep.config.settings import SourceSettings
 from lockstep.console import log
 from lockstep.data.columns import IMAGE_HEADERS, LABEL_HEADERS, find_column, header_key
+from lockstep.data.hub import HubSet
 from lockstep.data.samples import TRAIN_NAMES, UNLABELLED, VAL_NAMES, WHOLE, Samples, Splits
 from lockstep.data.tables import interpret_labels
-from lockstep.errors import UsageError, brief, some
+from lockstep.errors import LockstepError, UsageError, brief, some
 from lockstep.files import cache_folder
 
 _SPLIT_NAMES = (*TRAIN_NAMES, *VAL_NAMES, "dev", "eval", "holdout")
+_HUB_REMEDY = "Check the name and the network; a gated set needs `hf auth login`."
 SUFFIXES = (".parquet", ".arrow")
 
 
@@ -130,21 +134,40 @@ def _load_local(path: Path, options: SourceSettings) -> Any:
     return {split: load(data_files=members, split="train") for split, members in groups.items()}
 
 
+@contextlib.contextmanager
+def _loading(location: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except LockstepError:
+        raise
+    except Exception as error:
+        raise UsageError(f"Cannot load {location}: {brief(error.__cause__ or error)}. {remedy}") from error
+
+
+def _hub_samples(load: Callable[[], Any], location: str, options: SourceSettings) -> Samples:
+    with _loading(location, _HUB_REMEDY):
+        dataset = load()
+    return _samples(dataset, ".", location, options)
+
+
+def _hub_splits(location: str, options: SourceSettings) -> Splits:
+    with _loading(location, _HUB_REMEDY):
+        loaders = HubSet(location.removeprefix("hf:"), options.cache_dir).splits()
+    return {
+        name: functools.partial(_hub_samples, load, f"{location}/{name}", options) for name, load in loaders.items()
+    }
+
+
 def arrow_splits(location: str, options: SourceSettings) -> Splits:
     import datasets
 
     datasets.disable_progress_bars()
-    try:
-        if location.startswith("hf:"):
-            name, _, configuration = location.removeprefix("hf:").partition(":")
-            loaded, root = datasets.load_dataset(name, configuration or None), "."
-        else:
-            path = Path(location)
-            loaded, root = _load_local(path, options), str(path if path.is_dir() else path.parent)
-    except Exception as error:
-        remedy = "Check the name and the network; a gated set needs `hf auth login`."
-        remedy = remedy if location.startswith("hf:") else "Check that its files are whole."
-        raise UsageError(f"Cannot load {location}: {brief(error.__cause__ or error)}. {remedy}") from error
+    if location.startswith("hf:"):
+        return _hub_splits(location, options)
+    path = Path(location)
+    root = str(path if path.is_dir() else path.parent)
+    with _loading(location, "Check that its files are whole."):
+        loaded = _load_local(path, options)
     splits = loaded if isinstance(loaded, dict) else {WHOLE: loaded}
     return {
         str(name): functools.partial(
