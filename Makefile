@@ -12,6 +12,11 @@ test: .venv/installed-dev browser
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 --dist worksteal
 
+# Compares every configuration with the release, bit for bit. `test` compares a few.
+.PHONY: release-check
+release-check: .venv/installed-dev
+	LOCKSTEP_RELEASE_CHECK=1 $(BIN)/pytest tests/release
+
 install: .venv/installed
 
 # Installs nothing, so that it runs with no network: in .venv if there is one, else in the Python at hand.
