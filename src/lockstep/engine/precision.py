@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lockstep.engine.narrow_convolutions import guard_narrow_convolutions
 from lockstep.errors import UsageError
 from lockstep.kernels import autotuning, tf32
 
@@ -66,6 +67,7 @@ def tune_for_training(network: nn.Module, precision: str, device: torch.device) 
     if device.type == "cpu" and precision == "bf16":
         for convolution in _depthwise_convolutions(network):
             convolution.forward = _InFloat32(convolution)  # type: ignore[method-assign, assignment]
+    guard_narrow_convolutions(network, device)
 
 
 def to_channels_last(network: nn.Module) -> None:
