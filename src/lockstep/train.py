@@ -47,9 +47,14 @@ def train(given: Mapping[str, Any], started: float) -> tuple[int, Path]:
     """`given` holds only the settings that the user set. Returns the exit code and the run folder."""
     values = with_absolute_paths(with_recipe(TrainSettings, given))
     check_values(TrainSettings(**values))
+    from lockstep.engine.kept_recipe import BundledRecipe
     from lockstep.engine.session import run_training
 
-    return run_training(values, create_task, _write_report, started)
+    recipe = None
+    # A file is the user's own, and what they change in it is meant as a flag is.
+    if given.get("config") and not Path(given["config"]).is_file():
+        recipe = BundledRecipe(given["config"], supplied=frozenset(values.keys() - given.keys()))
+    return run_training(values, create_task, _write_report, started=started, recipe=recipe)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -134,6 +134,16 @@ def test_a_released_half_run_ends_as_the_release_ends_it(name, released, tmp_pat
     assert differences(run.folder, run.continue_half(WORKING_TREE, tmp_path)) == []
 
 
+def test_a_released_half_run_keeps_the_values_of_a_recipe_that_has_changed(released, tmp_path):
+    upgraded = tmp_path / "upgraded"
+    for folder in ("src", "models", "recipes"):
+        shutil.copytree(WORKING_TREE / folder, upgraded / folder)
+    shutil.copy(WORKING_TREE / "train.py", upgraded)
+    (upgraded / "recipes/cifar10-fast.yaml").write_text("model: fastnet\nlr: 0.5\nsmoothing: 0\nmixup: 1\n")
+    run = released("digits-recipe")
+    assert differences(run.folder, run.continue_half(upgraded, tmp_path)) == []
+
+
 def test_one_changed_constant_in_the_pixel_arithmetic_is_found(release, released, tmp_path):
     """The release is what gets changed, because its text stays where it is."""
     changed = shutil.copytree(release, tmp_path / "changed")

@@ -14,6 +14,7 @@ from lockstep.console import log
 from lockstep.engine import precision
 from lockstep.engine.deriving import derive
 from lockstep.engine.graphs import own_stream
+from lockstep.engine.kept_recipe import BundledRecipe, recipe_record, without_own_recipe
 from lockstep.engine.learner import Learner
 from lockstep.engine.loop import Trainer
 from lockstep.engine.mirror import Mirror
@@ -99,7 +100,11 @@ def _open_mirror(values: Mapping[str, Any], folder: RunFolder) -> Mirror | None:
 
 
 def run_training(
-    given: Mapping[str, Any], create_task: CreateTask, on_finish: Callable[[TrainSettings], None], started: float
+    given: Mapping[str, Any],
+    create_task: CreateTask,
+    on_finish: Callable[[TrainSettings], None],
+    started: float,
+    recipe: BundledRecipe | None = None,
 ) -> tuple[int, Path]:
     """Returns the exit code and the run folder. `on_finish` may add files, which are uploaded too."""
     with joined() as runtime, contextlib.ExitStack() as stack:
@@ -110,6 +115,7 @@ def run_training(
         if given.get("resume") == "auto" and ranks.count > ranks.on_this_node:
             adopt_from_other_nodes(folder, ranks)
         resumed = ranks.on_main(lambda: find_checkpoint(folder, given, _open_mirror(given, folder)))
+        given = without_own_recipe(given, recipe, resumed)
         s = ranks.on_main(lambda: _settings(given, resumed, folder, runtime))
         vars(s).update({name: given[name] for name in LOCATIONS if given.get(name)})  # these may differ by node
 
@@ -137,6 +143,7 @@ def run_training(
             "hardware": runtime.signature,
             "processes": ranks.count,
             "fingerprint": task.fingerprint,
+            **recipe_record(recipe, resumed),
         }
         trackers, mirror, code = Trackers(), _open_mirror(vars(s), folder) if ranks.is_main else None, 1
         if ranks.is_main:
