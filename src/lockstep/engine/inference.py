@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from lockstep.config.commands import InferenceSettings
+from lockstep.engine.crowding import sharing_cores
 from lockstep.engine.precision import requested_precision, to_channels_last
 from lockstep.engine.runtime import Runtime, keep_freed_memory
 from lockstep.engine.scoring import Scoring
@@ -21,11 +22,12 @@ def scoring_of(scorer: Scorer, s: InferenceSettings, runtime: Runtime) -> Iterat
     batch_size = s.val_batch_size or runtime.default_val_batch(scorer.image_size)
     workers = runtime.default_workers(len(scorer.val_data) <= batch_size) if s.workers is None else s.workers
     torch.set_num_threads(s.threads or runtime.default_threads(workers))
-    if runtime.device.type == "cpu":
-        keep_freed_memory()
     to_channels_last(scorer.network.to(runtime.device).eval())
-    with contextlib.closing(Scoring(scorer, runtime, batch_size, workers, precision)) as scoring:
-        yield scoring
+    with contextlib.ExitStack() as stack:
+        if runtime.device.type == "cpu":
+            keep_freed_memory()
+            stack.enter_context(sharing_cores(torch.get_num_threads()))
+        yield stack.enter_context(contextlib.closing(Scoring(scorer, runtime, batch_size, workers, precision)))
 
 
 def count_flops(network: nn.Module, channels: int, size: int) -> int:

@@ -9,9 +9,10 @@ from typing import Any
 from lockstep import console
 from lockstep.config.checks import check_training
 from lockstep.config.parsing import parse_duration, with_recipe
-from lockstep.config.settings import TrainSettings
+from lockstep.config.settings import TrainSettings, chosen
 from lockstep.console import log
 from lockstep.engine import precision
+from lockstep.engine.crowding import sharing_cores
 from lockstep.engine.deriving import derive
 from lockstep.engine.graphs import own_stream
 from lockstep.engine.kept_recipe import BundledRecipe, recipe_record, without_own_recipe
@@ -126,6 +127,7 @@ def run_training(
         stack.enter_context(precision.training_kernels(runtime.device, s.deterministic))
         if runtime.device.type == "cpu":
             keep_freed_memory()
+            stack.enter_context(sharing_cores(chosen(s.threads)))
         if s.cuda_graphs:
             stack.enter_context(own_stream(runtime.device))
         learner = Learner(task, s, plan, runtime, stop)
