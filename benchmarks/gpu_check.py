@@ -90,7 +90,7 @@ def check(args: argparse.Namespace, figures: dict[str, Any]) -> None:
     figures["card"] = torch.cuda.get_device_name() if has_card else "none: the stand-in, on a CPU"
     figures["cores"] = usable_cores()
     figures |= {name: importlib.metadata.version(name) for name in ("torch", "accelerate", "timm")}
-    test_processes = min(max(usable_cores() // 2, 2), 8)
+    test_processes = min(usable_cores() // 2, 8) if usable_cores() > 2 else 0  # 0 is pytest's own process
     if not has_card:
         figures |= run_tests(test_processes, args.tests)
         with prepared("b0_32", args.data, batch_size=4, rounds=1, brief=True) as setup:

@@ -23,11 +23,11 @@ def train_whole_and_in_parts(flags, folder, stop_at, **options):
     flags = [*flags, "--deterministic", "--resume", "auto", "--output"]
     prelude = options.pop("prelude", "")
     whole = run(*flags, folder / "whole", prelude=prelude, **options).ok()
-    assert "warning" not in whole.text.lower(), whole.text
     stopped = run(*flags, folder / "parts", prelude=prelude + signal_at(stop_at), **options)
     assert stopped.code == 143, stopped.text
     assert f"at step {stop_at} of" in run(*flags, folder / "parts", prelude=prelude, **options).ok().out
     assert_same_run(folder / "whole", folder / "parts")
+    assert "warning" not in whole.text.lower(), whole.text
     return whole.out
 
 

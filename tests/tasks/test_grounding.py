@@ -133,8 +133,8 @@ def test_neither_training_boxes_nor_the_cache_change_the_weights(grounding, scen
     cached[0].write_bytes(cached[0].read_bytes()[:-20] + bytes(20))
     count = f"""
 from lockstep.tasks.grounding import GroundingModel as M
-detect = M.detect
-M.detect = lambda *args: (open({str(tmp_path / "calls")!r}, "a").write("x"), detect(*args))[1]
+detect = M.detect_each
+M.detect_each = lambda *args: (open({str(tmp_path / "calls")!r}, "a").write("x" * len(args[1])), detect(*args))[1]
 """
     run(*grounding, "--output", tmp_path / "d", "--cache-dir", tmp_path / "whole", prelude=count).ok()
     assert (tmp_path / "calls").read_text() == "xx"  # once to measure its outputs, and once for the damaged file

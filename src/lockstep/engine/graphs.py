@@ -5,6 +5,7 @@ To autograd it is one operation, which leaves accumulation, loss scaling and DDP
 """
 
 import contextlib
+import gc
 import random
 import warnings
 from collections import deque
@@ -162,6 +163,7 @@ class Graphed:
     """
 
     def __init__(self, function: Callable[..., Any], network: nn.Module) -> None:
+        gc.collect()  # an earlier run's graphs must not be freed in the middle of a recording
         self._function = function
         self._network = network
         self._recordings: dict[tuple, _Recording] = {}

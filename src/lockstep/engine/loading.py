@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import signal
 import sys
 import warnings
@@ -55,6 +56,7 @@ def _raised_if_error(batch: Batch | LockstepError) -> Batch:
 
 def _start_worker(_: int) -> None:
     """Launchers signal workers too, and a worker's death would crash the save. It ends with its parent."""
+    gc.freeze()  # inherited garbage may hold CUDA objects, and freeing one in a forked process aborts it
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":
