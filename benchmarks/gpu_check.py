@@ -20,6 +20,8 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
 FORMAT_VERSION = 1
+ROUNDS = 3
+AIMED_AT_S = 450  # a slow card gets fewer rounds
 # Module, and the package that has it. Those that torch, torchvision, accelerate and timm bring are left out.
 NEEDED = {
     "accelerate": "accelerate",
@@ -74,14 +76,17 @@ def compiling_meanwhile(setups: dict[str, Any], figures: dict[str, Any]) -> Iter
         for orders in compilers.values():
             orders.send(True)
         yield
-        for case, orders in compilers.items():
-            orders.recv()
-            figures[f"{case}_first_compilation_s"] = round(orders.recv())
+        try:
+            for case, orders in compilers.items():
+                orders.recv()
+                figures[f"{case}_first_compilation_s"] = round(orders.recv())
+        except (EOFError, ConnectionError):
+            figures["compiled"] = "not measured: torch.compile failed, as it does with no C compiler"
 
 
-def check(args: argparse.Namespace, figures: dict[str, Any]) -> None:
+def check(args: argparse.Namespace, figures: dict[str, Any], deadline: float) -> None:
     import torch
-    from gpu_speed import CASES, compare, prepared
+    from gpu_speed import CASES, OURS, compare, default_batch_size, prepared
 
     from lockstep.engine.gpu import has_usable_card
     from lockstep.machine import usable_cores
@@ -94,17 +99,20 @@ def check(args: argparse.Namespace, figures: dict[str, Any]) -> None:
     if not has_card:
         figures |= run_tests(test_processes, args.tests)
         with prepared("b0_32", args.data, batch_size=4, rounds=1, brief=True) as setup:
-            compare("b0_32", setup, ["default"], rounds=1, prelude=STAND_IN)
+            compare("b0_32", setup, ["graphs"], rounds=1, prelude=STAND_IN)
         figures["speed"] = "not measured: the comparison ran to its end, but the stand-in has no kernels"
         return
     figures["images"] = "ImageNet photos and CIFAR-10" if args.data else "generated"
     with contextlib.ExitStack() as stack:
-        sizes = {"batch_size": args.batch_size, "rounds": args.repeats}
+        figures["batch_size"] = default_batch_size()
+        sizes = {"batch_size": figures["batch_size"], "rounds": ROUNDS}
         setups = {case: stack.enter_context(prepared(case, args.data, **sizes)) for case in CASES}
-        with compiling_meanwhile(setups if "compiled" in args.ours else {}, figures):
+        with compiling_meanwhile(setups, figures):
             figures |= run_tests(test_processes, args.tests)
-        for case, setup in setups.items():
-            measured = compare(case, setup, args.ours, rounds=args.repeats)
+        ours = [name for name in OURS if name not in figures]
+        for done, (case, setup) in enumerate(setups.items()):
+            own_seconds = (deadline - time.monotonic()) / (len(setups) - done)
+            measured = compare(case, setup, ours, rounds=ROUNDS, deadline=time.monotonic() + own_seconds)
             print(measured, flush=True)
             figures |= measured
 
@@ -113,10 +121,7 @@ def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--data", type=Path, help="a folder with the imagenet and cifar10 sets; default: generated")
     flags.add_argument("--json", type=Path, default=Path("gpu-check.json"))
-    flags.add_argument("--repeats", type=int, default=3)
-    flags.add_argument("--batch-size", type=int, default=128)
-    flags.add_argument("--ours", nargs="+", default=["default", "compiled"], help="as in gpu_speed.py")
-    flags.add_argument("--tests", nargs="+", default=["tests/gpu"])
+    flags.add_argument("--tests", nargs="+", default=["tests/gpu"], help="what pytest is given")
     args = flags.parse_args()
     require_packages()
     # The checkout is used as it is, so nothing has to be installed.
@@ -124,11 +129,15 @@ def main() -> None:
     sys.path[:0] = folders
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
     os.environ["HF_HUB_OFFLINE"] = "1"
+    from lockstep.errors import LockstepError
 
     started = time.monotonic()
     figures: dict[str, Any] = {"format_version": FORMAT_VERSION}
     try:
-        check(args, figures)
+        check(args, figures, deadline=started + AIMED_AT_S)
+    except LockstepError as error:  # a card that torch cannot use
+        figures["error"] = str(error)
+        sys.exit(f"error: {error}")
     except Exception as error:
         figures["error"] = f"{type(error).__name__}: {error}"
         raise

@@ -6,6 +6,7 @@ the batches that the loader prepared during the pause. Without --data, the image
 """
 
 import contextlib
+import math
 import multiprocessing
 import os
 import statistics
@@ -25,16 +26,21 @@ from PIL import Image
 from plain_timm import PlainLoop
 
 import lockstep
+from lockstep.machine import usable_cores
 
 PEERS = {"plain_fp16": torch.float16, "plain_bf16": torch.bfloat16}
-OURS: dict[str, dict[str, Any]] = {"default": {}, "compiled": {"compile": True}, "no_graphs": {"cuda_graphs": False}}
-# Model, image size, and the updates that a turn times.
+OURS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "graphs": {"cuda_graphs": True},
+    "compiled": {"cuda_graphs": True, "compile": True},
+}
+# Model, image size, and the most updates that a turn times.
 CASES = {
     "b0_224": ("efficientnet_b0", 224, 40),
     "resnet50_224": ("resnet50", 224, 40),
     "b0_32": ("efficientnet_b0", 32, 60),
 }
-UNTIMED_UPDATES = 34  # 16 workers prepare two batches each
+MOST_TIMED_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -59,9 +65,12 @@ def _turns(setup: Setup, orders: Connection) -> Iterator[None]:
         yield from [None] * setup.untimed_updates
         torch.cuda.synchronize()
         started = time.perf_counter()
-        yield from [None] * setup.timed_updates
+        updates = 0
+        while updates < setup.timed_updates and time.perf_counter() - started < MOST_TIMED_S:
+            yield
+            updates += 1
         torch.cuda.synchronize()
-        orders.send(setup.timed_updates * setup.batch_size / (time.perf_counter() - started))
+        orders.send(updates * setup.batch_size / (time.perf_counter() - started))
     sys.exit()
 
 
@@ -137,7 +146,8 @@ def prepared(case: str, data: Path | None, *, batch_size: int, rounds: int, brie
     model, size, timed_updates = CASES[case]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "data")
-        setup = Setup(model, size, batch_size, UNTIMED_UPDATES, timed_updates, folder)
+        prefetched = 2 * min(usable_cores(), 17)  # two a worker, and two on their way to the card
+        setup = Setup(model, size, batch_size, untimed_updates=prefetched, timed_updates=timed_updates, folder=folder)
         if brief:
             setup = Setup("test_resnet", size, batch_size=4, untimed_updates=1, timed_updates=1, folder=folder)
         updates = 4 + rounds * (setup.untimed_updates + setup.timed_updates) + setup.untimed_updates
@@ -147,7 +157,16 @@ def prepared(case: str, data: Path | None, *, batch_size: int, rounds: int, brie
         yield setup
 
 
-def compare(case: str, setup: Setup, ours: list[str], *, rounds: int, prelude: str = "") -> dict[str, float]:
+def default_batch_size() -> int:
+    """128, or less on a card that could not hold all the contenders at once."""
+    gigabytes = torch.cuda.get_device_properties(0).total_memory / 2**30
+    return next((batch_size for batch_size in (128, 64, 32, 16) if gigabytes >= 0.45 * batch_size), 8)
+
+
+def compare(
+    case: str, setup: Setup, ours: list[str], *, rounds: int, deadline: float = math.inf, prelude: str = ""
+) -> dict[str, float]:
+    """After the first, no round starts that would end past `deadline`, on the monotonic clock."""
     with contextlib.ExitStack() as stack:
         contenders = {name: stack.enter_context(contender(name, setup, prelude)) for name in [*PEERS, *ours]}
         for orders in contenders.values():
@@ -156,13 +175,17 @@ def compare(case: str, setup: Setup, ours: list[str], *, rounds: int, prelude: s
         start_seconds = {name: take_turn(orders) for name, orders in contenders.items()}
         speeds: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(rounds):
+            started = time.monotonic()
             for name, orders in contenders.items():
                 speeds[name].append(take_turn(orders))
                 time.sleep(0.3)  # its workers fill their queues
+            if 2 * time.monotonic() - started > deadline:
+                break
         for orders in contenders.values():
-            orders.send(False)
+            orders.send(False)  # all at once, so that they end side by side
     peer = max((speeds[name] for name in PEERS), key=statistics.median)
     figures = {f"{case}_{name}": median_ratio(speeds[name], peer) for name in ours}
+    figures[f"{case}_rounds"] = len(peer)
     for name, values in speeds.items():
         figures[f"{case}_{name}_images_per_s"] = round(statistics.median(values))
         figures[f"{case}_{name}_start_s"] = round(start_seconds[name], 1)
@@ -174,13 +197,14 @@ def main() -> None:
     flags.add_argument("--repeats", type=int, default=3)
     flags.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
     flags.add_argument("--ours", nargs="+", choices=list(OURS), default=list(OURS))
-    flags.add_argument("--batch-size", type=int, default=128)
+    flags.add_argument("--batch-size", type=int, help="default: 128, or less on a small card")
     args = flags.parse_args()
     if not torch.cuda.is_available():
         sys.exit("error: this needs a CUDA card. train_speed.py measures a CPU.")
-    figures: dict[str, Any] = {"card": torch.cuda.get_device_name()}
+    batch_size = args.batch_size or default_batch_size()
+    figures: dict[str, Any] = {"card": torch.cuda.get_device_name(), "batch_size": batch_size}
     for case in args.cases:
-        with prepared(case, args.data, batch_size=args.batch_size, rounds=args.repeats) as setup:
+        with prepared(case, args.data, batch_size=batch_size, rounds=args.repeats) as setup:
             figures |= compare(case, setup, args.ours, rounds=args.repeats)
     finish(figures, args.json)
 

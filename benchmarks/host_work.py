@@ -85,7 +85,7 @@ def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--beside", type=Path, help="another checkout, such as a release's, to measure too")
     args = flags.parse_args()
-    contenders = {"graphs": (ROOT, {}), "no_graphs": (ROOT, {"cuda_graphs": False})}
+    contenders = {name: (ROOT, {"cuda_graphs": name == "graphs"}) for name in ("graphs", "no_graphs")}
     contenders |= {"beside": (args.beside.resolve(), {})} if args.beside else {}
     figures: dict[str, Any] = {}
     for case, name in itertools.product(CASES, contenders):
