@@ -156,15 +156,15 @@ def test_help_does_not_import_torch(command):
 
 
 @pytest.mark.parametrize(
-    ("flags", "value"),
-    [("--cuda-graphs", True), ("--no-cuda-graphs", False), ("--cuda_graphs=false", False), ("--cuda-graphs on", True)],
+    ("spelling", "value"), [("--{}", True), ("--no-{}", False), ("--{}=false", False), ("--{} on", True)]
 )
-def test_a_switch_that_may_be_left_open(flags, value):
-    assert parse_flags(TrainSettings, [*flags.split(), "--seed", "1"], "train") == {"cuda_graphs": value, "seed": 1}
-    assert parse_mapping(TrainSettings, {"cuda_graphs": value}, "fit()") == {"cuda_graphs": value}
+def test_a_switch_that_may_be_left_open(spelling, value):
+    name = "find_unused_parameters"
+    assert parse(spelling.format(name) + " --seed 1") == {name: value, "seed": 1}
+    assert parse_mapping(TrainSettings, {name: value}, "fit()") == {name: value}
 
 
 def test_a_stored_config_that_lacks_a_setting_gets_the_old_behaviour():
     stored = with_recipe(TrainSettings, {"config": str(ROOT / "tests/stored/format-1/config.yaml")})
-    assert (stored["cuda_graphs"], stored["find_unused_parameters"], stored["re_noise"]) == (False, True, "image")
-    assert "cuda_graphs" not in with_recipe(TrainSettings, {"config": "finetune"})
+    assert (stored["find_unused_parameters"], stored["re_noise"]) == (True, "image")
+    assert "re_noise" not in parse("--config finetune")

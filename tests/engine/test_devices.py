@@ -36,7 +36,7 @@ def test_a_cpu_that_was_asked_for_works_beside_such_a_card(quick, unbroken, tmp_
 
 @needs_cuda_build
 def test_a_card_with_no_tf32_or_bf16_says_what_it_computes_in(quick, tmp_path):
-    flags = [*quick, "--max-samples", "24", "--epochs", "1", "--workers", "0", "--no-cuda-graphs", "--output"]
+    flags = [*quick, "--max-samples", "24", "--epochs", "1", "--workers", "0", "--output"]
     older = stand_in(capability=(6, 1))
     assert "precision  fp32\n" in run(*flags, tmp_path, prelude=older).ok().out
 

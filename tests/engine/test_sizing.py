@@ -72,7 +72,7 @@ def test_a_split_is_derived_from_the_card_and_kept_on_resume(photos, tmp_path):
     # With 2 MB to spare, of which a sample takes about a tenth.
     small, large = stand_in(memory_bytes=int((2**30 + 2e6) / 0.8)), stand_in()
     assert run(*flags, tmp_path, prelude=small + signal_at(1)).code == 143
-    assert (setting("grad_accum_steps"), setting("cuda_graphs")) == (1, False)
+    assert setting("grad_accum_steps") == 1
     assert run(*flags, tmp_path, "--grad-accum-steps", "auto", prelude=small + signal_at(2)).code == 143
     passes = setting("grad_accum_steps")
     assert passes > 1

@@ -63,7 +63,7 @@ def count(owner, name):
 count(Scoring, "_score"), count(Learner, "save")
 """
     flags = [*request.getfixturevalue(task), "--epochs", "1", "--max-samples", "48", "--workers", "0", "--model-ema"]
-    flags += ["--cache", "off", "--deterministic", "--no-cuda-graphs", "--output", tmp_path]
+    flags += ["--cache", "off", "--deterministic", "--output", tmp_path]
     lines = {line for line in run(*flags, prelude=COUNTING + prelude).ok().out.splitlines() if " waits " in line}
     assert lines == {"_score waits 1", "save waits 3"}  # the network, the optimizer and the average
 

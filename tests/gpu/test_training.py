@@ -14,7 +14,7 @@ pytestmark = needs_cuda_build
 AUGMENTED = {
     "bf16": "--mixup 1 --cutmix 1 --color-jitter 0.4 --hue 0.1 --reprob 0.5 --recount 2 --class-weights balanced",
     "fp16": "--ricap 0.3 --reprob 0.5 --remode rand --cutout 8 --dual-cutout 0.1 --grad-accum-steps 2",
-    "no": "--opt sgd --mixup 1 --reprob 0.5 --remode const --bce-loss --no-cuda-graphs",
+    "no": "--opt sgd --mixup 1 --reprob 0.5 --remode const --bce-loss",
 }
 
 
@@ -31,13 +31,14 @@ def train_whole_and_in_parts(flags, folder, stop_at, **options):
     return whole.out
 
 
-@pytest.mark.parametrize("precision", AUGMENTED)
-def test_a_classifier_resumes_exactly_and_never_waits(quick, photos, tmp_path, precision):
+@pytest.mark.parametrize(("precision", "graphs"), [("bf16", True), ("fp16", True), ("no", False)])
+def test_a_classifier_resumes_exactly_and_never_waits(quick, photos, tmp_path, precision, graphs):
     flags = [*quick, *AUGMENTED[precision].split(), "--model-ema", "--clip-grad", "1", "--workers", "1"]
+    flags += ["--cuda-graphs"] if graphs else []
     out = train_whole_and_in_parts([*flags, "--mixed-precision", precision], tmp_path, stop_at=5, prelude=NO_WAITS)
     assert (torch.cuda.get_device_name() if HAS_CARD else "Stand-in GPU") in out
     assert f"precision  {precision.replace('no', 'tf32')}" in out
-    assert ("with CUDA graphs" in out) == (precision != "no")
+    assert ("with CUDA graphs" in out) == graphs
 
     last = tmp_path / "whole/last"
     run("evaluate.py", "--checkpoint", last, "--data", photos, "--workers", "1", "--json", tmp_path / "j").ok()
@@ -63,11 +64,11 @@ def test_a_card_predicts_and_exports_as_a_cpu_does(quick, photos, tmp_path):
     assert "its logits are within" in run("export", "--checkpoint", tmp_path / "run").ok().out
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_grounding_resumes_exactly_and_never_waits(grounding, scenes, tmp_path, precision):
+@pytest.mark.parametrize(("precision", "graphs"), [("bf16", "--cuda-graphs"), ("fp16", "--no-cuda-graphs")])
+def test_grounding_resumes_exactly_and_never_waits(grounding, scenes, tmp_path, precision, graphs):
     flags = [*grounding, "--mixed-precision", precision, "--workers", "1", "--max-samples", "96", "--mask-same-image"]
     # With no cache to fill, which takes a wait.
-    train_whole_and_in_parts([*flags, "--detector-cache-gb", "0"], tmp_path, stop_at=4, prelude=NO_WAITS)
+    train_whole_and_in_parts([*flags, graphs, "--detector-cache-gb", "0"], tmp_path, stop_at=4, prelude=NO_WAITS)
     saved = weights(tmp_path / "whole", "checkpoints/step-00000006")
     assert len([name for name in saved if ".gru." in name]) == 4
 
@@ -103,14 +104,14 @@ def test_the_main_command_trains_on_cifar_10(shared, tmp_path):
     result = run("train.py", *flags, "--no-report", prelude=NO_WAITS).ok()
     assert "warning" not in result.text.lower(), result.text
     settings = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
-    assert (settings["cuda_graphs"], settings["mixed_precision"], settings["img_size"]) == (True, "bf16", 32)
+    assert (settings["cuda_graphs"], settings["mixed_precision"], settings["img_size"]) == (False, "bf16", 32)
     if HAS_CARD:
         assert records(tmp_path / "run", "val")[-1]["top1"] > 30
 
 
 @needs_card
 def test_a_compiled_run_resumes_exactly_and_saves_plain_names(quick, photos, tmp_path):
-    flags = [*quick, "--model", "test_resnet", "--compile"]
+    flags = [*quick, "--model", "test_resnet", "--compile", "--cuda-graphs"]
     assert "with CUDA graphs" in train_whole_and_in_parts(flags, tmp_path, stop_at=5, prelude=NO_WAITS)
     run("evaluate.py", "--checkpoint", tmp_path / "whole", "--data", photos).ok()
     assert b"_orig_mod" not in (tmp_path / "whole/checkpoints/step-00000008/model.safetensors").read_bytes()

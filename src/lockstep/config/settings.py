@@ -7,7 +7,7 @@ T = TypeVar("T")
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
 
 # What a run did before each of these settings existed. A stored run that lacks one continues with this value.
-WHEN_NOT_STORED = {"cuda_graphs": False, "find_unused_parameters": True, "re_noise": "image"}
+WHEN_NOT_STORED = {"find_unused_parameters": True, "re_noise": "image"}
 
 
 def chosen(value: T | None) -> T:
@@ -286,8 +286,8 @@ class HardwareSettings:
     """Keep convolutions in channels-last memory order."""
     compile: bool = False
     """Run the network through torch.compile; with CUDA graphs on one GPU, the loss too."""
-    cuda_graphs: bool | None = None
-    """Replay each pass as a CUDA graph. Default: on for one GPU with memory to spare, unless the network is yours."""
+    cuda_graphs: bool = False
+    """Replay each forward and backward pass as a CUDA graph, so that a large GPU does not wait for the host."""
     find_unused_parameters: bool | None = None
     """Make DDP search each pass for unused parameters. Default: if the network has some, or is your own code."""
     sync_bn: bool = False

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lockstep.config.checks import idle_settings
-from lockstep.config.settings import TrainSettings, chosen
+from lockstep.config.settings import TrainSettings
 from lockstep.console import log
 from lockstep.engine.capacity import samples_that_fit
 from lockstep.engine.optimization import choose_rates, needs_second_derivatives
@@ -26,7 +26,7 @@ def _limits(s: TrainSettings, task: Task, runtime: Runtime, rehearsal: Callable[
     has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in task.network.modules())
     least_share = 2 if has_batch_norm and not (s.sync_bn and ranks.count > 1) else 1
     most_share = None
-    if on_gpu or s.grad_accum_steps == "auto":
+    if (on_gpu and s.batch_size is None) or s.grad_accum_steps == "auto":
         most_share = min(ranks.gather(samples_that_fit(rehearsal(), runtime.memory_bytes, s.mixed_precision)))
     return Limits(processes=ranks.count, on_gpu=on_gpu, least_share=least_share, most_share=most_share)
 
@@ -41,19 +41,6 @@ def _obstacle_to_graphs(s: TrainSettings, limits: Limits) -> str | None:
     return None
 
 
-def _uses_graphs(s: TrainSettings, plan: Plan, limits: Limits, rehearsal: Callable[[], Rehearsal]) -> bool:
-    if obstacle := _obstacle_to_graphs(s, limits):
-        if s.cuda_graphs:
-            log.warning(f"--cuda-graphs does nothing {obstacle}.")
-        return False
-    if s.cuda_graphs is not None:
-        return s.cuda_graphs
-    if limits.processes > 1:
-        return False  # a replay hands DDP all the gradients at once, so sending them would overlap nothing
-    # A graph keeps a pass's memory for good, and validation needs its own beside it.
-    return rehearsal().always_does_the_same and 2 * plan.pass_size <= chosen(limits.most_share)
-
-
 def derive(s: TrainSettings, task: Task, runtime: Runtime) -> Plan:
     rehearsal = functools.cache(lambda: rehearse(task, s.freeze))  # one CPU process has no need of it
     if s.mixed_precision == "auto":
@@ -65,7 +52,9 @@ def derive(s: TrainSettings, task: Task, runtime: Runtime) -> Plan:
         s.warmup_epochs = default_warmup_epochs(s.sched, plan.epochs)
     for warning in idle_settings(s):
         log.warning(warning)
-    s.cuda_graphs = _uses_graphs(s, plan, limits, rehearsal=rehearsal)
+    if s.cuda_graphs and (obstacle := _obstacle_to_graphs(s, limits)):
+        log.warning(f"--cuda-graphs does nothing {obstacle}.")
+        s.cuda_graphs = False
     if s.find_unused_parameters is None and plan.processes > 1:
         s.find_unused_parameters = not (rehearsal().uses_every_parameter and rehearsal().always_does_the_same)
     s.workers = runtime.default_workers(task.needs.light_loading) if s.workers is None else s.workers

@@ -24,10 +24,10 @@ from lockstep.storage.staging import staged
 # Where data lies may change, because its fingerprint is compared.
 LOCATIONS = {"data", "val_data", "train_list", "train_root", "val_list", "val_root", "image_root", "class_map"}
 LOCATIONS |= {"cache_dir", "endpoint_url", "model_code", "detector", "word_vectors"}
-FROM_HARDWARE = {"workers", "threads", "mixed_precision", "val_batch_size", "cuda_graphs"}
+FROM_HARDWARE = {"workers", "threads", "mixed_precision", "val_batch_size"}
 _SAFE = LOCATIONS | FROM_HARDWARE | {"epochs", "grad_accum_steps", "val_interval", "early_stop", "max_time"}
 _SAFE |= {"lr", "clip_grad", "loss_scale", "compile", "deterministic", "sync_bn", "detector_cache_gb"}
-_SAFE |= {"find_unused_parameters"}
+_SAFE |= {"cuda_graphs", "find_unused_parameters"}
 _SAFE |= {field.name for group in (CheckpointSettings, LoggingSettings) for field in dataclasses.fields(group)}
 
 
