@@ -69,19 +69,17 @@ def run_tests(processes: int, selection: list[str]) -> dict[str, Any]:
 @contextlib.contextmanager
 def compiling_meanwhile(setups: dict[str, Any], figures: dict[str, Any]) -> Iterator[None]:
     """Fills torch.compile's cache for every case at once, which takes the host minutes and the card next to nothing."""
-    from gpu_speed import contender
+    from gpu_speed import started
 
     with contextlib.ExitStack() as stack:
-        compilers = {case: stack.enter_context(contender("compiled", setup)) for case, setup in setups.items()}
-        for orders in compilers.values():
-            orders.send(True)
+        compilers = {case: stack.enter_context(started("compiled", setup)) for case, setup in setups.items()}
+        for compiler in compilers.values():
+            compiler.order(goes_on=True)
         yield
-        try:
-            for case, orders in compilers.items():
-                orders.recv()
-                figures[f"{case}_first_compilation_s"] = round(orders.recv())
-        except (EOFError, ConnectionError):
-            figures["compiled"] = "not measured: torch.compile failed, as it does with no C compiler"
+        for case, compiler in compilers.items():
+            compiler.answer()
+            if seconds := compiler.answer():  # a failure comes again in the comparison, which reports it
+                figures[f"{case}_first_compilation_s"] = round(seconds)
 
 
 def check(args: argparse.Namespace, figures: dict[str, Any], deadline: float) -> None:
@@ -99,7 +97,8 @@ def check(args: argparse.Namespace, figures: dict[str, Any], deadline: float) ->
     if not has_card:
         figures |= run_tests(test_processes, args.tests)
         with prepared("b0_32", args.data, batch_size=4, rounds=1, brief=True) as setup:
-            compare("b0_32", setup, ["graphs"], rounds=1, prelude=STAND_IN)
+            measured = compare("b0_32", setup, ["graphs"], rounds=1, prelude=STAND_IN)
+        figures |= {name: value for name, value in measured.items() if name.endswith("_error")}
         figures["speed"] = "not measured: the comparison ran to its end, but the stand-in has no kernels"
         return
     figures["images"] = "ImageNet photos and CIFAR-10" if args.data else "generated"
@@ -109,10 +108,9 @@ def check(args: argparse.Namespace, figures: dict[str, Any], deadline: float) ->
         setups = {case: stack.enter_context(prepared(case, args.data, **sizes)) for case in CASES}
         with compiling_meanwhile(setups, figures):
             figures |= run_tests(test_processes, args.tests)
-        ours = [name for name in OURS if name not in figures]
         for done, (case, setup) in enumerate(setups.items()):
             own_seconds = (deadline - time.monotonic()) / (len(setups) - done)
-            measured = compare(case, setup, ours, rounds=ROUNDS, deadline=time.monotonic() + own_seconds)
+            measured = compare(case, setup, list(OURS), rounds=ROUNDS, deadline=time.monotonic() + own_seconds)
             print(measured, flush=True)
             figures |= measured
 
@@ -145,7 +143,7 @@ def main() -> None:
         figures["seconds"] = round(time.monotonic() - started)
         args.json.write_text(json.dumps(figures, indent=1) + "\n")
         print(f"{json.dumps(figures, indent=1)}\nWrote {args.json}.")
-    sys.exit(figures["tests_exit_code"])
+    sys.exit(figures["tests_exit_code"] or any(name.endswith("_error") for name in figures))
 
 
 if __name__ == "__main__":

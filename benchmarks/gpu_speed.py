@@ -26,6 +26,8 @@ from PIL import Image
 from plain_timm import PlainLoop
 
 import lockstep
+from lockstep.engine.graphs import Graphed
+from lockstep.engine.learner import Learner
 from lockstep.machine import usable_cores
 
 PEERS = {"plain_fp16": torch.float16, "plain_bf16": torch.bfloat16}
@@ -57,35 +59,34 @@ def _turns(setup: Setup, orders: Connection) -> Iterator[None]:
     """Is advanced before each update. Sends the start-up's seconds, and then each turn's images/s."""
     orders.send(None)
     orders.recv()
-    started = time.perf_counter()
+    since = time.perf_counter()
     yield from [None] * 3
     torch.cuda.synchronize()
-    orders.send(time.perf_counter() - started)
+    orders.send(time.perf_counter() - since)
     while orders.recv():
         yield from [None] * setup.untimed_updates
         torch.cuda.synchronize()
-        started = time.perf_counter()
+        since = time.perf_counter()
         updates = 0
-        while updates < setup.timed_updates and time.perf_counter() - started < MOST_TIMED_S:
+        while updates < setup.timed_updates and time.perf_counter() - since < MOST_TIMED_S:
             yield
             updates += 1
         torch.cuda.synchronize()
-        orders.send(updates * setup.batch_size / (time.perf_counter() - started))
+        orders.send(updates * setup.batch_size / (time.perf_counter() - since))
     sys.exit()
 
 
-def _contend(name: str, setup: Setup, orders: Connection, prelude: str) -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    multiprocessing.set_start_method("fork", force=True)  # the default that loaders have in a script
-    exec(prelude, {})
-    turns = _turns(setup, orders)
+def _refuse_to_go_on(_: Any, cause: str) -> None:
+    raise RuntimeError(f"CUDA graphs were given up: {cause}")
+
+
+def _train(name: str, setup: Setup, turns: Iterator[None]) -> None:
     if name in PEERS:
         loop = PlainLoop(setup.model, setup.size, setup.batch_size, channels_last=True, autocast=PEERS[name])
         updates = loop.updates(loop.loader(setup.folder / "train", training=True), epochs=1)
         for _ in turns:
             next(updates)
-    from lockstep.engine.learner import Learner
-
+    Graphed._give_up = _refuse_to_go_on  # or a plain run's speed would be reported under another name
     update = Learner.update
 
     def in_turn(*arguments: Any) -> Any:
@@ -99,27 +100,57 @@ def _contend(name: str, setup: Setup, orders: Connection, prelude: str) -> None:
     lockstep.fit(epochs=1, lr=1e-3, report=False, **same, **places, **OURS[name])
 
 
+def _contend(name: str, setup: Setup, orders: Connection, prelude: str) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    multiprocessing.set_start_method("fork", force=True)  # the default that loaders have in a script
+    exec(prelude, {})
+    try:
+        _train(name, setup, _turns(setup, orders))
+    except Exception as error:
+        orders.send(f"{type(error).__name__}: {error}"[:1000])
+        raise
+
+
+class Contender:
+    """Answers once when it is set up, and then once for each turn. After a failure, its answers are None."""
+
+    def __init__(self, orders: Connection) -> None:
+        self._orders = orders
+        self.failure: str | None = None
+
+    def order(self, goes_on: bool) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._orders.send(goes_on)
+
+    def answer(self) -> Any:
+        try:
+            value = self.failure or self._orders.recv()
+        except (EOFError, ConnectionError):
+            value = "Its process died."
+        if isinstance(value, str):
+            self.failure = value
+        return None if self.failure else value
+
+    def take_turn(self) -> Any:
+        self.order(goes_on=True)
+        return self.answer()
+
+
 @contextlib.contextmanager
-def contender(name: str, setup: Setup, prelude: str = "") -> Iterator[Connection]:
-    """Answers once when it is set up. After that, each True that it is sent starts its next turn."""
+def started(name: str, setup: Setup, prelude: str = "") -> Iterator[Contender]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["plain_timm", "lockstep.api", "lockstep.engine.session", "torch._dynamo"])
     ours, theirs = context.Pipe()
     process = context.Process(target=_contend, args=(name, setup, theirs, prelude))
     process.start()
     theirs.close()
+    contender = Contender(ours)
     try:
-        yield ours
+        yield contender
     finally:
-        with contextlib.suppress(OSError):
-            ours.send(False)
+        contender.order(goes_on=False)
         process.join(20)
         process.kill()
-
-
-def take_turn(orders: Connection) -> float:
-    orders.send(True)
-    return orders.recv()
 
 
 def _generated(folder: Path, width: int, height: int) -> list[Path]:
@@ -165,30 +196,35 @@ def default_batch_size() -> int:
 
 def compare(
     case: str, setup: Setup, ours: list[str], *, rounds: int, deadline: float = math.inf, prelude: str = ""
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """After the first, no round starts that would end past `deadline`, on the monotonic clock."""
+    lacks_bf16 = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+    peers = ["plain_fp16"] if lacks_bf16 else list(PEERS)
     with contextlib.ExitStack() as stack:
-        contenders = {name: stack.enter_context(contender(name, setup, prelude)) for name in [*PEERS, *ours]}
-        for orders in contenders.values():
-            orders.recv()
+        contenders = {name: stack.enter_context(started(name, setup, prelude)) for name in [*peers, *ours]}
+        for contender in contenders.values():
+            contender.answer()
         # One at a time, or cuDNN would time its kernels on a busy card.
-        start_seconds = {name: take_turn(orders) for name, orders in contenders.items()}
+        start_seconds = {name: contender.take_turn() for name, contender in contenders.items()}
         speeds: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(rounds):
-            started = time.monotonic()
-            for name, orders in contenders.items():
-                speeds[name].append(take_turn(orders))
+            since = time.monotonic()
+            for name, contender in contenders.items():
+                speeds[name].append(contender.take_turn())
                 time.sleep(0.3)  # its workers fill their queues
-            if 2 * time.monotonic() - started > deadline:
+            if 2 * time.monotonic() - since > deadline:
                 break
-        for orders in contenders.values():
-            orders.send(False)  # all at once, so that they end side by side
-    peer = max((speeds[name] for name in PEERS), key=statistics.median)
-    figures = {f"{case}_{name}": median_ratio(speeds[name], peer) for name in ours}
-    figures[f"{case}_rounds"] = len(peer)
+        for contender in contenders.values():
+            contender.order(goes_on=False)  # all at once, so that they end side by side
+    figures: dict[str, Any] = {f"{case}_{name}_error": one.failure for name, one in contenders.items() if one.failure}
+    speeds = {name: values for name, values in speeds.items() if not contenders[name].failure}
+    peer = max((speeds[name] for name in PEERS if name in speeds), key=statistics.median, default=None)
     for name, values in speeds.items():
+        if peer and name in ours:
+            figures[f"{case}_{name}"] = median_ratio(values, peer)
         figures[f"{case}_{name}_images_per_s"] = round(statistics.median(values))
         figures[f"{case}_{name}_start_s"] = round(start_seconds[name], 1)
+        figures[f"{case}_rounds"] = len(values)
     return figures
 
 

@@ -5,12 +5,15 @@ import pytest
 import torch
 
 HAS_CARD = torch.cuda.is_available()
+HAS_BF16 = not HAS_CARD or torch.cuda.get_device_capability() >= (8, 0)  # and TF32, which came with it
+needs_bf16 = pytest.mark.skipif(not HAS_BF16, reason="this card has no bf16")
 needs_card = pytest.mark.skipif(not HAS_CARD, reason="needs a CUDA GPU: the stand-in has no kernels")
 needs_cuda_build = pytest.mark.skipif(torch.version.cuda is None, reason="the stand-in needs a CUDA build of torch")
 
 # Several processes share the one card, which NCCL refuses and gloo allows.
 _SHARED_CARD = """
-import torch.distributed
+import os, torch.distributed
+os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # or DDP is told to use a card for each process
 start_group = torch.distributed.init_process_group
 torch.distributed.init_process_group = lambda backend, **options: start_group("gloo", **options)
 """

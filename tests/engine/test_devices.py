@@ -30,8 +30,10 @@ def test_a_card_that_torch_cannot_use_stops_the_run(quick, tmp_path, card, proce
 
 @needs_cuda_build
 def test_a_cpu_that_was_asked_for_works_beside_such_a_card(quick, unbroken, tmp_path):
-    run(*quick, "--output", tmp_path, prelude=stand_in(**OLD_DRIVER), env={"ACCELERATE_USE_CPU": "true"}).ok()
+    card, asked = stand_in(**OLD_DRIVER), {"ACCELERATE_USE_CPU": "true"}
+    run(*quick, "--output", tmp_path, prelude=card, env=asked).ok()
     assert_same_run(unbroken, tmp_path)
+    run("--version", prelude=f"{card}import lockstep; lockstep.load({str(tmp_path)!r})", env=asked).ok()
 
 
 @needs_cuda_build

@@ -75,7 +75,7 @@ def test_a_split_is_derived_from_the_card_and_kept_on_resume(photos, tmp_path):
     assert setting("grad_accum_steps") == 1
     assert run(*flags, tmp_path, "--grad-accum-steps", "auto", prelude=small + signal_at(2)).code == 143
     passes = setting("grad_accum_steps")
-    assert passes > 1
+    assert passes > 1 and "--grad-accum-steps from 1 to auto" in (tmp_path / "log.txt").read_text()
     assert run(*flags, tmp_path, "--grad-accum-steps", "auto", prelude=large + signal_at(3)).code == 143
     assert setting("grad_accum_steps") == passes  # the card has the same name
     assert "x 1 passes x 24" in run(*flags, tmp_path).ok().out  # on a CPU, with room for all
@@ -85,10 +85,9 @@ def test_a_split_is_derived_from_the_card_and_kept_on_resume(photos, tmp_path):
 SMALL_ROOM = """
 import shutil, types, torch
 shutil.disk_usage = lambda folder: types.SimpleNamespace(free=64 << 20)
-share, taken = torch.UntypedStorage._new_shared, []
+share = torch.UntypedStorage._new_shared
 def within_room(size):
-    taken.append(size)
-    if sum(taken) > (64 << 20) // 4:  # each worker's part
+    if 4 * 4 * size > 64 << 20:  # four workers, with four buffers each
         raise RuntimeError("unable to allocate shared memory(shm) for file: No space left on device (28)")
     return share(size)
 torch.UntypedStorage._new_shared = within_room
@@ -110,7 +109,7 @@ def test_with_little_shared_memory_batches_go_through_pipes(large_batches, photo
 
     scoring = ["evaluate.py", "--checkpoint", tmp_path / "a", "--data", photos, "--workers", "4", "--val-batch-size"]
     assert "/dev/shm has 64 MB free" in run(*scoring, "50", prelude=SMALL_ROOM).ok().out
-    filled_later = SMALL_ROOM.replace("free=64", "free=64000").replace("// 4", "// 64")
+    filled_later = SMALL_ROOM.replace("free=64", "free=64000")
     run(*scoring, "50", prelude=filled_later).refused("Out of shared memory", "--shm-size", code=1)
 
 

@@ -1,7 +1,7 @@
 """A replay must give what the code gives, or not be used."""
 
 import pytest
-from cards import needs_cuda_build, run
+from cards import needs_bf16, needs_cuda_build, run
 from jobs import assert_same_run
 
 pytestmark = needs_cuda_build
@@ -44,7 +44,7 @@ def with_and_without(flags, folder, prelude=""):
     return graphed.out
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", [pytest.param("bf16", marks=needs_bf16), "fp16"])
 def test_graphs_change_no_bit(quick, tmp_path, precision):
     flags = [*quick, "--grad-accum-steps", "2", "--progressive-size", "24", "--cutmix", "1", "--clip-grad", "1"]
     out = with_and_without([*flags, "--freeze", "conv_stem", "bn1", "--mixed-precision", precision], tmp_path)
@@ -76,12 +76,28 @@ def test_a_network_that_a_replay_would_get_wrong_runs_plainly(photos, tmp_path, 
     assert out.count(f"without CUDA graphs: the network {cause}") == (1 if cause else 0)
 
 
+def test_a_network_that_trains_only_on_a_card_needs_no_trial_pass(photos, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_NETWORK.format(line='x = x + torch.randn(x.shape, device="cuda")'))
+    flags = ["train.py", "--model", "own", "--img-size", "16", "--epochs", "1", "--workers", "0", "--no-report"]
+    flags += ["--model-code", tmp_path / "own.py", "--data", photos, "--output"]
+    assert "batch      32 =" in run(*flags, tmp_path / "a").ok().out
+    run(*flags, tmp_path / "b", "--grad-accum-steps", "auto").refused("--grad-accum-steps auto", "Give a number")
+
+
+def test_deformable_convolutions_are_not_recorded(quick, tmp_path):
+    prelude = "from lockstep.tasks import classification_setup as setup; import torchvision\n"
+    prelude += "setup._calm_head = lambda network: setattr(network, 'spare', torchvision.ops.DeformConv2d(1, 1, 1))\n"
+    flags = [*quick, "--epochs", "1", "--max-samples", "24", "--workers", "0", "--cuda-graphs", "--output", tmp_path]
+    out = run(*flags, prelude=COUNT_REPLAYS + prelude).ok().out
+    assert "--cuda-graphs does nothing with deformable" in out and "replayed" not in out
+
+
 def test_inputs_are_told_apart_by_name():
     code = """
 import torch
-from lockstep.engine.graphs import Graphed, own_stream
+from lockstep.engine.graphs import Graphed, on_stream
 card = torch.device("cuda", 0)
-with own_stream(card):
+with on_stream(torch.cuda.Stream(card)):
     network, one, two = torch.nn.PReLU().to(card), torch.ones(1, device=card), torch.full([1], 2.0, device=card)
     difference = Graphed(lambda inputs: network(inputs["a"]) - inputs["b"], network)
     print([difference(inputs).item() for inputs in ({"a": two, "b": one}, {"b": one, "a": two})])

@@ -6,7 +6,7 @@ import tarfile
 import pytest
 import torch
 import yaml
-from cards import HAS_CARD, NO_WAITS, needs_card, needs_cuda_build, run
+from cards import HAS_BF16, HAS_CARD, NO_WAITS, needs_bf16, needs_card, needs_cuda_build, run
 from jobs import assert_same_run, records, signal_at, weights
 from jobs import run as run_plainly
 
@@ -31,13 +31,15 @@ def train_whole_and_in_parts(flags, folder, stop_at, **options):
     return whole.out
 
 
-@pytest.mark.parametrize(("precision", "graphs"), [("bf16", True), ("fp16", True), ("no", False)])
+@pytest.mark.parametrize(
+    ("precision", "graphs"), [pytest.param("bf16", True, marks=needs_bf16), ("fp16", True), ("no", False)]
+)
 def test_a_classifier_resumes_exactly_and_never_waits(quick, photos, tmp_path, precision, graphs):
     flags = [*quick, *AUGMENTED[precision].split(), "--model-ema", "--clip-grad", "1", "--workers", "1"]
     flags += ["--cuda-graphs"] if graphs else []
     out = train_whole_and_in_parts([*flags, "--mixed-precision", precision], tmp_path, stop_at=5, prelude=NO_WAITS)
     assert (torch.cuda.get_device_name() if HAS_CARD else "Stand-in GPU") in out
-    assert f"precision  {precision.replace('no', 'tf32')}" in out
+    assert f"precision  {precision.replace('no', 'tf32' if HAS_BF16 else 'fp32')}" in out
     assert ("with CUDA graphs" in out) == graphs
 
     last = tmp_path / "whole/last"
@@ -56,7 +58,7 @@ def test_a_card_predicts_and_exports_as_a_cpu_does(quick, photos, tmp_path):
     run(*quick, "--output", tmp_path / "run").ok()
     on_cpu = predicted("cpu.jsonl", run_plainly, env={"ACCELERATE_USE_CPU": "true"})
     assert predicted("card.jsonl", run) == pytest.approx(on_cpu, abs=1e-4)
-    for precision in ("bf16", "fp16"):
+    for precision in ("bf16", "fp16") if HAS_BF16 else ("fp16",):
         assert predicted(f"{precision}.jsonl", run, "--mixed-precision", precision) == pytest.approx(on_cpu, abs=0.03)
     api = f"import lockstep; print(lockstep.load({str(tmp_path / 'run')!r}).predict({str(photos / 'val/red')!r})[0])"
     assert f"probability={on_cpu[0]:.6f}"[:16] in run("--version", prelude=api).ok().out
@@ -64,7 +66,9 @@ def test_a_card_predicts_and_exports_as_a_cpu_does(quick, photos, tmp_path):
     assert "its logits are within" in run("export", "--checkpoint", tmp_path / "run").ok().out
 
 
-@pytest.mark.parametrize(("precision", "graphs"), [("bf16", "--cuda-graphs"), ("fp16", "--no-cuda-graphs")])
+@pytest.mark.parametrize(
+    ("precision", "graphs"), [pytest.param("bf16", "--no-cuda-graphs", marks=needs_bf16), ("fp16", "--cuda-graphs")]
+)
 def test_grounding_resumes_exactly_and_never_waits(grounding, scenes, tmp_path, precision, graphs):
     flags = [*grounding, "--mixed-precision", precision, "--workers", "1", "--max-samples", "96", "--mask-same-image"]
     # With no cache to fill, which takes a wait.
@@ -104,14 +108,15 @@ def test_the_main_command_trains_on_cifar_10(shared, tmp_path):
     result = run("train.py", *flags, "--no-report", prelude=NO_WAITS).ok()
     assert "warning" not in result.text.lower(), result.text
     settings = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
-    assert (settings["cuda_graphs"], settings["mixed_precision"], settings["img_size"]) == (False, "bf16", 32)
+    assert (settings["cuda_graphs"], settings["img_size"]) == (False, 32)
+    assert (settings["mixed_precision"] == "bf16") == HAS_BF16
     if HAS_CARD:
         assert records(tmp_path / "run", "val")[-1]["top1"] > 30
 
 
 @needs_card
 def test_a_compiled_run_resumes_exactly_and_saves_plain_names(quick, photos, tmp_path):
-    flags = [*quick, "--model", "test_resnet", "--compile", "--cuda-graphs"]
+    flags = [*quick, "--model", "test_resnet", "--compile", "--cuda-graphs", "--class-weights", "balanced"]
     assert "with CUDA graphs" in train_whole_and_in_parts(flags, tmp_path, stop_at=5, prelude=NO_WAITS)
     run("evaluate.py", "--checkpoint", tmp_path / "whole", "--data", photos).ok()
     assert b"_orig_mod" not in (tmp_path / "whole/checkpoints/step-00000008/model.safetensors").read_bytes()

@@ -82,6 +82,8 @@ def _install_generator():
     cuda = torch.cuda
     cuda.manual_seed = cuda.manual_seed_all = tensors.card_generator.manual_seed
     cuda.get_rng_state = get_state
+    cuda.get_rng_state_all = lambda: [get_state()]
+    cuda.set_rng_state_all = lambda states: cuda.set_rng_state(*states)
     cuda.set_rng_state = lambda state, *device: tensors.card_generator.set_state(state)
     torch.Generator = tensors.Generator
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch import nn
+from torchvision.ops import DeformConv2d
 
 from lockstep.config.checks import idle_settings
 from lockstep.config.settings import TrainSettings
@@ -13,31 +14,34 @@ from lockstep.engine.capacity import samples_that_fit
 from lockstep.engine.optimization import choose_rates, needs_second_derivatives
 from lockstep.engine.plan import Limits, Plan, make_plan
 from lockstep.engine.precision import fastest_precision
-from lockstep.engine.rehearsal import Rehearsal, rehearse
+from lockstep.engine.rehearsal import Rehearsal, always_does_the_same, rehearse
 from lockstep.engine.resume import FROM_HARDWARE
 from lockstep.engine.runtime import Runtime
 from lockstep.engine.schedule import default_warmup_epochs
 from lockstep.tasks.protocol import Task
 
 
-def _limits(s: TrainSettings, task: Task, runtime: Runtime, rehearsal: Callable[[], Rehearsal]) -> Limits:
+def _limits(s: TrainSettings, task: Task, runtime: Runtime, rehearsal: Callable[[], Rehearsal | None]) -> Limits:
     ranks = runtime.ranks
     on_gpu = runtime.device.type == "cuda"
     has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in task.network.modules())
     least_share = 2 if has_batch_norm and not (s.sync_bn and ranks.count > 1) else 1
     most_share = None
-    if (on_gpu and s.batch_size is None) or s.grad_accum_steps == "auto":
-        most_share = min(ranks.gather(samples_that_fit(rehearsal(), runtime.memory_bytes, s.mixed_precision)))
+    goes_by_memory = (on_gpu and s.batch_size is None) or s.grad_accum_steps == "auto"
+    if goes_by_memory and (network := rehearsal()):
+        most_share = min(ranks.gather(samples_that_fit(network, runtime.memory_bytes, s.mixed_precision)))
     return Limits(processes=ranks.count, on_gpu=on_gpu, least_share=least_share, most_share=most_share)
 
 
-def _obstacle_to_graphs(s: TrainSettings, limits: Limits) -> str | None:
+def _obstacle_to_graphs(s: TrainSettings, network: nn.Module, limits: Limits) -> str | None:
     if not limits.on_gpu:
         return "without a CUDA GPU"
     if needs_second_derivatives(s.opt):
         return f"with --opt {s.opt}, which takes second derivatives"
     if s.sync_bn and limits.processes > 1:
         return "with --sync-bn, which talks to the other processes in the middle of a pass"
+    if any(isinstance(module, DeformConv2d) for module in network.modules()):
+        return "with deformable convolutions, whose kernels a recording can miss"
     return None
 
 
@@ -52,11 +56,12 @@ def derive(s: TrainSettings, task: Task, runtime: Runtime) -> Plan:
         s.warmup_epochs = default_warmup_epochs(s.sched, plan.epochs)
     for warning in idle_settings(s):
         log.warning(warning)
-    if s.cuda_graphs and (obstacle := _obstacle_to_graphs(s, limits)):
+    if s.cuda_graphs and (obstacle := _obstacle_to_graphs(s, task.network, limits)):
         log.warning(f"--cuda-graphs does nothing {obstacle}.")
         s.cuda_graphs = False
     if s.find_unused_parameters is None and plan.processes > 1:
-        s.find_unused_parameters = not (rehearsal().uses_every_parameter and rehearsal().always_does_the_same)
+        seen = rehearsal() if always_does_the_same(task.network) else None
+        s.find_unused_parameters = seen is None or not seen.uses_every_parameter
     s.workers = runtime.default_workers(task.needs.light_loading) if s.workers is None else s.workers
     s.threads = s.threads or runtime.default_threads(s.workers)
     s.val_batch_size = s.val_batch_size or runtime.default_val_batch(task.image_size)

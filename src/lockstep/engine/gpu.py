@@ -5,7 +5,7 @@ import os
 import warnings
 
 import torch
-from accelerate.utils import is_cuda_available, patch_environment
+from accelerate.utils import is_cuda_available, parse_flag_from_env, patch_environment
 
 from lockstep.errors import UsageError, brief
 
@@ -26,8 +26,14 @@ def _remedy(error: Exception) -> str:
     return f"The {card} is older than this wheel. Install the wheel for older cards: {_FOR_OLDER_CARDS}"
 
 
+def wants_cpu() -> bool:
+    return parse_flag_from_env("ACCELERATE_USE_CPU")
+
+
 def has_usable_card(index: int = 0) -> bool:
-    """False with no card. A card that cannot run one kernel is an error, since the CPU would be a surprise."""
+    """A card that cannot run one kernel is an error, unless the CPU was asked for: it would be a surprise."""
+    if wants_cpu():
+        return False
     if not is_cuda_available():  # asks the driver's own tool, which also sees a card that torch cannot start
         return False
     with warnings.catch_warnings():

@@ -32,10 +32,16 @@ class _Unrecordable(Exception):
 
 
 @contextlib.contextmanager
-def own_stream(device: torch.device) -> Iterator[None]:
-    """The default stream cannot be recorded, and autograd ties each parameter to the stream that first used it."""
-    outer = torch.cuda.current_stream(device)
-    stream = torch.cuda.Stream(device)
+def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """Every pass of a graphed network runs on one stream of its own, in order with the work before and after.
+
+    The default stream cannot be recorded, and autograd ties each parameter to the stream that first used it. All else
+    stays on the default stream, where some kernels run whatever they are told, as torchvision's deformable ones did.
+    """
+    if stream is None:
+        yield
+        return
+    outer = torch.cuda.current_stream()
     stream.wait_stream(outer)
     try:
         with torch.cuda.stream(stream):
@@ -159,7 +165,7 @@ class _Replay(torch.autograd.Function):
 class Graphed:
     """Stands in for `function`, which takes nested tensors and runs `network` in training mode.
 
-    Each call's backward pass must come before the next call.
+    Each call's backward pass must come before the next call, and both within `on_stream`.
     """
 
     def __init__(self, function: Callable[..., Any], network: nn.Module) -> None:

@@ -20,7 +20,7 @@ from lockstep.config.settings import TrainSettings, chosen
 from lockstep.data.draws import Stream, seeds
 from lockstep.engine.buffers import Buffers
 from lockstep.engine.compiling import compiled
-from lockstep.engine.graphs import Graphed
+from lockstep.engine.graphs import Graphed, on_stream
 from lockstep.engine.optimization import Average, create_optimizer, freeze, needs_second_derivatives
 from lockstep.engine.plan import Plan
 from lockstep.engine.precision import to_channels_last, tune_for_training, twice_differentiable
@@ -90,7 +90,8 @@ class Learner:
         if not s.compile:
             stop.reach_into_backward(network)
         self.network = network
-        with warnings.catch_warnings():
+        self._stream = torch.cuda.Stream(self._device) if s.cuda_graphs else None
+        with warnings.catch_warnings(), on_stream(self._stream):  # DDP ties the parameters to a stream
             warnings.filterwarnings("ignore", ".*broadcast_buffers")
             self._model, self.optimizer = self.accelerator.prepare(network, create_optimizer(network, s, self._device))
         keep_whole(self.accelerator, self.optimizer.optimizer)
@@ -121,7 +122,7 @@ class Learner:
         That reorders their sums, so a resumed run would differ. Hence the first pass is a blank one.
         """
         self._buffers.remember()
-        with memory_advice(_MEMORY_REMEDY):
+        with memory_advice(_MEMORY_REMEDY), on_stream(self._stream):
             self._task.blank_loss(self._model, self._plan.pass_size, self._device).backward()
         self.network.zero_grad()
         self._buffers.restore()
@@ -144,8 +145,9 @@ class Learner:
         for number in range(self._plan.passes):
             batch = next(batches)
             self._reseed(step, number)
-            with self.accelerator.accumulate(self._model):
-                values = self._loss(self._task.inputs(batch))
+            inputs = self._task.inputs(batch)
+            with self.accelerator.accumulate(self._model), on_stream(self._stream):
+                values = self._loss(inputs)
                 with self._stop.voting(starts_update=number == 0):
                     self.accelerator.backward(values["loss"], create_graph=self._second_order)
             results.append({name: value.detach() for name, value in values.items()})

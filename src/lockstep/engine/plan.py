@@ -63,9 +63,10 @@ class Limits:
 def _batch_for_gpus(needs: Needs, samples: int, limits: Limits, passes: int | None) -> int:
     """`passes` is None where they will be chosen to fit the batch."""
     gpus = limits.processes
-    fitting = chosen(limits.most_share)
     most_for_data = samples // _LEAST_UPDATES_AN_EPOCH
     batch_size = max(needs.batch_size, min(needs.batch_size * gpus, most_for_data))
+    if (fitting := limits.most_share) is None:
+        return batch_size
     # Growing stops at half of a card, which leaves room for CUDA graphs beside validation.
     while 2 * batch_size <= min(most_for_data, gpus * min(fitting // 2, _MOST_FOR_ONE_GPU)):
         batch_size *= 2
@@ -78,6 +79,8 @@ def _batch_for_gpus(needs: Needs, samples: int, limits: Limits, passes: int | No
 
 def _fewest_passes(batch_size: int, needs: Needs, limits: Limits) -> int:
     """If no split fits, the finest that there is."""
+    if limits.most_share is None:
+        raise UsageError("--grad-accum-steps auto cannot tell how much memory this network needs. Give a number.")
     least_share = max(limits.least_share, math.ceil(needs.least_pass / limits.processes))
     own_samples = batch_size // limits.processes
     shares = [
@@ -87,7 +90,7 @@ def _fewest_passes(batch_size: int, needs: Needs, limits: Limits) -> int:
     ]
     if not shares:
         return 1
-    fitting = [share for share in shares if share <= chosen(limits.most_share)]
+    fitting = [share for share in shares if share <= limits.most_share]
     return own_samples // max(fitting, default=shares[0])
 
 

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from lockstep.console import log
 from lockstep.engine.optimization import freeze
+from lockstep.errors import brief
 from lockstep.tasks.protocol import Task
 
 _SAMPLES = 2  # the fewest that BatchNorm takes
@@ -22,7 +24,6 @@ class Rehearsal:
     trained_bytes: int
     sample_bytes: int  # what the backward pass needs kept of one sample, in fp32
     uses_every_parameter: bool  # of those that are trained
-    always_does_the_same: bool
 
 
 def _parameters_behind(loss: torch.Tensor) -> set[int]:
@@ -37,11 +38,12 @@ def _parameters_behind(loss: torch.Tensor) -> set[int]:
     return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
-def _is_known(module: nn.Module) -> bool:
-    return type(module).__module__.partition(".")[0] in _KNOWN_PACKAGES
+def always_does_the_same(network: nn.Module) -> bool:
+    return all(type(module).__module__.partition(".")[0] in _KNOWN_PACKAGES for module in network.modules())
 
 
-def rehearse(task: Task, frozen_patterns: Sequence[str]) -> Rehearsal:
+def rehearse(task: Task, frozen_patterns: Sequence[str]) -> Rehearsal | None:
+    """None for a network that trains only on a GPU."""
     network = copy.deepcopy(task.network)
     freeze(network, frozen_patterns)
     parameters = list(network.parameters())
@@ -52,8 +54,12 @@ def rehearse(task: Task, frozen_patterns: Sequence[str]) -> Rehearsal:
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    with torch.random.fork_rng(devices=[]), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        loss = task.blank_loss(network, _SAMPLES, torch.device("cpu"))
+    try:
+        with torch.random.fork_rng(devices=[]), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss = task.blank_loss(network, _SAMPLES, torch.device("cpu"))
+    except Exception as error:  # if training has the same trouble, it will say so
+        log.info(f"A trial pass on the CPU failed, so the network's needs are not known: {brief(error)}")
+        return None
     for parameter in parameters:
         kept.pop(parameter.untyped_storage().data_ptr(), None)
     return Rehearsal(
@@ -61,5 +67,4 @@ def rehearse(task: Task, frozen_patterns: Sequence[str]) -> Rehearsal:
         trained_bytes=sum(parameter.nbytes for parameter in trained),
         sample_bytes=max(sum(kept.values()) // _SAMPLES, 1),
         uses_every_parameter=_parameters_behind(loss) >= {id(parameter) for parameter in trained},
-        always_does_the_same=all(map(_is_known, network.modules())),
     )

@@ -201,6 +201,7 @@ def reconciled(given: Mapping[str, Any], resumed: Resumed, folder: RunFolder, ha
     is_derived_here = asked.get("grad_accum_steps") == "auto" and hardware == saved["hardware"]
     if asked_for(given, asked).get("grad_accum_steps") == "auto" and not is_derived_here:
         values["grad_accum_steps"] = "auto"
+        log.info(f"Changed on resume: --grad-accum-steps from {stored['grad_accum_steps']} to auto.")
     refused = []
     for name, value in given.items():
         if name in ("output", "resume", "max_time"):

@@ -13,7 +13,7 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import parse_flag_from_env
 
 from lockstep import console
-from lockstep.engine.gpu import cards_hidden, has_usable_card
+from lockstep.engine.gpu import cards_hidden, has_usable_card, wants_cpu
 from lockstep.engine.ranks import TIMEOUT, Ranks
 from lockstep.engine.rendezvous import group_arguments
 from lockstep.engine.shared_memory import SharedRoom
@@ -100,9 +100,9 @@ def joined(log_to_stderr: bool = False) -> Iterator[Runtime]:
                 f"The launcher is set up for {name}, and Lockstep runs DDP. Use one of accelerate_configs/."
             )
     several = int(os.environ.get("WORLD_SIZE", 1)) > 1
-    cpu = parse_flag_from_env("ACCELERATE_USE_CPU")
-    if not cpu and not has_usable_card(max(int(os.environ.get("LOCAL_RANK", 0)), 0)):
-        cpu = several  # without cpu=True, several processes on a machine with no GPU would each think itself alone
+    has_card = has_usable_card(int(os.environ.get("LOCAL_RANK", 0)) if several else 0)
+    # Without cpu=True, several processes on a machine with no GPU would each think itself alone.
+    cpu = wants_cpu() or (several and not has_card)
     if several:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # or Accelerate warns that it chose; the choice comes later
     with contextlib.ExitStack() as stack:

@@ -14,7 +14,6 @@ from lockstep.console import log
 from lockstep.engine import precision
 from lockstep.engine.crowding import sharing_cores
 from lockstep.engine.deriving import derive
-from lockstep.engine.graphs import own_stream
 from lockstep.engine.kept_recipe import BundledRecipe, recipe_record, without_own_recipe
 from lockstep.engine.learner import Learner
 from lockstep.engine.loop import Trainer
@@ -128,8 +127,6 @@ def run_training(
         if runtime.device.type == "cpu":
             keep_freed_memory()
             stack.enter_context(sharing_cores(chosen(s.threads)))
-        if s.cuda_graphs:
-            stack.enter_context(own_stream(runtime.device))
         learner = Learner(task, s, plan, runtime, stop)
         if resumed:
             learner.load(resumed.folder, resumed.saved["processes"])

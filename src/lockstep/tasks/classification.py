@@ -111,12 +111,14 @@ class Classification(ClassificationScorer):
 
     def inputs(self, batch: Batch) -> Inputs:
         views, targets = network_inputs(self.train_data, batch)
+        self.criterion.move_to(targets.device)
         return {"views": views, "targets": targets}
 
     def loss(self, network: Callable[..., Any], inputs: Inputs, gather: Gather) -> dict[str, torch.Tensor]:
         return self.criterion(network, inputs["views"], inputs["targets"])
 
     def blank_loss(self, network: Callable[..., Any], count: int, device: torch.device) -> torch.Tensor:
+        self.criterion.move_to(device)
         pixels = torch.zeros(count, self.image_size, self.image_size, 3, device=device)
         views = [self.model.preprocessing.normalize(pixels)] * (1 if self.criterion.dual_cutout is None else 2)
         return self.criterion(network, views, torch.zeros(count, len(self.model.classes), device=device))["loss"]

@@ -35,11 +35,13 @@ class Criterion:
         self.settings, self.weights, self.dual_cutout = settings, weights, dual_cutout
         self._cross_entropy = SoftTargetCrossEntropy()
 
+    def move_to(self, device: torch.device) -> None:
+        if self.weights is not None:
+            self.weights = on_device(self.weights, device)
+
     def of_logits(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         smoothing = self.settings.smoothing
         targets = targets * (1 - smoothing) + smoothing / targets.shape[1]
-        if self.weights is not None:
-            self.weights = on_device(self.weights, logits.device)
         if self.settings.bce_loss:
             # Summed over classes, as timm's --bce-sum: a mean would shrink the gradient with their number.
             return functional.binary_cross_entropy_with_logits(logits, targets, self.weights) * targets.shape[1]
