@@ -86,7 +86,7 @@ def check(args: argparse.Namespace, figures: dict[str, Any], deadline: float) ->
     import torch
     from gpu_speed import CASES, OURS, compare, default_batch_size, prepared
 
-    from lockstep.engine.gpu import has_usable_card
+    from lockstep.engine.hardware.gpu import has_usable_card
     from lockstep.machine import usable_cores
 
     has_card = has_usable_card()

@@ -26,7 +26,7 @@ from PIL import Image
 from plain_timm import PlainLoop
 
 import lockstep
-from lockstep.engine.graphs import Graphed
+from lockstep.engine.hardware.graphs import Graphed
 from lockstep.engine.learner import Learner
 from lockstep.machine import usable_cores
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from harness import ROOT, find_data, finish, median_ratio, parser
 
-from lockstep.data.tables import table_splits
+from lockstep.data.sources.tables import table_splits
 
 ROWS = 1_280_000
 

@@ -23,11 +23,11 @@ from torchvision import datasets, io, transforms
 from torchvision.transforms import v2
 
 from lockstep.config.settings import TrainSettings
-from lockstep.data.device_stage import network_inputs
+from lockstep.data.augment.device_stage import network_inputs
+from lockstep.engine.hardware.runtime import keep_freed_memory
 from lockstep.engine.loading import Loader
 from lockstep.engine.plan import Plan
-from lockstep.engine.runtime import keep_freed_memory
-from lockstep.tasks.classification_setup import create_classification
+from lockstep.tasks.images.setup import create_classification
 
 BATCH = 64
 

@@ -16,7 +16,7 @@ from plain_timm import PlainLoop
 from timm.utils import random_seed
 
 import lockstep
-from lockstep.engine.run_folder import RunFolder
+from lockstep.engine.saving.run_folder import RunFolder
 
 
 def peer(data: Path, seed: int) -> tuple[float, float]:

@@ -105,7 +105,7 @@ def read_splits(name, wanted, cache_dir=None, offline=False):
     from huggingface_hub import constants
 
     from lockstep.config.settings import SourceSettings
-    from lockstep.data.sources import open_source
+    from lockstep.data.sources.opening import open_source
 
     before = constants.HF_HUB_CACHE
     with (
@@ -123,7 +123,7 @@ def read_whole(name, wanted):
     import datasets
 
     from lockstep.config.settings import SourceSettings
-    from lockstep.data.arrow import _samples
+    from lockstep.data.sources.arrow import _samples
 
     loaded = datasets.load_dataset(*name.split(":"))
     found = [_samples(loaded[split], ".", f"hf:{name}/{split}", SourceSettings()) for split in wanted]

@@ -11,7 +11,7 @@ import torch
 from jobs import ROOT, run
 
 from lockstep.nets.classifiers import build_classifier, find_architecture
-from lockstep.nets.yolo import YoloV3
+from lockstep.tasks.grounding.nets.yolo import YoloV3
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .+ -->\n)?```(bash|python)\n((?s:.*?))```")

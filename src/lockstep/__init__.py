@@ -6,7 +6,7 @@ from lockstep.errors import RunError, UsageError
 
 if TYPE_CHECKING:
     from lockstep.api import Classifier, Grounder, Prediction, Run, fit, load
-    from lockstep.nets.detectors import Detector, register_detector
+    from lockstep.tasks.grounding.nets.detectors import Detector, register_detector
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,5 +29,5 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
     from importlib import import_module
 
-    module = "lockstep.nets.detectors" if name in ("Detector", "register_detector") else "lockstep.api"
+    module = "lockstep.tasks.grounding.nets.detectors" if name in ("Detector", "register_detector") else "lockstep.api"
     return getattr(import_module(module), name)

@@ -16,18 +16,18 @@ from lockstep.config.commands import InferenceSettings
 from lockstep.config.parsing import parse_mapping
 from lockstep.config.settings import TrainSettings
 from lockstep.data.decode import open_picture, read_photo, upright_rgb
-from lockstep.data.folders import unlabelled_folder
-from lockstep.engine.gpu import has_usable_card
-from lockstep.engine.precision import to_channels_last
-from lockstep.engine.stopping import OUT_OF_TIME
+from lockstep.data.sources.folders import unlabelled_folder
+from lockstep.engine.hardware.gpu import has_usable_card
+from lockstep.engine.hardware.precision import to_channels_last
+from lockstep.engine.hardware.stopping import OUT_OF_TIME
 from lockstep.errors import UsageError
 from lockstep.kernels import tf32
 from lockstep.nets.folder import read_config
 from lockstep.reporting.runs import read_metrics
-from lockstep.tasks.classification import ClassifierModel
-from lockstep.tasks.classification_inference import top_classes
-from lockstep.tasks.grounding import GroundingModel, as_bbox
-from lockstep.tasks.grounding_inference import locate
+from lockstep.tasks.grounding.inference import locate
+from lockstep.tasks.grounding.task import GroundingModel, as_bbox
+from lockstep.tasks.images.inference import top_classes
+from lockstep.tasks.images.task import ClassifierModel
 from lockstep.tasks.saved import open_model
 from lockstep.train import train
 

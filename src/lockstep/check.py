@@ -57,7 +57,7 @@ def _command(argv: Sequence[str]) -> int:
         raise UsageError("There is nothing to check. Give --data.")
     from lockstep.data.audit import audit
     from lockstep.data.classes import matched_splits
-    from lockstep.data.sources import open_training_data
+    from lockstep.data.sources.opening import open_training_data
 
     console.configure()
     data = open_training_data(s, s, s.seed, needs_validation=False)

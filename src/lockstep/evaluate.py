@@ -37,9 +37,9 @@ def _print_classes(result: dict[str, Any]) -> None:
 
 def evaluate(s: EvaluateSettings) -> dict[str, Any]:
     """The scores of the first split, and with several, those of each under "splits"."""
+    from lockstep.engine.hardware.runtime import joined
     from lockstep.engine.inference import count_flops, scoring_of
-    from lockstep.engine.runtime import joined
-    from lockstep.tasks.classification import ClassificationScorer
+    from lockstep.tasks.images.task import ClassificationScorer
     from lockstep.tasks.saved import open_scorers
 
     results: dict[str, dict[str, Any]] = {}

@@ -15,8 +15,8 @@ def _command(argv: Sequence[str]) -> int:
     if s.checkpoint is None:
         raise UsageError("Give the run or model folder to export as --checkpoint.")
     check_output(s.output, "--output", (".onnx",))
-    from lockstep.tasks.classification import ClassifierModel
-    from lockstep.tasks.onnx_export import export_onnx
+    from lockstep.tasks.images.onnx_export import export_onnx
+    from lockstep.tasks.images.task import ClassifierModel
     from lockstep.tasks.saved import open_model
 
     model = open_model(InferenceSettings(checkpoint=s.checkpoint), s.model_code)

@@ -16,15 +16,15 @@ from lockstep.files import write_text, writing
 from lockstep.rows import check_output, row_writer
 
 if TYPE_CHECKING:
-    from lockstep.engine.runtime import Runtime
-    from lockstep.tasks.classification import ClassifierModel
-    from lockstep.tasks.grounding import GroundingModel
+    from lockstep.engine.hardware.runtime import Runtime
+    from lockstep.tasks.grounding.task import GroundingModel
+    from lockstep.tasks.images.task import ClassifierModel
 
 
 def _label_images(model: "ClassifierModel", s: PredictSettings, runtime: "Runtime") -> None:
-    from lockstep.data.sources import open_images
+    from lockstep.data.sources.opening import open_images
     from lockstep.engine.inference import scoring_of
-    from lockstep.tasks.classification_inference import TopClasses
+    from lockstep.tasks.images.inference import TopClasses
 
     if s.text or s.draw:
         raise UsageError("--text and --draw are for grounding models, and this is a classifier. Remove them.")
@@ -58,8 +58,8 @@ def _find_phrase(model: "GroundingModel", s: PredictSettings, runtime: "Runtime"
     from PIL import Image
 
     from lockstep.data.decode import read_photo
-    from lockstep.tasks.grounding import as_bbox
-    from lockstep.tasks.grounding_inference import locate
+    from lockstep.tasks.grounding.inference import locate
+    from lockstep.tasks.grounding.task import as_bbox
     from lockstep.tasks.pictures import PREDICTED, with_boxes
 
     if s.text is None:
@@ -83,8 +83,8 @@ def _find_phrase(model: "GroundingModel", s: PredictSettings, runtime: "Runtime"
 
 def _write_pseudo_labels(model: "GroundingModel", s: PredictSettings, runtime: "Runtime") -> None:
     from lockstep.engine.inference import scoring_of
-    from lockstep.tasks.grounding_inference import pseudo_labels
-    from lockstep.tasks.grounding_setup import open_annotations, phrase_scorer
+    from lockstep.tasks.grounding.inference import pseudo_labels
+    from lockstep.tasks.grounding.setup import open_annotations, phrase_scorer
 
     if s.output is None or len(s.paths) > 1 or s.text or s.draw:
         raise UsageError("Pseudo-labels take one annotation file, and another as --output, with no --text or --draw.")
@@ -110,8 +110,8 @@ def _command(argv: Sequence[str]) -> int:
     s.paths += (s.data,) if s.data else ()
     if not s.paths:
         raise UsageError("There is nothing to label. Give images, folders or a data source after the flags.")
-    from lockstep.engine.runtime import joined
-    from lockstep.tasks.classification import ClassifierModel
+    from lockstep.engine.hardware.runtime import joined
+    from lockstep.tasks.images.task import ClassifierModel
     from lockstep.tasks.saved import open_model
 
     with joined(log_to_stderr=True) as runtime:

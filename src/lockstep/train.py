@@ -13,7 +13,7 @@ from lockstep.errors import brief
 from lockstep.machine import process_start
 
 if TYPE_CHECKING:
-    from lockstep.tasks.protocol import Task
+    from lockstep.engine.protocol import Task
 
 
 def create_task(settings: TrainSettings, on_gpu: bool, resuming: bool) -> "Task":
@@ -21,10 +21,10 @@ def create_task(settings: TrainSettings, on_gpu: bool, resuming: bool) -> "Task"
 
     import_user_code(settings.model_code)
     if settings.task == "grounding":
-        from lockstep.tasks.grounding_setup import create_grounding
+        from lockstep.tasks.grounding.setup import create_grounding
 
         return create_grounding(settings)
-    from lockstep.tasks.classification_setup import create_classification
+    from lockstep.tasks.images.setup import create_classification
 
     return create_classification(settings, on_gpu, resuming)
 
@@ -47,7 +47,7 @@ def train(given: Mapping[str, Any], started: float) -> tuple[int, Path]:
     """`given` holds only the settings that the user set. Returns the exit code and the run folder."""
     values = with_absolute_paths(with_recipe(TrainSettings, given))
     check_values(TrainSettings(**values))
-    from lockstep.engine.kept_recipe import BundledRecipe
+    from lockstep.engine.saving.kept_recipe import BundledRecipe
     from lockstep.engine.session import run_training
 
     recipe = None

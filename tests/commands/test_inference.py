@@ -12,7 +12,7 @@ from scipy.stats import binomtest
 from sklearn import metrics
 
 import lockstep
-from lockstep.tasks.metrics import calibration_error, wilson_interval
+from lockstep.tasks.images.metrics import calibration_error, wilson_interval
 
 
 def read_csv(path):

@@ -6,7 +6,7 @@ import pytest
 from jobs import run
 from playwright.sync_api import sync_playwright
 
-from lockstep.tasks.metrics import detailed_metrics
+from lockstep.tasks.images.metrics import detailed_metrics
 
 HOSTILE = "<script>alert(1)</script>"
 QUIET = [

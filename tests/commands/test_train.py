@@ -14,7 +14,7 @@ import torch
 import yaml
 from jobs import ROOT, assert_same_run, free_port, launch, records, run, saved_steps, shell, weights
 
-from lockstep.engine import precision
+from lockstep.engine.hardware import precision
 
 
 def test_the_run_folder(unbroken):

@@ -13,16 +13,17 @@ from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms.v2 import functional as reference
 
 from lockstep.config.settings import TrainSettings
-from lockstep.data import cache, resize
-from lockstep.data.colour import jitter_batch, jitter_image
+from lockstep.data import cache
+from lockstep.data.augment import resize
+from lockstep.data.augment.colour import jitter_batch, jitter_image
+from lockstep.data.augment.device_stage import network_inputs
 from lockstep.data.decode import open_picture
-from lockstep.data.device_stage import network_inputs
 from lockstep.data.draws import Stream, uniform
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import samples_at
 from lockstep.engine.loading import Loader
 from lockstep.engine.plan import Plan
-from lockstep.tasks.classification_setup import create_classification
+from lockstep.tasks.images.setup import create_classification
 
 
 def task_for(data, **options):

@@ -6,8 +6,8 @@ import torch
 from jobs import Job, assert_same_run, records, run, saved_steps, signal_at, weights
 
 from lockstep import files
-from lockstep.engine.checkpoints import verify
-from lockstep.engine.precision import training_kernels
+from lockstep.engine.hardware.precision import training_kernels
+from lockstep.engine.saving.checkpoints import verify
 from lockstep.errors import UsageError
 
 
@@ -16,7 +16,7 @@ def in_loss(code):
     return f"""
 import os, torch
 from lockstep.engine.learner import Learner
-from lockstep.tasks.classification import Classification
+from lockstep.tasks.images.task import Classification
 update, loss = Learner.update, Classification.loss
 def counted(self, done, *args):
     global step

@@ -11,9 +11,9 @@ from lockstep.config.settings import TrainSettings
 from lockstep.engine.learner import _reseed_optimizer
 from lockstep.engine.optimization import Average, choose_rates, create_optimizer, freeze, needs_second_derivatives
 from lockstep.engine.plan import Plan
+from lockstep.engine.protocol import Needs
 from lockstep.engine.schedule import create_schedule
 from lockstep.errors import UsageError
-from lockstep.tasks.protocol import Needs
 
 CPU = torch.device("cpu")
 STEPS = 10  # an epoch

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from jobs import assert_same_run, run, signal_at
 
 from lockstep.config.settings import TrainSettings
+from lockstep.engine.hardware.shared_memory import SharedRoom
 from lockstep.engine.plan import Limits, make_plan
+from lockstep.engine.protocol import Needs
 from lockstep.engine.rehearsal import rehearse
-from lockstep.engine.shared_memory import SharedRoom
-from lockstep.tasks.protocol import Needs
 
 TINY_NETWORK = ["--model", "fastnet", "--model-kwargs", "widths=[8]", "--threads", "1", "--no-report"]
 

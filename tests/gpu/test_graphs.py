@@ -85,7 +85,7 @@ def test_a_network_that_trains_only_on_a_card_needs_no_trial_pass(photos, tmp_pa
 
 
 def test_deformable_convolutions_are_not_recorded(quick, tmp_path):
-    prelude = "from lockstep.tasks import classification_setup as setup; import torchvision\n"
+    prelude = "from lockstep.tasks.images import setup; import torchvision\n"
     prelude += "setup._calm_head = lambda network: setattr(network, 'spare', torchvision.ops.DeformConv2d(1, 1, 1))\n"
     flags = [*quick, "--epochs", "1", "--max-samples", "24", "--workers", "0", "--cuda-graphs", "--output", tmp_path]
     out = run(*flags, prelude=COUNT_REPLAYS + prelude).ok().out
@@ -95,7 +95,7 @@ def test_deformable_convolutions_are_not_recorded(quick, tmp_path):
 def test_inputs_are_told_apart_by_name():
     code = """
 import torch
-from lockstep.engine.graphs import Graphed, on_stream
+from lockstep.engine.hardware.graphs import Graphed, on_stream
 card = torch.device("cuda", 0)
 with on_stream(torch.cuda.Stream(card)):
     network, one, two = torch.nn.PReLU().to(card), torch.ones(1, device=card), torch.full([1], 2.0, device=card)

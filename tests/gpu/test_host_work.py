@@ -71,8 +71,8 @@ count(Scoring, "_score"), count(Learner, "save")
 def test_mixing_and_erasing_give_a_cpus_pixels():
     holds("""
 from lockstep.config.settings import AugmentSettings
-from lockstep.data.mixing import mix
-from lockstep.data.occlusion import erase
+from lockstep.data.augment.mixing import mix
+from lockstep.data.augment.occlusion import erase
 images = torch.randn(16, 3, 224, 224).to(memory_format=torch.channels_last)
 targets, where = torch.eye(16), (0, 1, np.arange(16, 32))
 for mode in ("pixel", "rand", "const"):
@@ -89,9 +89,9 @@ for mode in ("pixel", "rand", "const"):
 
 def test_a_photos_detections_do_not_depend_on_its_company_or_on_the_kernels_around():
     holds("""
-from lockstep.engine.precision import training_kernels
-from lockstep.nets.detector_factory import rebuild_detector
-from lockstep.tasks.grounding import GroundingModel
+from lockstep.engine.hardware.precision import training_kernels
+from lockstep.tasks.grounding.nets.detector_factory import rebuild_detector
+from lockstep.tasks.grounding.task import GroundingModel
 on_stand_in = "stand_in" in sys.modules
 torch.manual_seed(0)
 detector = rebuild_detector({"kind": "yolov3", "classes": 2, "size": 64 if on_stand_in else 416})

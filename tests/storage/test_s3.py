@@ -25,7 +25,7 @@ from lockstep.storage import remote
 from lockstep.storage.staging import staged
 
 QUICK_RETRIES = """
-from lockstep.engine import mirror
+from lockstep.engine.saving import mirror
 mirror.remote.RETRY_DELAYS_S, mirror._RETRY_AFTER_S = (0.05, 0.05), 0.1
 """
 

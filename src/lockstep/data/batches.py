@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from lockstep.config.settings import AugmentSettings, chosen
-from lockstep.data import resize
+from lockstep.data.augment import resize
+from lockstep.data.augment.colour import jitter_factors, jitter_image, jitters
+from lockstep.data.augment.policies import apply_policy, create_policy
 from lockstep.data.cache import ImageCache
-from lockstep.data.colour import jitter_factors, jitter_image, jitters
 from lockstep.data.decode import Picture, Unreadable, read_picture
 from lockstep.data.draws import Stream, seeds, uniform
 from lockstep.data.handover import empty_batch, ring_bytes
-from lockstep.data.policies import apply_policy, create_policy
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import replacement, samples_at
 from lockstep.data.samples import Samples

@@ -17,8 +17,8 @@ import simplejpeg
 import xxhash
 
 from lockstep.console import Progress, log
+from lockstep.data.augment.resize import shrink, shrunk_shape
 from lockstep.data.decode import Picture, Unreadable, read_picture
-from lockstep.data.resize import shrink, shrunk_shape
 from lockstep.data.samples import Samples
 from lockstep.files import atomic_file, cache_folder, locked, writing
 from lockstep.machine import parallel_map, usable_cores

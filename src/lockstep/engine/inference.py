@@ -8,11 +8,11 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from lockstep.config.commands import InferenceSettings
-from lockstep.engine.crowding import sharing_cores
-from lockstep.engine.precision import requested_precision, to_channels_last
-from lockstep.engine.runtime import Runtime, keep_freed_memory
+from lockstep.engine.hardware.crowding import sharing_cores
+from lockstep.engine.hardware.precision import requested_precision, to_channels_last
+from lockstep.engine.hardware.runtime import Runtime, keep_freed_memory
+from lockstep.engine.protocol import Scorer
 from lockstep.engine.scoring import Scoring
-from lockstep.tasks.protocol import Scorer
 
 
 @contextlib.contextmanager

@@ -18,19 +18,19 @@ from torch import nn
 
 from lockstep.config.settings import TrainSettings, chosen
 from lockstep.data.draws import Stream, seeds
-from lockstep.engine.buffers import Buffers
-from lockstep.engine.compiling import compiled
-from lockstep.engine.graphs import Graphed, on_stream
+from lockstep.engine.hardware.buffers import Buffers
+from lockstep.engine.hardware.compiling import compiled
+from lockstep.engine.hardware.graphs import Graphed, on_stream
+from lockstep.engine.hardware.precision import to_channels_last, tune_for_training, twice_differentiable
+from lockstep.engine.hardware.runtime import Runtime
+from lockstep.engine.hardware.stopping import Stopped, StopRequest
 from lockstep.engine.optimization import Average, create_optimizer, freeze, needs_second_derivatives
 from lockstep.engine.plan import Plan
-from lockstep.engine.precision import to_channels_last, tune_for_training, twice_differentiable
-from lockstep.engine.runtime import Runtime
+from lockstep.engine.protocol import Batch, Inputs, Task
+from lockstep.engine.saving.whole_state import keep_whole
 from lockstep.engine.schedule import create_schedule
 from lockstep.engine.scoring import memory_advice
-from lockstep.engine.stopping import Stopped, StopRequest
-from lockstep.engine.whole_state import keep_whole
 from lockstep.errors import UsageError
-from lockstep.tasks.protocol import Batch, Inputs, Task
 from lockstep.tensors import State, on_host, portable_state
 
 _BUFFERS, _AVERAGE, _SCALER = "buffers.safetensors", "average.safetensors", "scaler.pt"

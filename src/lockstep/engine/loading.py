@@ -13,8 +13,8 @@ import torch
 from accelerate.utils import recursively_apply, send_to_device
 from torch.utils.data import DataLoader, Dataset
 
+from lockstep.engine.protocol import Batch
 from lockstep.errors import LockstepError
-from lockstep.tasks.protocol import Batch
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _PR_SET_PDEATHSIG = 1

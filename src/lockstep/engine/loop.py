@@ -12,19 +12,19 @@ from safetensors.torch import load_file
 
 from lockstep.config.settings import TrainSettings, chosen
 from lockstep.console import Progress, format_scores, log
-from lockstep.engine.checkpoints import list_checkpoints
+from lockstep.engine.hardware.runtime import Runtime, release_freed_memory
+from lockstep.engine.hardware.stopping import Stopped, StopRequest
 from lockstep.engine.learner import Learner
 from lockstep.engine.loading import Loader
 from lockstep.engine.meter import Meter, NonFinite
 from lockstep.engine.plan import Plan
-from lockstep.engine.run_folder import RunFolder
-from lockstep.engine.runtime import Runtime, release_freed_memory
+from lockstep.engine.protocol import Task
+from lockstep.engine.saving.checkpoints import list_checkpoints
+from lockstep.engine.saving.run_folder import RunFolder
+from lockstep.engine.saving.tracking import Trackers
 from lockstep.engine.scoring import NonFiniteOutputs, Scored, Scoring
 from lockstep.engine.state import RunState
-from lockstep.engine.stopping import Stopped, StopRequest
-from lockstep.engine.tracking import Trackers
 from lockstep.errors import RunError
-from lockstep.tasks.protocol import Task
 
 
 @dataclass

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import torch
 
 from lockstep.console import log
-from lockstep.engine.ranks import Ranks
+from lockstep.engine.hardware.ranks import Ranks
+from lockstep.engine.protocol import Batch
 from lockstep.engine.scoring import Fault
 from lockstep.engine.state import RunState
 from lockstep.errors import UsageError
-from lockstep.tasks.protocol import Batch
 
 _MOST_BAD_FILES, _MOST_BAD_SHARE = 20, 0.01
 _DATA_WAIT_WARNING, _LEAST_SECONDS_FOR_WARNING = 0.2, 10.0

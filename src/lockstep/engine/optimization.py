@@ -13,9 +13,9 @@ from torch import nn
 
 from lockstep.config.parsing import literal_arguments
 from lockstep.config.settings import OptimizerSettings, TrainSettings, chosen
-from lockstep.engine.buffers import Buffers
+from lockstep.engine.hardware.buffers import Buffers
+from lockstep.engine.protocol import Needs
 from lockstep.errors import UsageError, brief, some, suggestion
-from lockstep.tasks.protocol import Needs
 from lockstep.tensors import copy_all
 
 # Parts of optimizers' names, and how their usual rate compares with AdamW's.

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lockstep.config.settings import TrainSettings, chosen
+from lockstep.engine.protocol import Needs
 from lockstep.errors import UsageError
-from lockstep.tasks.protocol import Needs
 
 _LEAST_UPDATES_AN_EPOCH = 100  # a default batch grows only while an epoch keeps this many
 _MOST_FOR_ONE_GPU = 512  # a larger batch is no faster, and learns less from an epoch

@@ -10,8 +10,8 @@ from torch import nn
 
 from lockstep.console import log
 from lockstep.engine.optimization import freeze
+from lockstep.engine.protocol import Task
 from lockstep.errors import brief
-from lockstep.tasks.protocol import Task
 
 _SAMPLES = 2  # the fewest that BatchNorm takes
 # Their networks do the same thing in every pass. Somebody's own may count its calls, or skip a layer at random.

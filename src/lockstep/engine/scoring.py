@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from lockstep.console import Progress
+from lockstep.engine.hardware.runtime import Runtime
+from lockstep.engine.hardware.stopping import StopRequest
 from lockstep.engine.loading import Loader
-from lockstep.engine.runtime import Runtime
-from lockstep.engine.stopping import StopRequest
+from lockstep.engine.protocol import Outputs, Scorer
 from lockstep.errors import RunError, UsageError
 from lockstep.kernels import tf32
-from lockstep.tasks.protocol import Outputs, Scorer
 from lockstep.tensors import on_host
 
 Fault = tuple[str, str]

@@ -11,15 +11,18 @@ from lockstep.config.checks import check_training
 from lockstep.config.parsing import parse_duration, with_recipe
 from lockstep.config.settings import TrainSettings, chosen
 from lockstep.console import log
-from lockstep.engine import precision
-from lockstep.engine.crowding import sharing_cores
-from lockstep.engine.deriving import derive
-from lockstep.engine.kept_recipe import BundledRecipe, recipe_record, without_own_recipe
+from lockstep.engine.hardware import precision
+from lockstep.engine.hardware.crowding import sharing_cores
+from lockstep.engine.hardware.runtime import Runtime, joined, keep_freed_memory
+from lockstep.engine.hardware.stopping import StopRequest, stopping_time
 from lockstep.engine.learner import Learner
 from lockstep.engine.loop import Trainer
-from lockstep.engine.mirror import Mirror
 from lockstep.engine.plan import Plan
-from lockstep.engine.resume import (
+from lockstep.engine.protocol import Task
+from lockstep.engine.resolve import derive
+from lockstep.engine.saving.kept_recipe import BundledRecipe, recipe_record, without_own_recipe
+from lockstep.engine.saving.mirror import Mirror
+from lockstep.engine.saving.resume import (
     LOCATIONS,
     Resumed,
     adopt_from_other_nodes,
@@ -28,13 +31,10 @@ from lockstep.engine.resume import (
     find_checkpoint,
     reconciled,
 )
-from lockstep.engine.run_folder import CONFIG, RunFolder
-from lockstep.engine.runtime import Runtime, joined, keep_freed_memory
+from lockstep.engine.saving.run_folder import CONFIG, RunFolder
+from lockstep.engine.saving.tracking import Trackers
 from lockstep.engine.state import RunState
-from lockstep.engine.stopping import StopRequest, stopping_time
-from lockstep.engine.tracking import Trackers
 from lockstep.errors import RunError, UsageError
-from lockstep.tasks.protocol import Task
 
 # Takes the settings, whether the device is a GPU, and whether weights will come from a checkpoint.
 CreateTask = Callable[[TrainSettings, bool, bool], Task]

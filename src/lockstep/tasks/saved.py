@@ -7,10 +7,10 @@ from lockstep.config.parsing import flag
 from lockstep.errors import UsageError
 from lockstep.nets.folder import read_config
 from lockstep.nets.user_code import import_user_code
-from lockstep.tasks.classification import ClassificationScorer, ClassifierModel
-from lockstep.tasks.classification_inference import classification_scorers, open_classifier, saved_model_folder
-from lockstep.tasks.grounding import GroundingModel, GroundingScorer
-from lockstep.tasks.grounding_setup import grounding_scorers, open_grounding_model
+from lockstep.tasks.grounding.setup import grounding_scorers, open_grounding_model
+from lockstep.tasks.grounding.task import GroundingModel, GroundingScorer
+from lockstep.tasks.images.inference import classification_scorers, open_classifier, saved_model_folder
+from lockstep.tasks.images.task import ClassificationScorer, ClassifierModel
 
 _FOR_CLASSIFIERS = ("num_classes", "class_map", "img_size", "mean", "std", "crop_pct", "interpolation", "tta")
 

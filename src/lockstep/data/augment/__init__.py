@@ -1,0 +1,1 @@
+"""What happens to a training image between its file and the network."""

@@ -1,0 +1,1 @@
+"""Processes, devices, kernels and signals. Nothing here knows of tasks or run folders."""

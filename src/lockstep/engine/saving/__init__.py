@@ -1,0 +1,1 @@
+"""The run folder, its checkpoints, and the copies of it that go elsewhere."""

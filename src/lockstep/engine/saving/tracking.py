@@ -1,0 +1,190 @@
+"""W&B and TensorBoard, through Accelerate's trackers. One that fails warns once and is dropped."""
+
+import base64
+import contextlib
+import io
+import json
+import shlex
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from accelerate.tracking import TensorBoardTracker, WandBTracker
+from PIL import Image
+from torch import nn
+
+from lockstep.config.settings import TrainSettings
+from lockstep.console import log
+from lockstep.engine.saving.run_folder import METRICS
+from lockstep.engine.saving.wandb_mode import wandb_mode
+from lockstep.errors import UsageError, brief
+
+_MOST_CONFUSION_CELLS = 10_000
+_CLOSING_TIME_S = 120.0
+
+
+def _named_for_trackers(record: Mapping[str, Any]) -> dict[str, Any]:
+    values = {f"{record['split']}/{name}": v for name, v in record.items() if name not in ("split", "step", "epoch")}
+    return values | {"epoch": record["epoch"]}
+
+
+class _Wandb:
+    def __init__(self, s: TrainSettings, folder: Path, run_id: str, step: int) -> None:
+        import wandb
+
+        self._wandb = wandb
+        mode = wandb_mode()
+        if mode == "disabled":
+            raise UsageError("W&B is disabled. To use it, run `wandb enabled` and unset WANDB_MODE")
+        self._tracker = WandBTracker(
+            s.wandb_project,
+            id=run_id,
+            resume="allow" if mode == "online" else None,
+            mode=mode,
+            dir=str(folder),
+            entity=s.wandb_entity,
+            name=s.wandb_name or folder.resolve().name,
+            tags=list(s.wandb_tags) or None,
+            notes=s.note,
+            settings=wandb.Settings(silent=True, console="off"),
+        )
+        self._tracker.start()
+        self._tracker.store_init_configuration(dict(vars(s)))
+        # W&B drops a `step=` lower than the last, which a resume can bring, so the step is a field.
+        self._tracker.run.define_metric("*", step_metric="step")
+        self._receipt, self._step = folder / "wandb" / "sent-through-step", step
+        self._catch_up(folder, online=mode == "online")
+        if mode == "offline":
+            log.info(
+                f"W&B logs offline. To upload: wandb login && wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*"
+            )
+        elif mode == "online":
+            log.info(f"W&B: {self._tracker.run.url}")
+
+    def _catch_up(self, folder: Path, online: bool) -> None:
+        """Launchers signal W&B's service too, which then drops what it had not written. That is sent again."""
+        receipt = self._receipt.read_text() if self._receipt.exists() else ""
+        sent = self._tracker.run.summary.get("step", 0) if online else int(receipt or 0)
+        for record in map(json.loads, (folder / METRICS).read_text().splitlines()):
+            if record["step"] > sent:
+                self.scalars(_named_for_trackers(record), record["step"])
+
+    def scalars(self, values: Mapping[str, Any], step: int) -> None:
+        self._step = step
+        self._tracker.log({**values, "step": step})
+
+    def pictures(self, pictures: Mapping[str, np.ndarray], step: int) -> None:
+        self.scalars({name: self._wandb.Image(Image.fromarray(picture)) for name, picture in pictures.items()}, step)
+
+    def histograms(self, values: Mapping[str, np.ndarray], step: int) -> None:
+        self.scalars({name: self._wandb.Histogram(numbers) for name, numbers in values.items()}, step)
+
+    def results(self, findings: Mapping[str, Any], model: Path | None, step: int) -> None:
+        wandb, tables = self._wandb, {}
+        if "confusion" in findings:
+            names, cells = findings["classes"], sorted(findings["confusion"], key=lambda cell: -cell[2])
+            rows = [[names[true], names[predicted], count] for true, predicted, count in cells[:_MOST_CONFUSION_CELLS]]
+            columns = ["Actual", "Predicted", "nPredictions"]
+            table = wandb.Table(columns=columns, data=rows)
+            tables["val/confusion"] = wandb.plot_table("wandb/confusion_matrix/v1", table, {c: c for c in columns})
+        if mistakes := findings.get("mistakes"):
+            images = (wandb.Image(Image.open(io.BytesIO(base64.b64decode(row["image"])))) for row in mistakes)
+            rows = [list((row | {"image": image}).values()) for row, image in zip(mistakes, images, strict=True)]
+            tables["val/mistakes"] = wandb.Table(columns=list(mistakes[0]), data=rows)
+        self.scalars(tables, step)
+        if model:
+            artifact = wandb.Artifact(f"model-{self._tracker.run.id}", type="model")
+            artifact.add_dir(str(model))
+            self._tracker.run.log_artifact(artifact)
+
+    def close(self, exit_code: int) -> None:
+        try:
+            self._tracker.run.finish(exit_code=exit_code)
+        except Exception:
+            with contextlib.suppress(Exception):
+                self._wandb.teardown()  # or it would try at exit, and print a traceback
+            if not exit_code:
+                raise
+        else:
+            self._receipt.write_text(str(self._step))
+
+
+class _TensorBoard:
+    def __init__(self, s: TrainSettings, folder: Path, run_id: str, step: int) -> None:
+        # purge_step hides what a killed launch logged past its last checkpoint.
+        self._tracker = TensorBoardTracker("tensorboard", folder, purge_step=step + 1 if step else None)
+        self._tracker.start()
+        plain = {name: v if isinstance(v, int | float | str) else str(v) for name, v in vars(s).items()}
+        self._tracker.store_init_configuration(plain)
+
+    def scalars(self, values: Mapping[str, Any], step: int) -> None:
+        self._tracker.log(dict(values), step=step)
+
+    def pictures(self, pictures: Mapping[str, np.ndarray], step: int) -> None:
+        self._tracker.log_images({name: picture[None] for name, picture in pictures.items()}, step, dataformats="NHWC")
+
+    def histograms(self, values: Mapping[str, np.ndarray], step: int) -> None:
+        for name, numbers in values.items():
+            self._tracker.writer.add_histogram(name, numbers, step)
+
+    def results(self, findings: Mapping[str, Any], model: Path | None, step: int) -> None:
+        """TensorBoard has no tables or artifacts; report.html shows the findings."""
+
+    def close(self, exit_code: int) -> None:
+        self._tracker.finish()
+
+
+class Trackers:
+    def __init__(self) -> None:
+        self._open: dict[str, _Wandb | _TensorBoard] = {}
+        self._failed: dict[str, _Wandb | _TensorBoard] = {}
+
+    def start(self, s: TrainSettings, folder: Path, run_id: str, step: int) -> None:
+        for name in dict.fromkeys(s.log_with):
+            try:
+                self._open[name] = (_Wandb if name == "wandb" else _TensorBoard)(s, folder, run_id, step)
+            except Exception as error:
+                log.warning(f"The tracker {name} did not start: {brief(error)}. Training goes on without it.")
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    def _each(self, action: Callable[[_Wandb | _TensorBoard], None]) -> None:
+        for name, tracker in list(self._open.items()):
+            try:
+                action(tracker)
+            except Exception as error:
+                log.warning(f"The tracker {name} failed: {brief(error)}. Training goes on without it.")
+                self._failed[name] = self._open.pop(name)
+
+    def record(self, record: Mapping[str, Any]) -> None:
+        self._each(lambda tracker: tracker.scalars(_named_for_trackers(record), record["step"]))
+
+    def pictures(self, pictures: Mapping[str, np.ndarray], step: int) -> None:
+        self._each(lambda tracker: tracker.pictures(pictures, step))
+
+    def histograms(self, network: nn.Module, step: int) -> None:
+        values = {
+            f"parameters/{name}": p.detach().float().cpu().numpy().ravel() for name, p in network.named_parameters()
+        }
+        self._each(lambda tracker: tracker.histograms(values, step))
+
+    def results(self, findings: Mapping[str, Any], model: Path | None, step: int) -> None:
+        self._each(lambda tracker: tracker.results(findings, model, step))
+
+    def close(self, exit_code: int) -> None:
+        """Bounded: a launcher's signal also ends W&B's service, which `finish` would then wait for."""
+
+        def finish() -> None:
+            self._each(lambda tracker: tracker.close(exit_code))
+            for tracker in self._failed.values():
+                with contextlib.suppress(Exception):
+                    tracker.close(exit_code)
+
+        closing = threading.Thread(target=finish, daemon=True)
+        closing.start()
+        closing.join(_CLOSING_TIME_S if exit_code == 0 else 3.0)
+        if closing.is_alive():
+            log.warning("A tracker did not finish in time. What it has not sent is in the run folder.")

@@ -1,0 +1,1 @@
+"""Finding the object that a phrase refers to, with RefCLIP."""

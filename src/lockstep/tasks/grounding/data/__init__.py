@@ -1,0 +1,1 @@
+"""Annotation files, words, and the cache of a detector's outputs."""

@@ -1,0 +1,1 @@
+"""The frozen detectors, and the network that is trained on their outputs."""

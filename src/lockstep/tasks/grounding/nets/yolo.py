@@ -1,0 +1,169 @@
+"""RefCLIP's YOLOv3, with the parameter names of `yolov3_coco.pth`, and the fusion that is trained on it."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+from torchvision.ops import DeformConv2d, box_convert
+
+from lockstep.errors import UsageError
+from lockstep.tasks.grounding.nets.detectors import Detections, Detector, normalized, numbers_like
+from lockstep.tasks.grounding.nets.letterbox import Letterbox
+
+DEFAULT_SIZE = 416
+STRIDE = 32
+HEAD_KEY = "module_list.19.conv.weight"
+_ANCHORS = ((116, 90), (156, 198), (121, 240), (128, 128))
+# A GPU always gets this many photos, blank ones if need be: another count would take kernels that round differently.
+_PHOTOS_AT_ONCE = 8
+
+
+def _unit(in_width: int, width: int, kernel: int, stride: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(in_width, width, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(OrderedDict(conv=conv, batch_norm=nn.BatchNorm2d(width), act=nn.LeakyReLU(0.1, inplace=True)))
+
+
+class _Pairs(nn.Module):
+    def __init__(self, width: int, count: int, residual: bool = True) -> None:
+        super().__init__()
+        pairs = (nn.Sequential(_unit(width, width // 2, 1), _unit(width // 2, width, 3)) for _ in range(count))
+        self.module_list, self.residual = nn.ModuleList(pairs), residual
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for pair in self.module_list:
+            x = x + pair(x) if self.residual else pair(x)
+        return x
+
+
+class _Pyramid(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        pools = [x]
+        for _ in range(3):  # pooling by 5 twice is pooling by 9, and three times by 13
+            pools.append(functional.max_pool2d(pools[-1], 5, 1, 2))
+        return torch.cat(pools, dim=1)
+
+
+class _Head(nn.Module):
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        anchors = len(_ANCHORS)
+        self.guide_wh = nn.Conv2d(width, 2 * anchors, 1)
+        self.Feature_adaption = nn.ModuleDict(
+            {
+                "conv_offset": nn.Conv2d(2 * anchors, 18 * anchors, 1, groups=anchors),
+                "dconv": DeformConv2d(width, width, 3, padding=1),
+            }
+        )
+        self.conv = nn.Conv2d(width, anchors * (5 + classes), 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """(B, cells, anchors, 5) rows of centre, size and objectness."""
+        guide = self.guide_wh(x)
+        raw = self.conv(self.Feature_adaption["dconv"](x, self.Feature_adaption["conv_offset"](guide)))
+        raw, guide = (t.unflatten(1, (len(_ANCHORS), -1)).permute(0, 3, 4, 1, 2) for t in (raw, guide))
+        ys, xs = torch.meshgrid(*(torch.arange(side, device=x.device) for side in x.shape[2:]), indexing="ij")
+        centres = (raw[..., :2].sigmoid() + torch.stack([xs, ys], dim=-1)[:, :, None]) * STRIDE
+        sizes = (raw[..., 2:4] + guide).exp() * numbers_like(_ANCHORS, raw)
+        return torch.cat([centres, sizes, raw[..., 4:5].sigmoid()], dim=-1).flatten(1, 2)
+
+
+def _layers(classes: int) -> dict[int, nn.Module]:
+    """By the original's numbers. The heads at strides 16 and 8 are left out: nothing reads their boxes."""
+    layers: dict[int, nn.Module] = {0: _unit(3, 32, 3)}
+    for stage, pairs in enumerate((1, 2, 8, 8, 4)):
+        width = 64 << stage
+        layers |= {2 * stage + 1: _unit(width // 2, width, 3, 2), 2 * stage + 2: _Pairs(width, pairs)}
+    layers |= {11: _Pairs(1024, 1, False), 12: _unit(1024, 512, 1), 13: _Pyramid(), 14: _unit(2048, 512, 1)}
+    layers |= {15: _unit(512, 1024, 3), 17: _unit(1024, 512, 1), 18: _unit(512, 1024, 3), 19: _Head(1024, classes)}
+    for first, half in ((20, 256), (29, 128)):
+        layers |= {first: _unit(2 * half, half, 1), first + 2: _unit(3 * half, half, 1)}
+        layers |= {first + 3: _unit(half, 2 * half, 3), first + 5: _Pairs(2 * half, 1, False)}
+        layers |= {first + 6: _unit(2 * half, half, 1), first + 7: _unit(half, 2 * half, 3)}
+    return layers
+
+
+class _Fusion(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        hops = (nn.Sequential(_unit(width, 512, 1), _unit(512, 512, 3)) for width in (1024, 1024, 768, 1536))
+        self.hops, self.out = nn.ModuleList(hops), _unit(1536, 1024, 1)
+
+    def forward(self, detections: Detections) -> torch.Tensor:
+        coarse, middle, fine = (detections[f"map{stride}"].permute(0, 3, 1, 2) for stride in (32, 16, 8))
+        middle = torch.cat([self._up(0, coarse), middle], dim=1)
+        fine = torch.cat([self._up(1, middle), fine], dim=1)
+        middle = torch.cat([self.hops[2](functional.avg_pool2d(fine, 2)), middle], dim=1)
+        coarse = torch.cat([self.hops[3](functional.avg_pool2d(middle, 2)), coarse], dim=1)
+        cells = self.out(coarse).flatten(2).transpose(1, 2)
+        return cells.take_along_dim(detections["cells"][..., None], dim=1)
+
+    def _up(self, hop: int, x: torch.Tensor) -> torch.Tensor:
+        return self.hops[hop](functional.interpolate(x, scale_factor=2))
+
+
+class YoloV3(Detector):
+    feature_width = 1024
+
+    def __init__(self, classes: int, size: int) -> None:
+        super().__init__()
+        if size % STRIDE:
+            raise UsageError(f"--img-size must be a multiple of {STRIDE} for YOLOv3, and is {size}.")
+        self.classes, self.size = classes, size
+        self.module_list = nn.ModuleDict({str(number): layer for number, layer in _layers(classes).items()})
+
+    def _run(self, x: torch.Tensor, first: int, last: int) -> torch.Tensor:
+        for number in range(first, last + 1):
+            if str(number) in self.module_list:
+                x = self.module_list[str(number)](x)
+        return x
+
+    def forward(self, x: torch.Tensor) -> tuple[dict[int, torch.Tensor], torch.Tensor]:
+        """The feature maps by stride, and the stride-32 boxes."""
+        skip8 = self._run(x, 0, 6)
+        skip16 = self._run(skip8, 7, 8)
+        x = self._run(skip16, 9, 17)
+        maps = {32: self._run(x, 18, 18)}
+        for first, skip, stride in ((20, skip16, 16), (29, skip8, 8)):
+            x = torch.cat([functional.interpolate(self._run(x, first, first), scale_factor=2), skip], dim=1)
+            x = self._run(x, first + 2, first + 6)
+            maps[stride] = self._run(x, first + 7, first + 7)
+        return maps, self._run(maps[32], 19, 19)
+
+    def detect(self, photo: np.ndarray, count: int) -> Detections:
+        return self._detect_each([photo], count)[0]
+
+    def _detect_each(self, photos: Sequence[np.ndarray], count: int) -> list[Detections]:
+        if count > (self.size // STRIDE) ** 2:
+            raise UsageError(f"--candidates {count} is more than the cells of --img-size {self.size}. Lower it.")
+        device = next(self.parameters()).device
+        at_once = _PHOTOS_AT_ONCE if device.type == "cuda" else 1
+        found = []
+        for start in range(0, len(photos), at_once):
+            group = photos[start : start + at_once]
+            letterboxes = [Letterbox(photo.shape[1], photo.shape[0], self.size) for photo in group]
+            squares = np.zeros((at_once, self.size, self.size, 3), np.uint8)
+            for row, letterbox in enumerate(letterboxes):
+                squares[row] = letterbox.apply(group[row])
+            together = self._most_confident(normalized(squares, device), count)
+            for row, letterbox in enumerate(letterboxes):
+                own = {name: values[row] for name, values in together.items()}
+                found.append(own | {"boxes": letterbox.to_photo(own["boxes"])})
+        return found
+
+    def _most_confident(self, squares: torch.Tensor, count: int) -> Detections:
+        maps, boxes = self(squares)
+        cells = boxes[..., 4].mean(2).argsort(dim=1, descending=True, stable=True)[:, :count]
+        in_cells = boxes.take_along_dim(cells[..., None, None], dim=1)
+        best = in_cells[..., :4].take_along_dim(in_cells[..., 4:].argmax(2, keepdim=True), dim=2)[:, :, 0]
+        found = {"boxes": box_convert(best, "cxcywh", "xyxy"), "cells": cells}
+        return found | {f"map{stride}": values.permute(0, 2, 3, 1) for stride, values in maps.items()}
+
+    def create_neck(self) -> nn.Module:
+        return _Fusion()
+
+    def description(self) -> dict[str, Any]:
+        return {"kind": "yolov3", "classes": self.classes, "size": self.size}

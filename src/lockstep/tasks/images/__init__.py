@@ -1,0 +1,1 @@
+"""One task for whole images. An `Objective` says what their labels mean."""

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.utils.class_weight import compute_class_weight
+from timm.loss import BinaryCrossEntropy, LabelSmoothingCrossEntropy
+from torch.nn.functional import cross_entropy, one_hot
+
+from lockstep.config.settings import LossSettings
+from lockstep.tasks.images.losses import Criterion, class_weights
+
+_generator = torch.Generator().manual_seed(0)
+LOGITS, OTHER = torch.randn(2, 16, 7, generator=_generator)
+LABELS = torch.arange(16) % 7
+HARD, SOFT = one_hot(LABELS).float(), torch.rand(16, 7, generator=_generator).softmax(1)
+
+
+def values(targets, views=(LOGITS,), network=lambda x: x, weights=None, dual=None, **settings):
+    return Criterion(LossSettings(**settings), weights, dual)(network, list(views), targets)
+
+
+def test_smoothing_is_timms():
+    torch.testing.assert_close(values(HARD, smoothing=0.2)["loss"], LabelSmoothingCrossEntropy(0.2)(LOGITS, LABELS))
+
+
+def test_soft_targets_and_class_weights_are_torchs():
+    weights = torch.arange(1.0, 8)
+    expected = cross_entropy(LOGITS, SOFT, weights, label_smoothing=0.1)
+    torch.testing.assert_close(values(SOFT, weights=weights, smoothing=0.1)["loss"], expected)
+
+
+def test_bce_is_timms():
+    expected = BinaryCrossEntropy(0.1, sum_classes=True)(LOGITS, LABELS)
+    torch.testing.assert_close(values(HARD, bce_loss=True, smoothing=0.1)["loss"], expected)
+
+
+def test_balanced_weights_are_scikit_learns():
+    labels = np.array([0, 0, 0, 1, 2, 2])
+    assert class_weights(["balanced"], labels, 3).tolist() == pytest.approx(
+        compute_class_weight("balanced", classes=np.arange(3), y=labels)
+    )
+
+
+def test_auxiliary_heads():
+    found = values(HARD, network=lambda x: (x, OTHER, None), smoothing=0, aux_factor=0.1)
+    torch.testing.assert_close(found["loss"], cross_entropy(LOGITS, LABELS) + 0.1 * cross_entropy(OTHER, LABELS))
+
+
+def test_dual_cutout():
+    found = values(HARD, (LOGITS, OTHER), smoothing=0, dual=0.1)
+    expected = (cross_entropy(LOGITS, LABELS) + cross_entropy(OTHER, LABELS)) / 2 + 0.1 * ((LOGITS - OTHER) ** 2).mean()
+    torch.testing.assert_close(found["loss"], expected)
+    assert float(found["top1"]) == 100 * float(((LOGITS + OTHER).argmax(1) == LABELS).float().mean())
+
+
+def test_accuracy_under_mixing_is_weighted_by_the_shares():
+    hits = [(LOGITS.argmax(1) == labels).float().mean() for labels in (LABELS, LABELS.flip(0))]
+    torch.testing.assert_close(values(0.7 * HARD + 0.3 * HARD.flip(0))["top1"], 70 * hits[0] + 30 * hits[1])
