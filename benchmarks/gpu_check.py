@@ -27,6 +27,7 @@ NEEDED = {
     "accelerate": "accelerate",
     "cv2": "opencv-python-headless",
     "hypothesis": "hypothesis",
+    "pydantic": "pydantic",
     "pytest": "pytest",
     "rich": "rich",
     "scipy": "scipy",

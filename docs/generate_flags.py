@@ -1,17 +1,15 @@
-"""Writes docs/flags.md from the settings: `python docs/generate_flags.py`."""
+"""Writes docs/flags.md and the keywords of `lockstep.fit` from the settings: `python docs/generate_flags.py`."""
 
-import ast
-import dataclasses
-import inspect
-import itertools
 import typing
 from pathlib import Path
+from types import NoneType, UnionType
 from typing import Any
 
 from lockstep.config import commands
-from lockstep.config.parsing import flag
+from lockstep.config.fields import Mark, Setting, flag, meanings, settings_of
 from lockstep.config.settings import TrainSettings
 
+ROOT = Path(__file__).resolve().parents[1]
 COMMANDS = {
     "train": TrainSettings,
     "evaluate": commands.EvaluateSettings,
@@ -36,36 +34,51 @@ Generated from the settings by `docs/generate_flags.py`. Underscores work in pla
 `accelerate launch` turns any code but 0 into its own code and traceback. Lockstep's message is the line above it
 that starts with `error:`.
 """
+KEYWORDS_HEAD = '''"""The keywords of `lockstep.fit`, for editors. docs/generate_flags.py writes this file."""
+
+# ruff: noqa: E501
+# fmt: off
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal, TypedDict
 
 
-def _choices(kind: Any) -> list[str]:
-    if typing.get_origin(kind) is typing.Literal:
-        return list(typing.get_args(kind))
-    return [choice for part in typing.get_args(kind) for choice in _choices(part)]
+class FitKeywords(TypedDict, total=False):'''
+OWN_PARAMETERS = ("model", "data", "val_data", "transform", "loss")  # `fit` declares these itself
+# What is as good as the text that these settings hold.
+WIDER = {
+    "max_time": "float",
+    "class_weights": "Sequence[float]",
+    "model_kwargs": "Mapping[str, Any]",
+    "opt_kwargs": "Mapping[str, Any]",
+}
 
 
 def _default(value: Any) -> str:
+    if value is None:
+        return ""
     if isinstance(value, bool):
         return "on" if value else "off"
-    values = value if isinstance(value, tuple) else () if value is None else (value,)
+    values = value if isinstance(value, tuple) else (value,)
     return " ".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in values)
 
 
 def _table(group: type) -> list[str]:
-    body = ast.parse(inspect.getsource(group)).body[0].body
-    meanings = {a.target.id: b.value.value for a, b in itertools.pairwise(body) if isinstance(a, ast.AnnAssign)}
     lines = ["| Flag | Default | Meaning |", "| --- | --- | --- |"]
-    for field in dataclasses.fields(group):
-        name = f"{field.name.upper()}..." if field.name in ("paths", "runs") else flag(field.name)
-        choices = ", ".join(f"`{choice}`" for choice in _choices(field.type))
-        lines.append(
-            f"| `{name}` | {_default(field.default)} | {meanings[field.name]}{choices and f' Of: {choices}.'} |"
-        )
+    for name, meaning in meanings(group).items():
+        setting = settings_of(group)[name]
+        if not (setting.is_flag or setting.is_positional):
+            continue
+        spelling = f"{name.upper()}..." if setting.is_positional else flag(name)
+        choices = ", ".join(f"`{choice}`" for choice in setting.choices)
+        lines.append(f"| `{spelling}` | {_default(setting.default)} | {meaning}{choices and f' Of: {choices}.'} |")
     return lines
 
 
 def reference() -> str:
-    lines, described = [INTRODUCTION], {}
+    lines = [INTRODUCTION]
+    described = {}  # the command under which each group is listed
     for command, settings in COMMANDS.items():
         lines += [f"## {command}", "", str(settings.__doc__), ""]
         if known := [f"{group.__doc__} (see {described[group]})" for group in settings.__bases__ if group in described]:
@@ -76,5 +89,36 @@ def reference() -> str:
     return "\n".join(lines)
 
 
+def _annotation(kind: Any) -> str:
+    """What a caller may pass, which is more than the field holds: any sequence, or one value, for a tuple."""
+    origin = typing.get_origin(kind)
+    parts = typing.get_args(kind)
+    if origin in (typing.Union, UnionType):
+        return " | ".join(_annotation(part) for part in parts if part is not NoneType)
+    if origin is typing.Literal:
+        return f"Literal[{', '.join(repr(part) for part in parts)}]".replace("'", '"')
+    if origin is tuple:
+        item = _annotation(parts[0])
+        return f"{item} | Sequence[{item}]" if parts[-1] is Ellipsis else f"Sequence[{item}]"
+    return kind.__name__
+
+
+def _keyword_type(setting: Setting) -> str:
+    annotation = _annotation(setting.kind)
+    if Mark.PATH in setting.marks or setting.name in ("config", "output", "resume"):
+        return f"{annotation} | PathLike[str]"
+    return f"{annotation} | {WIDER[setting.name]}" if setting.name in WIDER else annotation
+
+
+def keywords() -> str:
+    lines = [KEYWORDS_HEAD]
+    for group in TrainSettings.__bases__:
+        for name, meaning in meanings(group).items():
+            if name not in OWN_PARAMETERS:
+                lines += [f"    {name}: {_keyword_type(settings_of(group)[name])} | None", f'    """{meaning}"""']
+    return "\n".join(lines) + "\n"
+
+
 if __name__ == "__main__":
-    Path(__file__).with_name("flags.md").write_text(reference())
+    (ROOT / "docs/flags.md").write_text(reference())
+    (ROOT / "src/lockstep/config/keywords.py").write_text(keywords())

@@ -16,6 +16,7 @@ os.environ.update(
     HF_DATASETS_CACHE=f"{_scratch.name}/datasets",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
+    NO_ALBUMENTATIONS_UPDATE="1",  # or importing it asks PyPI for its newest version
     NETRC=f"{_scratch.name}/no-netrc",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",

@@ -123,7 +123,7 @@ def read_whole(name, wanted):
     import datasets
 
     from lockstep.config.settings import SourceSettings
-    from lockstep.data.sources.arrow import _samples
+    from lockstep.data.sources.arrow import arrow_samples as _samples
 
     loaded = datasets.load_dataset(*name.split(":"))
     found = [_samples(loaded[split], ".", f"hf:{name}/{split}", SourceSettings()) for split in wanted]

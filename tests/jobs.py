@@ -27,10 +27,12 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "lockstep.engine.session",
-        "lockstep.tasks.saved",
+        "lockstep.tasks.images.single_label",
+        "lockstep.tasks.grounding.setup",
         "sklearn.metrics",
         "torch._dynamo",
         "scipy.special",
+        "pydantic",
         "tyro",
         "jobs",
     ]

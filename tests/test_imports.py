@@ -1,7 +1,6 @@
 """The layers of docs/architecture.md."""
 
 import ast
-import re
 
 import pytest
 from jobs import ROOT
@@ -29,6 +28,7 @@ ALLOWED = {
         "tasks.grounding.nets",
         "nets",
         "data",
+        "data.sources.photos",
         "storage",
     },
     "tasks.grounding.data": {"data"},

@@ -31,3 +31,7 @@ def __getattr__(name: str) -> Any:
 
     module = "lockstep.tasks.grounding.nets.detectors" if name in ("Detector", "register_detector") else "lockstep.api"
     return getattr(import_module(module), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]  # for completion in a notebook

@@ -1,38 +1,38 @@
-"""The Python API, for notebooks: `lockstep.fit` and `lockstep.load`."""
+"""The Python API: `lockstep.fit` and `lockstep.load`."""
 
+import inspect
 import os
 import signal
+import textwrap
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-import numpy as np
 import torch
-from PIL import Image
+from torch import nn
 
 from lockstep.config.commands import InferenceSettings
-from lockstep.config.parsing import parse_mapping
+from lockstep.config.fields import meanings, settings_of
+from lockstep.config.keywords import FitKeywords
+from lockstep.config.objects import Callback, Objects
 from lockstep.config.settings import TrainSettings
-from lockstep.data.decode import open_picture, read_photo, upright_rgb
-from lockstep.data.sources.folders import unlabelled_folder
+from lockstep.config.values import parse_mapping
 from lockstep.engine.hardware.gpu import has_usable_card
-from lockstep.engine.hardware.precision import to_channels_last
 from lockstep.engine.hardware.stopping import OUT_OF_TIME
-from lockstep.errors import UsageError
-from lockstep.kernels import tf32
+from lockstep.generators import host_generators_kept
 from lockstep.nets.folder import read_config
 from lockstep.reporting.runs import read_metrics
-from lockstep.tasks.grounding.inference import locate
-from lockstep.tasks.grounding.task import GroundingModel, as_bbox
-from lockstep.tasks.images.inference import top_classes
-from lockstep.tasks.images.task import ClassifierModel
-from lockstep.tasks.saved import open_model
+from lockstep.tasks.grounding.grounder import Grounder
+from lockstep.tasks.images.classifier import Classifier, Prediction
+from lockstep.tasks.opening import open_model
 from lockstep.train import train
 
-ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
-_BATCH_SIZE = 16
+__all__ = ["Classifier", "Grounder", "Prediction", "Run", "fit", "load"]
+
+# Of a batch's outputs and targets.
+_OfOutputs = Callable[[torch.Tensor, torch.Tensor], Any]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Run:
 
     path: Path
     finished: bool
-    """False if `max_time` stopped it."""
+    """False if `max_time` or a callback stopped it with epochs left, which `resume="auto"` would train."""
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -57,104 +57,90 @@ class Run:
         return read_config(self.path / "best")["scores"] if (self.path / "best").is_dir() else {}
 
 
-@dataclass(frozen=True)
-class Prediction:
-    label: str
-    probability: float
-    top_k: tuple[tuple[str, float], ...]
-    """(label, probability) pairs, most probable first."""
+def _is_setting(value: object) -> bool:
+    """Whether it is a name or a path, and not an object. Any setting may come as a list of one."""
+    if isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    return value is None or isinstance(value, str | os.PathLike)
 
 
-def fit(**settings: Any) -> Run:
-    """Trains in this process. The keywords are train.py's flags: `fit(model="resnet18", data="photos", epochs=5)`.
+def fit(
+    *,
+    model: str | os.PathLike[str] | nn.Module | None = None,
+    data: Any = None,
+    val_data: Any = None,
+    transform: Callable[..., Any] | None = None,
+    loss: _OfOutputs | None = None,
+    metrics: Mapping[str, _OfOutputs] | None = None,
+    callbacks: Sequence[Callback] | None = None,
+    **settings: Unpack[FitKeywords],
+) -> Run:
+    """Trains in this process, or with the others of an `accelerate launch`.
 
-    Raises UsageError for bad settings or data, and RunError for a failure. An interrupt saves a checkpoint
-    and then goes on as KeyboardInterrupt; `resume="auto"` continues.
+        run = lockstep.fit(model="resnet18", data="photos", epochs=5)
+        run = lockstep.fit(model=my_module, data=train_set, val_data=val_set, loss=my_loss, img_size=32)
+
+    Raises UsageError for bad settings or data, and RunError for a failure. An interrupt saves a checkpoint and then
+    goes on as KeyboardInterrupt. To continue, call it again with the same objects, `output` and `resume="auto"`.
+
+    Args:
+        model: A name or path as for --model, or an nn.Module from images to logits. A copy of it is trained.
+        data: A source as for --data, a map-style Dataset of (image, label), a datasets.Dataset, or a DataFrame.
+        val_data: Likewise. Default: the validation split of `data`, or else a tenth of it.
+        transform: A torchvision or albumentations pipeline, in place of Lockstep's augmentation.
+        loss: A function of (outputs, targets) that gives the batch's mean.
+        metrics: Functions of (outputs, targets) by name. Each gets the whole validation set, and gives a number.
+        callbacks: Functions that get each record of metrics.jsonl. One that returns True stops the run.
     """
-    code, path = train(parse_mapping(TrainSettings, settings, "fit()"), time.monotonic())
-    if code == 128 + signal.SIGINT:
+    either = {"model": model, "data": data, "val_data": val_data}
+    objects = Objects(
+        **{keyword: value for keyword, value in either.items() if not _is_setting(value)},
+        transform=transform,
+        loss=loss,
+        metrics={} if metrics is None else metrics,
+        callbacks=() if callbacks is None else callbacks,
+    )
+    given = parse_mapping(TrainSettings, {**either, **settings, **objects.names}, "fit()")
+    with host_generators_kept(), torch.inference_mode(False), torch.enable_grad():
+        outcome = train(given, time.monotonic(), objects)
+    if outcome.exit_code == 128 + signal.SIGINT:
         raise KeyboardInterrupt
-    if code not in (0, OUT_OF_TIME):
-        raise SystemExit(code)
-    return Run(path, finished=code == 0)
+    if outcome.exit_code not in (0, OUT_OF_TIME):
+        raise SystemExit(outcome.exit_code)
+    return Run(outcome.folder, finished=outcome.exit_code == 0 and outcome.is_complete)
 
 
-def _pixels(image: ImageLike) -> np.ndarray:
-    if isinstance(image, np.ndarray):
-        if image.dtype != np.uint8 or not image.size or image.shape[2:] not in ((), (3,), (4,)) or image.ndim < 2:
-            raise UsageError(
-                f"An array must be uint8, as (H, W), (H, W, 3) or (H, W, 4). Got {image.dtype} {image.shape}."
-            )
-        image = Image.fromarray(image)
-    return np.asarray(upright_rgb(image)) if isinstance(image, Image.Image) else read_photo(os.fspath(image))
+def _spell_out_settings(function: Any) -> None:
+    """For `help()` and notebooks, which look at the running function and know nothing of `Unpack`."""
+    signature = inspect.signature(function)
+    *parameters, _ = signature.parameters.values()
+    lines = [inspect.cleandoc(function.__doc__ or "")]
+    for group in TrainSettings.__bases__:
+        for name, meaning in meanings(group).items():
+            if name not in signature.parameters:
+                default = settings_of(group)[name].default
+                parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+                lines += textwrap.wrap(f"{name}: {meaning}", 116, initial_indent=" " * 4, subsequent_indent=" " * 8)
+    function.__signature__ = signature.replace(parameters=parameters)
+    function.__doc__ = "\n".join(lines)
 
 
-def _each(images: ImageLike | Iterable[ImageLike]) -> Iterable[ImageLike]:
-    if isinstance(images, str | os.PathLike) and os.path.isdir(images):
-        samples = unlabelled_folder(os.fspath(images))
-        return (samples.name(index) for index in range(len(samples)))
-    if isinstance(images, str | os.PathLike | Image.Image) or (isinstance(images, np.ndarray) and images.ndim < 4):
-        return [images]
-    return images
-
-
-class Classifier:
-    """From `lockstep.load`."""
-
-    def __init__(self, model: ClassifierModel, device: torch.device) -> None:
-        self._model, self._device = model, device
-        to_channels_last(model.network.to(device).eval())
-
-    @property
-    def classes(self) -> list[str]:
-        return list(self._model.names)
-
-    def predict(self, images: ImageLike | Iterable[ImageLike], top_k: int = 3) -> list[Prediction]:
-        """One prediction an image, in order. Takes paths, Pillow images and uint8 RGB arrays, or one folder.
-
-        An unreadable file raises UsageError, since a gap would put the results out of step with the images.
-        """
-        if top_k < 1:
-            raise UsageError(f"top_k must be 1 or more, and is {top_k}.")
-        model, predictions, crops = self._model, [], list[np.ndarray]()
-
-        def run() -> None:
-            with torch.no_grad(), tf32(False):
-                top = top_classes(
-                    model.logits(model.network, torch.from_numpy(np.stack(crops)).to(self._device)), top_k
-                )
-            for classes, shares in zip(top["classes"].tolist(), top["probabilities"].tolist(), strict=True):
-                pairs = tuple((model.names[index], share) for index, share in zip(classes, shares, strict=True))
-                predictions.append(Prediction(*pairs[0], pairs))
-            crops.clear()
-
-        for image in _each(images):
-            crops.append(model.preprocessing.crop(open_picture(_pixels(image))))
-            if len(crops) == _BATCH_SIZE:
-                run()
-        if crops:
-            run()
-        return predictions
-
-
-class Grounder:
-    """From `lockstep.load`."""
-
-    def __init__(self, model: GroundingModel, device: torch.device) -> None:
-        self._model, self._device = model, device
-
-    def predict(self, images: ImageLike | Iterable[ImageLike], text: str) -> list[list[float]]:
-        """For each image, the [x, y, width, height] that `text` refers to, in its own pixels."""
-        return [as_bbox(locate(self._model, _pixels(image), text, self._device)) for image in _each(images)]
+_spell_out_settings(fit)
 
 
 def load(
-    run: str | os.PathLike[str], *, device: str | None = None, model_code: str | os.PathLike[str] | None = None
+    run: str | os.PathLike[str],
+    *,
+    device: str | None = None,
+    model_code: str | os.PathLike[str] | None = None,
+    model: nn.Module | None = None,
 ) -> Classifier | Grounder:
     """Opens a run folder's best/, or a model folder, on `device`: by default a GPU if there is one.
 
-    `model_code` is the Python file of a model that was trained with --model-code.
+    `model_code` is the Python file of a model that was trained with --model-code. `model` is the module that was given
+    to `fit`, or one that is built the same way. A copy of it takes the weights.
     """
-    model = open_model(InferenceSettings(checkpoint=os.fspath(run)), os.fspath(model_code) if model_code else None)
-    where = torch.device(device or ("cuda" if has_usable_card() else "cpu"))
-    return Classifier(model, where) if isinstance(model, ClassifierModel) else Grounder(model, where)
+    settings = InferenceSettings(checkpoint=os.fspath(run))
+    with host_generators_kept():  # building a network draws its first weights
+        saved = open_model(settings, os.fspath(model_code) if model_code else None, own_module=model)
+    return saved.for_python(torch.device(device or ("cuda" if has_usable_card() else "cpu")))

@@ -8,7 +8,7 @@ from lockstep import console
 from lockstep.cli import run_command
 from lockstep.config.checks import check_values
 from lockstep.config.commands import CheckSettings
-from lockstep.config.parsing import parse_flags
+from lockstep.config.flags import parse_flags
 from lockstep.console import log, print_table
 from lockstep.errors import UsageError
 from lockstep.files import write_json
@@ -50,20 +50,22 @@ def _print_faults(findings: dict[str, Any]) -> int:
 
 
 def _command(argv: Sequence[str]) -> int:
-    s = CheckSettings(**parse_flags(CheckSettings, argv, "check"))
-    check_values(s)
-    check_output(s.json, "--json", inputs=[s.data, s.val_data, s.train_list, s.val_list])
-    if not (s.data or s.train_list):
+    settings = CheckSettings(**parse_flags(CheckSettings, argv, "check"))
+    check_values(settings)
+    check_output(
+        settings.json, "--json", inputs=[settings.data, settings.val_data, settings.train_list, settings.val_list]
+    )
+    if not (settings.data or settings.train_list):
         raise UsageError("There is nothing to check. Give --data.")
     from lockstep.data.audit import audit
     from lockstep.data.classes import matched_splits
-    from lockstep.data.sources.opening import open_training_data
+    from lockstep.data.sources.training import open_training_data
 
     console.configure()
-    data = open_training_data(s, s, s.seed, needs_validation=False)
+    data = open_training_data(settings, settings, settings.seed, needs_validation=False)
     train, val, class_faults = data.train, data.val, []
     try:
-        train, val = matched_splits(train, val, s.class_map, None)
+        train, val = matched_splits(train, val, settings.class_map, None)
     except UsageError as fault:  # training would stop here; a check goes on to find the rest
         class_faults.append(str(fault))
     others = {name: load() for name, load in data.unused.items()}
@@ -78,8 +80,8 @@ def _command(argv: Sequence[str]) -> int:
     log.info(
         f"Found {faults:,} fault{'s' * (faults > 1)}. Mend or remove what is named above." if faults else "No faults."
     )
-    if s.json:
-        write_json(Path(s.json), findings | {"faults": faults})
+    if settings.json:
+        write_json(Path(settings.json), findings | {"faults": faults})
     return int(faults > 0)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import IO, Any
@@ -80,10 +80,6 @@ def copied_to(file: Path) -> Iterator[None]:
 
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
-
-
-def format_scores(scores: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {value:.{4 if name.endswith('loss') else 2}f}" for name, value in scores.items())
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -17,9 +17,9 @@ Write = Callable[[Mapping[str, Any]], None]
 
 
 def check_output(
-    path: str | None, flag: str, suffixes: tuple[str, ...] = (), inputs: Iterable[str | None] = ()
+    path: str | None, flag: str, *, suffixes: tuple[str, ...] = (), inputs: Iterable[str | None] = ()
 ) -> None:
-    """Before the work, and not after it."""
+    """Refuses a file that cannot be written. Call it before the work, so that none is lost."""
     if path is None:
         return
     if suffixes and Path(path).suffix.lower() not in suffixes:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 State = dict[str, torch.Tensor]
@@ -72,3 +73,10 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
         by_dtype[target.dtype].append((target, source))
     for pairs in by_dtype.values():
         torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+
+
+def to_channels_last(network: nn.Module) -> None:
+    """As `network.to(memory_format=...)`, which fails on a five-dimensional parameter."""
+    for parameter in network.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.to(memory_format=torch.channels_last)

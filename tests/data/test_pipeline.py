@@ -23,7 +23,7 @@ from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import samples_at
 from lockstep.engine.loading import Loader
 from lockstep.engine.plan import Plan
-from lockstep.tasks.images.setup import create_classification
+from lockstep.tasks.images.single_label import create_task as create_classification
 
 
 def task_for(data, **options):

@@ -16,7 +16,7 @@ def in_loss(code):
     return f"""
 import os, torch
 from lockstep.engine.learner import Learner
-from lockstep.tasks.images.task import Classification
+from lockstep.tasks.images.task import ImageTask as Classification
 update, loss = Learner.update, Classification.loss
 def counted(self, done, *args):
     global step

@@ -6,10 +6,11 @@ import timm
 import torch
 from jobs import ROOT, records, run
 
-from lockstep.config.parsing import with_recipe
+from lockstep.config.merging import with_recipe
 from lockstep.config.settings import TrainSettings
+from lockstep.engine.average import Average
 from lockstep.engine.learner import _reseed_optimizer
-from lockstep.engine.optimization import Average, choose_rates, create_optimizer, freeze, needs_second_derivatives
+from lockstep.engine.optimization import choose_rates, create_optimizer, freeze, needs_second_derivatives
 from lockstep.engine.plan import Plan
 from lockstep.engine.protocol import Needs
 from lockstep.engine.schedule import create_schedule

@@ -9,7 +9,7 @@ from jobs import assert_same_run, run, signal_at, weights
 from safetensors.torch import save_file
 
 from lockstep.config.settings import TrainSettings
-from lockstep.engine.optimization import Average
+from lockstep.engine.average import Average
 from lockstep.engine.saving import checkpoints
 
 NETWORKS = """
@@ -93,7 +93,7 @@ def test_ddp_searches_for_unused_parameters_only_where_there_may_be_some(own, qu
     says = "from torch.nn.parallel import DistributedDataParallel as D\nforward = D.forward\n"
     says += "D.forward = lambda self, *a: (print('search', self.find_unused_parameters), forward(self, *a))[1]"
     assert "search True" not in run(*short, tmp_path / "plain", processes=2, prelude=says).ok().out
-    spare = "from lockstep.tasks.images import setup as c; import torch\n"
+    spare = "from lockstep.tasks.images import network as c; import torch\n"
     spare += "c._calm_head = lambda network: setattr(network, 'spare', torch.nn.Linear(1, 1))"
     run(*short, tmp_path / "spare", processes=2, prelude=spare).ok()
     assert [searches(tmp_path / name) for name in ("own", "plain", "spare")] == [True, False, True]

@@ -11,18 +11,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jobs import assert_same_run, run, signal_at
 
-from lockstep.config.settings import TrainSettings
+from lockstep.engine.batch_split import Limits, split_batch
 from lockstep.engine.hardware.shared_memory import SharedRoom
-from lockstep.engine.plan import Limits, make_plan
 from lockstep.engine.protocol import Needs
 from lockstep.engine.rehearsal import rehearse
 
 TINY_NETWORK = ["--model", "fastnet", "--model-kwargs", "widths=[8]", "--threads", "1", "--no-report"]
 
 
-def planned(samples, fitting, gpus=1, multiple=1, **flags):
+def planned(samples, fitting, gpus=1, multiple=1, batch_size=None, grad_accum_steps=1):
     limits = Limits(processes=gpus, on_gpu=True, least_share=2, most_share=fitting)
-    return make_plan(TrainSettings(epochs=1, **flags), Needs(64, 1e-3, 0.1, multiple), samples, limits)
+    return split_batch(
+        batch_size, grad_accum_steps, needs=Needs(64, 1e-3, 0.1, multiple), samples=samples, limits=limits
+    )
 
 
 @pytest.mark.parametrize(

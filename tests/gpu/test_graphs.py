@@ -85,7 +85,7 @@ def test_a_network_that_trains_only_on_a_card_needs_no_trial_pass(photos, tmp_pa
 
 
 def test_deformable_convolutions_are_not_recorded(quick, tmp_path):
-    prelude = "from lockstep.tasks.images import setup; import torchvision\n"
+    prelude = "from lockstep.tasks.images import network as setup; import torchvision\n"
     prelude += "setup._calm_head = lambda network: setattr(network, 'spare', torchvision.ops.DeformConv2d(1, 1, 1))\n"
     flags = [*quick, "--epochs", "1", "--max-samples", "24", "--workers", "0", "--cuda-graphs", "--output", tmp_path]
     out = run(*flags, prelude=COUNT_REPLAYS + prelude).ok().out

@@ -7,7 +7,7 @@ pytestmark = needs_cuda_build
 
 # Counts the host's waits, as torch's own debug mode sees them.
 COUNTING = """
-import contextlib, sys, warnings
+import contextlib, sys, types, warnings
 import numpy as np, torch
 
 @contextlib.contextmanager
@@ -91,14 +91,14 @@ def test_a_photos_detections_do_not_depend_on_its_company_or_on_the_kernels_arou
     holds("""
 from lockstep.engine.hardware.precision import training_kernels
 from lockstep.tasks.grounding.nets.detector_factory import rebuild_detector
-from lockstep.tasks.grounding.task import GroundingModel
+from lockstep.tasks.grounding.model import GroundingModel
 on_stand_in = "stand_in" in sys.modules
 torch.manual_seed(0)
 detector = rebuild_detector({"kind": "yolov3", "classes": 2, "size": 64 if on_stand_in else 416})
 for module in detector.modules():
     if isinstance(module, torch.nn.Conv2d):  # so that the photo still shows in the last layer
         torch.nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
-model = GroundingModel(None, detector, None, {"candidates": 3})
+model = GroundingModel(None, detector, types.SimpleNamespace(candidates=3, words=[], max_tokens=1))
 photos = [np.random.default_rng(seed).integers(0, 256, (40 + seed, 70, 3), np.uint8) for seed in range(9)]
 calls, waits = [], []
 switches = torch.backends.cudnn, torch.backends.cudnn.conv, torch.backends.cuda.matmul

@@ -1,14 +1,23 @@
 """The settings of the commands that use a data set or a finished run."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from tyro.conf import Positional
 
-from lockstep.config.settings import CodeSettings, GroundingSettings, Interpolation, SourceSettings, SplitSettings
+from lockstep.config.fields import NOT_NEGATIVE, ONE_OR_MORE, POSITIVE, TWO_OR_MORE, ZERO_TO_ONE
+from lockstep.config.settings import (
+    CROP_SHARES,
+    SEEDS,
+    CodeSettings,
+    GroundingSettings,
+    Interpolation,
+    SourceSettings,
+    SplitSettings,
+)
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class InferenceSettings:
     """Model"""
 
@@ -18,17 +27,17 @@ class InferenceSettings:
     """A model by name, with --pretrained or a weights file as --checkpoint."""
     pretrained: bool = False
     """Use the published weights of --model."""
-    num_classes: int | None = None
+    num_classes: Annotated[int | None, TWO_OR_MORE] = None
     """The width of the head in a weights file. Default: the model's."""
     class_map: str | None = None
     """The names of the model's classes, one a line, in index order."""
-    img_size: int | None = None
+    img_size: Annotated[int | None, ONE_OR_MORE] = None
     """Input side in pixels. Default: the model's."""
-    mean: tuple[float, ...] | None = None
+    mean: Annotated[tuple[float, ...] | None, ZERO_TO_ONE] = None
     """Channel means, from 0 to 1. Default: the model's."""
-    std: tuple[float, ...] | None = None
+    std: Annotated[tuple[float, ...] | None, POSITIVE] = None
     """Channel deviations. Default: the model's."""
-    crop_pct: float | None = None
+    crop_pct: Annotated[float | None, CROP_SHARES] = None
     """The share of the short side that is kept. Default: the model's."""
     interpolation: Interpolation | None = None
     """The resize filter. Default: the model's."""
@@ -36,23 +45,23 @@ class InferenceSettings:
     """Average each image with its mirror image. 'auto' does as the run's validation did."""
     mixed_precision: Literal["auto", "no", "bf16", "fp16"] = "auto"
     """'auto' takes the launcher's bf16 or fp16, else fp32, in which training validates."""
-    val_batch_size: int | None = None
+    val_batch_size: Annotated[int | None, ONE_OR_MORE] = None
     """Images per pass on each process."""
-    workers: int | None = None
+    workers: Annotated[int | None, NOT_NEGATIVE] = None
     """Loader processes for each process. Default: from the cores and the device."""
-    threads: int | None = None
+    threads: Annotated[int | None, ONE_OR_MORE] = None
     """Compute threads for each process. Default: from the cores."""
-    detector_cache_gb: float = GroundingSettings.detector_cache_gb
+    detector_cache_gb: Annotated[float, NOT_NEGATIVE] = GroundingSettings.detector_cache_gb
     """Grounding: disk budget for the detector's outputs, for each split. 0 stores none."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class ScoringSettings:
     """Scoring"""
 
     split: tuple[str, ...] = ()
     """The splits to score, or 'all' for a source with none. Default: the validation split."""
-    max_samples: int | None = None
+    max_samples: Annotated[int | None, ONE_OR_MORE] = None
     """Score at most this many images, spread over the classes."""
     exif: bool = True
     """Turn photos upright by their EXIF tag. --no-exif scores a classifier as timm's validate.py does."""
@@ -62,12 +71,12 @@ class ScoringSettings:
     """Write each image's prediction to this .csv or .jsonl file."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(InferenceSettings, SourceSettings, ScoringSettings, CodeSettings):
     """Score a trained or pretrained model."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class PredictionSettings:
     """Prediction"""
 
@@ -75,7 +84,7 @@ class PredictionSettings:
     """Images, folders or any data source. For grounding: a photo, or an annotation file."""
     split: tuple[str, ...] = ()
     """The splits to label. Default: all of them."""
-    top_k: int = 3
+    top_k: Annotated[int, ONE_OR_MORE] = 3
     """How many classes to give for each image."""
     output: str | None = None
     """Write a .csv or .jsonl file in place of the table. For an annotation file: the .json to write."""
@@ -85,27 +94,32 @@ class PredictionSettings:
     """Grounding: write the photo with its box to this image file."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class PredictSettings(PredictionSettings, InferenceSettings, SourceSettings, CodeSettings):
     """Label images, or find the object that a phrase refers to."""
 
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """--data is one more path."""
+        return (*self.paths, self.data) if self.data else self.paths
 
-@dataclass
+
+@dataclass(frozen=True, kw_only=True)
 class AuditSettings:
     """Check"""
 
-    seed: int = 42
+    seed: Annotated[int, SEEDS] = 42
     """The training run's seed, which decides --val-fraction and --max-samples."""
     json: str | None = None
     """Write the findings, with every faulty file, to this file."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class CheckSettings(SourceSettings, SplitSettings, AuditSettings):
     """Look for faults in a data set. Exits with 1 if there are any."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class ReportingSettings:
     """Report"""
 
@@ -115,12 +129,12 @@ class ReportingSettings:
     """The file to write. Default: RUN/report.html for one run, ./report.html for several."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class ReportSettings(ReportingSettings):
     """Write an HTML report on one run or several."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class OnnxSettings:
     """Export"""
 
@@ -130,6 +144,6 @@ class OnnxSettings:
     """The file to write. Default: model.onnx in --checkpoint."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class ExportSettings(OnnxSettings, CodeSettings):
     """Write a classifier as ONNX, checked against PyTorch."""

@@ -1,18 +1,21 @@
 """Reads and writes recipes: flat YAML with the flags as keys."""
 
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lockstep.config.settings import WHEN_NOT_STORED
+from lockstep.config.settings import DEFAULT_TASK
+from lockstep.config.task_kinds import task_kind
 from lockstep.errors import UsageError, suggestion
 from lockstep.files import open_text, require_version, write_text
 from lockstep.resources import bundled
 
 FORMAT_VERSION = 1
 MAX_RECIPE_BYTES = 1 << 20
+_ONLY_A_RUN_WRITES = {"format_version", "threads", "val_batch_size"}  # all three at once
 
 Value = str | list[str] | None
 
@@ -30,11 +33,11 @@ def find_recipe(name: str) -> Path:
 
 def _expanded_size(node: yaml.Node, sizes: dict[int, int]) -> int:
     if id(node) not in sizes:
-        sizes[id(node)] = MAX_RECIPE_BYTES + 1  # what a node that contains itself is found to be
+        sizes[id(node)] = MAX_RECIPE_BYTES + 1  # a node that contains itself meets this, and counts as too large
         if isinstance(node, yaml.ScalarNode):
             sizes[id(node)] = len(node.value) + 1
         else:
-            children = node.value if isinstance(node, yaml.SequenceNode) else [n for pair in node.value for n in pair]
+            children = node.value if isinstance(node, yaml.SequenceNode) else itertools.chain(*node.value)
             sizes[id(node)] = 1 + sum(_expanded_size(child, sizes) for child in children)
     return sizes[id(node)]
 
@@ -79,11 +82,13 @@ def read_recipe(path: Path) -> dict[str, Value]:
         if key in values:
             raise UsageError(f"{where}: {key} is set twice. Keep one.")
         values[key] = _value(key, node, where)
-    # A run's config.yaml names every setting that there was when it was written, and repeats that run.
-    if values.keys() >= {"format_version", "threads", "val_batch_size"}:
-        values = {name: str(value) for name, value in WHEN_NOT_STORED.items()} | values
+    was_written_by_a_run = values.keys() >= _ONLY_A_RUN_WRITES
     require_version(values.pop("format_version", str(FORMAT_VERSION)), str(FORMAT_VERSION), path)
-    return values
+    if not was_written_by_a_run:
+        return values
+    # It repeats that run, which knew nothing of the settings that were added since.
+    former = task_kind(str(values.get("task") or DEFAULT_TASK)).former_values
+    return {name: str(value) for name, value in former.items()} | values
 
 
 def write_recipe(path: Path, values: Mapping[str, Any]) -> None:

@@ -1,78 +1,95 @@
-"""The settings of a training run. `None` means: derived, printed at start-up and written to config.yaml."""
+"""What a user asks of a training run. `None` leaves a setting open: it is derived, printed and stored in config.yaml.
+
+`fields.py` explains the marks in the types. After a change here, run `python docs/generate_flags.py`.
+"""
 
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Annotated, Literal
 
-T = TypeVar("T")
+from tyro.conf import Suppress
+
+from lockstep.config.fields import (
+    BELOW_ONE,
+    NOT_NEGATIVE,
+    ONE_OR_MORE,
+    POSITIVE,
+    SHARE,
+    TWO_OR_MORE,
+    ZERO_TO_ONE,
+    Follows,
+    Formerly,
+    Mark,
+    OnResume,
+    Range,
+    ReplacedBy,
+    YieldsTo,
+)
+
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
+Schedule = Literal["cosine", "constant", "linear", "poly", "step", "multistep", "exponential", "onecycle", "cyclic"]
 
-# What a run did before each of these settings existed. A stored run that lacks one continues with this value.
-WHEN_NOT_STORED = {"find_unused_parameters": True, "re_noise": "image"}
-
-
-def chosen(value: T | None) -> T:
-    """A setting that has been derived by now."""
-    assert value is not None
-    return value
+DEFAULT_TASK = "classification"
+CROP_SHARES = Range("above 0 and at most 2", lambda share: 0 < share <= 2)
+SEEDS = Range("from 0 to 4294967295", lambda seed: 0 <= seed < 2**32)
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class RunSettings:
     """The run"""
 
-    config: str | None = None
+    config: Annotated[str | None, OnResume.THIS_LAUNCH] = None
     """A recipe: a name in recipes/, or a YAML file with these flags as keys. Flags beat the recipe."""
-    task: Literal["classification", "grounding"] = "classification"
-    """What is learned."""
-    output: str | None = None
+    task: str = DEFAULT_TASK
+    """What is learned, such as classification or grounding."""
+    output: Annotated[str | None, OnResume.THIS_LAUNCH] = None
     """The run folder. Default: runs/TIME-MODEL."""
-    resume: str | None = None
+    resume: Annotated[str | None, OnResume.THIS_LAUNCH] = None
     """'auto' continues the run in --output, or starts it. Or a checkpoint's path."""
-    seed: int = 42
+    seed: Annotated[int, SEEDS] = 42
     """Decides the initial weights, the order of samples, augmentation and dropout."""
-    epochs: int | None = None
+    epochs: Annotated[int | None, ONE_OR_MORE, OnResume.FREE] = None
     """Default: 10 when fine-tuning, 20 on the digits, else 100."""
-    batch_size: int | None = None
+    batch_size: Annotated[int | None, ONE_OR_MORE] = None
     """Samples per update, over all processes and accumulation steps. Default: from the data, model and GPU."""
-    grad_accum_steps: int | Literal["auto"] = 1
+    grad_accum_steps: Annotated[int | Literal["auto"], ONE_OR_MORE, OnResume.FREE] = 1
     """Splits each batch into this many passes, to save memory. 'auto' takes the fewest that should fit."""
-    val_batch_size: int | None = None
+    val_batch_size: Annotated[int | None, ONE_OR_MORE, OnResume.HARDWARE] = None
     """Validation images per pass on each process."""
-    val_interval: int = 1
+    val_interval: Annotated[int, ONE_OR_MORE, OnResume.FREE] = 1
     """Validate every N epochs, and after the last."""
-    early_stop: int = 0
+    early_stop: Annotated[int, NOT_NEGATIVE, OnResume.FREE] = 0
     """Stop after this many validations without a better score. 0 never stops."""
-    max_time: str | None = None
+    max_time: Annotated[str | None, OnResume.THIS_LAUNCH] = None
     """Save and exit with code 75 before this much time has passed: seconds, 90m, 4h or HH:MM:SS."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     """Classifier"""
 
-    model: str = "efficientnet_b0"
+    model: Annotated[str, Mark.NAME_OR_PATH, OnResume.MOVABLE] = "efficientnet_b0"
     """A timm name, hf-hub:REPO, torchvision/NAME, a name in models/, a model folder, or a TF-NAS file."""
     pretrained: bool = False
     """Start from the model's published weights."""
-    initial_checkpoint: str | None = None
+    initial_checkpoint: Annotated[str | None, Mark.PATH, OnResume.MOVABLE] = None
     """Start from the weights in a safetensors or torch file, or a run or model folder."""
-    model_kwargs: tuple[str, ...] = ()
+    model_kwargs: Annotated[tuple[str, ...], ReplacedBy("model")] = ()
     """Extra arguments of the model, as KEY=LITERAL."""
-    num_classes: int | None = None
+    num_classes: Annotated[int | None, TWO_OR_MORE, Follows("data")] = None
     """Default: the classes in the data."""
-    in_chans: int = 3
+    in_chans: Annotated[int, Range("1 or 3", lambda count: count in (1, 3))] = 3
     """1 for greyscale input, or 3."""
-    drop: float | None = None
+    drop: Annotated[float | None, BELOW_ONE, ReplacedBy("model")] = None
     """Dropout before the classifier. Default: the model's."""
-    drop_path: float | None = None
+    drop_path: Annotated[float | None, BELOW_ONE, ReplacedBy("model")] = None
     """Stochastic depth, also called drop-connect. Default: the model's."""
-    img_size: int | None = None
+    img_size: Annotated[int | None, ONE_OR_MORE] = None
     """Input side in pixels. Default: the model's; from scratch, no larger than the images need."""
-    mean: tuple[float, ...] | None = None
+    mean: Annotated[tuple[float, ...] | None, ZERO_TO_ONE] = None
     """Channel means, from 0 to 1. Default: the model's."""
-    std: tuple[float, ...] | None = None
+    std: Annotated[tuple[float, ...] | None, POSITIVE] = None
     """Channel deviations. Default: the model's."""
-    crop_pct: float | None = None
+    crop_pct: Annotated[float | None, CROP_SHARES] = None
     """The share of the short side that validation keeps. Default: the model's; 1 for small images."""
     interpolation: Interpolation | None = None
     """Validation's resize filter. Default: the model's."""
@@ -80,297 +97,313 @@ class ModelSettings:
     """Score with the mean logits of each image and its mirror image."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class SourceSettings:
     """Data source"""
 
-    data: str | None = None
+    data: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """Class folders, a list or table, Parquet or Arrow, hf:NAME, torchvision:NAME, s3://..., or 'digits'."""
-    image_root: str | None = None
+    image_root: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """The folder that the paths in a list, table or annotation file start from. Default: the file's folder."""
     image_column: str | None = None
     """The column with the images or their paths. Default: detected."""
     label_column: str | None = None
     """The column with the labels. Default: detected."""
-    cache_dir: str | None = None
+    cache_dir: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """For caches, downloads and staged data. Default: $LOCKSTEP_CACHE, or ~/.cache/lockstep."""
-    endpoint_url: str | None = None
+    endpoint_url: Annotated[str | None, OnResume.LOCATION] = None
     """The address of an S3-compatible store, such as MinIO or Huawei OBS."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class SplitSettings:
     """Splits and classes"""
 
-    val_data: str | None = None
+    val_data: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """A separate source to validate on."""
-    train_list: str | None = None
+    train_list: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """A file of 'path label' rows, in place of --data."""
-    train_root: str | None = None
+    train_root: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """The folder that the paths in --train-list start from."""
-    val_list: str | None = None
+    val_list: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """A file of 'path label' rows, in place of --val-data."""
-    val_root: str | None = None
+    val_root: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """The folder that the paths in --val-list start from."""
     train_split: str | None = None
     """The split to train on. Default: train."""
     val_split: str | None = None
     """The split to validate on. Default: the first of val, valid, validation and test."""
-    val_fraction: float | None = None
+    val_fraction: Annotated[
+        float | None,
+        Range("between 0 and 1", lambda share: 0 < share < 1),
+        Follows("data"),
+        YieldsTo(("val_data", "val_list", "val_split")),
+    ] = None
     """Validate on this seeded, stratified share of the training images. Default: 0.1 if there is no split."""
-    class_map: str | None = None
+    class_map: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """A text file with one class name a line, in index order."""
-    max_samples: int | None = None
+    max_samples: Annotated[int | None, ONE_OR_MORE] = None
     """Use at most this many images of each split, spread over the classes."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class AugmentSettings:
     """Augmentation"""
 
-    crop: Literal["resized", "pad", "center"] | None = None
+    crop: Annotated[Literal["resized", "pad", "center"] | None, ReplacedBy("transform")] = None
     """Random resized crop, pad and crop, or none. Default: pad for images up to 64 px, else resized."""
-    scale: tuple[float, float] | None = None
+    scale: Annotated[tuple[float, float] | None, SHARE, Mark.BOUNDS, Follows("crop"), ReplacedBy("transform")] = None
     """Range of a resized crop's share of the area. Default: 0.08 1 for 100 epochs or more, else 0.35 1."""
-    ratio: tuple[float, float] = (0.75, 4 / 3)
+    ratio: Annotated[tuple[float, float], POSITIVE, Mark.BOUNDS, ReplacedBy("transform")] = (0.75, 4 / 3)
     """Range of a resized crop's aspect ratio."""
-    pad: int | None = None
+    pad: Annotated[int | None, NOT_NEGATIVE, Follows("crop"), ReplacedBy("transform")] = None
     """Largest shift of pad and crop, in pixels. Default: an eighth of the image size."""
-    pad_mode: Literal["zeros", "reflect"] = "zeros"
+    pad_mode: Annotated[Literal["zeros", "reflect"], ReplacedBy("transform")] = "zeros"
     """What fills the padding."""
-    hflip: float | None = None
+    hflip: Annotated[float | None, ZERO_TO_ONE, ReplacedBy("transform")] = None
     """Chance of a left-right flip. Default: 0.5; 0 on the digits and MNIST."""
-    vflip: float = 0.0
+    vflip: Annotated[float, ZERO_TO_ONE, ReplacedBy("transform")] = 0.0
     """Chance of an upside-down flip."""
-    alternate_flip: bool = False
+    alternate_flip: Annotated[bool, ReplacedBy("transform")] = False
     """Flip each image left-right in every other epoch, in place of at random."""
-    train_interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos", "random"] | None = None
+    train_interpolation: Annotated[
+        Literal["bilinear", "bicubic", "nearest", "lanczos", "random"] | None, ReplacedBy("transform")
+    ] = None
     """Training's resize filter. Default: bilinear; validation's for small images."""
-    color_jitter: tuple[float, ...] = ()
+    color_jitter: Annotated[tuple[float, ...], NOT_NEGATIVE, ReplacedBy("transform")] = ()
     """Brightness, contrast and saturation jitter: one number for all, or three."""
-    hue: float = 0.0
+    hue: Annotated[float, Range("from 0 to 0.5", lambda turn: 0 <= turn <= 0.5), ReplacedBy("transform")] = 0.0
     """Hue jitter, up to 0.5."""
-    aa: str | None = None
+    aa: Annotated[str | None, ReplacedBy("transform")] = None
     """A policy: timm's rand-m9-mstd0.5, augmix-m5-w3, original, originalr, v0, v0r or 3a; or trivial."""
-    reprob: float = 0.0
+    reprob: Annotated[float, ZERO_TO_ONE, ReplacedBy("transform")] = 0.0
     """Chance of random erasing."""
-    remode: Literal["pixel", "rand", "const"] = "pixel"
+    remode: Annotated[Literal["pixel", "rand", "const"], ReplacedBy("transform")] = "pixel"
     """Erase with noise, one random colour, or --re-value."""
-    recount: int = 1
+    recount: Annotated[int, ONE_OR_MORE, ReplacedBy("transform")] = 1
     """Most erased regions in one image."""
-    re_scale: tuple[float, float] = (0.02, 1 / 3)
+    re_scale: Annotated[tuple[float, float], SHARE, Mark.BOUNDS, ReplacedBy("transform")] = (0.02, 1 / 3)
     """Range of the erased share of the area."""
-    re_ratio: tuple[float, float] = (0.3, 1 / 0.3)
+    re_ratio: Annotated[tuple[float, float], POSITIVE, Mark.BOUNDS, ReplacedBy("transform")] = (0.3, 1 / 0.3)
     """Range of an erased region's aspect ratio."""
-    re_value: float = 0.0
+    re_value: Annotated[float, ReplacedBy("transform")] = 0.0
     """The value, after normalizing, of --remode const."""
-    re_noise: Literal["image", "table"] | None = None
+    re_noise: Annotated[Literal["image", "table"] | None, Formerly("image")] = None
     """Draw erasing's noise for each image, or take it from one table. Default: table on a GPU, else image."""
-    cutout: int = 0
+    cutout: Annotated[int, NOT_NEGATIVE, ReplacedBy("transform")] = 0
     """Side of a square that is set to zero after normalizing."""
-    dual_cutout: float | None = None
+    dual_cutout: Annotated[float | None, NOT_NEGATIVE, ReplacedBy("transform")] = None
     """Train on two cutouts of each image; the value weighs the squared difference of their logits."""
-    mixup: float = 0.0
+    mixup: Annotated[float, NOT_NEGATIVE] = 0.0
     """Mixup's alpha."""
-    cutmix: float = 0.0
+    cutmix: Annotated[float, NOT_NEGATIVE] = 0.0
     """CutMix's alpha."""
-    ricap: float = 0.0
+    ricap: Annotated[float, NOT_NEGATIVE] = 0.0
     """RICAP's beta."""
-    mixup_prob: float = 1.0
+    mixup_prob: Annotated[float, ZERO_TO_ONE] = 1.0
     """Chance that a group of four samples is mixed."""
-    mixup_switch_prob: float = 0.5
+    mixup_switch_prob: Annotated[float, ZERO_TO_ONE] = 0.5
     """Chance of CutMix, where mixup is on too."""
-    mixup_off_epoch: int = 0
+    mixup_off_epoch: Annotated[int, NOT_NEGATIVE] = 0
     """Stop mixing after this many epochs. 0 never stops."""
-    aug_repeats: int = 1
+    aug_repeats: Annotated[int, ONE_OR_MORE] = 1
     """Draw each chosen image this many times, augmented anew."""
-    progressive_size: int | None = None
+    progressive_size: Annotated[int | None, ONE_OR_MORE, ReplacedBy("transform")] = None
     """Start at this size and reach --img-size after three quarters of the epochs."""
+    transform: Annotated[str | None, Suppress] = None
+    """The name of the pipeline that was given to `fit`."""
 
     @property
     def mixes(self) -> bool:
         return bool(self.mixup or self.cutmix or self.ricap)
 
+    @property
+    def views(self) -> int:
+        """How many times each image passes through the network."""
+        return 1 if self.dual_cutout is None else 2
 
-@dataclass
+
+@dataclass(frozen=True, kw_only=True)
 class LossSettings:
     """Classification loss"""
 
-    smoothing: float = 0.1
+    smoothing: Annotated[float, BELOW_ONE, ReplacedBy("loss")] = 0.1
     """Label smoothing."""
-    bce_loss: bool = False
+    bce_loss: Annotated[bool, ReplacedBy("loss")] = False
     """Binary cross-entropy in place of cross-entropy."""
-    class_weights: tuple[str, ...] = ()
+    class_weights: Annotated[tuple[str, ...], ReplacedBy("loss")] = ()
     """'balanced', or one weight a class in index order."""
-    aux_factor: float = 0.0
+    aux_factor: Annotated[float, NOT_NEGATIVE] = 0.0
     """Build the model's auxiliary heads, and add their losses with this weight."""
+    loss: Annotated[str | None, Suppress] = None
+    """The name of the function that was given to `fit`."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
     """Optimizer"""
 
     opt: str = "adamw"
     """A timm optimizer. 'sgd' is Nesterov, 'momentum' is plain."""
-    lr: float | None = None
+    lr: Annotated[float | None, NOT_NEGATIVE, OnResume.FREE] = None
     """Peak learning rate. Default: from the optimizer, model and batch size."""
-    weight_decay: float | None = None
+    weight_decay: Annotated[float | None, NOT_NEGATIVE] = None
     """Default: 0.05 where the optimizer decouples it, else 1e-4."""
-    momentum: float = 0.9
+    momentum: Annotated[float, BELOW_ONE] = 0.9
     """For the optimizers that have one."""
-    opt_eps: float | None = None
+    opt_eps: Annotated[float | None, NOT_NEGATIVE] = None
     """Default: the optimizer's."""
-    opt_betas: tuple[float, ...] | None = None
+    opt_betas: Annotated[tuple[float, ...] | None, BELOW_ONE] = None
     """Default: the optimizer's."""
     opt_kwargs: tuple[str, ...] = ()
     """Extra arguments of the optimizer, as KEY=LITERAL."""
     filter_bias_and_bn: bool = True
     """Exempt biases and norms from weight decay."""
-    layer_decay: float | None = None
+    layer_decay: Annotated[float | None, SHARE] = None
     """Multiply the learning rate by this for each layer below the head."""
     freeze: tuple[str, ...] = ()
     """Patterns of parameters that are not trained, such as 'conv1.*' 'layer1.*'."""
-    clip_grad: float | None = None
+    clip_grad: Annotated[float | None, POSITIVE, OnResume.FREE] = None
     """Largest gradient norm."""
-    loss_scale: float | None = None
+    loss_scale: Annotated[float | None, POSITIVE, OnResume.FREE] = None
     """A static loss scale for fp16. Default: dynamic."""
     model_ema: bool = False
     """Keep and score an average of the weights too."""
-    model_ema_decay: float = 0.9998
+    model_ema_decay: Annotated[float, BELOW_ONE] = 0.9998
     """The average's decay per update."""
     model_ema_warmup: bool = True
     """Limit the decay at update t to (t + 1) / (t + 10)."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class ScheduleSettings:
     """Learning-rate schedule"""
 
-    sched: Literal["cosine", "constant", "linear", "poly", "step", "multistep", "exponential", "onecycle", "cyclic"] = (
-        "cosine"
-    )
+    sched: Schedule = "cosine"
     """The shape of the schedule."""
     sched_on_updates: bool = True
     """Change the rate at every update, and not only at every epoch."""
-    warmup_epochs: float | None = None
+    warmup_epochs: Annotated[float | None, NOT_NEGATIVE] = None
     """Default: a tenth of the run, at most 5 epochs; three tenths for onecycle."""
-    warmup_lr: float = 1e-6
+    warmup_lr: Annotated[float, NOT_NEGATIVE] = 1e-6
     """Where the warm-up starts."""
     warmup_mode: Literal["before", "replace", "scale"] = "before"
     """The warm-up comes before the decay, replaces its start as in timm, or scales it as in TF-NAS."""
-    min_lr: float = 0.0
+    min_lr: Annotated[float, NOT_NEGATIVE] = 0.0
     """The floor after the warm-up."""
-    decay_epochs: float = 30.0
+    decay_epochs: Annotated[float, POSITIVE] = 30.0
     """Epochs per decay of step and exponential; per half cycle of cyclic."""
-    decay_milestones: tuple[float, ...] = ()
+    decay_milestones: Annotated[tuple[float, ...], NOT_NEGATIVE, Follows("sched")] = ()
     """The epochs at which multistep decays."""
-    decay_rate: float = 0.1
+    decay_rate: Annotated[float, POSITIVE] = 0.1
     """The factor of step, multistep and exponential; the power of poly."""
+    arithmetic: Annotated[Literal["timm", "legacy"], Formerly("legacy")] = "timm"
+    """Whose warm-up and label smoothing to use. They differ in the last bits; 'legacy' repeats the first release."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class HardwareSettings:
     """Speed"""
 
-    mixed_precision: Literal["auto", "no", "bf16", "fp16"] = "auto"
+    mixed_precision: Annotated[Literal["auto", "no", "bf16", "fp16"], OnResume.HARDWARE] = "auto"
     """'auto' takes the launcher's bf16 or fp16, else the fastest safe choice."""
-    workers: int | None = None
+    workers: Annotated[int | None, NOT_NEGATIVE, OnResume.HARDWARE] = None
     """Loader processes for each training process. Default: from the cores and the device."""
-    threads: int | None = None
+    threads: Annotated[int | None, ONE_OR_MORE, OnResume.HARDWARE] = None
     """Compute threads for each training process. Default: from the cores."""
     cache: Literal["auto", "off", "raw", "jpeg"] = "auto"
     """Keep training images in a memory-mapped file, decoded or as small JPEGs."""
-    cache_size: int | None = None
+    cache_size: Annotated[int | None, ONE_OR_MORE, Follows("cache")] = None
     """The short side that cached images are shrunk to. Default: twice --img-size."""
     channels_last: bool = True
     """Keep convolutions in channels-last memory order."""
-    compile: bool = False
+    compile: Annotated[bool, OnResume.FREE] = False
     """Run the network through torch.compile; with CUDA graphs on one GPU, the loss too."""
-    cuda_graphs: bool = False
+    cuda_graphs: Annotated[bool, OnResume.FREE] = False
     """Replay each forward and backward pass as a CUDA graph, so that a large GPU does not wait for the host."""
-    find_unused_parameters: bool | None = None
+    find_unused_parameters: Annotated[bool | None, OnResume.FREE, Formerly(True)] = None
     """Make DDP search each pass for unused parameters. Default: if the network has some, or is your own code."""
-    sync_bn: bool = False
+    sync_bn: Annotated[bool, OnResume.FREE] = False
     """Share BatchNorm's batch statistics between GPUs."""
-    deterministic: bool = False
+    deterministic: Annotated[bool, OnResume.FREE] = False
     """Use deterministic GPU kernels and no autotuning, for bit-identical weights."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class CheckpointSettings:
     """Checkpoints"""
 
-    checkpoint_epochs: int = 1
+    checkpoint_epochs: Annotated[int, ONE_OR_MORE, OnResume.FREE] = 1
     """Save every N epochs, and after the last."""
-    checkpoint_steps: int = 0
+    checkpoint_steps: Annotated[int, NOT_NEGATIVE, OnResume.FREE] = 0
     """Also save every N updates."""
-    keep_checkpoints: int = 2
+    keep_checkpoints: Annotated[int, NOT_NEGATIVE, OnResume.FREE] = 2
     """How many checkpoints to keep. 0 keeps all."""
-    keep_policy: Literal["latest", "best"] = "latest"
+    keep_policy: Annotated[Literal["latest", "best"], OnResume.FREE] = "latest"
     """Keep the latest ones, or the best-scoring ones and the newest."""
-    upload_to: str | None = None
+    upload_to: Annotated[str | None, OnResume.THIS_RUN] = None
     """Mirror the run to this URL, such as s3://bucket/run. --resume auto looks there too."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class LoggingSettings:
     """Logging"""
 
-    log_interval: int = 50
+    log_interval: Annotated[int, ONE_OR_MORE, OnResume.FREE] = 50
     """Updates between train records. Each epoch also ends with one."""
-    log_with: tuple[Literal["wandb", "tensorboard"], ...] = ()
+    log_with: Annotated[tuple[Literal["wandb", "tensorboard"], ...], OnResume.FREE] = ()
     """Trackers. Nothing leaves the machine unless asked."""
-    log_images: bool = False
+    log_images: Annotated[bool, OnResume.FREE] = False
     """Send grids of training and validation images to the trackers."""
-    log_histograms: bool = False
+    log_histograms: Annotated[bool, OnResume.FREE] = False
     """Send parameter histograms to the trackers at each validation."""
-    wandb_project: str = "lockstep"
+    wandb_project: Annotated[str, OnResume.FREE] = "lockstep"
     """The W&B project."""
-    wandb_entity: str | None = None
+    wandb_entity: Annotated[str | None, OnResume.FREE] = None
     """The W&B user or team."""
-    wandb_name: str | None = None
+    wandb_name: Annotated[str | None, OnResume.FREE] = None
     """The W&B run's name. Default: the run folder's."""
-    wandb_tags: tuple[str, ...] = ()
+    wandb_tags: Annotated[tuple[str, ...], OnResume.FREE] = ()
     """The W&B run's tags."""
-    wandb_artifact: bool = False
+    wandb_artifact: Annotated[bool, OnResume.FREE] = False
     """Log best/ as a W&B model artifact."""
-    note: str | None = None
+    note: Annotated[str | None, Mark.FREE_TEXT, OnResume.FREE] = None
     """Free text, kept with the settings."""
-    report: bool = True
+    report: Annotated[bool, OnResume.FREE] = True
     """Write report.html at the end."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class GroundingSettings:
     """Grounding"""
 
-    detector: str | None = None
+    detector: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """The frozen detector: a YOLOv3 weights file, or a DETR's Hub name or folder."""
-    word_vectors: str | None = None
+    word_vectors: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """Frozen word vectors in GloVe's text format. Default: learn the embeddings."""
-    max_tokens: int = 15
+    max_tokens: Annotated[int, ONE_OR_MORE] = 15
     """Phrases are cut to this many words."""
-    candidates: int = 17
+    candidates: Annotated[int, TWO_OR_MORE] = 17
     """The most confident detections that a phrase chooses from."""
-    text_width: int = 512
+    text_width: Annotated[int, ONE_OR_MORE] = 512
     """Width of the text encoder and of the space that phrases and candidates share."""
-    attention_layers: int = 3
+    attention_layers: Annotated[int, NOT_NEGATIVE] = 3
     """Self-attention layers of the text encoder."""
     mask_same_image: bool = False
     """Leave out negatives that show the phrase's own photo."""
-    detector_cache_gb: float = 64.0
+    detector_cache_gb: Annotated[float, NOT_NEGATIVE, OnResume.FREE] = 64.0
     """Disk budget for the detector's outputs. Photos past it are recomputed."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class CodeSettings:
     """Your own code"""
 
-    model_code: str | None = None
+    model_code: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """A Python file to import, which registers a timm model or a detector. Never taken from a file."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class TrainSettings(
     RunSettings,
     ModelSettings,

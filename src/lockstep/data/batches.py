@@ -9,9 +9,10 @@ import cv2
 import numpy as np
 import torch
 
-from lockstep.config.settings import AugmentSettings, chosen
+from lockstep.config.resolved import Augmentation
 from lockstep.data.augment import resize
 from lockstep.data.augment.colour import jitter_factors, jitter_image, jitters
+from lockstep.data.augment.pipeline import Pipeline
 from lockstep.data.augment.policies import apply_policy, create_policy
 from lockstep.data.cache import ImageCache
 from lockstep.data.decode import Picture, Unreadable, read_picture
@@ -70,12 +71,18 @@ def _flip(images: np.ndarray, mirrored: np.ndarray, upended: np.ndarray) -> None
 _batch_resizer = functools.lru_cache(maxsize=4)(resize.BatchResizer)
 
 
-@dataclass
+def label_tensor(labels: np.ndarray) -> torch.Tensor:
+    tensor = torch.from_numpy(labels)
+    return tensor if tensor.is_floating_point() else tensor.long()
+
+
+@dataclass(kw_only=True)
 class TrainImages:
     samples: Samples
     cache: ImageCache | None
     preprocessing: Preprocessing
-    augment: AugmentSettings
+    augment: Augmentation
+    targets_of: Callable[[torch.Tensor], torch.Tensor]  # labels, as rows that can be mixed by their shares
     seed: int
     epochs: int
     on_gpu: bool = False
@@ -107,12 +114,12 @@ class TrainImages:
         return min(start + int((final - start) * epoch / ramp_epochs) // 8 * 8, final)
 
     def _boxes(self, widths: np.ndarray, heights: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        if self.augment.crop == "resized":
-            return resize.random_boxes(widths, heights, draws, chosen(self.augment.scale), self.augment.ratio)
+        if self.augment.scale is not None:
+            return resize.random_boxes(widths, heights, draws, scale=self.augment.scale, ratio=self.augment.ratio)
         return resize.central_boxes(widths, heights, self.preprocessing.crop_pct)
 
     def _filters(self, draws: np.ndarray) -> np.ndarray:
-        name = chosen(self.augment.train_interpolation)
+        name = self.augment.train_interpolation
         return np.where(draws < 0.5, "bilinear", "bicubic") if name == "random" else np.full(len(draws), name)
 
     def _open(self, index: int, faults: list[Fault]) -> Picture:
@@ -165,7 +172,8 @@ class TrainImages:
         return faults
 
     def _crop_block(self, out: np.ndarray, indices: np.ndarray, epoch: int, positions: np.ndarray) -> list[Fault]:
-        block, rows = chosen(self._block)
+        assert self._block is not None
+        block, rows = self._block
         faults: list[Fault] = []
 
         def readable(index: int) -> int:
@@ -187,27 +195,74 @@ class TrainImages:
             out[chosen_here] = _batch_resizer(max(height, width), size, name)(images[chosen_here], boxes[chosen_here])
         return faults
 
-    def load(self, epoch: int, positions: np.ndarray) -> Batch:
-        a, seed, size = self.augment, self.seed, self.size_at(epoch)
-        indices = samples_at(positions, len(self), seed, epoch, a.aug_repeats)
+    def _augmented(self, indices: np.ndarray, epoch: int, positions: np.ndarray) -> tuple[torch.Tensor, list[Fault]]:
+        """Changes `indices` where an image had to be replaced."""
+        augment = self.augment
+        size = self.size_at(epoch)
         batch = empty_batch(len(positions), size)
         images = batch.numpy()
-        faults = (self._crop_each if self._block is None else self._crop_block)(images, indices, epoch, positions)
-        draws = uniform(seed, epoch, Stream.FLIP, positions, 4)
-        if a.crop == "pad" and (pad := round(chosen(a.pad) * size / self.preprocessing.size)):
-            images[:] = _pad_and_crop(images, pad, a.pad_mode, draws[:, 2:])
-        mirrored = draws[:, 0] < chosen(a.hflip)
-        if a.alternate_flip:
-            mirrored = (uniform(seed, 0, Stream.FLIP, indices)[:, 0] < 0.5) ^ bool(epoch % 2)
-        _flip(images, mirrored, draws[:, 1] < a.vflip)
-        if a.aa:
-            policy = _policy(a.aa, size, self.preprocessing.mean, chosen(a.train_interpolation))
-            apply_policy(policy, images, seeds(seed, epoch, Stream.POLICY, positions))
+        crop = self._crop_each if self._block is None else self._crop_block
+        faults = crop(images, indices, epoch=epoch, positions=positions)
+        draws = uniform(self.seed, epoch, Stream.FLIP, positions=positions, count=4)
+        if pad := round((augment.pad or 0) * size / self.preprocessing.size):
+            images[:] = _pad_and_crop(images, pad, mode=augment.pad_mode, draws=draws[:, 2:])
+        mirrored = draws[:, 0] < augment.hflip
+        if augment.alternate_flip:
+            mirrored_in_first_epoch = uniform(self.seed, 0, Stream.FLIP, positions=indices)[:, 0] < 0.5
+            mirrored = mirrored_in_first_epoch ^ bool(epoch % 2)
+        _flip(images, mirrored, upended=draws[:, 1] < augment.vflip)
+        if augment.aa:
+            policy = _policy(augment.aa, size, mean=self.preprocessing.mean, interpolation=augment.train_interpolation)
+            apply_policy(policy, images, seeds(self.seed, epoch, Stream.POLICY, positions=positions))
         if self.jitters_in_workers:
-            for image, factors in zip(images, jitter_factors(a, seed, epoch, positions).tolist(), strict=True):
-                jitter_image(image, factors)
-        labels = torch.from_numpy(self.samples.labels[indices]).long()
-        return {"images": batch, "labels": labels, "epoch": epoch, "positions": positions, "faults": faults}
+            factors = jitter_factors(augment, self.seed, epoch, positions=positions)
+            for image, own_factors in zip(images, factors.tolist(), strict=True):
+                jitter_image(image, own_factors)
+        return batch, faults
+
+    def load(self, epoch: int, positions: np.ndarray) -> Batch:
+        indices = samples_at(positions, len(self), seed=self.seed, epoch=epoch, repeats=self.augment.aug_repeats)
+        images, faults = self._augmented(indices, epoch, positions)
+        labels = label_tensor(self.samples.labels[indices])
+        return {"images": images, "labels": labels, "epoch": epoch, "positions": positions, "faults": faults}
+
+
+@dataclass(kw_only=True)
+class PipelineImages(TrainImages):
+    """Training images that pass through a caller's transform, in place of our augmentation."""
+
+    pipeline: Pipeline
+
+    def shared_bytes(self, count: int) -> int:
+        return ring_bytes(count, self.preprocessing.size, self.pipeline.dtype)
+
+    def _pixels(self, index: int, faults: list[Fault]) -> tuple[int, np.ndarray]:
+        picture = self._open(index, faults)
+        try:
+            # A pipeline that does not set the size itself is given validation's crop.
+            return index, picture.pixels() if self.pipeline.size else self.preprocessing.crop(picture)
+        except Unreadable as fault:
+            faults.append((self.samples.name(index), str(fault)))
+            raise
+
+    def _augmented(self, indices: np.ndarray, epoch: int, positions: np.ndarray) -> tuple[torch.Tensor, list[Fault]]:
+        faults: list[Fault] = []
+        load = functools.partial(self._pixels, faults=faults)
+
+        def readable(slot: int) -> tuple[int, np.ndarray]:
+            position = int(positions[slot])
+            return with_replacement(
+                load, int(indices[slot]), position=position, size=len(self), seed=self.seed, epoch=epoch
+            )
+
+        # All are read before any is transformed: a Dataset that draws random numbers would disturb the seeded draws.
+        found = list(parallel_map(readable, range(len(indices)), decoding_threads(), chunk=2))
+        indices[:] = [index for index, _ in found]
+        batch = empty_batch(len(indices), self.preprocessing.size, self.pipeline.dtype)
+        own_seeds = seeds(self.seed, epoch, Stream.POLICY, positions=positions)
+        for out, (_, pixels), seed in zip(batch.numpy(), found, own_seeds, strict=True):
+            self.pipeline.apply_into(out, pixels, seed)
+        return batch, faults
 
 
 _policy = functools.lru_cache(maxsize=4)(create_policy)
@@ -244,7 +299,7 @@ class EvalImages:
             np.stack([result for result in results if isinstance(result, np.ndarray)], out=images.numpy())
         return {
             "images": images,
-            "labels": torch.from_numpy(self.samples.labels[indices[readable]]).long(),
+            "labels": label_tensor(self.samples.labels[indices[readable]]),
             "indices": indices[readable],
             "faults": [result for result in results if isinstance(result, tuple)],
         }

@@ -11,9 +11,9 @@ _BUFFERS = 4
 _ring: deque[torch.UntypedStorage] = deque()
 
 
-def ring_bytes(count: int, size: int) -> int:
+def ring_bytes(count: int, size: int, dtype: torch.dtype = torch.uint8) -> int:
     """The shared memory that one worker takes."""
-    batch_bytes = count * size * size * 3
+    batch_bytes = count * size * size * 3 * dtype.itemsize
     return _BUFFERS * batch_bytes if batch_bytes >= _LEAST_SHARED_BYTES else 0
 
 
@@ -23,18 +23,18 @@ def _may_share() -> bool:
     return worker is not None and getattr(worker.dataset, "shares_memory", False)
 
 
-def empty_batch(count: int, size: int) -> torch.Tensor:
-    """(count, size, size, 3) bytes. In a worker, they are valid until it has begun four more batches.
+def empty_batch(count: int, size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    """(count, size, size, 3) values. In a worker, they are valid until it has begun four more batches.
 
     There they are shared with the training process, so handing them over copies nothing, and reused,
     since faulting new pages in costs as much as a resize.
     """
     shape = (count, size, size, 3)
-    needed = math.prod(shape)
+    needed = math.prod(shape) * dtype.itemsize
     if not _may_share() or needed < _LEAST_SHARED_BYTES:
-        return torch.empty(shape, dtype=torch.uint8)
+        return torch.empty(shape, dtype=dtype)
     storage = _ring.popleft() if len(_ring) == _BUFFERS else None
     if storage is None or storage.nbytes() < needed:
         storage = torch.UntypedStorage._new_shared(needed)  # as torch's default_collate does
     _ring.append(storage)
-    return torch.empty(0, dtype=torch.uint8).set_(storage)[:needed].view(shape)
+    return torch.empty(0, dtype=torch.uint8).set_(storage)[:needed].view(dtype).view(shape)

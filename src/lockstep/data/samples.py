@@ -16,16 +16,17 @@ from typing import Protocol
 import numpy as np
 import xxhash
 
+from lockstep.data.labels import CLASS_LABELS, UNLABELLED, Interpreted, LabelKind
 from lockstep.machine import parallel_map
 
-UNLABELLED = -1
 _SAMPLED_CONTENTS = 64
 
 
 class Store(Protocol):
-    """Holds images by row."""
+    """Holds images by row. Subclass this, to inherit the parts that have a default."""
 
     location: str
+    can_be_cached: bool = True  # false if `digests` cannot see an edit
 
     def name(self, row: int) -> str:
         """What the user would call this image."""
@@ -36,8 +37,12 @@ class Store(Protocol):
     def digests(self, rows: np.ndarray) -> tuple[str, str]:
         """Two hashes: one that survives a copy to another machine, and one that any edit changes."""
 
+    def content(self, row: int) -> bytes:
+        """What a fingerprint covers of a row. It must be the same in every launch."""
+        return bytes(self.read(row))
 
-class FileStore:
+
+class FileStore(Store):
     """Files under one root."""
 
     def __init__(self, root: str, location: str) -> None:
@@ -85,7 +90,7 @@ class FileStore:
         return portable.hexdigest(), local.hexdigest()
 
 
-class ArrayStore:
+class ArrayStore(Store):
     """Pixels in memory, as (N, H, W) or (N, H, W, 3) bytes."""
 
     def __init__(self, pixels: np.ndarray, location: str) -> None:
@@ -104,7 +109,7 @@ class ArrayStore:
 
 @dataclass
 class Samples:
-    """Rows of a store, with labels that index `classes`.
+    """Rows of a store, with their labels. Class labels index `classes`; `kind` says what any others mean.
 
     `numbered` says that the source gave numbers and not names, so that `classes` only spells them.
     """
@@ -114,12 +119,30 @@ class Samples:
     labels: np.ndarray
     classes: list[str]
     numbered: bool = False
+    kind: LabelKind = CLASS_LABELS
 
     @classmethod
-    def of(
-        cls, store: Store, labels: "np.ndarray | array[int]", classes: list[str], numbered: bool = False
-    ) -> "Samples":
-        return cls(store, np.arange(len(labels), dtype=np.int32), np.asarray(labels, np.int32), classes, numbered)
+    def of(cls, store: Store, labels: "np.ndarray | array[int]", classes: list[str]) -> "Samples":
+        """Every row of `store`, with class labels."""
+        return cls(
+            store, rows=np.arange(len(labels), dtype=np.int32), labels=np.asarray(labels, np.int32), classes=classes
+        )
+
+    @classmethod
+    def unlabelled(cls, store: Store, count: int) -> "Samples":
+        return cls.of(store, np.full(count, UNLABELLED), [])
+
+    @classmethod
+    def coded(cls, store: Store, codes: np.ndarray, *, interpreted: Interpreted, kind: LabelKind) -> "Samples":
+        """Every row of `store`. `codes` says which of the interpreted spellings each has."""
+        return cls(
+            store,
+            rows=np.arange(len(codes), dtype=np.int32),
+            labels=interpreted.labels[codes],
+            classes=interpreted.classes,
+            numbered=interpreted.numbered,
+            kind=kind,
+        )
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -129,6 +152,10 @@ class Samples:
 
     def read(self, index: int) -> bytes | np.ndarray:
         return self.store.read(int(self.rows[index]))
+
+    @property
+    def lacks_label(self) -> np.ndarray:
+        return self.kind.missing(self.labels)
 
     def take(self, indices: np.ndarray) -> "Samples":
         return dataclasses.replace(self, rows=self.rows[indices], labels=self.labels[indices])
@@ -147,7 +174,7 @@ class Samples:
         digest = xxhash.xxh3_128(self._digests[0].encode() + self.labels.tobytes() + ascii(self.classes).encode())
         for index in self.spread(_SAMPLED_CONTENTS):
             try:
-                digest.update(bytes(self.read(index)))
+                digest.update(self.store.content(int(self.rows[index])))
             except OSError:
                 continue
         return digest.hexdigest()

@@ -7,13 +7,14 @@ from lockstep.data.samples import Samples
 
 
 def _places_in_class(samples: Samples, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each sample's place in a shuffle of its class, and the size of that class."""
-    shuffled = permutation(len(samples), seed, 0, Stream.SUBSET)
-    by_class = shuffled[np.argsort(samples.labels[shuffled], kind="stable")]
-    counts = np.bincount(samples.labels)
+    """Each sample's place in a shuffle of its class, or other stratum, and the size of that class."""
+    strata = samples.kind.strata(samples.labels)
+    shuffled = permutation(len(samples), seed, epoch=0, stream=Stream.SUBSET)
+    by_class = shuffled[np.argsort(strata[shuffled], kind="stable")]
+    counts = np.bincount(strata)
     places = np.empty(len(samples), np.int64)
     places[by_class] = np.arange(len(samples)) - np.repeat(np.cumsum(counts) - counts, counts)
-    return places, counts[samples.labels]
+    return places, counts[strata]
 
 
 def held_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Samples]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 import random
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,108 +11,133 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs
+from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs, patch_environment
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from lockstep.config.settings import TrainSettings, chosen
+from lockstep.config.resolved import Resolved
 from lockstep.data.draws import Stream, seeds
+from lockstep.engine.average import Average
 from lockstep.engine.hardware.buffers import Buffers
 from lockstep.engine.hardware.compiling import compiled
 from lockstep.engine.hardware.graphs import Graphed, on_stream
-from lockstep.engine.hardware.precision import to_channels_last, tune_for_training, twice_differentiable
+from lockstep.engine.hardware.precision import tune_for_training, twice_differentiable
 from lockstep.engine.hardware.runtime import Runtime
 from lockstep.engine.hardware.stopping import Stopped, StopRequest
-from lockstep.engine.optimization import Average, create_optimizer, freeze, needs_second_derivatives
+from lockstep.engine.optimization import create_optimizer, freeze, needs_second_derivatives
 from lockstep.engine.plan import Plan
-from lockstep.engine.protocol import Batch, Inputs, Task
+from lockstep.engine.protocol import Batch, Forward, Inputs, Task, Version
 from lockstep.engine.saving.whole_state import keep_whole
 from lockstep.engine.schedule import create_schedule
 from lockstep.engine.scoring import memory_advice
 from lockstep.errors import UsageError
-from lockstep.tensors import State, on_host, portable_state
+from lockstep.generators import seed_host_generators
+from lockstep.tensors import State, on_host, portable_state, to_channels_last
 
-_BUFFERS, _AVERAGE, _SCALER = "buffers.safetensors", "average.safetensors", "scaler.pt"
+_BUFFERS = "buffers.safetensors"
+_AVERAGE = "average.safetensors"
+_SCALER = "scaler.pt"
 _MEMORY_REMEDY = (
     "Raise --grad-accum-steps, or give it as 'auto': it splits the same batch into smaller passes, and may change on "
     "--resume."
 )
 
 
-def create_accelerator(s: TrainSettings, device: torch.device) -> Accelerator:
-    os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)  # it would beat the argument below
+def create_accelerator(settings: Resolved, device: torch.device) -> Accelerator:
     handlers: list[Any] = [
         DistributedDataParallelKwargs(
-            find_unused_parameters=bool(s.find_unused_parameters), broadcast_buffers=False, gradient_as_bucket_view=True
+            find_unused_parameters=bool(settings.find_unused_parameters),
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
         )
     ]
-    if s.loss_scale:
-        handlers.append(GradScalerKwargs(init_scale=s.loss_scale))
-    return Accelerator(
-        cpu=device.type == "cpu",
-        mixed_precision=s.mixed_precision,
-        gradient_accumulation_steps=int(s.grad_accum_steps),
-        dynamo_backend="no",  # compiled here, where it cannot put _orig_mod. into the saved names
-        kwargs_handlers=handlers,
-    )
+    if settings.loss_scale:
+        handlers.append(GradScalerKwargs(init_scale=settings.loss_scale))
+    # Accelerate lets this variable beat its argument, so a user's exported value must not reach it.
+    with patch_environment(ACCELERATE_GRADIENT_ACCUMULATION_STEPS=settings.grad_accum_steps):
+        return Accelerator(
+            cpu=device.type == "cpu",
+            mixed_precision=settings.mixed_precision,
+            gradient_accumulation_steps=settings.grad_accum_steps,
+            dynamo_backend="no",  # compiled here, where it cannot put _orig_mod. into the saved names
+            kwargs_handlers=handlers,
+        )
+
+
+def _copy_for_scoring(network: nn.Module) -> nn.Module:
+    scoring_copy = copy.deepcopy(network).eval().requires_grad_(False)
+    for module in scoring_copy.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()  # copying took them apart, and cuDNN would join them for each batch
+    return scoring_copy
 
 
 def _mean(values: list[torch.Tensor]) -> torch.Tensor:
-    same = all(torch.equal(values[0], value) for value in values[1:])  # a constant must not pick up rounding
-    return values[0] if same or not values[0].is_floating_point() else torch.stack(values).mean(0)
+    is_constant = all(torch.equal(values[0], value) for value in values[1:])
+    if is_constant or not values[0].is_floating_point():
+        return values[0]  # a constant must not pick up rounding, and a counter has no mean
+    return torch.stack(values).mean(0)
 
 
 class Learner:
-    def __init__(self, task: Task, s: TrainSettings, plan: Plan, runtime: Runtime, stop: StopRequest) -> None:
-        self._task, self._settings, self._plan, self._stop = task, s, plan, stop
-        self._ranks, self._device = runtime.ranks, runtime.device
-        self._second_order = needs_second_derivatives(s.opt)
-        if self._second_order and (plan.processes > 1 or s.mixed_precision == "fp16" or s.compile):
+    def __init__(self, task: Task, settings: Resolved, *, plan: Plan, runtime: Runtime, stop: StopRequest) -> None:
+        self._task = task
+        self._settings = settings
+        self._plan = plan
+        self._stop = stop
+        self._ranks = runtime.ranks
+        self._device = runtime.device
+        self._second_order = needs_second_derivatives(settings.opt)
+        if self._second_order and (plan.processes > 1 or settings.mixed_precision == "fp16" or settings.compile):
             raise UsageError(
-                f"--opt {s.opt} works on one process, without fp16 or --compile. Choose another optimizer."
+                f"--opt {settings.opt} works on one process, without fp16 or --compile. Choose another optimizer."
             )
-        self.accelerator = create_accelerator(s, self._device)
+        self.accelerator = create_accelerator(settings, self._device)
 
+        for module in task.frozen:
+            module.to(self._device).eval().requires_grad_(False)
         network = task.network.to(self._device)
-        if s.channels_last:
+        if settings.channels_last:
             to_channels_last(network)
         # Copied before Accelerate wraps the forward pass in autocast: scores come from a plain fp32 network.
-        self._scoring_copy = copy.deepcopy(network).eval().requires_grad_(False)
-        for module in self._scoring_copy.modules():
-            if isinstance(module, nn.RNNBase):
-                module.flatten_parameters()  # copying took them apart, and cuDNN would join them for each batch
-        self.average = Average(network, s) if s.model_ema else None
-        if s.sync_bn and plan.processes > 1:
-            network = _with_synchronized_norms(network)
-        freeze(network, s.freeze)
-        tune_for_training(network, s.mixed_precision, self._device)
-        if not s.compile:
-            stop.reach_into_backward(network)
-        self.network = network
-        self._stream = torch.cuda.Stream(self._device) if s.cuda_graphs else None
+        self._scoring_copy = _copy_for_scoring(network)
+        self.average = Average(network, settings) if settings.model_ema else None
+        self.network = self._ready_for_training(network)
+
+        self._stream = torch.cuda.Stream(self._device) if settings.cuda_graphs else None
         with warnings.catch_warnings(), on_stream(self._stream):  # DDP ties the parameters to a stream
             warnings.filterwarnings("ignore", ".*broadcast_buffers")
-            self._model, self.optimizer = self.accelerator.prepare(network, create_optimizer(network, s, self._device))
-        keep_whole(self.accelerator, self.optimizer.optimizer)
+            optimizer = create_optimizer(self.network, settings, self._device)
+            self._model, self.optimizer = self.accelerator.prepare(self.network, optimizer)
+        keep_whole(self.accelerator, optimizer)
         self._loss = self._create_loss()
-        self.rate_at = create_schedule(s, chosen(s.lr), plan)
-        self._buffers = Buffers(network)
-        if plan.processes > 1 and not s.find_unused_parameters:
+        self.rate_at = create_schedule(settings, settings.lr, plan)
+        self._buffers = Buffers(self.network)
+        if plan.processes > 1 and not settings.find_unused_parameters:
             self._settle_buckets()
 
-    def _create_loss(self) -> Callable[[Inputs], dict[str, torch.Tensor]]:
-        s = self._settings
-        as_asked = compiled if s.compile else lambda function: function
+    def _ready_for_training(self, network: nn.Module) -> nn.Module:
+        if self._settings.sync_bn and self._plan.processes > 1:
+            network = _with_synchronized_norms(network)
+        freeze(network, self._settings.freeze)
+        tune_for_training(network, self._settings.mixed_precision, self._device)
+        if not self._settings.compile:
+            self._stop.reach_into_backward(network)
+        return network
 
-        def loss_through(forward: Callable[..., Any]) -> Callable[[Inputs], dict[str, torch.Tensor]]:
+    def _create_loss(self) -> Callable[[Inputs], dict[str, torch.Tensor]]:
+        def compiled_if_asked(function: Callable[..., Any]) -> Callable[..., Any]:
+            return compiled(function) if self._settings.compile else function
+
+        def loss_through(forward: Forward) -> Callable[[Inputs], dict[str, torch.Tensor]]:
             return lambda inputs: self._task.loss(forward, inputs, self._ranks.gather_tensor)
 
-        if not s.cuda_graphs:
-            return loss_through(as_asked(self._model))
+        if not self._settings.cuda_graphs:
+            return loss_through(compiled_if_asked(self._model))
         if self._ranks.count == 1:
-            return Graphed(as_asked(loss_through(self._model)), self.network)
-        # Within DDP, and so without the loss, which may talk to the other processes.
-        self.network.forward = Graphed(as_asked(self.network.forward), self.network)  # type: ignore[method-assign]
+            return Graphed(compiled_if_asked(loss_through(self._model)), self.network)
+        # The graph goes inside DDP. It leaves out the loss, which may talk to the other processes.
+        self.network.forward = Graphed(compiled_if_asked(self.network.forward), self.network)
         return loss_through(self._model)
 
     def _settle_buckets(self) -> None:
@@ -128,17 +152,17 @@ class Learner:
         self._buffers.restore()
 
     @property
-    def versions(self) -> dict[str, nn.Module]:
-        return {"raw": self.network} | ({"ema": self.average.module} if self.average else {})
+    def versions(self) -> dict[Version, nn.Module]:
+        if self.average is None:
+            return {"raw": self.network}
+        return {"raw": self.network, "ema": self.average.module}
 
     def _reseed(self, step: int, number: int) -> None:
         position = np.array([number * self._ranks.count + self._ranks.rank])
-        (seed,) = seeds(self._settings.seed, step, Stream.MODEL, position)
-        torch.default_generator.manual_seed(seed)
+        (seed,) = seeds(self._settings.seed, step, Stream.MODEL, positions=position)
+        seed_host_generators(seed)
         if self._device.type != "cpu":
             torch.get_device_module(self._device).manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed)
 
     def _passes(self, step: int, batches: Iterator[Batch]) -> list[dict[str, torch.Tensor]]:
         results = []
@@ -171,12 +195,14 @@ class Learner:
 
     def _step(self, step: int) -> torch.Tensor | None:
         """Under fp16, returns whether the update was skipped."""
-        s, scaler, rate = self._settings, self.accelerator.scaler, self.rate_at(step)
+        settings = self._settings
+        scaler = self.accelerator.scaler
+        rate = self.rate_at(step)
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group.get("lr_scale", 1.0)
-        if s.clip_grad:
-            self.accelerator.clip_grad_norm_(self.network.parameters(), s.clip_grad)
-        _reseed_optimizer(self.optimizer.optimizer, s.seed, step)
+        if settings.clip_grad:
+            self.accelerator.clip_grad_norm_(self.network.parameters(), settings.clip_grad)
+        _reseed_optimizer(self.optimizer.optimizer, settings.seed, step)
         # A fused optimizer never reports a skipped step, and `get_scale` would wait for the GPU.
         scale_before = scaler.scale(torch.ones((), device=self._device)) if scaler else None
         self.optimizer.step()
@@ -186,18 +212,16 @@ class Learner:
         if scaler is None:
             return None
         overflowed = (scaler.scale(torch.ones((), device=self._device)) < scale_before).float()
-        if s.loss_scale:
-            scaler.update(s.loss_scale)
+        if settings.loss_scale:
+            scaler.update(settings.loss_scale)
         return overflowed
 
     @torch.no_grad()
     def is_finite(self) -> bool:
-        tensors = [t for t in (*self.network.parameters(), *self._buffers.current()) if t.is_floating_point()]
-        # Constant masks may hold -inf, which is why buffers are judged by their maximum.
-        peaks = torch.stack(
-            [(t.sum() if t.requires_grad else t.max().clamp(min=0)).float() for t in tensors if t.numel()]
-        )
-        return not self._ranks.largest(int(not peaks.isfinite().all()))[0]
+        tensors = [*self.network.parameters(), *self._buffers.current()]
+        witnesses = [_witness(tensor) for tensor in tensors if tensor.is_floating_point() and tensor.numel()]
+        (any_is_broken,) = self._ranks.largest(int(not torch.stack(witnesses).isfinite().all()))
+        return not any_is_broken
 
     def _own_buffers(self) -> State:
         """Those in the state dict, as views. Each process has its own, and `save_state` keeps only the first's."""
@@ -210,7 +234,7 @@ class Learner:
     def all_buffers(self) -> list[State]:
         return self._ranks.gather(portable_state(self._own_buffers()))
 
-    def scoring_network(self, version: str) -> nn.Module:
+    def scoring_network(self, version: Version) -> nn.Module:
         """A copy with BatchNorm's statistics averaged over the processes. The next call overwrites it."""
         state = self.versions[version].state_dict()
         if self._ranks.count > 1:
@@ -223,17 +247,19 @@ class Learner:
         self._scoring_copy.load_state_dict(state)
         return self._scoring_copy
 
-    def scoring_weights(self, version: str) -> State:
+    def scoring_weights(self, version: Version) -> State:
         return portable_state(self.scoring_network(version).state_dict())
 
     def save(self, folder: Path, buffers: list[State]) -> None:
         """On the main process alone, which so needs no disk in common with the others."""
         self.accelerator.save_state(str(folder))
-        save_file({f"{rank}/{k}": v for rank, own in enumerate(buffers) for k, v in own.items()}, folder / _BUFFERS)
+        by_rank = {f"{rank}/{name}": buffer for rank, own in enumerate(buffers) for name, buffer in own.items()}
+        save_file(by_rank, folder / _BUFFERS)
         if self.average:
             save_file(portable_state(self.average.module.state_dict()), folder / _AVERAGE)
 
     def _read(self, folder: Path) -> dict[str, Any]:
+        """Loads the main process's state, and returns what every process needs of the checkpoint."""
         scaler = self.accelerator.scaler
         if not (folder / _SCALER).exists():  # saved in another precision
             self.accelerator.scaler = None
@@ -254,18 +280,29 @@ class Learner:
                 self.accelerator.scaler.load_state_dict(shared["scaler"])
         if self.average:
             self.average.module.load_state_dict(shared["average"])
+        # On another number of processes, each starts from the mean of the saved ones' buffers.
         sources = [self._ranks.rank] if saved_processes == self._ranks.count else range(saved_processes)
         for name, buffer in self._own_buffers().items():
             buffer.copy_(_mean([shared["buffers"][f"{rank}/{name}"] for rank in sources]))
         self.accelerator.step = 0  # it counts passes, and an abandoned update leaves it mid-way
 
 
+def _witness(tensor: torch.Tensor) -> torch.Tensor:
+    """One number that is not finite if the tensor is broken."""
+    if tensor.requires_grad:
+        return tensor.sum().float()
+    return tensor.max().clamp(min=0).float()  # a constant mask may hold -inf
+
+
 def _reseed_optimizer(optimizer: Any, seed: int, step: int) -> None:
     """Kron and AdaHessian draw from generators of their own, which must agree on every process and after a resume."""
     generators = [value for value in vars(optimizer).values() if isinstance(value, torch.Generator | random.Random)]
     for generator in generators:
-        (value,) = seeds(seed, step, Stream.NOISE, np.zeros(1))
-        generator.seed(value) if isinstance(generator, random.Random) else generator.manual_seed(value)
+        (value,) = seeds(seed, step, Stream.NOISE, positions=np.zeros(1))
+        if isinstance(generator, random.Random):
+            generator.seed(value)
+        else:
+            generator.manual_seed(value)
 
 
 def _with_synchronized_norms(network: nn.Module) -> nn.Module:

@@ -2,111 +2,156 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from lockstep.console import log
 from lockstep.engine.hardware.ranks import Ranks
-from lockstep.engine.protocol import Batch
-from lockstep.engine.scoring import Fault
+from lockstep.engine.plan import Plan
+from lockstep.engine.protocol import Batch, Fault
 from lockstep.engine.state import RunState
 from lockstep.errors import UsageError
 
-_MOST_BAD_FILES, _MOST_BAD_SHARE = 20, 0.01
-_DATA_WAIT_WARNING, _LEAST_SECONDS_FOR_WARNING = 0.2, 10.0
+# Training stops once the unreadable files exceed both.
+_MOST_BAD_FILES = 20
+_MOST_BAD_SHARE = 0.01
+_DATA_WAIT_WARNING = 0.2
+_LEAST_SECONDS_FOR_WARNING = 10.0
 
 
 class NonFinite(Exception):
     """Says what stopped being finite, and at which step."""
 
 
+@dataclass
+class _Stretch:
+    """Some updates, and the time that they took."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0  # the part of `seconds` that was spent waiting for data
+
+    @property
+    def data_wait(self) -> float:
+        return min(self.waited / max(self.seconds, 1e-9), 1)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Of the updates since the last reading."""
+
+    means: dict[str, float]
+    images_per_s: float
+    data_wait: float
+
+
+def _mean(numbers: Sequence[float]) -> float:
+    return math.fsum(numbers) / len(numbers) if all(map(math.isfinite, numbers)) else math.nan
+
+
 class Meter:
-    def __init__(self, state: RunState, ranks: Ranks, samples: int, batch_size: int) -> None:
-        self._state, self._ranks, self._samples, self._batch_size = state, ranks, samples, batch_size
-        self._pending: list[dict[str, torch.Tensor]] = []
+    def __init__(self, state: RunState, ranks: Ranks, plan: Plan) -> None:
+        self._state = state
+        self._ranks = ranks
+        self._plan = plan
+        self._pending: list[dict[str, torch.Tensor]] = []  # one an update, still on the device
         self._faults: list[Fault] = []
-        self._steps, self._seconds, self._waited = 0, 0.0, 0.0  # since the last record
-        self._launch_seconds, self._launch_waited, self._records, self._warned = 0.0, 0.0, 0, False
-        self._resumed_at: float | None = None
+        self._clock_started: float | None = None  # None between updates, as during a validation
+        self._since_reading = _Stretch()
+        self._since_first_reading: _Stretch | None = None
+        self._has_warned = False
 
     def watching(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         while True:
             started = time.monotonic()
             batch = next(batches)
-            self._waited += time.monotonic() - started
+            self._since_reading.waited += time.monotonic() - started
             self._faults += batch["faults"]
             yield batch
 
     def start_clock(self) -> None:
-        self._resumed_at = self._resumed_at or time.monotonic()
+        self._clock_started = self._clock_started or time.monotonic()
+
+    def _stop_clock(self) -> None:
+        if self._clock_started:
+            self._since_reading.seconds += time.monotonic() - self._clock_started
+        self._clock_started = None
 
     def add(self, values: dict[str, torch.Tensor]) -> None:
         self._pending.append(values)
-        self._steps += 1
+        self._since_reading.steps += 1
+
+    def _take_pending(self) -> list[dict[str, float]]:
+        """Waits for the device, once."""
+        pending = self._pending
+        self._pending = []
+        if not pending:
+            return []
+        numbers = iter(torch.stack([value for values in pending for value in values.values()]).tolist())
+        return [{name: next(numbers) for name in values} for values in pending]
 
     def collect(self) -> None:
         """Moves the finished updates into the state, one at a time, so that when it is called changes no sum."""
-        state, names = self._state, list(self._pending[0]) if self._pending else []
-        own = torch.stack([value for values in self._pending for value in values.values()]).tolist() if names else []
-        everyone = self._ranks.gather((own, self._faults))
-        if self._resumed_at:  # after `tolist`, which waited for the device
-            self._seconds += time.monotonic() - self._resumed_at
-        count, self._pending, self._faults, self._resumed_at = len(self._pending), [], [], None
-        for row in range(count):
-            values = {
-                name: math.fsum(numbers) / len(numbers) if all(map(math.isfinite, numbers)) else math.nan
-                for column, name in enumerate(names)
-                for numbers in [[theirs[row * len(names) + column] for theirs, _ in everyone]]
-            }
+        state = self._state
+        everyone = self._ranks.gather((self._take_pending(), self._faults))
+        self._faults = []
+        self._stop_clock()
+        updates = list(zip(*(own_updates for own_updates, _ in everyone), strict=True))
+        for step, by_process in enumerate(updates, start=state.step - len(updates) + 1):
+            values = {name: _mean([own[name] for own in by_process]) for name in by_process[0]}
             if not math.isfinite(values["loss"]):
-                raise NonFinite(f"The loss is not finite at step {state.step - count + row + 1}")
+                raise NonFinite(f"The loss is not finite at step {step}")
             state.overflows += round(values.pop("overflow", 0))
             state.sums = {name: state.sums.get(name, 0.0) + value for name, value in values.items()}
             state.summed_steps += 1
         self.name_unreadable("train", [fault for _, faults in everyone for fault in faults])
 
     def name_unreadable(self, split: str, faults: list[Fault]) -> None:
+        """Each file once a run."""
         if not faults:
             return
         known = self._state.unreadable[split]
-        seen, fate = set(known), "Another image takes its place" if split == "train" else "It is not scored"
-        for name, reason in sorted(dict(faults).items()):
-            if name not in seen:
-                known.append(name)
-                log.warning(f"Cannot read {name}: {reason.rstrip('.')}. {fate}.")
-        if split == "train" and len(known) > max(_MOST_BAD_FILES, _MOST_BAD_SHARE * self._samples):
+        fate = "Another image takes its place" if split == "train" else "It is not scored"
+        reasons = dict(faults)
+        for name in sorted(reasons.keys() - set(known)):
+            known.append(name)
+            log.warning(f"Cannot read {name}: {reasons[name].rstrip('.')}. {fate}.")
+        if split == "train" and len(known) > max(_MOST_BAD_FILES, _MOST_BAD_SHARE * self._plan.samples):
             raise UsageError(
                 f"{len(known)} training files are unreadable, which is over {_MOST_BAD_FILES} and over "
                 f"{_MOST_BAD_SHARE:.0%} of the set. `lockstep check --data SOURCE` lists them: mend or remove them."
             )
 
-    def take_record(self) -> tuple[dict[str, float], dict[str, float]]:
-        """The means and the timings since the last record."""
+    def take_reading(self) -> Reading:
         self.collect()
-        state, seconds = self._state, max(self._seconds, 1e-9)
-        means = {name: total / state.summed_steps for name, total in state.sums.items()}
-        timings = {
-            "images_per_s": self._steps * self._batch_size / seconds,
-            "data_wait": min(self._waited / seconds, 1),
-        }
-        self._warn_of_waiting()
-        state.spend("data wait", self._waited)
-        state.spend("updates", seconds - self._waited)
-        state.sums, state.summed_steps = {}, 0
-        self._steps, self._seconds, self._waited = 0, 0.0, 0.0
-        return means, timings
+        state = self._state
+        stretch = self._since_reading
+        seconds = max(stretch.seconds, 1e-9)
+        reading = Reading(
+            means={name: total / state.summed_steps for name, total in state.sums.items()},
+            images_per_s=stretch.steps * self._plan.batch_size / seconds,
+            data_wait=stretch.data_wait,
+        )
+        self._warn_of_waiting(stretch)
+        state.spend("data wait", stretch.waited)
+        state.spend("updates", seconds - stretch.waited)
+        state.sums = {}
+        state.summed_steps = 0
+        self._since_reading = _Stretch()
+        return reading
 
-    def _warn_of_waiting(self) -> None:
-        self._records += 1
-        if self._records == 1 or self._warned:  # the first includes starting the workers
+    def _warn_of_waiting(self, latest: _Stretch) -> None:
+        if self._since_first_reading is None:  # the first one includes starting the workers
+            self._since_first_reading = _Stretch()
             return
-        self._launch_seconds += self._seconds
-        self._launch_waited += self._waited
-        share = self._launch_waited / max(self._launch_seconds, 1e-9)
-        if share > _DATA_WAIT_WARNING and self._launch_seconds > _LEAST_SECONDS_FOR_WARNING:
-            self._warned = True
+        total = self._since_first_reading
+        total.seconds += latest.seconds
+        total.waited += latest.waited
+        if not self._has_warned and total.data_wait > _DATA_WAIT_WARNING and total.seconds > _LEAST_SECONDS_FOR_WARNING:
+            self._has_warned = True
             log.warning(
-                f"Training waits for data {share:.0%} of the time (data_wait). Raise --workers if cores are free, "
-                "move the data to a local disk, or start with --cache raw or jpeg and a smaller --cache-size."
+                f"Training waits for data {total.data_wait:.0%} of the time (data_wait). Raise --workers if cores are "
+                "free, move the data to a local disk, or start with --cache raw or jpeg and a smaller --cache-size."
             )

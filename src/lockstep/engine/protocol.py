@@ -1,23 +1,82 @@
-"""All that the engine knows of a task."""
+"""All that the engine and a task know of each other."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
-# Tensors in a batch arrive on the device; anything else stays on the host. "faults" lists the
-# (name, reason) of each unreadable file that was met, and a validation batch has the "indices" that it holds.
+T = TypeVar("T")
+
+# Tensors in a batch arrive on the device; anything else stays on the host. "faults" lists the unreadable files that
+# were met, and a validation batch has the "indices" of the samples that it holds.
 Batch = dict[str, Any]
+# An unreadable file's name, and the reason.
+Fault = tuple[str, str]
 # One row a scored sample, in the order of the data set, with the samples' "indices".
 Outputs = dict[str, np.ndarray]
 # What a loss is computed from: tensors on the device, in nested dicts and lists.
 Inputs = dict[str, Any]
+# A network, or what stands in for one under DDP, autocast or the compiler.
+Forward = Callable[..., Any]
 # Joins a tensor with those of the other processes, gradients included.
 Gather = Callable[[torch.Tensor], torch.Tensor]
+# The weights as trained, or their average.
+Version = Literal["raw", "ema"]
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str  # the key in metrics.jsonl
+    title: str  # for the report
+    compute: Callable[[Outputs], float]  # gets every validation row at once
+    unit: str = ""
+    higher_is_better: bool = True
+    has_curve: bool = True  # in the report
+
+    @classmethod
+    def mean(cls, name: str, title: str, **more: Any) -> "Metric":
+        """The mean of the output that has the same name."""
+        return cls(name, title, lambda outputs: float(outputs[name].mean(dtype=np.float64)), **more)
+
+    def signed(self, score: float) -> float:
+        """A number of which more is better."""
+        return score if self.higher_is_better else -score
+
+
+def format_scores(scores: Mapping[str, float], metrics: Sequence[Metric]) -> str:
+    percentages = {metric.name for metric in metrics if metric.unit == "%"}
+    words = []
+    for name, score in scores.items():
+        decimals = 2 if name.removeprefix("ema_") in percentages else 4
+        words.append(f"{name} {score:.{decimals}f}")
+    return "  ".join(words)
+
+
+@dataclass(frozen=True)
+class Validation:
+    """How a set of weights scored. Model folders and checkpoints store these fields by name."""
+
+    step: int
+    epoch: int
+    weights: Version
+    scores: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Scored:
+    outputs: Outputs
+    scores: dict[str, float]
+    faults: list[Fault]
+    skipped: int
+    seconds: float
+
+    @property
+    def samples(self) -> int:
+        return len(self.outputs["indices"])
 
 
 class TrainData(Protocol):
@@ -28,6 +87,7 @@ class TrainData(Protocol):
 
     def shared_bytes(self, count: int) -> int:
         """The shared memory that one worker takes for batches of `count`."""
+        return 0
 
 
 class EvalData(Protocol):
@@ -36,24 +96,27 @@ class EvalData(Protocol):
     def load(self, indices: np.ndarray) -> Batch:
         """Runs in a loader worker, and leaves out what it cannot read."""
 
-    def shared_bytes(self, count: int) -> int: ...
+    def shared_bytes(self, count: int) -> int:
+        return 0
 
 
 class Scorer(Protocol):
+    """A network, and data to run it on."""
+
     network: nn.Module
     image_size: int
-    score_names: tuple[str, ...]  # the outputs of `score` whose means are reported
+    metrics: Sequence[Metric]
 
     @property
     def val_data(self) -> EvalData: ...
 
-    def score(self, network: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
+    def score(self, network: Forward, batch: Batch) -> dict[str, torch.Tensor]:
         """Tensors with one row a sample."""
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What the engine derives batch size and learning rate from."""
+    """What the engine derives the settings that were left open from."""
 
     batch_size: int  # a good one for one device
     adamw_lr: float  # a good peak at 128 samples an update
@@ -61,31 +124,42 @@ class Needs:
     pass_multiple: int = 1  # each process's share of a pass must be a multiple of this
     least_pass: int = 1  # the fewest samples in one pass, over all processes
     light_loading: bool = False  # batches cost next to nothing, so workers would not help
+    epochs: int = 10
 
 
 class Task(Scorer, Protocol):
-    metric: str  # the one of `score_names` to watch; higher is better
+    """Subclass this, to inherit the parts that have a default."""
+
     fingerprint: str  # of the data, so that a resume can refuse a changed set
     needs: Needs
-    summary: dict[str, str]  # lines for the start of the log
+    summary: Mapping[str, str] = {}  # lines for the start of the log
+    choices: Mapping[str, Any] = {}  # the settings that the task derived, by name
+    frozen: Sequence[nn.Module] = ()  # used beside the network: moved to its device, and never trained or checkpointed
 
     @property
     def train_data(self) -> TrainData: ...
 
+    def initialize(self, score: Callable[[Scorer], Outputs]) -> None:
+        """Sets the weights that a fresh run starts from. The first process's result is given to all.
+
+        `score` moves a scorer's network to the device, and runs it over the scorer's data with every process's help.
+        """
+        return None
+
     def inputs(self, batch: Batch) -> Inputs:
         """All of a pass's work on the host, such as drawing masks."""
 
-    def loss(self, network: Callable[..., Any], inputs: Inputs, gather: Gather) -> dict[str, torch.Tensor]:
+    def loss(self, network: Forward, inputs: Inputs, gather: Gather) -> dict[str, torch.Tensor]:
         """Means over the batch: "loss", which is minimized, and whatever else is to be logged.
 
         Only tensor operations that never wait for the device, since they may be recorded once and replayed.
         """
 
-    def blank_loss(self, network: Callable[..., Any], count: int, device: torch.device) -> torch.Tensor:
+    def blank_loss(self, network: Forward, count: int, device: torch.device) -> torch.Tensor:
         """The loss of `count` blank samples of full size. It shows what a pass keeps, and which parameters it uses."""
 
-    def save(self, folder: Path, state: Mapping[str, torch.Tensor], record: Mapping[str, Any]) -> None:
-        """Writes a model folder for these weights of the network, which scored as `record` says.
+    def save(self, folder: Path, state: Mapping[str, torch.Tensor], validation: Validation) -> None:
+        """Writes a model folder for these weights of the network.
 
         This runs on a background thread, and gets contiguous CPU tensors so that it need not compute. A torch
         operation there would start a second OpenMP team, after which the first stops spinning and trains at half speed.
@@ -93,6 +167,23 @@ class Task(Scorer, Protocol):
 
     def pictures(self, outputs: Outputs, epoch: int) -> dict[str, np.ndarray]:
         """(H, W, 3) grids of samples, by name, for the trackers."""
+        return {}
 
     def findings(self, outputs: Outputs) -> dict[str, Any]:
-        """What the report shows of a validation, as JSON."""
+        """What the task's report template shows of a validation, as JSON."""
+        return {}
+
+
+class Runner(Protocol):
+    """What the engine does for a saved model in `evaluate` and `predict`. Every process makes the same calls."""
+
+    device: torch.device
+    writes: bool  # true on one process, which alone prints and writes results
+
+    def prepare(self, action: Callable[[], T]) -> T:
+        """For work that may download or fill a cache, which one process of each node then does first."""
+
+    def run(self, scorer: Scorer, title: str) -> Scored: ...
+
+    def stream(self, scorer: Scorer, title: str) -> Iterator[tuple[Outputs | None, list[Fault]]]:
+        """Each batch's outputs and unreadable files, in order."""

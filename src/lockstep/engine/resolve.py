@@ -1,71 +1,106 @@
-"""Fills in the settings that depend on the task and the hardware."""
+"""Settles every setting that is still open once the task has made its own choices."""
 
 import functools
 from collections.abc import Callable
 
-import torch
 from torch import nn
 from torchvision.ops import DeformConv2d
 
 from lockstep.config.checks import idle_settings
+from lockstep.config.resolved import Precision, Resolved
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
+from lockstep.engine.batch_split import Limits, split_batch
 from lockstep.engine.capacity import samples_that_fit
 from lockstep.engine.hardware.precision import fastest_precision
 from lockstep.engine.hardware.runtime import Runtime
 from lockstep.engine.optimization import choose_rates, needs_second_derivatives
-from lockstep.engine.plan import Limits, Plan, make_plan
 from lockstep.engine.protocol import Task
 from lockstep.engine.rehearsal import Rehearsal, always_does_the_same, rehearse
-from lockstep.engine.saving.resume import FROM_HARDWARE
 from lockstep.engine.schedule import default_warmup_epochs
 
+# Runs the trial pass when first called. One CPU process never needs it.
+Rehearse = Callable[[], Rehearsal | None]
 
-def _limits(s: TrainSettings, task: Task, runtime: Runtime, rehearsal: Callable[[], Rehearsal | None]) -> Limits:
+
+def _precision(asked: TrainSettings, task: Task, runtime: Runtime) -> Precision:
+    if asked.mixed_precision != "auto":
+        return asked.mixed_precision
+    return fastest_precision(task.network, task.image_size, runtime.device)
+
+
+def _limits(asked: TrainSettings, task: Task, runtime: Runtime, *, rehearsal: Rehearse, precision: str) -> Limits:
     ranks = runtime.ranks
     on_gpu = runtime.device.type == "cuda"
-    has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in task.network.modules())
-    least_share = 2 if has_batch_norm and not (s.sync_bn and ranks.count > 1) else 1
+    has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in task.network.modules())
+    shares_statistics = asked.sync_bn and ranks.count > 1
+    least_share = 2 if has_batch_norm and not shares_statistics else 1
     most_share = None
-    goes_by_memory = (on_gpu and s.batch_size is None) or s.grad_accum_steps == "auto"
-    if goes_by_memory and (network := rehearsal()):
-        most_share = min(ranks.gather(samples_that_fit(network, runtime.memory_bytes, s.mixed_precision)))
+    goes_by_memory = (on_gpu and asked.batch_size is None) or asked.grad_accum_steps == "auto"
+    if goes_by_memory and (seen := rehearsal()):
+        most_share = min(ranks.gather(samples_that_fit(seen, runtime.memory_bytes, precision)))
     return Limits(processes=ranks.count, on_gpu=on_gpu, least_share=least_share, most_share=most_share)
 
 
-def _obstacle_to_graphs(s: TrainSettings, network: nn.Module, limits: Limits) -> str | None:
+def _obstacle_to_graphs(asked: TrainSettings, network: nn.Module, limits: Limits) -> str | None:
     if not limits.on_gpu:
         return "without a CUDA GPU"
-    if needs_second_derivatives(s.opt):
-        return f"with --opt {s.opt}, which takes second derivatives"
-    if s.sync_bn and limits.processes > 1:
+    if needs_second_derivatives(asked.opt):
+        return f"with --opt {asked.opt}, which takes second derivatives"
+    if asked.sync_bn and limits.processes > 1:
         return "with --sync-bn, which talks to the other processes in the middle of a pass"
     if any(isinstance(module, DeformConv2d) for module in network.modules()):
         return "with deformable convolutions, whose kernels a recording can miss"
     return None
 
 
-def derive(s: TrainSettings, task: Task, runtime: Runtime) -> Plan:
-    rehearsal = functools.cache(lambda: rehearse(task, s.freeze))  # one CPU process has no need of it
-    if s.mixed_precision == "auto":
-        s.mixed_precision = fastest_precision(task.network, task.image_size, runtime.device)  # type: ignore[assignment]
-    limits = _limits(s, task, runtime, rehearsal=rehearsal)
-    plan = make_plan(s, task.needs, len(task.train_data), limits=limits)
-    choose_rates(s, task.needs, plan.batch_size)
-    if s.warmup_epochs is None:
-        s.warmup_epochs = default_warmup_epochs(s.sched, plan.epochs)
-    for warning in idle_settings(s):
-        log.warning(warning)
-    if s.cuda_graphs and (obstacle := _obstacle_to_graphs(s, task.network, limits)):
+def _uses_graphs(asked: TrainSettings, network: nn.Module, limits: Limits) -> bool:
+    if asked.cuda_graphs and (obstacle := _obstacle_to_graphs(asked, network, limits)):
         log.warning(f"--cuda-graphs does nothing {obstacle}.")
-        s.cuda_graphs = False
-    if s.find_unused_parameters is None and plan.processes > 1:
-        seen = rehearsal() if always_does_the_same(task.network) else None
-        s.find_unused_parameters = seen is None or not seen.uses_every_parameter
-    s.workers = runtime.default_workers(task.needs.light_loading) if s.workers is None else s.workers
-    s.threads = s.threads or runtime.default_threads(s.workers)
-    s.val_batch_size = s.val_batch_size or runtime.default_val_batch(task.image_size)
-    # Nodes may differ in cores. config.yaml holds one value, and all must agree on precision and batches.
-    vars(s).update(runtime.ranks.broadcast({name: getattr(s, name) for name in FROM_HARDWARE}))
-    torch.set_num_threads(s.threads)
-    return plan
+        return False
+    return asked.cuda_graphs
+
+
+def _may_leave_parameters_unused(network: nn.Module, rehearsal: Rehearse) -> bool:
+    if not always_does_the_same(network):
+        return True
+    seen = rehearsal()
+    return seen is None or not seen.uses_every_parameter
+
+
+def _from_hardware(asked: TrainSettings, task: Task, runtime: Runtime) -> dict[str, object]:
+    """The main process's values. Nodes may differ in cores, but config.yaml holds one value, and batches must agree."""
+    workers = runtime.default_workers(task.needs.light_loading) if asked.workers is None else asked.workers
+    own = {
+        "workers": workers,
+        "threads": asked.threads or runtime.default_threads(workers),
+        "val_batch_size": asked.val_batch_size or runtime.default_val_batch(task.image_size),
+    }
+    return runtime.ranks.broadcast(dict(own))
+
+
+def resolve(asked: TrainSettings, task: Task, runtime: Runtime) -> Resolved:
+    rehearsal = functools.cache(lambda: rehearse(task, asked.freeze))
+    precision = runtime.ranks.broadcast(_precision(asked, task, runtime))
+    limits = _limits(asked, task, runtime, rehearsal=rehearsal, precision=precision)
+    samples = len(task.train_data)
+    split = split_batch(asked.batch_size, asked.grad_accum_steps, needs=task.needs, samples=samples, limits=limits)
+    rates = choose_rates(asked, task.needs, split.batch_size)
+    epochs = asked.epochs or task.needs.epochs
+    choices = _from_hardware(asked, task, runtime) | {
+        "mixed_precision": precision,
+        "batch_size": split.batch_size,
+        "grad_accum_steps": split.passes,
+        "lr": rates.lr,
+        "weight_decay": rates.weight_decay,
+        "epochs": epochs,
+        "cuda_graphs": _uses_graphs(asked, task.network, limits),
+    }
+    if asked.warmup_epochs is None:
+        choices["warmup_epochs"] = default_warmup_epochs(asked.sched, epochs)
+    if asked.find_unused_parameters is None and limits.processes > 1:
+        choices["find_unused_parameters"] = _may_leave_parameters_unused(task.network, rehearsal)
+    settings = Resolved(**{**vars(asked), **task.choices, **choices})
+    for warning in idle_settings(settings):
+        log.warning(warning)
+    return settings

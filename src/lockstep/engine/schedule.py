@@ -1,14 +1,18 @@
-"""The learning rate as a function of the step."""
+"""The learning rate as a function of the step: timm's schedulers, and our own for the shapes that timm lacks."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from timm import scheduler as timm_schedulers
 
-from lockstep.config.settings import ScheduleSettings, chosen
+from lockstep.config.settings import ScheduleSettings
 from lockstep.engine.plan import Plan
 from lockstep.errors import UsageError
+
+# The rate at a tick: an update, or under --no-sched-on-updates an epoch.
+Curve = Callable[[int], float]
 
 _KEEP_THEIR_EPOCHS = ("step", "multistep", "exponential")  # no warm-up moves their decays
 
@@ -17,54 +21,109 @@ def default_warmup_epochs(sched: str, epochs: int) -> float:
     return round(0.3 * epochs if sched == "onecycle" else min(0.1 * epochs, 5.0), 6)
 
 
-def _decay(s: ScheduleSettings, peak: float, length: float, unit: int) -> Callable[[float], float]:
-    """The schedule with no warm-up, over `length` ticks, of which `unit` make an epoch."""
-    period = s.decay_epochs * unit
-    if s.sched == "constant" or (length == 1 and s.sched not in _KEEP_THEIR_EPOCHS):  # timm warns of a one-tick cosine
-        return lambda t: peak
-    if s.sched == "exponential":
-        return lambda t: peak * s.decay_rate ** (t / period)
-    if s.sched == "cyclic":
-        return lambda t: s.min_lr + (peak - s.min_lr) * abs(t / period % 2 - 1)
+@dataclass(frozen=True)
+class _Shape:
+    settings: ScheduleSettings
+    peak: float
+    ticks_an_epoch: int
+    decay_ticks: int
+    warmup_ticks: int
+    decay_start: int  # the end of the warm-up if the decay waits for it, and else 0
 
-    # timm's schedulers write to an optimizer; this one exists to be read back.
-    holder = torch.optim.Optimizer([torch.zeros(1)], {"lr": peak})
-    if s.sched == "step":
-        timm = timm_schedulers.StepLRScheduler(holder, period, s.decay_rate)
-    elif s.sched == "multistep":
+    @property
+    def first_rate(self) -> float:
+        return min(self.settings.warmup_lr, self.peak)
+
+    @property
+    def period(self) -> float:
+        return self.settings.decay_epochs * self.ticks_an_epoch
+
+
+def _by_timm(shape: _Shape, warms_up: bool) -> Curve:
+    settings = shape.settings
+    holder = torch.optim.Optimizer([torch.zeros(1)], {"lr": shape.peak})  # timm writes to it, and it is read back
+    warmup = {
+        "warmup_t": shape.warmup_ticks if warms_up else 0,
+        "warmup_lr_init": shape.first_rate,
+        "warmup_prefix": shape.decay_start > 0,
+    }
+    if settings.sched == "step":
+        scheduler = timm_schedulers.StepLRScheduler(holder, shape.period, settings.decay_rate, **warmup)
+    elif settings.sched == "multistep":
         # timm decays one tick before each milestone.
-        timm = timm_schedulers.MultiStepLRScheduler(
-            holder, sorted(m * unit + 1 for m in s.decay_milestones), s.decay_rate
+        milestones = sorted(epoch * shape.ticks_an_epoch + 1 for epoch in settings.decay_milestones)
+        scheduler = timm_schedulers.MultiStepLRScheduler(holder, milestones, settings.decay_rate, **warmup)
+    elif settings.sched == "constant" or shape.decay_ticks == 1:  # timm warns of a cosine of one tick
+        scheduler = timm_schedulers.StepLRScheduler(holder, decay_t=1, decay_rate=1.0, **warmup)
+    elif settings.sched in ("poly", "linear"):
+        power = settings.decay_rate if settings.sched == "poly" else 1.0
+        scheduler = timm_schedulers.PolyLRScheduler(
+            holder, shape.decay_ticks, power=power, lr_min=settings.min_lr, **warmup
         )
-    elif s.sched in ("poly", "linear"):
-        power = s.decay_rate if s.sched == "poly" else 1.0
-        timm = timm_schedulers.PolyLRScheduler(holder, length, power=power, lr_min=s.min_lr)
     else:
-        timm = timm_schedulers.CosineLRScheduler(holder, length, lr_min=s.min_lr)
+        scheduler = timm_schedulers.CosineLRScheduler(holder, shape.decay_ticks, lr_min=settings.min_lr, **warmup)
 
-    def rate(t: float) -> float:
-        timm.step(t)
+    def rate(tick: int) -> float:
+        scheduler.step(tick)
         return holder.param_groups[0]["lr"]
 
     return rate
 
 
-def create_schedule(s: ScheduleSettings, peak: float, plan: Plan) -> Callable[[int], float]:
+def _decay_alone(shape: _Shape) -> Curve:
+    """Its ticks count from the start of the decay."""
+    floor = shape.settings.min_lr
+    if shape.settings.sched == "exponential":
+        return lambda tick: shape.peak * shape.settings.decay_rate ** (tick / shape.period)
+    if shape.settings.sched == "cyclic" and shape.decay_ticks > 1:
+        return lambda tick: floor + (shape.peak - floor) * abs(tick / shape.period % 2 - 1)
+    return _by_timm(shape, warms_up=False)
+
+
+def _with_own_warmup(shape: _Shape) -> Curve:
+    decay = _decay_alone(shape)
+
+    def rate(tick: int) -> float:
+        if tick >= shape.warmup_ticks:
+            return decay(tick - shape.decay_start)
+        if shape.settings.warmup_mode == "scale":
+            return decay(tick) * (tick + 1) / shape.warmup_ticks
+        if shape.settings.sched == "onecycle":
+            share = (1 - math.cos(math.pi * tick / shape.warmup_ticks)) / 2
+        else:
+            share = tick / shape.warmup_ticks
+        return shape.first_rate + (shape.peak - shape.first_rate) * share
+
+    return rate
+
+
+def _timm_has_all_of(settings: ScheduleSettings) -> bool:
+    return settings.sched not in ("exponential", "cyclic", "onecycle") and settings.warmup_mode != "scale"
+
+
+def create_schedule(settings: ScheduleSettings, peak: float, plan: Plan) -> Callable[[int], float]:
     """The rate of the update that follows a given number of finished ones."""
-    unit = plan.steps_per_epoch if s.sched_on_updates else 1
-    total, warmup = plan.epochs * unit, round(chosen(s.warmup_epochs) * unit)
-    shift = warmup if s.warmup_mode == "before" and s.sched not in _KEEP_THEIR_EPOCHS else 0
-    if s.min_lr > peak:
-        raise UsageError(f"--min-lr {s.min_lr} is above the learning rate {peak}. Lower it, or give --lr.")
-    decay = _decay(s, peak, max(total - shift, 1), unit)
+    if settings.min_lr > peak:
+        raise UsageError(f"--min-lr {settings.min_lr} is above the learning rate {peak}. Lower it, or give --lr.")
+    ticks_an_epoch = plan.steps_per_epoch if settings.sched_on_updates else 1
+    warmup_ticks = round((settings.warmup_epochs or 0) * ticks_an_epoch)
+    decay_waits = settings.warmup_mode == "before" and settings.sched not in _KEEP_THEIR_EPOCHS
+    decay_start = warmup_ticks if decay_waits else 0
+    shape = _Shape(
+        settings=settings,
+        peak=peak,
+        ticks_an_epoch=ticks_an_epoch,
+        decay_ticks=max(plan.epochs * ticks_an_epoch - decay_start, 1),
+        warmup_ticks=warmup_ticks,
+        decay_start=decay_start,
+    )
+    if settings.arithmetic == "timm" and _timm_has_all_of(settings):
+        curve = _by_timm(shape, warms_up=True)
+    else:
+        curve = _with_own_warmup(shape)
 
     def rate(step: int) -> float:
-        t = step if s.sched_on_updates else step // plan.steps_per_epoch
-        if t >= warmup:
-            return max(decay(t - shift), s.min_lr)
-        if s.warmup_mode == "scale":
-            return decay(t) * (t + 1) / warmup
-        share = (1 - math.cos(math.pi * t / warmup)) / 2 if s.sched == "onecycle" else t / warmup
-        return min(s.warmup_lr, peak) + (peak - min(s.warmup_lr, peak)) * share
+        tick = step if settings.sched_on_updates else step // plan.steps_per_epoch
+        return curve(tick) if tick < warmup_ticks else max(curve(tick), settings.min_lr)
 
     return rate

@@ -3,41 +3,26 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import nn
 
-from lockstep.console import Progress
+from lockstep.console import Progress, log
 from lockstep.engine.hardware.runtime import Runtime
 from lockstep.engine.hardware.stopping import StopRequest
 from lockstep.engine.loading import Loader
-from lockstep.engine.protocol import Outputs, Scorer
+from lockstep.engine.protocol import Batch, Fault, Metric, Outputs, Scored, Scorer
 from lockstep.errors import RunError, UsageError
 from lockstep.kernels import tf32
 from lockstep.tensors import on_host
 
-Fault = tuple[str, str]
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class NonFiniteOutputs(RunError):
     pass
-
-
-@dataclass
-class Scored:
-    outputs: Outputs
-    scores: dict[str, float]
-    faults: list[Fault]
-    skipped: int
-    seconds: float
-
-    @property
-    def samples(self) -> int:
-        return len(self.outputs["indices"])
 
 
 @contextlib.contextmanager
@@ -58,8 +43,9 @@ def memory_advice(remedy: str) -> Iterator[None]:
 class _Share:
     """Whole batches are dealt out in turn, so each batch is the same on any number of processes."""
 
-    def __init__(self, samples: int, batch_size: int, rank: int, processes: int) -> None:
-        self.samples, self.batch_size = samples, batch_size
+    def __init__(self, samples: int, batch_size: int, *, rank: int, processes: int) -> None:
+        self.samples = samples
+        self.batch_size = batch_size
         self.starts = range(rank * batch_size, samples, processes * batch_size)
         self.rounds = math.ceil(samples / (processes * batch_size))
 
@@ -67,10 +53,25 @@ class _Share:
         return ((np.arange(start, min(start + self.batch_size, self.samples)),) for start in self.starts)
 
 
+def _scores(metrics: Sequence[Metric], outputs: Outputs) -> dict[str, float]:
+    scores = {}
+    for metric in metrics:
+        score = float(metric.compute(outputs))
+        if math.isfinite(score):
+            scores[metric.name] = score
+        else:  # such as the precision of a class that is never predicted; JSON cannot hold it
+            log.warning(f"The metric {metric.name} is {score}, and is left out of this validation.")
+    return scores
+
+
 class Scoring:
-    def __init__(self, scorer: Scorer, runtime: Runtime, batch_size: int, workers: int, precision: str = "no") -> None:
-        self._scorer, self._runtime, self._dtype = scorer, runtime, _DTYPES.get(precision)
-        self._share = _Share(len(scorer.val_data), batch_size, runtime.ranks.rank, runtime.ranks.count)
+    def __init__(
+        self, scorer: Scorer, runtime: Runtime, *, batch_size: int, workers: int, precision: str = "no"
+    ) -> None:
+        self._scorer = scorer
+        self._runtime = runtime
+        self._dtype = _DTYPES.get(precision)
+        self._share = _Share(len(scorer.val_data), batch_size, rank=runtime.ranks.rank, processes=runtime.ranks.count)
         workers = min(workers, len(self._share.starts))
         wanted_bytes = workers * scorer.val_data.shared_bytes(min(batch_size, self._share.samples))
         shares_memory = runtime.shared_room.claim(wanted_bytes)
@@ -83,16 +84,18 @@ class Scoring:
         self._loader.close()
         self._runtime.shared_room.release(self._claimed_bytes)
 
-    def _score(self, network: nn.Module, batch: dict | None) -> tuple[Outputs | None, list[Fault]]:
-        if batch is None or not len(batch["indices"]):
-            return None, batch["faults"] if batch else []
+    def _score(self, network: nn.Module, batch: Batch | None) -> tuple[Outputs | None, list[Fault]]:
+        if batch is None:
+            return None, []
+        if not len(batch["indices"]):
+            return None, batch["faults"]
 
         def forward(*inputs: object) -> object:
             with torch.autocast(self._runtime.device.type, self._dtype):
                 return network(*inputs)
 
         with torch.no_grad(), tf32(False):
-            tensors = self._scorer.score(forward if self._dtype else network, batch)  # type: ignore[arg-type]
+            tensors = self._scorer.score(forward if self._dtype else network, batch)
         outputs = {name: tensor.numpy().copy() for name, tensor in on_host(tensors).items()}
         return outputs | {"indices": batch["indices"]}, batch["faults"]
 
@@ -107,7 +110,9 @@ class Scoring:
         self, network: nn.Module, title: str, stop: StopRequest | None = None
     ) -> Iterator[tuple[Outputs | None, list[Fault]]]:
         """Each batch's outputs and unreadable files, in order, on every process."""
-        ranks, share, batches = self._runtime.ranks, self._share, iter(self._loader)
+        ranks = self._runtime.ranks
+        share = self._share
+        batches = iter(self._loader)
         with Progress(title, share.samples) as progress:
             # A process with no batch left still takes part in the last round, or the others would hang.
             for _ in range(share.rounds):
@@ -129,6 +134,10 @@ class Scoring:
         if not parts:
             raise UsageError(f"No validation image can be read, such as {': '.join(faults[0])}. Check the paths.")
         outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        scores = {name: float(outputs[name].mean(dtype=np.float64)) for name in self._scorer.score_names}
-        skipped = self._share.samples - len(outputs["indices"])
-        return Scored(outputs, scores, faults, skipped, time.monotonic() - started)
+        return Scored(
+            outputs=outputs,
+            scores=_scores(self._scorer.metrics, outputs),
+            faults=faults,
+            skipped=self._share.samples - len(outputs["indices"]),
+            seconds=time.monotonic() - started,
+        )

@@ -1,170 +1,176 @@
-"""One launch of a run: claims the folder, settles the settings, restores a checkpoint, and runs the loop."""
+"""One launch of a run, from its request to its exit code. `run_training` is the main path."""
 
 import contextlib
+import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from lockstep import console
 from lockstep.config.checks import check_training
-from lockstep.config.parsing import parse_duration, with_recipe
-from lockstep.config.settings import TrainSettings, chosen
-from lockstep.console import log
-from lockstep.engine.hardware import precision
-from lockstep.engine.hardware.crowding import sharing_cores
-from lockstep.engine.hardware.runtime import Runtime, joined, keep_freed_memory
+from lockstep.config.literals import parse_duration
+from lockstep.config.merging import with_recipe
+from lockstep.config.objects import Callback
+from lockstep.config.resolved import Resolved
+from lockstep.config.settings import TrainSettings
+from lockstep.config.task_kinds import task_kind
+from lockstep.engine.hardware.precision import requested_precision, training_kernels
+from lockstep.engine.hardware.runtime import Runtime, computing_on, joined
 from lockstep.engine.hardware.stopping import StopRequest, stopping_time
 from lockstep.engine.learner import Learner
 from lockstep.engine.loop import Trainer
 from lockstep.engine.plan import Plan
 from lockstep.engine.protocol import Task
-from lockstep.engine.resolve import derive
-from lockstep.engine.saving.kept_recipe import BundledRecipe, recipe_record, without_own_recipe
-from lockstep.engine.saving.mirror import Mirror
-from lockstep.engine.saving.resume import (
-    LOCATIONS,
-    Resumed,
-    adopt_from_other_nodes,
-    asked_for,
-    choose_output,
-    find_checkpoint,
-    reconciled,
-)
+from lockstep.engine.recorder import Recorder, described_metrics
+from lockstep.engine.resolve import resolve
+from lockstep.engine.saving.kept_recipe import BundledRecipe, recipe_to_record, without_own_recipe
+from lockstep.engine.saving.provenance import Provenance, Resumed
+from lockstep.engine.saving.reconcile import asked_for, locations, reconciled
+from lockstep.engine.saving.resume import claimed_folder, find_checkpoint
 from lockstep.engine.saving.run_folder import CONFIG, RunFolder
-from lockstep.engine.saving.tracking import Trackers
-from lockstep.engine.state import RunState
-from lockstep.errors import RunError, UsageError
-
-# Takes the settings, whether the device is a GPU, and whether weights will come from a checkpoint.
-CreateTask = Callable[[TrainSettings, bool, bool], Task]
+from lockstep.engine.start import check_continuity, initialize, log_summary
+from lockstep.errors import UsageError
 
 
-def _settings(given: Mapping[str, Any], resumed: Resumed | None, folder: RunFolder, runtime: Runtime) -> TrainSettings:
+class CreateTask(Protocol):
+    def __call__(self, settings: TrainSettings, *, on_gpu: bool, resuming: bool) -> Task:
+        """If `resuming`, the weights will come from a checkpoint."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    given: Mapping[str, Any]  # the settings that the user or their recipe set, and no defaults
+    recipe: BundledRecipe | None
+    started: float  # on the monotonic clock; --max-time counts from here
+    create_task: CreateTask
+    on_finish: Callable[[Resolved], None]  # may add files to the run folder, which are uploaded too
+    callbacks: Sequence[Callback] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int
+    folder: Path
+    is_complete: bool
+
+
+def run_training(request: Request) -> Outcome:
+    with joined() as runtime, contextlib.ExitStack() as stack:
+        ranks = runtime.ranks
+        this_launch = TrainSettings(**request.given)
+        folder = stack.enter_context(claimed_folder(this_launch, ranks))
+        resumed = find_checkpoint(folder, this_launch, ranks)
+        given = without_own_recipe(request.given, request.recipe, resumed)
+        asked = _asked_settings(given, resumed, folder=folder, runtime=runtime)
+
+        on_gpu = runtime.device.type == "cuda"
+        task = ranks.node_main_first(lambda: request.create_task(asked, on_gpu=on_gpu, resuming=resumed is not None))
+        settings = resolve(asked, task, runtime)
+        plan = Plan.of(settings, samples=len(task.train_data), processes=ranks.count)
+        state = check_continuity(task, plan, resumed=resumed, ranks=ranks)
+        if resumed is None:
+            initialize(task, settings, runtime)
+
+        stack.enter_context(training_kernels(runtime.device, settings.deterministic))
+        stack.enter_context(computing_on(runtime.device, settings.threads))
+        stop = StopRequest(ranks, _deadline(request.started, settings.max_time))
+        learner = Learner(task, settings, plan=plan, runtime=runtime, stop=stop)
+        if resumed:
+            learner.load(resumed.folder, resumed.provenance.processes)
+
+        recorder = _begin_recording(
+            task, settings, request=request, given=given, resumed=resumed, folder=folder, runtime=runtime
+        )
+        stack.enter_context(recorder.logging())
+        log_summary(task, settings, plan=plan, runtime=runtime, resumed=resumed)
+        stack.enter_context(stop)
+        stack.enter_context(recorder.sending(state.step))
+
+        # Innermost, so that the others hear of a failure before this process has finished uploading.
+        with ranks.failing_together():
+            trainer = Trainer(
+                task,
+                settings,
+                plan=plan,
+                runtime=runtime,
+                learner=learner,
+                recorder=recorder,
+                state=state,
+                stop=stop,
+                is_saved=ranks.broadcast(resumed is not None and folder.owns(resumed.folder)),
+            )
+            recorder.exit_code = trainer.run()
+        if recorder.exit_code == 0 and ranks.is_main:
+            request.on_finish(settings)
+        return Outcome(recorder.exit_code, folder.path, is_complete=trainer.is_complete)
+
+
+def _deadline(started: float, max_time: str | None) -> float | None:
+    return stopping_time(started, parse_duration(max_time)) if max_time else None
+
+
+def _asked_on_main(
+    given: Mapping[str, Any], resumed: Resumed | None, *, folder: RunFolder, runtime: Runtime
+) -> TrainSettings:
     values = dict(given)
-    if (asked := precision.requested_precision(given.get("mixed_precision", "auto"), runtime.device)) != "auto":
-        values["mixed_precision"] = asked
+    # The launcher's precision counts as given, so that it changes a resumed run's as the flag would.
+    if (precision := requested_precision(given.get("mixed_precision", "auto"), runtime.device)) != "auto":
+        values["mixed_precision"] = precision
     if resumed:
-        values = reconciled(values, resumed, folder, runtime.signature)
+        values = reconciled(values, resumed, is_branch=not folder.owns(resumed.folder), hardware=runtime.signature)
     elif (folder.path / CONFIG).exists() and not given.keys() & {"model", "data", "train_list"}:
         # A bare `--resume auto` after a launch that was killed before its first checkpoint.
         values = with_recipe(TrainSettings, {"max_time": None, **values, "config": str(folder.path / CONFIG)})
-    values["output"] = str(folder.path)
-    s = TrainSettings(**values)
-    check_training(s)
-    s.mixed_precision = precision.requested_precision(s.mixed_precision, runtime.device)  # type: ignore[assignment]
-    s.compile |= os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
-    if s.sync_bn and runtime.ranks.count > 1 and runtime.device.type != "cuda":
+    asked = TrainSettings(**values)
+    check_training(asked)
+    if asked.sync_bn and runtime.ranks.count > 1 and runtime.device.type != "cuda":
         raise UsageError("--sync-bn needs GPUs: torch has no synchronized BatchNorm for CPUs. Remove it.")
-    return s
+    launcher_compiles = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
+    return dataclasses.replace(
+        asked,
+        output=str(folder.path),
+        mixed_precision=requested_precision(asked.mixed_precision, runtime.device),  # a stored one must suit it too
+        compile=asked.compile or launcher_compiles,
+    )
 
 
-def _check_continuity(task: Task, plan: Plan, resumed: Resumed | None, runtime: Runtime) -> RunState:
-    if len(set(runtime.ranks.gather(task.fingerprint))) > 1:
-        raise UsageError("The processes see different data. Give every node the same copy of --data.")
-    if resumed is None:
-        return RunState()
-    if task.fingerprint != resumed.saved["fingerprint"]:
-        raise UsageError(
-            f"The data set (--data) has changed since {resumed.folder} was saved: its files, labels or classes differ. "
-            "Restore it, or start a new run from this one's weights with --initial-checkpoint."
-        )
-    state = RunState(**resumed.saved["progress"])
-    if state.step > plan.total_steps:
-        raise UsageError(
-            f"--epochs {plan.epochs} is less than the run has done. Give {plan.epoch_of(state.step)} or more."
-        )
-    return state
+def _asked_settings(
+    given: Mapping[str, Any], resumed: Resumed | None, *, folder: RunFolder, runtime: Runtime
+) -> TrainSettings:
+    """What this launch and the run's earlier ones ask for. Only the paths may differ between processes."""
+    asked = runtime.ranks.on_main(lambda: _asked_on_main(given, resumed, folder=folder, runtime=runtime))
+    return dataclasses.replace(asked, **locations(given))
 
 
-def _log_summary(s: TrainSettings, task: Task, plan: Plan, runtime: Runtime) -> None:
-    parameters = list(task.network.parameters())
-    total, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
-    lines = {
-        "device": runtime.device_name + (", with CUDA graphs" if s.cuda_graphs else ""),
-        "processes": f"{plan.processes}, each with {s.threads} threads and {s.workers} loader workers",
-        "precision": precision.precision_name(s.mixed_precision, runtime.device),
-        **task.summary,
-        "parameters": f"{total:,}" + (f", of which {trained:,} are trained" if trained < total else ""),
-        "batch": f"{plan.batch_size} = {plan.processes} processes x {plan.passes} passes x {plan.pass_size}",
-        "optimizer": f"{s.opt}, lr {s.lr:g}, weight decay {s.weight_decay:g}",
-        "schedule": f"{s.sched}, {plan.epochs} epochs of {plan.steps_per_epoch} updates, warm-up {s.warmup_epochs:g}",
-        "output": str(s.output),
-    }
-    for name, text in lines.items():
-        log.info(f"{name:<11}{text}")
-
-
-def _open_mirror(values: Mapping[str, Any], folder: RunFolder) -> Mirror | None:
-    return Mirror(values["upload_to"], values.get("endpoint_url"), folder) if values.get("upload_to") else None
-
-
-def run_training(
+def _begin_recording(
+    task: Task,
+    settings: Resolved,
+    *,
+    request: Request,
     given: Mapping[str, Any],
-    create_task: CreateTask,
-    on_finish: Callable[[TrainSettings], None],
-    started: float,
-    recipe: BundledRecipe | None = None,
-) -> tuple[int, Path]:
-    """Returns the exit code and the run folder. `on_finish` may add files, which are uploaded too."""
-    with joined() as runtime, contextlib.ExitStack() as stack:
-        ranks = runtime.ranks
-        output = ranks.on_main(lambda: choose_output(given))
-        folder = RunFolder(Path(given["output"]).expanduser() if given.get("output") else output)
-        ranks.on_main(lambda: stack.enter_context(folder.claimed()))
-        if given.get("resume") == "auto" and ranks.count > ranks.on_this_node:
-            adopt_from_other_nodes(folder, ranks)
-        resumed = ranks.on_main(lambda: find_checkpoint(folder, given, _open_mirror(given, folder)))
-        given = without_own_recipe(given, recipe, resumed)
-        s = ranks.on_main(lambda: _settings(given, resumed, folder, runtime))
-        vars(s).update({name: given[name] for name in LOCATIONS if given.get(name)})  # these may differ by node
-
-        task = ranks.node_main_first(lambda: create_task(s, runtime.device.type == "cuda", resumed is not None))
-        plan = derive(s, task, runtime)
-        state = _check_continuity(task, plan, resumed, runtime)
-        stop = StopRequest(ranks, stopping_time(started, parse_duration(s.max_time)) if s.max_time else None)
-        stack.enter_context(precision.training_kernels(runtime.device, s.deterministic))
-        if runtime.device.type == "cpu":
-            keep_freed_memory()
-            stack.enter_context(sharing_cores(chosen(s.threads)))
-        learner = Learner(task, s, plan, runtime, stop)
-        if resumed:
-            learner.load(resumed.folder, resumed.saved["processes"])
-
-        saved = resumed.saved if resumed else {"run_id": None, "given": {}}
-        checkpoint = resumed.folder if resumed else None
-        run_id = ranks.on_main(lambda: folder.begin(saved["run_id"], vars(s), checkpoint, state.step))
-        starts_saved = ranks.on_main(lambda: checkpoint is not None and folder.owns(checkpoint))
-        provenance = {
-            "run_id": run_id,
-            "settings": vars(s),
-            "given": asked_for(given, saved["given"]),
-            "hardware": runtime.signature,
-            "processes": ranks.count,
-            "fingerprint": task.fingerprint,
-            **recipe_record(recipe, resumed),
-        }
-        trackers, mirror, code = Trackers(), _open_mirror(vars(s), folder) if ranks.is_main else None, 1
-        if ranks.is_main:
-            stack.enter_context(console.copied_to(folder.path / "log.txt"))
-        _log_summary(s, task, plan, runtime)
-        if resumed:
-            log.info(f"Resuming from {resumed.folder}, at step {state.step} of {plan.total_steps}.")
-        with stop, mirror.running(s.keep_checkpoints, s.keep_policy) if mirror else contextlib.nullcontext():
-            try:
-                if ranks.is_main:
-                    trackers.start(s, folder.path, run_id, state.step)
-                # Innermost, so that the others hear of a failure before this process has finished uploading.
-                with ranks.failing_together():
-                    parts = (task, s, plan, runtime, learner, state, stop, folder, trackers, provenance)
-                    code = Trainer(*parts, starts_saved=starts_saved).run()
-                if code == 0 and ranks.is_main:
-                    on_finish(s)
-            finally:
-                trackers.close(code)
-        if mirror and mirror.error:
-            failure = f"The upload to {mirror.url} failed: {mirror.error}. The run is whole in {folder.path}"
-            if code == 0:
-                raise RunError(f"{failure}; the same command with --resume auto uploads it.")
-            log.warning(f"{failure}.")
-        return code, folder.path
+    resumed: Resumed | None,
+    folder: RunFolder,
+    runtime: Runtime,
+) -> Recorder:
+    """The first step that changes the run folder, so it comes after everything that may refuse the launch."""
+    watched = {metric.name: metric for metric in task.metrics}[task_kind(settings.task).metric]
+    run_id = runtime.ranks.on_main(lambda: folder.begin(vars(settings), described_metrics(task, watched), resumed))
+    provenance = Provenance(
+        run_id=run_id,
+        settings=vars(settings),
+        given=asked_for(given, resumed.provenance.given if resumed else {}),
+        hardware=runtime.signature,
+        processes=runtime.ranks.count,
+        fingerprint=task.fingerprint,
+        recipe=recipe_to_record(request.recipe, resumed),
+    )
+    return Recorder(
+        task,
+        settings,
+        metric=watched,
+        folder=folder,
+        provenance=provenance,
+        ranks=runtime.ranks,
+        callbacks=request.callbacks,
+    )

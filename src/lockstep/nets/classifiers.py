@@ -11,6 +11,8 @@ import timm.data
 import yaml
 from torch import nn
 
+from lockstep.config.objects import name_of
+from lockstep.config.task_kinds import task_kind
 from lockstep.errors import UsageError, brief, suggestion
 from lockstep.files import open_text, read_json
 from lockstep.nets import torchvision_models
@@ -21,6 +23,7 @@ from lockstep.nets.tfnas_config import check_config, config_from_search
 from lockstep.nets.weights import fit_weights, read_state, read_tensors
 from lockstep.resources import bundled
 
+OWN_MODULE = "python"  # the family of a module that a caller built, and that Lockstep cannot build again
 _SMALL_FAMILIES: dict[str, Callable[..., nn.Module]] = {"preact_resnet": PreActResNet, "fastnet": FastNet}
 _IMAGENET = {"input_size": [3, 224, 224], "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _CIFAR = {"input_size": [3, 32, 32], "mean": [0.4914, 0.4822, 0.4465], "std": [0.247, 0.2435, 0.2616], "crop_pct": 1.0}
@@ -31,7 +34,7 @@ _KEPT_FROM_TIMM = ("fixed_input_size", "first_conv", "classifier", "license")
 class Architecture:
     """All that is needed to build a network again. `source` and `classes` belong to its published weights."""
 
-    family: str  # timm, torchvision, tfnas, or one of _SMALL_FAMILIES
+    family: str  # timm, torchvision, tfnas, one of _SMALL_FAMILIES, or OWN_MODULE
     name: str
     data_config: dict[str, Any]
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -40,9 +43,15 @@ class Architecture:
     classes: list[str] | None = None
 
     @classmethod
+    def of_module(cls, module: nn.Module) -> "Architecture":
+        """A module that timm made says how its weights want their input."""
+        published = getattr(module, "pretrained_cfg", None)
+        return cls(OWN_MODULE, name_of(module), _IMAGENET | (published if isinstance(published, dict) else {}))
+
+    @classmethod
     def from_folder(cls, folder: Path) -> "Architecture":
         config = read_config(folder)
-        if config["task"] != "classification":
+        if not task_kind(config["task"]).takes("model"):
             raise UsageError(f"{folder} holds a {config['task']} model, and a classifier is needed.")
         data_config = _IMAGENET | config.get("pretrained_cfg", config)
         count = config.get("num_classes", data_config.get("num_classes", 1000))
@@ -154,7 +163,13 @@ def _construct(architecture: Architecture, num_classes: int, timm_weights: str |
 
 def build_classifier(architecture: Architecture, num_classes: int, pretrained: bool, whole: bool = False) -> nn.Module:
     """With `whole`, the weights must cover the network, head included."""
-    name, source = architecture.name, architecture.source if pretrained else None
+    name = architecture.name
+    if architecture.family == OWN_MODULE:
+        raise UsageError(
+            f"{architecture.source} holds the weights of your own module ({name}), which only your code can build. "
+            "In Python, give that module as model= to lockstep.load, or to lockstep.fit with initial_checkpoint=."
+        )
+    source = architecture.source if pretrained else None
     if pretrained and source is None:
         raise UsageError(f"{name} has no published weights. Remove --pretrained, or give --initial-checkpoint.")
     try:

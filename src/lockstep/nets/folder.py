@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from lockstep.config.settings import DEFAULT_TASK
 from lockstep.errors import UsageError
 from lockstep.files import read_json, require_version, write_json
 
@@ -32,11 +33,11 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not isinstance(config, dict) or not isinstance(config.get("architecture"), str):
         raise UsageError(f"{folder / CONFIG} names no architecture. Give a folder that Lockstep or timm saved.")
     require_version(config.setdefault("format_version", FORMAT_VERSION), FORMAT_VERSION, folder / CONFIG)
-    config.setdefault("task", "classification")
+    config.setdefault("task", DEFAULT_TASK)  # timm's folders name none
     return config
 
 
-def write_model(folder: Path, state: Mapping[str, torch.Tensor], config: Mapping[str, Any], card: str) -> None:
+def write_model(folder: Path, state: Mapping[str, torch.Tensor], *, config: Mapping[str, Any], card: str) -> None:
     save_file(dict(state), folder / WEIGHTS, metadata={"format": "pt"})
     (folder / CARD).write_text(card, encoding="utf-8")
     write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, **config})

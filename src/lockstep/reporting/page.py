@@ -17,16 +17,16 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
     runs = [RunRecord.read(folder, name) for folder, name in zip(folders, names, strict=True)]
     keys = sorted({key for run in runs for key in run.settings})
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("lockstep.reporting", "."),
+        loader=jinja2.PackageLoader("lockstep.reporting"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters["duration"] = duration
-    page = environment.get_template("report.html.jinja").render(
+    environment.globals["plots"] = plots
+    page = environment.get_template("page.html.jinja").render(
         runs=runs,
-        plots=plots,
         differing=[key for key in keys if len({run.settings.get(key) for run in runs}) > 1],
     )
     with writing(output, "Give another --output."):

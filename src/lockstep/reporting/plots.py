@@ -19,8 +19,6 @@ _OVERVIEW_CELLS = 250
 # Text stays text, so the browser's fonts draw any script, and a dollar sign starts no formula.
 _STYLE: Any = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 9, "svg.hashsalt": "lockstep"}
 _STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "axes.formatter.use_mathtext": False}
-_CURVES = {"loss": "Loss", "top1": "Top-1, %", "acc_iou50": "Accuracy at IoU 0.5, %", "lr": "Learning rate"}
-_CURVES["images_per_s"] = "Images a second"
 _LINES = (("train", "", "train", "--"), ("val", "", "validation", "-"), ("val", "ema_", "validation, EMA", ":"))
 
 
@@ -36,10 +34,20 @@ def _encoded(figure: Figure) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
+def _curve_titles(runs: Sequence[RunRecord]) -> dict[str, str]:
+    """By the key in the records."""
+    titles = {"loss": "Loss"}
+    for run in runs:
+        for score in run.scores:
+            if score.has_curve:
+                titles[score.name] = f"{score.title}, {score.unit}" if score.unit else score.title
+    return titles | {"lr": "Learning rate", "images_per_s": "Images a second"}
+
+
 @matplotlib.rc_context(_STYLE)
 def curves(runs: Sequence[RunRecord]) -> dict[str, str]:
     figures = {}
-    for name, title in _CURVES.items():
+    for name, title in _curve_titles(runs).items():
         figure = Figure((4.4, 2.9), layout="constrained")
         axes, kinds = figure.subplots(), dict[str, Any]()
         for index, run in enumerate(runs):
@@ -54,10 +62,11 @@ def curves(runs: Sequence[RunRecord]) -> dict[str, str]:
             continue
         axes.set(title=title, xlabel="update")
         axes.grid(alpha=0.25)
-        if name == "loss":  # one wild early validation would flatten the rest
-            everything = np.concatenate([line.get_ydata() for line in axes.lines])
+        everything = np.concatenate([line.get_ydata() for line in axes.lines])
+        is_negative = everything.min() < 0  # a caller's loss may be
+        if name == "loss" and not is_negative:  # one wild early validation would flatten the rest
             axes.set_ylim(top=min(axes.get_ylim()[1], 3 * np.percentile(everything, 90)) or None)
-        if name in ("loss", "images_per_s", "lr"):
+        if name in ("loss", "images_per_s", "lr") and not is_negative:
             axes.set_ylim(bottom=0)
         if len(kinds) > 1:
             axes.legend(kinds.values(), kinds, frameon=False)

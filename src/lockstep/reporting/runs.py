@@ -7,10 +7,30 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.config.recipe import read_recipe
+from lockstep.config.settings import DEFAULT_TASK
+from lockstep.config.task_kinds import task_kind
 from lockstep.errors import UsageError
 from lockstep.files import open_text, read_json, require_version
 
 _FINDINGS_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Score:
+    """A metric, as run.json describes it."""
+
+    name: str
+    title: str
+    unit: str = ""
+    higher_is_better: bool = True
+    has_curve: bool = True
+
+    def shown(self, value: float) -> str:
+        return f"{value:.2f}%" if self.unit == "%" else f"{value:.4g} {self.unit}".rstrip()
+
+
+# For runs of the first release, whose run.json describes no metric.
+_FIRST_SCORES = [Score("top1", "Top-1", "%"), Score("acc_iou50", "Accuracy at IoU 0.5", "%")]
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -22,12 +42,19 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return records
 
 
-@dataclass
+def _read_if_there(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunRecord:
     name: str
     settings: dict[str, str]
     metrics: list[dict[str, Any]]
     findings: dict[str, Any]  # empty until the run has finished
+    scores: list[Score]
+    watched: Score  # the one that best/ follows
+    template: str  # of its task
 
     @classmethod
     def read(cls, folder: Path, name: str) -> "RunRecord":
@@ -35,22 +62,34 @@ class RunRecord:
             raise UsageError(f"{folder} is not a run folder: it has no metrics.jsonl. Give the --output of a run.")
         values = read_recipe(folder / "config.yaml")
         settings = {key: " ".join(value) if isinstance(value, list) else value or "" for key, value in values.items()}
-        findings = read_json(folder / "findings.json") if (folder / "findings.json").is_file() else {}
+        findings = _read_if_there(folder / "findings.json")
         if findings:
             require_version(findings.get("format_version"), _FINDINGS_VERSION, folder / "findings.json")
-        return cls(name, settings, read_metrics(folder), findings)
+        kind = task_kind(settings.get("task") or DEFAULT_TASK)
+        identity = _read_if_there(folder / "run.json")
+        scores = [Score(**described) for described in identity.get("metrics", [])]
+        scores = scores or [score for score in _FIRST_SCORES if score.name == kind.metric]
+        watched_name = identity.get("metric", kind.metric)
+        return cls(
+            name=name,
+            settings=settings,
+            metrics=read_metrics(folder),
+            findings=findings,
+            scores=scores,
+            watched=next((score for score in scores if score.name == watched_name), Score(watched_name, watched_name)),
+            template=kind.template,
+        )
 
     def series(self, split: str, name: str) -> tuple[list[int], list[float]]:
         records = [record for record in self.metrics if record["split"] == split and name in record]
         return [record["step"] for record in records], [record[name] for record in records]
 
     @property
-    def metric(self) -> str:
-        return "acc_iou50" if self.settings.get("task") == "grounding" else "top1"
-
-    @property
     def best_score(self) -> float | None:
-        return max(self.series("val", self.metric)[1] + self.series("val", f"ema_{self.metric}")[1], default=None)
+        _, raw = self.series("val", self.watched.name)
+        _, averaged = self.series("val", f"ema_{self.watched.name}")
+        best = max if self.watched.higher_is_better else min
+        return best(raw + averaged, default=None)
 
     @property
     def steps(self) -> int:

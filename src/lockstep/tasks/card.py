@@ -7,6 +7,8 @@ from typing import Any
 
 import yaml
 
+from lockstep.engine.protocol import Validation
+
 
 def as_text(text: str) -> str:
     """Keeps a user's words from being read as Markdown or HTML."""
@@ -15,11 +17,11 @@ def as_text(text: str) -> str:
 
 
 def model_card(
-    title: str, metadata: Mapping[str, Any], facts: Mapping[str, str], record: Mapping[str, Any], use: str
+    title: str, *, metadata: Mapping[str, Any], facts: Mapping[str, str], validation: Validation, use: str
 ) -> str:
-    weights = "averaged (EMA)" if record["weights"] == "ema" else "raw"
-    rows = {**facts, "Weights": f"{weights}, after {record['step']:,} updates"}
-    rows |= {f"Validation {name}": f"{value:.4g}" for name, value in record["scores"].items()}
+    weights = "averaged (EMA)" if validation.weights == "ema" else "raw"
+    rows = {**facts, "Weights": f"{weights}, after {validation.step:,} updates"}
+    rows |= {f"Validation {name}": f"{value:.4g}" for name, value in validation.scores.items()}
     table = "\n".join(f"| {as_text(name)} | {as_text(value)} |" for name, value in rows.items())
     return (
         f"---\n{yaml.safe_dump(dict(metadata))}---\n\n# {as_text(title)}\n\nTrained with Lockstep.\n\n"

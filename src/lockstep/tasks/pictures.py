@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-PREDICTED, TRUE = "#e8590c", "#1c7ed6"
+PREDICTED = "#e8590c"
+TRUE = "#1c7ed6"
 
 
 def thumbnail(pixels: np.ndarray, side: int = 128) -> str:
@@ -17,10 +18,6 @@ def thumbnail(pixels: np.ndarray, side: int = 128) -> str:
     image.thumbnail((side, side))
     image.save(buffer, "JPEG", quality=90, subsampling=0)
     return base64.b64encode(buffer.getvalue()).decode()
-
-
-def from_thumbnail(text: str) -> Image.Image:
-    return Image.open(io.BytesIO(base64.b64decode(text)), formats=["JPEG"])
 
 
 def grid(images: Sequence[np.ndarray], columns: int = 8, gap: int = 2) -> np.ndarray:

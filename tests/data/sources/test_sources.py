@@ -16,7 +16,7 @@ from PIL import Image
 from lockstep.config.settings import TrainSettings
 from lockstep.data.classes import matched_splits
 from lockstep.data.decode import read_picture
-from lockstep.data.sources.opening import open_training_data
+from lockstep.data.sources.training import open_training_data
 from lockstep.errors import UsageError
 
 

@@ -84,7 +84,7 @@ def test_resuming_at_95_percent_decodes_the_rest_alone(quick, tmp_path):
         tmp_path / "r",
     ]
     assert run(*flags, prelude=signal_at(19)).code == 143
-    no_samples = "from lockstep.tasks.images.task import Classification as C; C.findings = lambda *_: {}"
+    no_samples = "from lockstep.tasks.images.task import ImageTask as C; C.findings = lambda *_: {}"
     run(*flags, prelude=NOTE_POSITIONS.format(path=str(tmp_path / "crops")) + no_samples).ok()
     assert len((tmp_path / "crops").read_text().split()) == 5
 
@@ -125,7 +125,7 @@ def test_torchrun_restarts_a_job_that_lost_a_process(quick, tmp_path):
 
 SLOW = """
 import os, signal, time, torch
-from lockstep.tasks.images.task import Classification
+from lockstep.tasks.images.task import ImageTask as Classification
 loss, calls = Classification.loss, []
 def slow(self, *args):
     values = loss(self, *args)

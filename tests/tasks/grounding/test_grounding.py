@@ -17,7 +17,7 @@ from lockstep.tasks.grounding.data.vocabulary import Vocabulary, read_word_vecto
 from lockstep.tasks.grounding.nets.detector_factory import open_detector
 from lockstep.tasks.grounding.nets.letterbox import Letterbox
 from lockstep.tasks.grounding.nets.refclip import TextEncoder, contrastive_loss
-from lockstep.tasks.grounding.task import overlap
+from lockstep.tasks.grounding.scorer import overlap
 
 CODE = ["--model-code", ROOT / "tests/scenes.py"]
 
@@ -132,9 +132,9 @@ def test_neither_training_boxes_nor_the_cache_change_the_weights(grounding, scen
     assert (len(cached), len(list(tmp_path.glob("part/detections/*/*")))) == (145, 10)
     cached[0].write_bytes(cached[0].read_bytes()[:-20] + bytes(20))
     count = f"""
-from lockstep.tasks.grounding.task import GroundingModel as M
-detect = M.detect_each
-M.detect_each = lambda *args: (open({str(tmp_path / "calls")!r}, "a").write("x" * len(args[1])), detect(*args))[1]
+from lockstep.tasks.grounding.model import GroundingModel as M
+detect = M.detect
+M.detect = lambda *args: (open({str(tmp_path / "calls")!r}, "a").write("x"), detect(*args))[1]
 """
     run(*grounding, "--output", tmp_path / "d", "--cache-dir", tmp_path / "whole", prelude=count).ok()
     assert (tmp_path / "calls").read_text() == "xx"  # once to measure its outputs, and once for the damaged file

@@ -1,14 +1,13 @@
 """AutoAugment, RandAugment, AugMix and TrivialAugment, seeded for each sample."""
 
-import random
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 from PIL import Image
 
 from lockstep.data.augment.resize import FILTERS
 from lockstep.errors import UsageError, brief
+from lockstep.generators import seed_host_generators
 
 Policy = Callable[[Image.Image], Image.Image]
 
@@ -38,7 +37,5 @@ def create_policy(name: str, size: int, mean: Sequence[float], interpolation: st
 def apply_policy(policy: Policy, images: np.ndarray, seeds: Sequence[int]) -> None:
     """In place. The policies draw from the global generators, so this never runs on several threads."""
     for image, seed in zip(images, seeds, strict=True):
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
+        seed_host_generators(seed)
         image[:] = np.asarray(policy(Image.fromarray(image)))

@@ -14,10 +14,10 @@ import xxhash
 
 from lockstep.config.settings import SourceSettings
 from lockstep.console import log
-from lockstep.data.samples import TRAIN_NAMES, UNLABELLED, VAL_NAMES, WHOLE, Samples, Splits
+from lockstep.data.labels import CLASS_LABELS, UNLABELLED, LabelKind
+from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, Samples, Splits, Store
 from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, find_column, header_key
 from lockstep.data.sources.hub import HubSet
-from lockstep.data.sources.tables import interpret_labels
 from lockstep.errors import LockstepError, UsageError, brief, some
 from lockstep.files import cache_folder
 
@@ -26,7 +26,7 @@ _HUB_REMEDY = "Check the name and the network; a gated set needs `hf auth login`
 SUFFIXES = (".parquet", ".arrow")
 
 
-class ArrowStore:
+class ArrowStore(Store):
     """One column of a memory-mapped data set, holding encoded images or their paths."""
 
     def __init__(self, dataset: Any, column: str, root: str, location: str) -> None:
@@ -55,7 +55,9 @@ class ArrowStore:
         return xxhash.xxh3_128_hexdigest(rows.tobytes()), local
 
 
-def _samples(dataset: Any, root: str, location: str, options: SourceSettings) -> Samples:
+def arrow_samples(
+    dataset: Any, root: str, location: str, options: SourceSettings, label_kind: LabelKind = CLASS_LABELS
+) -> Samples:
     import pyarrow as pa
 
     names, kinds = dataset.column_names, [field.type for field in dataset.features.arrow_schema]
@@ -77,7 +79,7 @@ def _samples(dataset: Any, root: str, location: str, options: SourceSettings) ->
     label = find_column(names, options.label_column, LABEL_HEADERS, labelled or others, "--label-column", location)
     store = ArrowStore(dataset, names[image], options.image_root or root, location)
     if label is None:
-        return Samples.of(store, np.full(len(dataset), UNLABELLED), [])
+        return Samples.unlabelled(store, len(dataset))
     if label not in scalars:
         raise UsageError(f"The column {names[label]} of {location} does not hold one label a row. Give another.")
     column = dataset.with_format("arrow")[names[label]]
@@ -90,8 +92,8 @@ def _samples(dataset: Any, root: str, location: str, options: SourceSettings) ->
         uses = Counter(classes)  # ImageNet has two cranes
         return Samples.of(store, labels, [n if uses[n] == 1 else f"{n} ({i})" for i, n in enumerate(classes)])
     encoded = column.cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
-    classes, numbered, lookup = interpret_labels(encoded.dictionary.to_pylist(), lambda _: location)
-    return Samples.of(store, lookup[encoded.indices.to_numpy()], classes, numbered)
+    interpreted = label_kind.interpret(encoded.dictionary.to_pylist(), lambda _: location)
+    return Samples.coded(store, encoded.indices.to_numpy(), interpreted=interpreted, kind=label_kind)
 
 
 def _data_files(path: Path) -> list[Path]:
@@ -144,26 +146,27 @@ def _loading(location: str, remedy: str) -> Iterator[None]:
         raise UsageError(f"Cannot load {location}: {brief(error.__cause__ or error)}. {remedy}") from error
 
 
-def _hub_samples(load: Callable[[], Any], location: str, options: SourceSettings) -> Samples:
+def _hub_samples(load: Callable[[], Any], location: str, options: SourceSettings, kind: LabelKind) -> Samples:
     with _loading(location, _HUB_REMEDY):
         dataset = load()
-    return _samples(dataset, ".", location, options)
+    return arrow_samples(dataset, ".", location, options=options, label_kind=kind)
 
 
-def _hub_splits(location: str, options: SourceSettings) -> Splits:
+def _hub_splits(location: str, options: SourceSettings, kind: LabelKind) -> Splits:
     with _loading(location, _HUB_REMEDY):
         loaders = HubSet(location.removeprefix("hf:"), options.cache_dir).splits()
     return {
-        name: functools.partial(_hub_samples, load, f"{location}/{name}", options) for name, load in loaders.items()
+        name: functools.partial(_hub_samples, load, f"{location}/{name}", options=options, kind=kind)
+        for name, load in loaders.items()
     }
 
 
-def arrow_splits(location: str, options: SourceSettings) -> Splits:
+def arrow_splits(location: str, options: SourceSettings, kind: LabelKind) -> Splits:
     import datasets
 
     datasets.disable_progress_bars()
     if location.startswith("hf:"):
-        return _hub_splits(location, options)
+        return _hub_splits(location, options, kind)
     path = Path(location)
     root = str(path if path.is_dir() else path.parent)
     with _loading(location, "Check that its files are whole."):
@@ -171,7 +174,12 @@ def arrow_splits(location: str, options: SourceSettings) -> Splits:
     splits = loaded if isinstance(loaded, dict) else {WHOLE: loaded}
     return {
         str(name): functools.partial(
-            _samples, split, root, location if name == WHOLE else f"{location}/{name}", options
+            arrow_samples,
+            split,
+            root=root,
+            location=location if name == WHOLE else f"{location}/{name}",
+            options=options,
+            label_kind=kind,
         )
         for name, split in splits.items()
     }

@@ -2,26 +2,19 @@
 
 import functools
 import os
-import re
 import unicodedata
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from lockstep.console import log
 from lockstep.data.decode import has_image_extension, looks_like_image
-from lockstep.data.samples import TRAIN_NAMES, UNLABELLED, VAL_NAMES, WHOLE, FileStore, Samples, Splits
+from lockstep.data.labels import natural_order
+from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, FileStore, Samples, Splits
 from lockstep.errors import UsageError, some
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
 _SIDECARS = (".txt", ".json", ".xml", ".csv", ".md", ".yaml", ".npy")
-
-
-def natural_order(name: str) -> tuple[list[int | str], str]:
-    """timm's order of classes: '2' before '10', and letter case aside."""
-    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())], name
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
@@ -73,7 +66,7 @@ def unlabelled_folder(folder: str) -> Samples:
     store = FileStore(folder, folder)
     for path in _walk(folder, "", frozenset()):
         store.append(path)
-    return Samples.of(store, np.full(len(store), UNLABELLED), [])
+    return Samples.unlabelled(store, len(store))
 
 
 def class_folders(folder: str) -> Samples:

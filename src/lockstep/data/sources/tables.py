@@ -5,7 +5,6 @@ import functools
 import itertools
 import os
 import re
-import unicodedata
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,9 +15,9 @@ import numpy as np
 
 from lockstep.console import log
 from lockstep.data.decode import EXTENSIONS, has_image_extension
-from lockstep.data.samples import TRAIN_NAMES, UNLABELLED, VAL_NAMES, WHOLE, FileStore, Samples, Splits
+from lockstep.data.labels import CLASS_LABELS, LabelKind
+from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, FileStore, Samples, Splits
 from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, SPLIT_HEADERS, find_column, header_key
-from lockstep.data.sources.folders import natural_order
 from lockstep.errors import UsageError, some
 from lockstep.files import open_text
 
@@ -27,12 +26,6 @@ _SNIFFED_ROWS = 64
 _SPACES = " "
 _SEPARATORS = ("\t", ",", ";", "|", _SPACES)
 _BLANKS = " \t\u00a0\u200b\ufeff\x1a"
-_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
-_WHOLE_NUMBER = re.compile(r"'?([+-]?[0-9]{1,18})([.,]0+(?<![.,]000))?")
-_SCIENTIFIC = re.compile(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-5]")
-# Unlike the rest of _MISSING, never the name of a class.
-_NO_VALUE = re.compile(r"#?N/A|NaN|nan|NULL|<NA>|#(REF|VALUE|DIV/0|NUM|NULL)!|#NAME\?|n/a")
-_NUMBERS = re.compile(r"[-+]?[0-9][-+0-9.,eE\s]*%?")
 _PATH_THEN_REST = re.compile(rf"""(?:"(.+?)"|(.+\.(?:{"|".join(EXTENSIONS)})))(?:\s+(.*))?""", re.IGNORECASE)
 
 
@@ -172,7 +165,7 @@ class _Table:
             label = "" if layout.label is None else cells[layout.label]
             yield number, name, label, WHOLE if layout.part is None else cells[layout.part].lower()
 
-    def read(self) -> Splits:
+    def read(self, kind: LabelKind) -> Splits:
         store = FileStore(self.root, str(self.path))
         codes, part_codes = array("i"), array("i")
         spellings: dict[str, int] = {}
@@ -188,8 +181,8 @@ class _Table:
                 part_codes.append(parts.setdefault(part, len(parts)))
         if "" in parts:
             raise UsageError(f"{self.path} has rows with nothing in the split column. Fill them in, or remove them.")
-        classes, numbered, lookup = interpret_labels(list(spellings), lambda i: f"{self.path}, line {first_lines[i]}")
-        samples = Samples.of(store, lookup[np.asarray(codes)], classes, numbered)
+        interpreted = kind.interpret(list(spellings), lambda code: f"{self.path}, line {first_lines[code]}")
+        samples = Samples.coded(store, np.asarray(codes), interpreted=interpreted, kind=kind)
         if not any(os.path.exists(samples.name(index)) for index in samples.spread(32)) and samples.name(0).isascii():
             log.warning(f"{samples.name(0)} does not exist. If {self.path}'s paths start elsewhere, give --image-root.")
         if list(parts) == [WHOLE]:
@@ -202,46 +195,12 @@ class _Table:
         return {part: functools.partial(samples.take, np.flatnonzero(members == code)) for part, code in parts.items()}
 
 
-def _whole_number(text: str) -> int | None:
-    """Also as spreadsheets and NumPy write one. 1.000 is not taken, since it may be a thousand."""
-    text = unicodedata.normalize("NFKC", text)
-    if match := _WHOLE_NUMBER.fullmatch(text):
-        return int(match[1])
-    return int(float(text)) if _SCIENTIFIC.fullmatch(text) and float(text).is_integer() else None
-
-
-def interpret_labels(spellings: list[str], where: Callable[[int], str]) -> tuple[list[str], bool, np.ndarray]:
-    """The classes, whether they are numbers, and each spelling's class."""
-    texts = [unicodedata.normalize("NFC", text) for text in spellings]
-    numbers = [_whole_number(text) for text in texts]
-    words = [i for i, text in enumerate(texts) if text and numbers[i] is None]
-    strays = [i for i in words if _NUMBERS.fullmatch(texts[i]) or texts[i].lower() in _MISSING]
-    if words and len(strays) == len(words):
-        raise UsageError(
-            f"{where(strays[0])}: the label {texts[strays[0]]!r} is neither one whole number nor a class name. "
-            "Give each image one label."
-        )
-    if marks := [i for i in words if _NO_VALUE.fullmatch(texts[i])]:
-        raise UsageError(
-            f"{where(marks[0])}: the label {texts[marks[0]]!r} marks a missing value. Label or remove the row."
-        )
-    if words:
-        by_case: dict[str, set[str]] = {}
-        for text in texts:
-            by_case.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), set()).add(text)
-        if twins := [" / ".join(sorted(group)) for group in by_case.values() if len(group) > 1]:
-            log.warning(f"These labels look alike, and count as different classes: {some(twins)}.")
-    else:
-        texts = ["" if number in (None, UNLABELLED) else str(number) for number in numbers]
-    classes = sorted(set(texts) - {""}, key=natural_order)
-    index = {name: i for i, name in enumerate(classes)}
-    return classes, not words, np.array([index.get(text, UNLABELLED) for text in texts], np.int32)
-
-
-def table_splits(path: Path, root: str | None, image_column: str | None, label_column: str | None) -> Splits:
+def table_splits(
+    path: Path, root: str | None, image_column: str | None, label_column: str | None, kind: LabelKind = CLASS_LABELS
+) -> Splits:
     if root is not None and not os.path.isdir(root):
         raise UsageError(f"The image root {root} of {path} is not a folder. Check the path.")
     try:
-        return _Table(path, root or str(path.parent), image_column, label_column).read()
+        return _Table(path, root or str(path.parent), image_column=image_column, label_column=label_column).read(kind)
     except csv.Error as error:
         raise UsageError(f"{path} is not a well-formed table: {error}. Save it again as CSV.") from error

@@ -5,11 +5,13 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
+from typing import Literal, cast
 
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lockstep.config.resolved import Precision
 from lockstep.engine.hardware.narrow_convolutions import guard_narrow_convolutions
 from lockstep.errors import UsageError
 from lockstep.kernels import autotuning, tf32
@@ -27,10 +29,11 @@ def _gpu_has_bf16() -> bool:
 
 
 def _depthwise_convolutions(network: nn.Module) -> list[nn.Conv2d]:
-    return [m for m in network.modules() if isinstance(m, nn.Conv2d) and m.groups > 1 and m.groups == m.in_channels]
+    convolutions = [module for module in network.modules() if isinstance(module, nn.Conv2d)]
+    return [convolution for convolution in convolutions if 1 < convolution.groups == convolution.in_channels]
 
 
-def requested_precision(flag: str, device: torch.device) -> str:
+def requested_precision(flag: str, device: torch.device) -> Precision | Literal["auto"]:
     """The flag, else the launcher's choice, else "auto". The launcher also says "no" when it was told nothing."""
     launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     precision = launcher if flag == "auto" and launcher != "no" else flag
@@ -40,15 +43,20 @@ def requested_precision(flag: str, device: torch.device) -> str:
         raise UsageError("fp16 needs a GPU: on a CPU it would silently run as fp32. Use --mixed-precision bf16 or no.")
     if precision == "bf16" and device.type == "cuda" and not _gpu_has_bf16():
         raise UsageError("This GPU has no bf16. Use --mixed-precision fp16.")
-    return precision
+    return cast(Precision | Literal["auto"], precision)
 
 
-def fastest_precision(network: nn.Module, image_size: int, device: torch.device) -> str:
+def fastest_precision(network: nn.Module, image_size: int, device: torch.device) -> Precision:
     if device.type == "cuda":
-        return "bf16" if _gpu_has_bf16() else "fp16" if torch.cuda.get_device_capability(device)[0] >= 7 else "no"
+        if _gpu_has_bf16():
+            return "bf16"
+        has_tensor_cores = torch.cuda.get_device_capability(device)[0] >= 7
+        return "fp16" if has_tensor_cores else "no"
     if device.type != "cpu" or not cpu_has_bf16():
         return "no"
-    return "no" if _depthwise_convolutions(network) and image_size < _LEAST_SIZE_FOR_DEPTHWISE_BF16 else "bf16"
+    if _depthwise_convolutions(network) and image_size < _LEAST_SIZE_FOR_DEPTHWISE_BF16:
+        return "no"
+    return "bf16"
 
 
 class _InFloat32:
@@ -68,13 +76,6 @@ def tune_for_training(network: nn.Module, precision: str, device: torch.device) 
         for convolution in _depthwise_convolutions(network):
             convolution.forward = _InFloat32(convolution)  # type: ignore[method-assign, assignment]
     guard_narrow_convolutions(network, device)
-
-
-def to_channels_last(network: nn.Module) -> None:
-    """As `network.to(memory_format=...)`, which fails on a five-dimensional parameter."""
-    for parameter in network.parameters():
-        if parameter.ndim == 4:
-            parameter.data = parameter.data.to(memory_format=torch.channels_last)
 
 
 @contextlib.contextmanager

@@ -10,19 +10,27 @@ from dataclasses import dataclass, field
 import torch
 from accelerate import PartialState
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import parse_flag_from_env, patch_environment
+from torch import distributed
 
 from lockstep import console
+from lockstep.engine.hardware.crowding import sharing_cores
 from lockstep.engine.hardware.gpu import cards_hidden, has_usable_card, wants_cpu
 from lockstep.engine.hardware.ranks import TIMEOUT, Ranks
 from lockstep.engine.hardware.rendezvous import group_arguments
 from lockstep.engine.hardware.shared_memory import SharedRoom
 from lockstep.errors import UsageError
+from lockstep.generators import device_generators_kept
 from lockstep.machine import total_memory, usable_cores
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_UNSUPPORTED = {"FSDP": "ACCELERATE_USE_FSDP", "DeepSpeed": "ACCELERATE_USE_DEEPSPEED"}
-_UNSUPPORTED["Megatron-LM"] = "ACCELERATE_USE_MEGATRON_LM"
+# glibc's numbers for `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_UNSUPPORTED = {
+    "FSDP": "ACCELERATE_USE_FSDP",
+    "DeepSpeed": "ACCELERATE_USE_DEEPSPEED",
+    "Megatron-LM": "ACCELERATE_USE_MEGATRON_LM",
+}
 
 
 @dataclass
@@ -86,37 +94,64 @@ def release_freed_memory() -> None:
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
-def _forget_accelerate_state() -> None:
-    """Accelerate's state is global, and `fit` may be called again with another precision."""
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+@contextlib.contextmanager
+def computing_on(device: torch.device, threads: int) -> Iterator[None]:
+    """Sets the threads and the allocator up for passes through a network."""
+    torch.set_num_threads(threads)
+    if device.type != "cpu":
+        yield
+        return
+    keep_freed_memory()
+    with sharing_cores(threads):
+        yield
 
 
 @contextlib.contextmanager
-def joined(log_to_stderr: bool = False) -> Iterator[Runtime]:
+def _own_accelerate_state() -> Iterator[None]:
+    """Accelerate's state is global. A caller of `fit` may have its own, or call again with another precision."""
+    shared = [kind._shared_state for kind in (PartialState, AcceleratorState, GradientState)]
+    callers = [dict(state) for state in shared]
+    for state in shared:
+        state.clear()
+    try:
+        yield
+    finally:
+        for state, before in zip(shared, callers, strict=True):
+            state.clear()
+            state.update(before)
+
+
+def _refuse_other_engines() -> None:
     for name, variable in _UNSUPPORTED.items():
         if parse_flag_from_env(variable):
             raise UsageError(
                 f"The launcher is set up for {name}, and Lockstep runs DDP. Use one of accelerate_configs/."
             )
-    several = int(os.environ.get("WORLD_SIZE", 1)) > 1
-    has_card = has_usable_card(int(os.environ.get("LOCAL_RANK", 0)) if several else 0)
+
+
+@contextlib.contextmanager
+def joined(log_to_stderr: bool = False) -> Iterator[Runtime]:
+    """Afterwards the thread count, the devices' generators and a process group of the caller's are as they were."""
+    _refuse_other_engines()
+    is_one_of_several = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    has_card = has_usable_card(int(os.environ.get("LOCAL_RANK", 0)) if is_one_of_several else 0)
     # Without cpu=True, several processes on a machine with no GPU would each think itself alone.
-    cpu = wants_cpu() or (several and not has_card)
-    if several:
-        os.environ.setdefault("OMP_NUM_THREADS", "1")  # or Accelerate warns that it chose; the choice comes later
+    cpu = wants_cpu() or (is_one_of_several and not has_card)
+    caller_has_group = distributed.is_initialized()
     with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        if is_one_of_several and "OMP_NUM_THREADS" not in os.environ:
+            stack.enter_context(patch_environment(OMP_NUM_THREADS=1))  # or Accelerate chooses the threads, and warns
         if cpu:
             stack.enter_context(cards_hidden())
-        _forget_accelerate_state()
+        stack.enter_context(_own_accelerate_state())
         state = PartialState(cpu=cpu, **group_arguments(TIMEOUT))
-        stack.callback(_forget_accelerate_state)
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(device_generators_kept(state.device))
         runtime = Runtime(Ranks(state.process_index, state.num_processes, state.local_process_index), state.device)
         console.configure(speak=runtime.ranks.is_main, to_stderr=log_to_stderr)
         torch.set_num_threads(runtime.cores)
         with runtime.ranks.failing_together():
             yield runtime
             runtime.ranks.wait_for_everyone()  # the main process may still be uploading, and may yet fail
-        if runtime.ranks.count > 1:
+        if runtime.ranks.count > 1 and not caller_has_group:
             state.destroy_process_group()

@@ -4,12 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep.config.parsing import flag
+from lockstep.config.fields import flag
 from lockstep.console import log
-from lockstep.engine.saving.resume import Resumed
-
-# In state.json: the recipe's name, or None for a run with no bundled recipe. Version 0.1.0 wrote no such key.
-_KEY = "recipe"
+from lockstep.engine.saving.provenance import UNRECORDED, Resumed
 
 
 @dataclass(frozen=True)
@@ -20,7 +17,7 @@ class BundledRecipe:
 
 def _may_come_from(resumed: Resumed, recipe: BundledRecipe) -> bool:
     """A checkpoint that does not say is taken to be resumed by the command that began it."""
-    return resumed.saved.get(_KEY, recipe.name) == recipe.name
+    return resumed.provenance.recipe in (recipe.name, UNRECORDED)
 
 
 def without_own_recipe(
@@ -31,8 +28,8 @@ def without_own_recipe(
         return given
     differences = []
     for name in sorted(recipe.supplied):
-        offered = list(given[name]) if isinstance(given[name], tuple) else given[name]
-        kept = resumed.saved["settings"].get(name)
+        offered = given[name]
+        kept = resumed.provenance.settings.get(name)
         if offered not in (kept, None, "auto"):
             differences.append(f"{flag(name)} {kept} (the recipe has {offered})")
     if differences:
@@ -40,10 +37,9 @@ def without_own_recipe(
     return {name: value for name, value in given.items() if name not in recipe.supplied}
 
 
-def recipe_record(recipe: BundledRecipe | None, resumed: Resumed | None) -> dict[str, str | None]:
+def recipe_to_record(recipe: BundledRecipe | None, resumed: Resumed | None) -> str | None:
     """What the run's checkpoints say of its recipe: the last bundled one whose values were applied."""
-    if resumed is not None and _KEY not in resumed.saved:
-        return {}  # a guess must not be stored as a fact
-    if recipe is not None:
-        return {_KEY: recipe.name}
-    return {_KEY: resumed.saved[_KEY] if resumed else None}
+    before = resumed.provenance.recipe if resumed else None
+    if recipe is None or before == UNRECORDED:  # a guess must not be stored as a fact
+        return before
+    return recipe.name

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from lockstep.config.settings import TrainSettings
 from lockstep.console import log
 from lockstep.engine.saving import checkpoints
 from lockstep.engine.saving.checkpoints import MANIFEST, Damaged
@@ -193,3 +194,7 @@ class Mirror:
                 if self._attempt():
                     log.info(f"Uploaded to {self.url}.")
                     break
+
+
+def open_mirror(settings: TrainSettings, folder: RunFolder) -> Mirror | None:
+    return Mirror(settings.upload_to, settings.endpoint_url, folder) if settings.upload_to else None

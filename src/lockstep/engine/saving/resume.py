@@ -1,79 +1,83 @@
-"""Finds the checkpoint to continue from, and reconciles its settings with the new ones."""
+"""Claims the run folder, and finds the checkpoint to continue from."""
 
-import dataclasses
+import contextlib
 import re
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from lockstep.config.parsing import flag, require_code_flag
-from lockstep.config.settings import WHEN_NOT_STORED, CheckpointSettings, LoggingSettings, SourceSettings, TrainSettings
+from lockstep.config.settings import SourceSettings, TrainSettings
+from lockstep.config.task_kinds import task_kind
 from lockstep.console import log
 from lockstep.engine.hardware.ranks import Ranks
 from lockstep.engine.saving import checkpoints
 from lockstep.engine.saving.checkpoints import MANIFEST, Damaged
-from lockstep.engine.saving.mirror import Mirror
+from lockstep.engine.saving.mirror import Mirror, open_mirror
+from lockstep.engine.saving.provenance import Resumed
 from lockstep.engine.saving.run_folder import RunFolder
 from lockstep.errors import LockstepError, UsageError
 from lockstep.files import fresh_folder, publish_folder
 from lockstep.storage.remote import describe, is_url, with_retries
 from lockstep.storage.staging import staged
 
-# Where data lies may change, because its fingerprint is compared.
-LOCATIONS = {"data", "val_data", "train_list", "train_root", "val_list", "val_root", "image_root", "class_map"}
-LOCATIONS |= {"cache_dir", "endpoint_url", "model_code", "detector", "word_vectors"}
-FROM_HARDWARE = {"workers", "threads", "mixed_precision", "val_batch_size"}
-_SAFE = LOCATIONS | FROM_HARDWARE | {"epochs", "grad_accum_steps", "val_interval", "early_stop", "max_time"}
-_SAFE |= {"lr", "clip_grad", "loss_scale", "compile", "deterministic", "sync_bn", "detector_cache_gb"}
-_SAFE |= {"cuda_graphs", "find_unused_parameters"}
-_SAFE |= {field.name for group in (CheckpointSettings, LoggingSettings) for field in dataclasses.fields(group)}
+
+def _new_output(asked: TrainSettings) -> Path:
+    subject = Path(getattr(asked, task_kind(asked.task).named_after) or asked.task).name
+    name = time.strftime("%Y%m%d-%H%M%S-") + re.sub(r"[^\w.-]+", "_", subject)
+    paths = [Path("runs", name), *(Path("runs", f"{name}-{number}") for number in range(2, 1000))]
+    return next(path for path in paths if not path.exists())
 
 
-@dataclass
-class Resumed:
-    folder: Path
-    saved: dict[str, Any]  # the checkpoint's state.json
-
-
-def choose_output(given: Mapping[str, Any]) -> Path:
-    resume = given.get("resume")
-    if given.get("output"):
-        if is_url(given["output"]):
+def _choose_output(asked: TrainSettings) -> Path:
+    if asked.output:
+        if is_url(asked.output):
             raise UsageError("--output must be a local folder. Give the URL as --upload-to.")
-        return Path(given["output"]).expanduser()
-    if resume == "auto":
+        return Path(asked.output).expanduser()
+    if asked.resume == "auto":
         raise UsageError("--resume auto continues the run in --output, which is missing. Give it.")
-    if resume and (Path(resume) / "checkpoints").is_dir():
-        return Path(resume)
-    if resume and Path(resume).resolve().parent.name == "checkpoints" and Path(resume).is_dir():
-        return Path(resume).resolve().parents[1]
-    model = Path(given.get("detector") or given.get("model", TrainSettings.model)).name
-    name = time.strftime("%Y%m%d-%H%M%S-") + re.sub(r"[^\w.-]+", "_", model)
-    names = (name if number == 1 else f"{name}-{number}" for number in range(1, 1000))
-    return next(path for name in names if not (path := Path("runs", name)).exists())
+    if asked.resume:
+        resume = Path(asked.resume)
+        if (resume / "checkpoints").is_dir():
+            return resume
+        if resume.is_dir() and resume.resolve().parent.name == "checkpoints":
+            return resume.resolve().parents[1]
+    return _new_output(asked)
 
 
-def adopt_from_other_nodes(folder: RunFolder, ranks: Ranks) -> None:
+@contextlib.contextmanager
+def claimed_folder(asked: TrainSettings, ranks: Ranks) -> Iterator[RunFolder]:
+    """The main process holds its lock."""
+    main_output = ranks.on_main(lambda: _choose_output(asked))
+    folder = RunFolder(Path(asked.output).expanduser() if asked.output else main_output)  # nodes may name their own
+    with contextlib.ExitStack() as stack:
+        ranks.on_main(lambda: stack.enter_context(folder.claimed()))
+        yield folder
+
+
+def _adopt_from_other_nodes(folder: RunFolder, ranks: Ranks) -> None:
     """With no shared disk, an elastic restart can make another node the main one. It is sent the newest checkpoint."""
     found = checkpoints.list_checkpoints(folder.checkpoints) if ranks.is_node_main else {}
-    nodes = ranks.gather((max(found, default=-1), folder.run_id if ranks.is_node_main else None))
-    own_step, own_id = nodes[0]
-    # A node with no checkpoint may have drawn an id of its own in a launch that got nowhere.
-    step, donor = max((step, -rank) for rank, (step, run_id) in enumerate(nodes) if own_step < 0 or own_id == run_id)
-    if step <= own_step:
+    newest_steps = ranks.gather(max(found, default=-1))
+    run_ids = ranks.gather(folder.run_id if ranks.is_node_main else None)
+    # A main node with no checkpoint may have drawn an id of its own, in a launch that got nowhere.
+    candidates = [rank for rank in range(ranks.count) if newest_steps[0] < 0 or run_ids[rank] == run_ids[0]]
+    donor = max(candidates, key=lambda rank: newest_steps[rank])
+    if donor == 0:
         return
-    gives = ranks.rank == -donor
-    log.info(f"Fetching the checkpoint of step {step} from the node of process {-donor}.")
-    partial = fresh_folder(folder.checkpoints / ".step-adopted.partial") if ranks.is_main else folder.checkpoints
-    for name in ranks.broadcast(sorted(file.name for file in found[step].iterdir()) if gives else [], -donor):
-        content = ranks.broadcast((found[step] / name).read_bytes() if gives else b"", -donor)
+    step = newest_steps[donor]
+    is_donor = ranks.rank == donor
+    log.info(f"Fetching the checkpoint of step {step} from the node of process {donor}.")
+    partial = folder.checkpoints / ".step-adopted.partial"
+    if ranks.is_main:
+        fresh_folder(partial)
+    names = sorted(file.name for file in found[step].iterdir()) if is_donor else []
+    for name in ranks.broadcast(names, donor):
+        content = ranks.broadcast((found[step] / name).read_bytes() if is_donor else b"", donor)
         if ranks.is_main:
             (partial / name).write_bytes(content)
     if ranks.is_main:
         publish_folder(partial, folder.checkpoints / checkpoints.checkpoint_name(step))
-        if donor_id := nodes[-donor][1]:
+        if donor_id := run_ids[donor]:
             folder.identify(donor_id)
 
 
@@ -82,15 +86,14 @@ def _newest_whole(parent: Path) -> tuple[Resumed | None, bool]:
     damaged = False
     for path in reversed(checkpoints.list_checkpoints(parent).values()):
         try:
-            return Resumed(path, checkpoints.verify(path)), damaged
+            return Resumed.read(path), damaged
         except Damaged as damage:
             log.warning(f"The checkpoint {path} is damaged: {damage}. Falling back to the one before.")
             damaged = True
     return None, damaged
 
 
-def _named(location: str, given: Mapping[str, Any]) -> Resumed:
-    options = SourceSettings(cache_dir=given.get("cache_dir"), endpoint_url=given.get("endpoint_url"))
+def _named(location: str, options: SourceSettings) -> Resumed:
     path = Path(staged(location, options)).expanduser()
     if (path / "checkpoints").is_dir() and (newest := _newest_whole(path / "checkpoints")[0]):
         return newest
@@ -100,7 +103,7 @@ def _named(location: str, given: Mapping[str, Any]) -> Resumed:
             "Another tool's file gives weights only, through --initial-checkpoint."
         )
     try:
-        return Resumed(path, checkpoints.verify(path))
+        return Resumed.read(path)
     except Damaged as damage:
         raise UsageError(f"{location} is damaged: {damage}. Give an earlier checkpoint, or --resume auto.") from None
 
@@ -108,7 +111,7 @@ def _named(location: str, given: Mapping[str, Any]) -> Resumed:
 def _latest(folder: RunFolder, mirror: Mirror | None) -> Resumed | None:
     resumed, damaged = _newest_whole(folder.checkpoints)
     if mirror:
-        local_step = resumed.saved["progress"]["step"] if resumed else -1
+        local_step = resumed.progress["step"] if resumed else -1
         try:
             remote_id = with_retries(mirror.remote_run_id)
             if remote_id and folder.run_id not in (None, remote_id):
@@ -141,84 +144,35 @@ def _latest(folder: RunFolder, mirror: Mirror | None) -> Resumed | None:
     return resumed
 
 
-def find_checkpoint(folder: RunFolder, given: Mapping[str, Any], mirror: Mirror | None) -> Resumed | None:
-    """On the main process, which holds the folder's lock."""
-    resume = given.get("resume")
-    if resume == "auto":
+def _refuse_taken_mirror(mirror: Mirror, folder: RunFolder) -> None:
+    try:
+        is_taken = mirror.remote_run_id() not in (None, folder.run_id)
+    except Exception:  # the upload reports it, and looks again before it writes
+        return
+    if is_taken:
+        raise UsageError(f"{mirror.url} already holds a run. Continue it with --resume auto, or change --upload-to.")
+
+
+def _find_on_main(folder: RunFolder, asked: TrainSettings) -> Resumed | None:
+    mirror = open_mirror(asked, folder)
+    if asked.resume == "auto":
         return _latest(folder, mirror)
-    resumed = _named(resume, given) if resume else None
+    resumed = _named(asked.resume, asked) if asked.resume else None
     if resumed is None and folder.holds_run:
         raise UsageError(
             f"{folder.path} already holds a run. Continue it with --resume auto, or give another --output."
         )
-    kin = (folder.run_id, folder.identity.get("parent"))
-    if resumed and folder.holds_run and not folder.owns(resumed.folder) and resumed.saved["run_id"] not in kin:
-        raise UsageError(f"{folder.path} holds another run than {resume}. Give another --output.")
-    try:
-        is_taken = mirror is not None and mirror.remote_run_id() not in (None, folder.run_id)
-    except Exception:  # the upload reports it, and looks again before it writes
-        is_taken = False
-    if is_taken:
-        raise UsageError(
-            f"{given['upload_to']} already holds a run. Continue it with --resume auto, or change --upload-to."
-        )
+    if resumed and folder.holds_run and not folder.owns(resumed.folder):
+        is_related = resumed.provenance.run_id in (folder.run_id, folder.identity.get("parent"))
+        if not is_related:
+            raise UsageError(f"{folder.path} holds another run than {asked.resume}. Give another --output.")
+    if mirror:
+        _refuse_taken_mirror(mirror, folder)
     return resumed
 
 
-def _typed(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
-
-
-def _has_moved(name: str, value: Any, old: Any) -> bool:
-    """On another machine, the same input file may lie in another folder."""
-    return (
-        name in ("model", "initial_checkpoint") and Path(old or "").is_absolute() and Path(old).name == Path(value).name
-    )
-
-
-def asked_for(given: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
-    """What the user has chosen, over all launches. 'auto' is a choice only where it is not the default."""
-    defaults = vars(TrainSettings())
-    is_open = {name: value is None or value == defaults[name] == "auto" for name, value in given.items()}
-    return {**before, **{name: value for name, value in given.items() if not is_open[name]}}
-
-
-def reconciled(given: Mapping[str, Any], resumed: Resumed, folder: RunFolder, hardware: str) -> dict[str, Any]:
-    """The run's own settings, with those changes that are safe. A setting that is not given keeps its value."""
-    saved = resumed.saved
-    stored = {name: _typed(value) for name, value in (WHEN_NOT_STORED | saved["settings"]).items()}
-    asked = {name: _typed(value) for name, value in saved["given"].items()}
-    require_code_flag(stored.get("model_code"), given.get("model_code"), resumed.folder)
-    values = {name: value for name, value in stored.items() if name not in ("max_time", "output", "resume", "config")}
-    if not folder.owns(resumed.folder):
-        values.pop("upload_to", None)  # a branch must not write over its parent's mirror
-    if hardware != saved["hardware"]:
-        log.info(
-            f"The hardware changed from {saved['hardware']} to {hardware}, so the weights will not be bit-identical."
-        )
-        values = {name: value for name, value in values.items() if name not in FROM_HARDWARE - asked.keys()}
-    # A split that was derived for this hardware stays. Otherwise 'auto' derives one, as after running out of memory.
-    is_derived_here = asked.get("grad_accum_steps") == "auto" and hardware == saved["hardware"]
-    if asked_for(given, asked).get("grad_accum_steps") == "auto" and not is_derived_here:
-        values["grad_accum_steps"] = "auto"
-        log.info(f"Changed on resume: --grad-accum-steps from {stored['grad_accum_steps']} to auto.")
-    refused = []
-    for name, value in given.items():
-        if name in ("output", "resume", "max_time"):
-            values[name] = value
-        elif (
-            value is None or value == "auto" or value in (values.get(name), None if name in _SAFE else asked.get(name))
-        ):
-            continue
-        elif name in _SAFE or _has_moved(name, value, stored.get(name)):
-            values[name] = value
-            if value != stored.get(name):
-                log.info(f"Changed on resume: {flag(name)} from {stored.get(name)} to {value}.")
-        else:
-            refused.append(f"{flag(name)} from {stored.get(name)} to {value}")
-    if refused:
-        raise UsageError(
-            f"A resumed run cannot change {'; '.join(refused)}. Keep the old value, or start a new run from this one's "
-            "weights with --initial-checkpoint."
-        )
-    return values
+def find_checkpoint(folder: RunFolder, asked: TrainSettings, ranks: Ranks) -> Resumed | None:
+    """None if the run starts afresh."""
+    if asked.resume == "auto" and ranks.count > ranks.on_this_node:
+        _adopt_from_other_nodes(folder, ranks)
+    return ranks.on_main(lambda: _find_on_main(folder, asked))

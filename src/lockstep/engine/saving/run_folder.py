@@ -13,6 +13,7 @@ from typing import Any
 from lockstep.config.recipe import write_recipe
 from lockstep.console import log
 from lockstep.engine.saving import checkpoints
+from lockstep.engine.saving.provenance import Resumed
 from lockstep.errors import UsageError
 from lockstep.files import (
     aside,
@@ -29,14 +30,22 @@ from lockstep.files import (
 )
 
 FORMAT_VERSION = 1
-IDENTITY, CONFIG, METRICS, FINDINGS = "run.json", "config.yaml", "metrics.jsonl", "findings.json"
+IDENTITY = "run.json"
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+FINDINGS = "findings.json"
 _BEST_PREFIX = "best."
 _REMEDY = "Earlier checkpoints are whole: make room, then continue with --resume auto."
 
 
+def _new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.checkpoints = path, path / "checkpoints"
+        self.path = path
+        self.checkpoints = path / "checkpoints"
         self.on_change: Callable[[], None] = lambda: None
         self._background = ThreadPoolExecutor(1)  # one thread, so that writes land in the order given
         self._jobs: list[Future[None]] = []
@@ -47,7 +56,7 @@ class RunFolder:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """The run's "id", and for a branch its "parent"'s."""
+        """The run's "id", the "metrics" that it logs, and for a branch its "parent"'s id."""
         if not (self.path / IDENTITY).exists():
             return {}
         identity = read_json(self.path / IDENTITY)
@@ -65,7 +74,7 @@ class RunFolder:
     def has_finished(self) -> bool:
         return (self.path / FINDINGS).exists()
 
-    def identify(self, run_id: str, **more: str) -> None:
+    def identify(self, run_id: str, **more: Any) -> None:
         write_json(self.path / IDENTITY, self.identity | {"format_version": FORMAT_VERSION, "id": run_id, **more})
 
     def _recover(self) -> None:
@@ -76,7 +85,8 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        lock, is_new = self.path / ".lock", not self.path.exists()
+        lock = self.path / ".lock"
+        is_new = not self.path.exists()
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -96,29 +106,43 @@ class RunFolder:
                 if is_new and list(self.path.iterdir()) == [lock]:  # refused before it began
                     shutil.rmtree(self.path)
 
-    def begin(self, saved_id: str | None, settings: Mapping[str, Any], checkpoint: Path | None, step: int) -> str:
-        """Puts the log and best/ back to where `checkpoint` has them, or to nothing. Returns the run's id."""
+    def _identity_for(self, resumed: Resumed | None) -> tuple[str, dict[str, str]]:
+        """The run's id, and what else run.json says of where it comes from."""
+        if resumed is None:
+            return self.run_id or _new_id(), {}
+        if self.owns(resumed.folder):
+            return resumed.provenance.run_id, {}
         # A branch is a run of its own, so that it cannot write over its parent in W&B or at --upload-to.
-        parent = {"parent": saved_id} if saved_id and checkpoint and not self.owns(checkpoint) else {}
-        run_id = (None if parent else saved_id) or self.run_id or uuid.uuid4().hex[:12]
+        return self.run_id or _new_id(), {"parent": resumed.provenance.run_id}
+
+    def _rewind(self, checkpoint: Path | None, step: int) -> None:
+        """Puts the records and best/ back to where `checkpoint` has them, or to nothing."""
+        with atomic_file(self.path / METRICS) as partial:
+            partial.write_bytes((checkpoint / METRICS).read_bytes() if checkpoint else b"")
+        best_files = sorted(checkpoint.glob(f"{_BEST_PREFIX}*")) if checkpoint else []
+        if best_files:
+            with atomic_folder(self.path / "best") as folder:
+                for file in best_files:
+                    shutil.copyfile(file, folder / file.name.removeprefix(_BEST_PREFIX))
+        else:
+            remove_folder(self.path / "best")
+            remove_folder(self.path / "last")
+        (self.path / FINDINGS).unlink(missing_ok=True)
+        for saved_step, path in checkpoints.list_checkpoints(self.checkpoints).items():
+            if saved_step > step:
+                log.info(f"{path.name} is not continued from. It is kept as {self._set_aside(path).name}.")
+
+    def begin(self, settings: Mapping[str, Any], metrics: Mapping[str, Any], resumed: Resumed | None) -> str:
+        """Starts a launch, and returns the run's id. `metrics` describes the scores, for the report."""
+        run_id, origin = self._identity_for(resumed)
+        recipe = {name: value for name, value in settings.items() if name not in ("output", "resume", "config")}
         with writing(self.path, _REMEDY):
-            self.identify(run_id, **parent)
-            write_recipe(
-                self.path / CONFIG, {k: v for k, v in settings.items() if k not in ("output", "resume", "config")}
-            )
-            with atomic_file(self.path / METRICS) as partial:
-                partial.write_bytes((checkpoint / METRICS).read_bytes() if checkpoint else b"")
-            if best := sorted(checkpoint.glob(f"{_BEST_PREFIX}*")) if checkpoint else []:
-                with atomic_folder(self.path / "best") as folder:
-                    for file in best:
-                        shutil.copyfile(file, folder / file.name.removeprefix(_BEST_PREFIX))
+            self.identify(run_id, **origin, **metrics)
+            write_recipe(self.path / CONFIG, recipe)
+            if resumed:
+                self._rewind(resumed.folder, resumed.progress["step"])
             else:
-                remove_folder(self.path / "best")
-                remove_folder(self.path / "last")
-            (self.path / FINDINGS).unlink(missing_ok=True)
-            for later, path in checkpoints.list_checkpoints(self.checkpoints).items():
-                if later > step:
-                    log.info(f"{path.name} is not continued from. It is kept as {self._set_aside(path).name}.")
+                self._rewind(checkpoint=None, step=0)
         return run_id
 
     def record(self, values: Mapping[str, Any]) -> None:
@@ -156,7 +180,7 @@ class RunFolder:
         self._later(self.path / name, job)
 
     def save_checkpoint(
-        self, write: Callable[[Path], None], state: Mapping[str, Any], score: float | None, keep: int, policy: str
+        self, write: Callable[[Path], None], state: Mapping[str, Any], *, score: float | None, keep: int, policy: str
     ) -> None:
         """Only `write` pauses training. Checksums, syncing, renaming and deleting follow in the background."""
         step = state["progress"]["step"]
@@ -174,13 +198,14 @@ class RunFolder:
                 for name in ("model.safetensors", "config.json", "README.md", "model.config"):
                     if (self.path / "best" / name).exists():
                         shutil.copyfile(self.path / "best" / name, partial / f"{_BEST_PREFIX}{name}")
-                checkpoints.seal(partial, final, step, score)
+                checkpoints.seal(partial, final, step=step, score=score)
             self._prune(keep, policy)
 
         self._later(final, job)
 
     def _prune(self, keep: int, policy: str) -> None:
-        found, scores = checkpoints.list_checkpoints(self.checkpoints), {}
+        found = checkpoints.list_checkpoints(self.checkpoints)
+        scores = {}
         for step, folder in found.items():
             with contextlib.suppress(checkpoints.Damaged):
                 scores[step] = checkpoints.read_manifest(folder).get("score")

@@ -31,7 +31,7 @@ def _named_for_trackers(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Wandb:
-    def __init__(self, s: TrainSettings, folder: Path, run_id: str, step: int) -> None:
+    def __init__(self, settings: TrainSettings, folder: Path, run_id: str, step: int) -> None:
         import wandb
 
         self._wandb = wandb
@@ -39,19 +39,19 @@ class _Wandb:
         if mode == "disabled":
             raise UsageError("W&B is disabled. To use it, run `wandb enabled` and unset WANDB_MODE")
         self._tracker = WandBTracker(
-            s.wandb_project,
+            settings.wandb_project,
             id=run_id,
             resume="allow" if mode == "online" else None,
             mode=mode,
             dir=str(folder),
-            entity=s.wandb_entity,
-            name=s.wandb_name or folder.resolve().name,
-            tags=list(s.wandb_tags) or None,
-            notes=s.note,
+            entity=settings.wandb_entity,
+            name=settings.wandb_name or folder.resolve().name,
+            tags=list(settings.wandb_tags) or None,
+            notes=settings.note,
             settings=wandb.Settings(silent=True, console="off"),
         )
         self._tracker.start()
-        self._tracker.store_init_configuration(dict(vars(s)))
+        self._tracker.store_init_configuration(dict(vars(settings)))
         # W&B drops a `step=` lower than the last, which a resume can bring, so the step is a field.
         self._tracker.run.define_metric("*", step_metric="step")
         self._receipt, self._step = folder / "wandb" / "sent-through-step", step
@@ -112,11 +112,11 @@ class _Wandb:
 
 
 class _TensorBoard:
-    def __init__(self, s: TrainSettings, folder: Path, run_id: str, step: int) -> None:
+    def __init__(self, settings: TrainSettings, folder: Path, run_id: str, step: int) -> None:
         # purge_step hides what a killed launch logged past its last checkpoint.
         self._tracker = TensorBoardTracker("tensorboard", folder, purge_step=step + 1 if step else None)
         self._tracker.start()
-        plain = {name: v if isinstance(v, int | float | str) else str(v) for name, v in vars(s).items()}
+        plain = {name: v if isinstance(v, int | float | str) else str(v) for name, v in vars(settings).items()}
         self._tracker.store_init_configuration(plain)
 
     def scalars(self, values: Mapping[str, Any], step: int) -> None:
@@ -141,10 +141,10 @@ class Trackers:
         self._open: dict[str, _Wandb | _TensorBoard] = {}
         self._failed: dict[str, _Wandb | _TensorBoard] = {}
 
-    def start(self, s: TrainSettings, folder: Path, run_id: str, step: int) -> None:
-        for name in dict.fromkeys(s.log_with):
+    def start(self, settings: TrainSettings, folder: Path, run_id: str, step: int) -> None:
+        for name in dict.fromkeys(settings.log_with):
             try:
-                self._open[name] = (_Wandb if name == "wandb" else _TensorBoard)(s, folder, run_id, step)
+                self._open[name] = (_Wandb if name == "wandb" else _TensorBoard)(settings, folder, run_id, step)
             except Exception as error:
                 log.warning(f"The tracker {name} did not start: {brief(error)}. Training goes on without it.")
 

@@ -1,33 +1,109 @@
-"""Uses a grounding model: one phrase in one photo, or pseudo-labels for a whole annotation file."""
+"""What `evaluate`, `predict` and `lockstep.load` do with a grounding model."""
 
+import json
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+from PIL import Image
 
+from lockstep.config.commands import EvaluateSettings, PredictSettings
 from lockstep.console import log
-from lockstep.engine.protocol import Outputs
-from lockstep.errors import UsageError, some
-from lockstep.kernels import tf32
-from lockstep.tasks.grounding.data.referring import words_of
-from lockstep.tasks.grounding.task import GroundingModel, GroundingScorer, as_bbox, choose, stacked
+from lockstep.data.decode import read_photo
+from lockstep.engine.protocol import Outputs, Runner
+from lockstep.errors import UsageError
+from lockstep.files import write_text, writing
+from lockstep.rows import check_output
+from lockstep.tasks.grounding.data.phrase_batches import EvalPhrases
+from lockstep.tasks.grounding.data.referring import Referrals
+from lockstep.tasks.grounding.grounder import Grounder, locate
+from lockstep.tasks.grounding.model import GroundingModel, as_bbox
+from lockstep.tasks.grounding.scorer import GroundingScorer
+from lockstep.tasks.grounding.sources import open_annotations, open_caches
+from lockstep.tasks.opening import SavedModel
+from lockstep.tasks.pictures import PREDICTED, with_boxes
 
 
-def locate(model: GroundingModel, photo: np.ndarray, phrase: str, device: torch.device) -> list[float]:
-    """(left, top, right, bottom) in the photo's pixels."""
-    if not words_of(phrase):
-        raise UsageError('The phrase is empty. Give words, such as "the dog on the left".')
-    if unknown := model.vocabulary.unknown_words(phrase):
-        log.warning(f"The model does not know these words: {some(unknown)}.")
-    tokens = torch.from_numpy(model.vocabulary.encode([phrase])).to(device)
-    with torch.no_grad(), tf32(False):
-        return choose(model.network.to(device), stacked([model.detect(photo, device)]), tokens)[0][0].tolist()
-
-
-def pseudo_labels(scorer: GroundingScorer, entries: list[Any], outputs: Outputs) -> list[dict[str, Any]]:
+def _pseudo_labels(scorer: GroundingScorer, entries: list[Any], outputs: Outputs) -> list[dict[str, Any]]:
     """One entry a phrase, since two phrases of one entry may be given different boxes."""
     phrases = scorer.val_data.referrals.phrases
     return [
         entries[scorer.val_data.entry_of(index)] | {"bbox": as_bbox(box), "refs": [str(phrases[index])]}
         for index, box in zip(outputs["indices"], outputs["box"], strict=True)
     ]
+
+
+class SavedGroundingModel(SavedModel):
+    def __init__(self, model: GroundingModel) -> None:
+        self._model = model
+
+    def _scorer(self, referrals: Referrals, settings: EvaluateSettings | PredictSettings) -> GroundingScorer:
+        (cache,) = open_caches(
+            self._model, [len(referrals.photos)], budget_gb=settings.detector_cache_gb, cache_dir=settings.cache_dir
+        )
+        return GroundingScorer(self._model, EvalPhrases(referrals, self._model.vocabulary, cache))
+
+    def evaluations(self, settings: EvaluateSettings) -> dict[str, GroundingScorer]:
+        if not settings.exif:
+            raise UsageError("--no-exif is for classifiers. Remove it.")
+        if settings.data is None:
+            raise UsageError("A grounding model needs --data: a JSON file of annotations.")
+        annotations = open_annotations(settings.data, settings)
+        return {
+            split: self._scorer(
+                annotations.read(split, "--split", with_boxes=True, most=settings.max_samples), settings
+            )
+            for split in settings.split or ("val",)
+        }
+
+    def predict(self, settings: PredictSettings, runner: Runner) -> None:
+        if settings.sources[0].lower().endswith(".json"):
+            self._write_pseudo_labels(settings, runner)
+        else:
+            self._find_phrase(settings, runner)
+
+    def _find_phrase(self, settings: PredictSettings, runner: Runner) -> None:
+        if settings.text is None:
+            raise UsageError('A grounding model needs a phrase, such as --text "the dog on the left", or a .json file.')
+        check_output(settings.draw, "--draw", suffixes=(".jpg", ".jpeg", ".png", ".webp"), inputs=settings.sources)
+        check_output(settings.output, "--output", suffixes=(".json", ".jsonl"))
+        if settings.draw and len(settings.sources) > 1:
+            raise UsageError("--draw takes one photo. Give one at a time.")
+        if not runner.writes:
+            return
+        lines = []
+        for path in settings.sources:
+            photo = read_photo(path)
+            box = locate(self._model, photo, phrase=settings.text, device=runner.device)
+            lines.append(json.dumps({"path": path, "text": settings.text, "bbox": as_bbox(box)}))
+            print(lines[-1])
+            if settings.draw:
+                with writing(settings.draw, "Give another --draw."):
+                    Image.fromarray(with_boxes(photo, {PREDICTED: box}, settings.text)).save(settings.draw)
+        if settings.output:
+            write_text(Path(settings.output), "\n".join(lines) + "\n")
+
+    def _write_pseudo_labels(self, settings: PredictSettings, runner: Runner) -> None:
+        if settings.output is None or len(settings.sources) > 1 or settings.text or settings.draw:
+            raise UsageError(
+                "Pseudo-labels take one annotation file, and another as --output, with no --text or --draw."
+            )
+        check_output(settings.output, "--output", suffixes=(".json",), inputs=settings.sources)
+        annotations = runner.prepare(lambda: open_annotations(settings.sources[0], settings))
+        labelled = {}
+        for split in settings.split or [name for name in annotations.splits if annotations.content[name]]:
+            scorer = self._scorer(annotations.read(split, "--split", with_boxes=False), settings)
+            scored = runner.run(scorer, split)
+            for name, reason in dict(scored.faults).items():
+                log.warning(f"Cannot read {name}: {reason.rstrip('.')}. Its phrases are left out.")
+            entries = [entry for _, entry in annotations.entries(split, "--split")]
+            labelled[split] = _pseudo_labels(scorer, entries, scored.outputs)
+        if runner.writes:
+            write_text(Path(settings.output), json.dumps(labelled) + "\n")
+        log.info(f"Wrote {sum(map(len, labelled.values())):,} model-labelled boxes to {settings.output}.")
+
+    def export(self, output: Path) -> float:
+        raise UsageError("--checkpoint holds a grounding model, and only classifiers export. Use lockstep predict.")
+
+    def for_python(self, device: torch.device) -> Grounder:
+        return Grounder(self._model, device)

@@ -1,15 +1,16 @@
 """Classification losses and accuracies, on targets that give each class a share."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from timm.loss import SoftTargetCrossEntropy
+from timm.loss import LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
 from torch.nn import functional
 
 from lockstep.config.settings import LossSettings
+from lockstep.engine.protocol import Forward
 from lockstep.errors import UsageError
+from lockstep.tasks.images.objective import LossOfLogits, loss_over_views
 from lockstep.tensors import on_device
 
 
@@ -31,38 +32,49 @@ def class_weights(given: Sequence[str], labels: np.ndarray, num_classes: int) ->
 class Criterion:
     """A plain mean over samples, even with class weights, so that splitting a batch does not change the gradient."""
 
-    def __init__(self, settings: LossSettings, weights: torch.Tensor | None, dual_cutout: float | None = None) -> None:
-        self.settings, self.weights, self.dual_cutout = settings, weights, dual_cutout
-        self._cross_entropy = SoftTargetCrossEntropy()
+    def __init__(
+        self,
+        settings: LossSettings,
+        weights: torch.Tensor | None,
+        dual_cutout: float | None = None,
+        *,
+        by_label: bool = False,
+        own_loss: LossOfLogits | None = None,
+    ) -> None:
+        """`by_label` lets the loss read each target as one class, which holds when images are not mixed."""
+        self._settings = settings
+        self._weights = weights
+        self._dual_cutout = dual_cutout
+        self._by_label = by_label
+        self._own_loss = own_loss
+        self._label_smoothing = LabelSmoothingCrossEntropy(settings.smoothing)
+        self._soft_targets = SoftTargetCrossEntropy()
 
     def move_to(self, device: torch.device) -> None:
-        if self.weights is not None:
-            self.weights = on_device(self.weights, device)
+        if self._weights is not None:
+            self._weights = on_device(self._weights, device)
 
-    def of_logits(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        smoothing = self.settings.smoothing
-        targets = targets * (1 - smoothing) + smoothing / targets.shape[1]
-        if self.settings.bce_loss:
+    def _of_logits(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        if self._own_loss:
+            return self._own_loss(logits, targets)
+        if self._by_label and self._weights is None and not self._settings.bce_loss:
+            return self._label_smoothing(logits, targets.argmax(1))
+        smoothing = self._settings.smoothing
+        smoothed = targets * (1 - smoothing) + smoothing / targets.shape[1]
+        if self._settings.bce_loss:
             # Summed over classes, as timm's --bce-sum: a mean would shrink the gradient with their number.
-            return functional.binary_cross_entropy_with_logits(logits, targets, self.weights) * targets.shape[1]
-        return self._cross_entropy(logits, targets if self.weights is None else targets * self.weights)
+            return functional.binary_cross_entropy_with_logits(logits, smoothed, self._weights) * targets.shape[1]
+        return self._soft_targets(logits, smoothed if self._weights is None else smoothed * self._weights)
 
-    def __call__(
-        self, network: Callable[..., Any], views: list[torch.Tensor], targets: torch.Tensor
-    ) -> dict[str, torch.Tensor]:
-        logits, *auxiliary = heads(network(views[0] if len(views) == 1 else torch.cat(views)))
-        repeated = targets.repeat(len(views), 1)
-        loss = self.of_logits(logits, repeated)
-        if self.settings.aux_factor:
-            loss = loss + self.settings.aux_factor * sum(self.of_logits(head, repeated) for head in auxiliary)
-        if len(views) == 2:
-            first, second = logits.chunk(2)
-            loss = loss + (self.dual_cutout or 0) * functional.mse_loss(first, second)
-            logits = (first + second) / 2
+    def __call__(self, network: Forward, views: list[torch.Tensor], targets: torch.Tensor) -> dict[str, torch.Tensor]:
+        loss, logits = loss_over_views(
+            network,
+            views,
+            targets,
+            of_logits=self._of_logits,
+            aux_factor=self._settings.aux_factor,
+            dual_cutout=self._dual_cutout,
+        )
+        # A mixed image counts as a hit by its share of the predicted class.
         hits = targets.gather(1, logits.detach().topk(min(5, logits.shape[1])).indices)
         return {"loss": loss, "top1": 100 * hits[:, 0].mean(), "top5": 100 * hits.sum(1).mean()}
-
-
-def heads(output: Any) -> list[torch.Tensor]:
-    """The main logits, then those of any auxiliary heads."""
-    return [output] if isinstance(output, torch.Tensor) else [head for head in output if head is not None]

@@ -1,16 +1,22 @@
 """What a classifier's predictions say beyond top-1."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from lockstep.console import log, print_table
+
 CALIBRATION_BINS = 15
 _Z_95 = 1.959963984540054
+_MOST_CLASSES_SHOWN = 20
+_MOST_CLASSES_IN_MATRIX = 12
 
 
 def wilson_interval(hits: int, count: int) -> tuple[float, float]:
     """A 95% interval, in percent. Unlike the normal approximation it holds near 100% and for small sets."""
-    share, spread = hits / count, _Z_95**2 / count
+    share = hits / count
+    spread = _Z_95**2 / count
     margin = np.sqrt(spread * share * (1 - share) + spread**2 / 4)
     low, high = ((share + spread / 2 + sign * margin) / (1 + spread) for sign in (-1, 1))
     return 100 * max(float(low), 0), 100 * min(float(high), 1)
@@ -49,3 +55,26 @@ def detailed_metrics(
         ],
         "confusion": np.column_stack([pairs, counts]).tolist(),
     }
+
+
+def print_detailed_metrics(details: Mapping[str, Any]) -> None:
+    low, high = details["top1_interval"]
+    log.info(
+        f"top1 is within {low:.2f} to {high:.2f} at 95%  balanced accuracy {details['balanced_accuracy']:.2f}  "
+        f"macro F1 {details['macro_f1']:.2f}  calibration error {details['calibration_error']:.2f}"
+    )
+    classes = details["per_class"]
+    shown = classes
+    if len(classes) > _MOST_CLASSES_SHOWN:
+        scored = [row for row in classes if row["samples"]]
+        shown = sorted(scored, key=lambda row: row["f1"])[: _MOST_CLASSES_SHOWN // 2]
+        log.info("The classes with the lowest F1 (--json has them all):")
+    columns = ("class", "precision", "recall", "f1", "samples")
+    print_table(columns, [[row[column] for column in columns] for row in shown])
+    if len(classes) <= _MOST_CLASSES_IN_MATRIX:
+        counts = {(true, predicted): count for true, predicted, count in details["confusion"]}
+        matrix = [
+            [true["class"], *(counts.get((true["index"], predicted["index"]), 0) for predicted in classes)]
+            for true in classes
+        ]
+        print_table(["true \\ predicted", *(row["class"][:10] for row in classes)], matrix)

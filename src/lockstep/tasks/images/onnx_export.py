@@ -13,22 +13,23 @@ from torch import nn
 
 from lockstep.errors import RunError, brief, missing_extra
 from lockstep.files import atomic_file, writing
-from lockstep.tasks.images.task import ClassifierModel
+from lockstep.tasks.images.model import ImageModel
 
 FORMAT_VERSION = 1
 _TOLERANCE = 1e-3  # of the largest logit
 
 
 class _Exported(nn.Module):
-    def __init__(self, model: ClassifierModel) -> None:
+    def __init__(self, model: ImageModel) -> None:
         super().__init__()
-        self.network, self._model = model.network, model
+        self.network = model.network
+        self._model = model
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self._model.logits_of_inputs(self.network, images)
 
 
-def export_onnx(model: ClassifierModel, output: Path) -> float:
+def export_onnx(model: ImageModel, output: Path) -> float:
     """Returns the largest difference that was seen. A file that fails the check is not left behind."""
     try:
         import onnx
@@ -36,9 +37,10 @@ def export_onnx(model: ClassifierModel, output: Path) -> float:
         import onnxscript  # noqa: F401 - torch's exporter needs it
     except ImportError as error:
         raise missing_extra("Export", "onnx") from error
-    module, p = _Exported(model).eval(), model.preprocessing
-    pixels = torch.randint(256, (5, p.size, p.size, 3), generator=torch.Generator().manual_seed(0))
-    inputs = p.normalize(pixels).contiguous()
+    module = _Exported(model).eval()
+    size = model.preprocessing.size
+    pixels = torch.randint(256, (5, size, size, 3), generator=torch.Generator().manual_seed(0))
+    inputs = model.preprocessing.normalize(pixels).contiguous()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
@@ -60,7 +62,11 @@ def export_onnx(model: ClassifierModel, output: Path) -> float:
         ) from error
     for node in proto.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
-    metadata = {"format_version": FORMAT_VERSION, "labels": model.names, "preprocessing": p.to_timm()}
+    metadata = {
+        "format_version": FORMAT_VERSION,
+        "labels": model.objective.names,
+        "preprocessing": model.preprocessing.to_timm(),
+    }
     onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
 
     with atomic_file(output) as partial:

@@ -1,220 +1,220 @@
-"""Builds the classification task from settings, and fills in the settings that were left to it."""
+"""Builds the image task from what was asked, for any objective."""
 
+import contextlib
 import dataclasses
-import math
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from lockstep.config.commands import InferenceSettings
-from lockstep.config.parsing import literal_arguments
-from lockstep.config.settings import TrainSettings, chosen
+from lockstep.config.objects import Objects
+from lockstep.config.resolved import Augmentation
+from lockstep.config.settings import TrainSettings
 from lockstep.console import log
-from lockstep.data.augment.policies import create_policy
-from lockstep.data.batches import SMALL_SIDE, EvalImages, TrainImages
+from lockstep.data.augment.pipeline import Pipeline, examined
+from lockstep.data.batches import SMALL_SIDE, EvalImages, PipelineImages, TrainImages, label_tensor
 from lockstep.data.cache import BUDGET_BYTES, ImageCache, Survey, open_cache, training_cache
-from lockstep.data.classes import matched_splits
-from lockstep.data.decode import Unreadable
+from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import GROUP
 from lockstep.data.samples import Samples
 from lockstep.data.sources.builtin import DIGITS
-from lockstep.data.sources.opening import open_training_data, training_source
+from lockstep.data.sources.training import open_training_data, training_source
 from lockstep.engine.protocol import Needs
-from lockstep.errors import UsageError, brief
-from lockstep.nets.classifiers import Architecture, build_classifier, find_architecture
-from lockstep.nets.folder import WEIGHTS, find_model_folder
-from lockstep.nets.weights import fit_weights, read_state
-from lockstep.tasks.images.losses import Criterion, class_weights, heads
-from lockstep.tasks.images.task import Classification, ClassifierModel
+from lockstep.errors import UsageError
+from lockstep.nets.classifiers import Architecture, find_architecture
+from lockstep.nets.own_module import copy_of, settle_memory_order
+from lockstep.tasks.images import defaults
+from lockstep.tasks.images.model import ImageModel
+from lockstep.tasks.images.network import create_network, fitted_architecture
+from lockstep.tasks.images.objective import Objective
+from lockstep.tasks.images.own_code import OwnLoss, own_metrics
+from lockstep.tasks.images.task import ImageTask
+
+_EXAMPLES = 8  # that a caller's transform and loss are tried on
 
 
-def overridden(own: Preprocessing, flags: TrainSettings | InferenceSettings, channels: int) -> Preprocessing:
-    def per_channel(given: tuple[float, ...] | None, default: tuple[float, ...], flag: str) -> tuple[float, ...]:
-        if given is None:
-            return default if len(default) == channels else (sum(default) / len(default),) * channels
-        if len(given) not in (1, channels):
-            raise UsageError(f"{flag} takes one number, or one for each of the {channels} input channels.")
-        return given * (channels // len(given))
-
-    return dataclasses.replace(
-        own,
-        size=flags.img_size or own.size,
-        mean=per_channel(flags.mean, own.mean, "--mean"),
-        std=per_channel(flags.std, own.std, "--std"),
-        crop_pct=flags.crop_pct or own.crop_pct,
-        interpolation=flags.interpolation or own.interpolation,
-    )
+@dataclass(frozen=True)
+class _Caches:
+    kind: str
+    short_side: int | None = None
+    train: ImageCache | None = None
+    val: ImageCache | None = None
 
 
-def _choose_preprocessing(s: TrainSettings, architecture: Architecture, survey: Survey) -> Preprocessing:
-    own = Preprocessing.from_timm(architecture.data_config)
-    if survey.short_side <= SMALL_SIDE:
-        own = dataclasses.replace(own, crop_pct=1.0)  # small images have no margin to spare
-    if not _fine_tunes(s) and not architecture.needs_its_size:
-        # Enlarging adds cost and no detail. 32 is the stride of most networks; Inception needs its own size.
-        least = own.size if "inception" in architecture.name else 32 * math.ceil(survey.short_side / 32)
-        own = dataclasses.replace(own, size=min(own.size, least))
-    chosen_now = overridden(own, s, s.in_chans)
-    s.img_size, s.mean, s.std, s.crop_pct = chosen_now.size, chosen_now.mean, chosen_now.std, chosen_now.crop_pct
-    s.interpolation = chosen_now.interpolation  # type: ignore[assignment]
-    return chosen_now
+def _with_default_data(asked: TrainSettings) -> TrainSettings:
+    if training_source(asked, asked) != DIGITS or Path(DIGITS).exists():
+        return asked
+    log.info("Training on scikit-learn's handwritten digits. Give --data for your own images.")
+    return dataclasses.replace(asked, data=DIGITS)
 
 
-def _fine_tunes(s: TrainSettings) -> bool:
-    return s.pretrained or s.initial_checkpoint is not None
-
-
-def _choose_augmentation(s: TrainSettings, architecture: Architecture, survey: Survey) -> None:
-    size, small = chosen(s.img_size), survey.short_side <= SMALL_SIDE
-    shows_digits = (s.data or "").lower() in (DIGITS, "torchvision:mnist")
-    s.epochs = s.epochs or (10 if _fine_tunes(s) else 20 if s.data == DIGITS else 100)
-    s.crop = s.crop or ("pad" if s.pad is not None or (small and s.scale is None) else "resized")
-    if s.crop == "resized":
-        s.scale = s.scale or (0.08 if s.epochs >= 100 and not small else 0.35, 1.0)
-    elif s.scale is not None:
-        raise UsageError(f"--scale does nothing with --crop {s.crop}. Remove one.")
-    if s.crop == "pad":
-        s.pad = size // (16 if s.epochs <= 20 else 8) if s.pad is None else s.pad
-    elif s.pad is not None:
-        raise UsageError(f"--pad does nothing with --crop {s.crop}. Remove one.")
-    if s.hflip is None:
-        s.hflip = 0.0 if shows_digits and not s.alternate_flip else 0.5
-    s.train_interpolation = s.train_interpolation or (s.interpolation if small else "bilinear")
-    if s.progressive_size and architecture.needs_its_size:
-        raise UsageError(f"{architecture.name} takes one input size only. Remove --progressive-size.")
-    if (s.progressive_size or 0) > size:
-        raise UsageError(f"--progressive-size is the size to start from, and must not exceed --img-size {size}.")
-    if s.cutout > (s.progressive_size or size):
-        raise UsageError(f"--cutout {s.cutout} is larger than the image. Lower it, or raise --img-size.")
-    if s.aa:
-        create_policy(s.aa, size, chosen(s.mean), "bilinear")
-
-
-def _open_caches(
-    s: TrainSettings, train: Samples, val: Samples, preprocessing: Preprocessing, survey: Survey
-) -> tuple[ImageCache | None, ImageCache | None]:
-    short_side = s.cache_size or 2 * preprocessing.size
-    if s.cache == "auto":
-        s.cache = survey.best_cache(short_side)  # type: ignore[assignment]
-    s.cache_size = None if s.cache == "off" else short_side
-    if s.cache == "off":
-        return None, None
-    cache = training_cache(train, s.cache, short_side, s.cache_dir)
-    if len(val) * 3 * preprocessing.size**2 > BUDGET_BYTES:
-        return cache, None
-    # The finished crops, so that validation sees the same pixels with any cache or none.
-    return cache, open_cache(val, preprocessing.crop, repr(preprocessing), s.cache_dir)
-
-
-def check_output(network: nn.Module, preprocessing: Preprocessing, size: int, classes: int, name: str) -> None:
-    try:
-        with torch.no_grad():
-            logits = heads(network.eval()(torch.zeros(2, preprocessing.channels, size, size)))[0]
-    except (RuntimeError, AssertionError, ValueError) as error:
-        raise UsageError(f"{name} cannot take images of {size} px: {brief(error)}. Change --img-size.") from error
-    if logits.shape != (2, classes):
-        raise UsageError(
-            f"{name} gives outputs of shape {list(logits.shape[1:])}, not {classes} logits. Use a classifier."
-        )
-
-
-def warn_of_input_scaling(architecture: Architecture) -> None:
-    """A state dict does not say whether its Inception or GoogLeNet rescaled its input."""
-    if architecture.arguments.get("transform_input") is False:
-        log.warning(
-            f"If these weights come from torchvision's published {architecture.name}, they expect other input: "
-            "give --mean 0.5 --std 0.5."
-        )
-
-
-def _calm_head(network: nn.Module) -> None:
-    """timm scales EfficientNet's head by the number of classes. With few, the first logits are huge and cost epochs."""
-    head = network.get_classifier() if hasattr(network, "get_classifier") else None  # type: ignore[operator]
-    if isinstance(head, nn.Linear) and (excess := float(head.weight.detach().std()) * head.in_features**0.5) > 1:
-        head.weight.data /= excess
-
-
-def _create_network(s: TrainSettings, architecture: Architecture, classes: int, resuming: bool) -> nn.Module:
-    torch.manual_seed(s.seed)
-    network = build_classifier(architecture, classes, s.pretrained and not resuming)
-    if not s.pretrained or classes != architecture.num_classes:
-        _calm_head(network)
-    if s.initial_checkpoint and not resuming:
-        path = Path(s.initial_checkpoint)
-        path = find_model_folder(str(path)) / WEIGHTS if path.is_dir() else path
-        fit_weights(network, read_state(path), path)
-        warn_of_input_scaling(architecture)
-    return network
-
-
-def _needs(s: TrainSettings, network: nn.Module, count: int, small: bool) -> Needs:
-    # Networks with BatchNorm take several times the rate that transformers and ConvNeXts do.
-    has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
-    if _fine_tunes(s):
-        # Adam's step does not grow with the weights, and those of timm's newer ResNets are ten times torchvision's.
-        sizes = [float(p.detach().square().mean().sqrt()) for p in network.parameters() if p.ndim > 1]
-        adamw_lr, sgd_lr = float(np.clip(0.015 * np.median(sizes), 2e-4, 4e-3)) if has_batch_norm else 2e-4, 0.01
-    else:
-        adamw_lr, sgd_lr = ((3e-3 if chosen(s.epochs) * count < 5e6 else 1e-3) if has_batch_norm else 5e-4), 0.05
-    batch_size = 32 if count < 1000 or chosen(s.img_size) > 256 else 64 if count < 50_000 or not small else 128
-    return Needs(
-        batch_size, adamw_lr, sgd_lr, GROUP if s.mixes else 1, light_loading=small and s.cache == "raw" and not s.aa
-    )
-
-
-def _summary(s: TrainSettings, train: Samples, val: Samples) -> dict[str, str]:
-    start = "pretrained" if s.pretrained else "from scratch"
-    crop = {"resized": f"random resized crop {s.scale}", "pad": f"shifts of {s.pad} px", "center": "centre crop"}
-    return {
-        "model": f"{s.model}, {f'from {s.initial_checkpoint}' if s.initial_checkpoint else start}",
-        "data": f"{len(train):,} training and {len(val):,} validation samples, {len(train.classes):,} classes",
-        "images": f"{s.img_size} px, {crop[chosen(s.crop)]}, flip {s.hflip:g}, cache {s.cache}",
-    }
-
-
-def create_classification(s: TrainSettings, on_gpu: bool, resuming: bool) -> Classification:
-    architecture = find_architecture(s.model)
-    if training_source(s, s) == DIGITS and not Path(DIGITS).exists():
-        s.data = DIGITS
-        log.info("Training on scikit-learn's handwritten digits. Give --data for your own images.")
-    data = open_training_data(s, s, s.seed)
-    train, val = matched_splits(data.train, data.val, s.class_map, s.num_classes)
-    s.num_classes, s.val_fraction = len(train.classes), data.holdout["fraction"] if data.holdout else None
+def _surveyed(train: Samples, val: Samples) -> Survey:
     try:
         survey = Survey.of(train)
-        Survey.of(val.take(val.spread(32)))
+        Survey.of(val.take(val.spread(32)))  # or a wrong path would show only after the first epoch
     except Unreadable as fault:
         raise UsageError(
             f"No image that was tried can be read, such as {fault}. Check the paths and the files."
         ) from None
+    return survey
 
-    preprocessing = _choose_preprocessing(s, architecture, survey)
-    _choose_augmentation(s, architecture, survey)
-    s.re_noise = s.re_noise or ("table" if on_gpu else "image")
-    arguments = {"drop_rate": s.drop, "drop_path_rate": s.drop_path, "aux_logits": True if s.aux_factor else None}
-    arguments |= {"in_chans": None if s.in_chans == architecture.arguments.get("in_chans", 3) else s.in_chans}
-    arguments |= literal_arguments(s.model_kwargs, "model_kwargs")
-    architecture = architecture.fitted(preprocessing.size, s.pretrained, **arguments)
-    network = _create_network(s, architecture, len(train.classes), resuming)
-    for size in filter(None, (s.progressive_size, s.img_size)):
-        check_output(network, preprocessing, size, len(train.classes), s.model)
-    if s.aux_factor and not getattr(network, "aux_logits", False):
-        raise UsageError(f"{s.model} has no auxiliary head. Remove --aux-factor.")
-    criterion = Criterion(s, class_weights(s.class_weights, train.labels, len(train.classes)), s.dual_cutout)
 
-    train_cache, val_cache = _open_caches(s, train, val, preprocessing, survey)
-    if hasattr(network, "initialize_from") and not _fine_tunes(s):
-        examples = EvalImages(train, preprocessing).load(train.spread(max(2**20 // preprocessing.size**2, 8)))
-        network.initialize_from(preprocessing.normalize(examples["images"]))  # type: ignore[operator]
-    return Classification(
-        ClassifierModel(network, preprocessing, train.classes, train.classes, s.tta, data.holdout),
-        architecture,
-        TrainImages(train, train_cache, preprocessing, s, s.seed, chosen(s.epochs), on_gpu),
-        EvalImages(val, preprocessing, val_cache),
-        criterion,
-        _needs(s, network, len(train), bool(np.median(survey.sizes.max(axis=1)) <= SMALL_SIDE)),
-        _summary(s, train, val),
+def _pipeline(transform: Any, train: Samples) -> Pipeline | None:
+    if transform is None:
+        return None
+    examples = []
+    for index in train.spread(_EXAMPLES):
+        with contextlib.suppress(Unreadable):
+            examples.append(read_picture(train.read, index).pixels())
+    if not examples:
+        raise UsageError(f"No image of {train.store.location} that was tried can be decoded. Check the files.")
+    return examined(transform, examples)
+
+
+def _cache_kind(asked: TrainSettings, train: Samples, *, survey: Survey, short_side: int) -> str:
+    if not train.store.can_be_cached:
+        if asked.cache not in ("auto", "off") or asked.cache_size:
+            raise UsageError("Your own data= cannot be cached, since a change to it cannot be seen. Give cache='off'.")
+        return "off"
+    if asked.cache != "auto":
+        return asked.cache
+    if asked.transform and not asked.cache_size:
+        return "off"  # a cache shrinks the images, which would change what a crop of a fixed size shows
+    return survey.best_cache(short_side)
+
+
+def _open_caches(
+    asked: TrainSettings, train: Samples, val: Samples, *, preprocessing: Preprocessing, survey: Survey
+) -> _Caches:
+    short_side = asked.cache_size or 2 * preprocessing.size
+    kind = _cache_kind(asked, train, survey=survey, short_side=short_side)
+    if kind == "off":
+        return _Caches(kind)
+    train_cache = training_cache(train, kind, short_side=short_side, cache_dir=asked.cache_dir)
+    val_cache = None
+    if val.store.can_be_cached and len(val) * 3 * preprocessing.size**2 <= BUDGET_BYTES:
+        # It holds the finished crops, so that validation sees the same pixels with any cache or none.
+        val_cache = open_cache(val, preprocessing.crop, recipe=repr(preprocessing), cache_dir=asked.cache_dir)
+    return _Caches(kind, short_side, train=train_cache, val=val_cache)
+
+
+def _own_loss(function: Any, objective: Objective, *, train: Samples, is_mixed: bool, on_gpu: bool) -> OwnLoss | None:
+    if function is None:
+        return None
+    own_loss = OwnLoss(function, objective, is_mixed)
+    own_loss.check(label_tensor(train.labels[train.spread(_EXAMPLES)]), torch.device("cuda" if on_gpu else "cpu"))
+    return own_loss
+
+
+def _needs(asked: TrainSettings, network: nn.Module, *, images: TrainImages, survey: Survey, cache_kind: str) -> Needs:
+    is_trained = defaults.fine_tunes(asked)
+    images_are_small = bool(np.median(survey.sizes.max(axis=1)) <= SMALL_SIDE)
+    return Needs(
+        batch_size=defaults.default_batch_size(len(images), images.preprocessing.size, images_are_small),
+        adamw_lr=defaults.default_adamw_lr(network, is_trained, samples_seen=images.epochs * len(images)),
+        sgd_lr=0.01 if is_trained else 0.05,
+        pass_multiple=GROUP if asked.mixes else 1,
+        light_loading=images_are_small and cache_kind == "raw" and not (asked.aa or asked.transform),
+        epochs=images.epochs,
+    )
+
+
+def _origin(asked: TrainSettings, is_own_module: bool) -> str:
+    if asked.initial_checkpoint:
+        return f"from {asked.initial_checkpoint}"
+    if asked.pretrained:
+        return "pretrained"
+    return "with the weights that it has" if is_own_module else "from scratch"
+
+
+def _described(augmentation: Augmentation) -> str:
+    if augmentation.transform:
+        return augmentation.transform
+    crops = {
+        "resized": f"random resized crop {augmentation.scale}",
+        "pad": f"shifts of {augmentation.pad} px",
+        "center": "centre crop",
+    }
+    return f"{crops[augmentation.crop]}, flip {augmentation.hflip:g}"
+
+
+def create_image_task(
+    kind: type[Objective], asked: TrainSettings, *, on_gpu: bool, resuming: bool, objects: Objects
+) -> ImageTask:
+    own_copy = None if objects.model is None else copy_of(objects.model)
+    architecture = find_architecture(asked.model) if own_copy is None else Architecture.of_module(own_copy)
+    asked = _with_default_data(asked)
+    data = open_training_data(asked, asked, asked.seed, objects=objects, kind=kind.label_kind)
+    objective, train, val = kind.for_training(data.train, data.val, asked)
+    width = len(objective.classes)
+
+    survey = _surveyed(train, val)
+    pipeline = _pipeline(objects.transform, train)
+    preprocessing = defaults.choose_preprocessing(asked, architecture, survey=survey, pipeline=pipeline)
+    size = preprocessing.size
+    epochs = defaults.choose_epochs(asked)
+    augmentation = defaults.choose_augmentation(asked, preprocessing, survey=survey, epochs=epochs, on_gpu=on_gpu)
+    defaults.check_augmentation(augmentation, preprocessing, architecture)
+
+    architecture = fitted_architecture(architecture, asked, size)
+    network = create_network(asked, architecture, own_copy=own_copy, size=size, width=width, resuming=resuming)
+    takes_channels_last = own_copy is None or settle_memory_order(network, asked.in_chans, size)
+    own_loss = _own_loss(objects.loss, objective, train=train, is_mixed=asked.mixes, on_gpu=on_gpu)
+    training_loss = objective.training_loss(asked, train, own_loss)
+    added_metrics = own_metrics(objects.metrics, objective.metrics)
+
+    caches = _open_caches(asked, train, val, preprocessing=preprocessing, survey=survey)
+    images = TrainImages(
+        samples=train,
+        cache=caches.train,
+        preprocessing=preprocessing,
+        augment=augmentation,
+        targets_of=objective.targets,
+        seed=asked.seed,
+        epochs=epochs,
+        on_gpu=on_gpu,
+    )
+    if pipeline:
+        images = PipelineImages(**vars(images), pipeline=pipeline)
+
+    choices = {
+        **vars(augmentation),
+        "data": asked.data,
+        "num_classes": width,
+        "val_fraction": data.holdout.fraction if data.holdout else None,
+        "img_size": size,
+        "mean": preprocessing.mean,
+        "std": preprocessing.std,
+        "crop_pct": preprocessing.crop_pct,
+        "interpolation": preprocessing.interpolation,
+        "cache": caches.kind,
+        "cache_size": caches.short_side,
+        "channels_last": asked.channels_last and takes_channels_last,
+        "smoothing": 0.0 if own_loss else asked.smoothing,
+    }
+    summary = {
+        "model": f"{asked.model}, {_origin(asked, is_own_module=own_copy is not None)}",
+        "data": f"{len(train):,} training and {len(val):,} validation samples, {width:,} classes",
+        "images": f"{size} px, {_described(augmentation)}, cache {caches.kind}",
+    }
+    if asked.loss:
+        summary["loss"] = asked.loss
+    return ImageTask(
+        model=ImageModel(
+            network=network, preprocessing=preprocessing, objective=objective, tta=asked.tta, holdout=data.holdout
+        ),
+        architecture=architecture,
+        training_images=images,
+        validation_images=EvalImages(val, preprocessing, caches.val),
+        training_loss=training_loss,
+        own_loss=own_loss,
+        own_metrics=added_metrics,
+        starts_untrained=own_copy is None and not defaults.fine_tunes(asked),
+        needs=_needs(asked, network, images=images, survey=survey, cache_kind=caches.kind),
+        summary=summary,
+        choices=choices,
     )

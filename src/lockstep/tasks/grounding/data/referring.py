@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from lockstep.data.samples import UNLABELLED, FileStore, Samples
+from lockstep.data.samples import FileStore, Samples
 from lockstep.errors import UsageError, suggestion
 from lockstep.files import read_json
 
@@ -100,7 +100,7 @@ class Annotations:
             boxes.append(_box(entry, where) if with_boxes else [0, 0, 1, 1])
             phrases += _phrases(entry, where)
             starts.append(len(phrases))
-        photos = Samples.of(store, np.full(len(store), UNLABELLED), [])
+        photos = Samples.unlabelled(store, len(store))
         return Referrals(photos, np.array(photo_of), np.array(boxes, np.float32), np.array(starts), np.array(phrases))
 
 

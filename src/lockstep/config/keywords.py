@@ -1,0 +1,277 @@
+"""The keywords of `lockstep.fit`, for editors. docs/generate_flags.py writes this file."""
+
+# ruff: noqa: E501
+# fmt: off
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal, TypedDict
+
+
+class FitKeywords(TypedDict, total=False):
+    config: str | PathLike[str] | None
+    """A recipe: a name in recipes/, or a YAML file with these flags as keys. Flags beat the recipe."""
+    task: str | None
+    """What is learned, such as classification or grounding."""
+    output: str | PathLike[str] | None
+    """The run folder. Default: runs/TIME-MODEL."""
+    resume: str | PathLike[str] | None
+    """'auto' continues the run in --output, or starts it. Or a checkpoint's path."""
+    seed: int | None
+    """Decides the initial weights, the order of samples, augmentation and dropout."""
+    epochs: int | None
+    """Default: 10 when fine-tuning, 20 on the digits, else 100."""
+    batch_size: int | None
+    """Samples per update, over all processes and accumulation steps. Default: from the data, model and GPU."""
+    grad_accum_steps: int | Literal["auto"] | None
+    """Splits each batch into this many passes, to save memory. 'auto' takes the fewest that should fit."""
+    val_batch_size: int | None
+    """Validation images per pass on each process."""
+    val_interval: int | None
+    """Validate every N epochs, and after the last."""
+    early_stop: int | None
+    """Stop after this many validations without a better score. 0 never stops."""
+    max_time: str | float | None
+    """Save and exit with code 75 before this much time has passed: seconds, 90m, 4h or HH:MM:SS."""
+    pretrained: bool | None
+    """Start from the model's published weights."""
+    initial_checkpoint: str | PathLike[str] | None
+    """Start from the weights in a safetensors or torch file, or a run or model folder."""
+    model_kwargs: str | Sequence[str] | Mapping[str, Any] | None
+    """Extra arguments of the model, as KEY=LITERAL."""
+    num_classes: int | None
+    """Default: the classes in the data."""
+    in_chans: int | None
+    """1 for greyscale input, or 3."""
+    drop: float | None
+    """Dropout before the classifier. Default: the model's."""
+    drop_path: float | None
+    """Stochastic depth, also called drop-connect. Default: the model's."""
+    img_size: int | None
+    """Input side in pixels. Default: the model's; from scratch, no larger than the images need."""
+    mean: float | Sequence[float] | None
+    """Channel means, from 0 to 1. Default: the model's."""
+    std: float | Sequence[float] | None
+    """Channel deviations. Default: the model's."""
+    crop_pct: float | None
+    """The share of the short side that validation keeps. Default: the model's; 1 for small images."""
+    interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"] | None
+    """Validation's resize filter. Default: the model's."""
+    tta: bool | None
+    """Score with the mean logits of each image and its mirror image."""
+    image_root: str | PathLike[str] | None
+    """The folder that the paths in a list, table or annotation file start from. Default: the file's folder."""
+    image_column: str | None
+    """The column with the images or their paths. Default: detected."""
+    label_column: str | None
+    """The column with the labels. Default: detected."""
+    cache_dir: str | PathLike[str] | None
+    """For caches, downloads and staged data. Default: $LOCKSTEP_CACHE, or ~/.cache/lockstep."""
+    endpoint_url: str | None
+    """The address of an S3-compatible store, such as MinIO or Huawei OBS."""
+    train_list: str | PathLike[str] | None
+    """A file of 'path label' rows, in place of --data."""
+    train_root: str | PathLike[str] | None
+    """The folder that the paths in --train-list start from."""
+    val_list: str | PathLike[str] | None
+    """A file of 'path label' rows, in place of --val-data."""
+    val_root: str | PathLike[str] | None
+    """The folder that the paths in --val-list start from."""
+    train_split: str | None
+    """The split to train on. Default: train."""
+    val_split: str | None
+    """The split to validate on. Default: the first of val, valid, validation and test."""
+    val_fraction: float | None
+    """Validate on this seeded, stratified share of the training images. Default: 0.1 if there is no split."""
+    class_map: str | PathLike[str] | None
+    """A text file with one class name a line, in index order."""
+    max_samples: int | None
+    """Use at most this many images of each split, spread over the classes."""
+    crop: Literal["resized", "pad", "center"] | None
+    """Random resized crop, pad and crop, or none. Default: pad for images up to 64 px, else resized."""
+    scale: Sequence[float] | None
+    """Range of a resized crop's share of the area. Default: 0.08 1 for 100 epochs or more, else 0.35 1."""
+    ratio: Sequence[float] | None
+    """Range of a resized crop's aspect ratio."""
+    pad: int | None
+    """Largest shift of pad and crop, in pixels. Default: an eighth of the image size."""
+    pad_mode: Literal["zeros", "reflect"] | None
+    """What fills the padding."""
+    hflip: float | None
+    """Chance of a left-right flip. Default: 0.5; 0 on the digits and MNIST."""
+    vflip: float | None
+    """Chance of an upside-down flip."""
+    alternate_flip: bool | None
+    """Flip each image left-right in every other epoch, in place of at random."""
+    train_interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos", "random"] | None
+    """Training's resize filter. Default: bilinear; validation's for small images."""
+    color_jitter: float | Sequence[float] | None
+    """Brightness, contrast and saturation jitter: one number for all, or three."""
+    hue: float | None
+    """Hue jitter, up to 0.5."""
+    aa: str | None
+    """A policy: timm's rand-m9-mstd0.5, augmix-m5-w3, original, originalr, v0, v0r or 3a; or trivial."""
+    reprob: float | None
+    """Chance of random erasing."""
+    remode: Literal["pixel", "rand", "const"] | None
+    """Erase with noise, one random colour, or --re-value."""
+    recount: int | None
+    """Most erased regions in one image."""
+    re_scale: Sequence[float] | None
+    """Range of the erased share of the area."""
+    re_ratio: Sequence[float] | None
+    """Range of an erased region's aspect ratio."""
+    re_value: float | None
+    """The value, after normalizing, of --remode const."""
+    re_noise: Literal["image", "table"] | None
+    """Draw erasing's noise for each image, or take it from one table. Default: table on a GPU, else image."""
+    cutout: int | None
+    """Side of a square that is set to zero after normalizing."""
+    dual_cutout: float | None
+    """Train on two cutouts of each image; the value weighs the squared difference of their logits."""
+    mixup: float | None
+    """Mixup's alpha."""
+    cutmix: float | None
+    """CutMix's alpha."""
+    ricap: float | None
+    """RICAP's beta."""
+    mixup_prob: float | None
+    """Chance that a group of four samples is mixed."""
+    mixup_switch_prob: float | None
+    """Chance of CutMix, where mixup is on too."""
+    mixup_off_epoch: int | None
+    """Stop mixing after this many epochs. 0 never stops."""
+    aug_repeats: int | None
+    """Draw each chosen image this many times, augmented anew."""
+    progressive_size: int | None
+    """Start at this size and reach --img-size after three quarters of the epochs."""
+    smoothing: float | None
+    """Label smoothing."""
+    bce_loss: bool | None
+    """Binary cross-entropy in place of cross-entropy."""
+    class_weights: str | Sequence[str] | Sequence[float] | None
+    """'balanced', or one weight a class in index order."""
+    aux_factor: float | None
+    """Build the model's auxiliary heads, and add their losses with this weight."""
+    opt: str | None
+    """A timm optimizer. 'sgd' is Nesterov, 'momentum' is plain."""
+    lr: float | None
+    """Peak learning rate. Default: from the optimizer, model and batch size."""
+    weight_decay: float | None
+    """Default: 0.05 where the optimizer decouples it, else 1e-4."""
+    momentum: float | None
+    """For the optimizers that have one."""
+    opt_eps: float | None
+    """Default: the optimizer's."""
+    opt_betas: float | Sequence[float] | None
+    """Default: the optimizer's."""
+    opt_kwargs: str | Sequence[str] | Mapping[str, Any] | None
+    """Extra arguments of the optimizer, as KEY=LITERAL."""
+    filter_bias_and_bn: bool | None
+    """Exempt biases and norms from weight decay."""
+    layer_decay: float | None
+    """Multiply the learning rate by this for each layer below the head."""
+    freeze: str | Sequence[str] | None
+    """Patterns of parameters that are not trained, such as 'conv1.*' 'layer1.*'."""
+    clip_grad: float | None
+    """Largest gradient norm."""
+    loss_scale: float | None
+    """A static loss scale for fp16. Default: dynamic."""
+    model_ema: bool | None
+    """Keep and score an average of the weights too."""
+    model_ema_decay: float | None
+    """The average's decay per update."""
+    model_ema_warmup: bool | None
+    """Limit the decay at update t to (t + 1) / (t + 10)."""
+    sched: Literal["cosine", "constant", "linear", "poly", "step", "multistep", "exponential", "onecycle", "cyclic"] | None
+    """The shape of the schedule."""
+    sched_on_updates: bool | None
+    """Change the rate at every update, and not only at every epoch."""
+    warmup_epochs: float | None
+    """Default: a tenth of the run, at most 5 epochs; three tenths for onecycle."""
+    warmup_lr: float | None
+    """Where the warm-up starts."""
+    warmup_mode: Literal["before", "replace", "scale"] | None
+    """The warm-up comes before the decay, replaces its start as in timm, or scales it as in TF-NAS."""
+    min_lr: float | None
+    """The floor after the warm-up."""
+    decay_epochs: float | None
+    """Epochs per decay of step and exponential; per half cycle of cyclic."""
+    decay_milestones: float | Sequence[float] | None
+    """The epochs at which multistep decays."""
+    decay_rate: float | None
+    """The factor of step, multistep and exponential; the power of poly."""
+    arithmetic: Literal["timm", "legacy"] | None
+    """Whose warm-up and label smoothing to use. They differ in the last bits; 'legacy' repeats the first release."""
+    mixed_precision: Literal["auto", "no", "bf16", "fp16"] | None
+    """'auto' takes the launcher's bf16 or fp16, else the fastest safe choice."""
+    workers: int | None
+    """Loader processes for each training process. Default: from the cores and the device."""
+    threads: int | None
+    """Compute threads for each training process. Default: from the cores."""
+    cache: Literal["auto", "off", "raw", "jpeg"] | None
+    """Keep training images in a memory-mapped file, decoded or as small JPEGs."""
+    cache_size: int | None
+    """The short side that cached images are shrunk to. Default: twice --img-size."""
+    channels_last: bool | None
+    """Keep convolutions in channels-last memory order."""
+    compile: bool | None
+    """Run the network through torch.compile; with CUDA graphs on one GPU, the loss too."""
+    cuda_graphs: bool | None
+    """Replay each forward and backward pass as a CUDA graph, so that a large GPU does not wait for the host."""
+    find_unused_parameters: bool | None
+    """Make DDP search each pass for unused parameters. Default: if the network has some, or is your own code."""
+    sync_bn: bool | None
+    """Share BatchNorm's batch statistics between GPUs."""
+    deterministic: bool | None
+    """Use deterministic GPU kernels and no autotuning, for bit-identical weights."""
+    checkpoint_epochs: int | None
+    """Save every N epochs, and after the last."""
+    checkpoint_steps: int | None
+    """Also save every N updates."""
+    keep_checkpoints: int | None
+    """How many checkpoints to keep. 0 keeps all."""
+    keep_policy: Literal["latest", "best"] | None
+    """Keep the latest ones, or the best-scoring ones and the newest."""
+    upload_to: str | None
+    """Mirror the run to this URL, such as s3://bucket/run. --resume auto looks there too."""
+    log_interval: int | None
+    """Updates between train records. Each epoch also ends with one."""
+    log_with: Literal["wandb", "tensorboard"] | Sequence[Literal["wandb", "tensorboard"]] | None
+    """Trackers. Nothing leaves the machine unless asked."""
+    log_images: bool | None
+    """Send grids of training and validation images to the trackers."""
+    log_histograms: bool | None
+    """Send parameter histograms to the trackers at each validation."""
+    wandb_project: str | None
+    """The W&B project."""
+    wandb_entity: str | None
+    """The W&B user or team."""
+    wandb_name: str | None
+    """The W&B run's name. Default: the run folder's."""
+    wandb_tags: str | Sequence[str] | None
+    """The W&B run's tags."""
+    wandb_artifact: bool | None
+    """Log best/ as a W&B model artifact."""
+    note: str | None
+    """Free text, kept with the settings."""
+    report: bool | None
+    """Write report.html at the end."""
+    detector: str | PathLike[str] | None
+    """The frozen detector: a YOLOv3 weights file, or a DETR's Hub name or folder."""
+    word_vectors: str | PathLike[str] | None
+    """Frozen word vectors in GloVe's text format. Default: learn the embeddings."""
+    max_tokens: int | None
+    """Phrases are cut to this many words."""
+    candidates: int | None
+    """The most confident detections that a phrase chooses from."""
+    text_width: int | None
+    """Width of the text encoder and of the space that phrases and candidates share."""
+    attention_layers: int | None
+    """Self-attention layers of the text encoder."""
+    mask_same_image: bool | None
+    """Leave out negatives that show the phrase's own photo."""
+    detector_cache_gb: float | None
+    """Disk budget for the detector's outputs. Photos past it are recomputed."""
+    model_code: str | PathLike[str] | None
+    """A Python file to import, which registers a timm model or a detector. Never taken from a file."""

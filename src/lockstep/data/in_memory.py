@@ -1,0 +1,69 @@
+"""Images that a caller hands over as Python objects."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from lockstep.config.objects import described
+from lockstep.data.decode import read_photo, upright_rgb
+from lockstep.errors import UsageError
+
+ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | torch.Tensor
+
+_CHANNEL_COUNTS = (1, 3, 4)
+_ROUNDING = 1e-3  # how far resizing in floats may overshoot 0 and 1
+
+
+def channels_last(image: np.ndarray | torch.Tensor) -> np.ndarray | None:
+    """As (H, W, C), or None if it has no image's shape. Where both fit, a tensor is (C, H, W) and an array is not."""
+    is_tensor = isinstance(image, torch.Tensor)
+    if isinstance(image, torch.Tensor):
+        image = image.detach().cpu()
+        image = (image.float() if image.is_floating_point() else image).numpy()
+    if image.ndim == 2:
+        image = image[..., None]
+    elif image.ndim == 3 and len(image) in _CHANNEL_COUNTS and (is_tensor or image.shape[2] not in _CHANNEL_COUNTS):
+        image = image.transpose(1, 2, 0)
+    return image if image.ndim == 3 and image.size and image.shape[2] in _CHANNEL_COUNTS else None
+
+
+def _as_bytes(values: np.ndarray, where: str) -> np.ndarray:
+    if values.dtype == np.uint8:
+        return values
+    low = values.min()
+    high = values.max()
+    if not -_ROUNDING <= low <= high <= 1 + _ROUNDING:
+        raise UsageError(
+            f"{where} must hold uint8, or floats from 0 to 1, and holds floats from {low:.3g} to {high:.3g}. Lockstep "
+            "normalizes images itself: leave any Normalize out here, and give fit() its numbers as mean= and std=."
+        )
+    return (values.astype(np.float32) * 255).round().clip(0, 255).astype(np.uint8)
+
+
+def pixels_of(image: Any, where: str) -> np.ndarray:
+    """Upright (H, W, 3) bytes of a Pillow image, an array or a tensor. `where` names it in an error."""
+    if isinstance(image, Image.Image):
+        return np.asarray(upright_rgb(image))
+    values = channels_last(image) if isinstance(image, np.ndarray | torch.Tensor) else None
+    if values is None or not (values.dtype == np.uint8 or values.dtype.kind == "f"):
+        raise UsageError(
+            f"{where} must be a path, a Pillow image, or an array or tensor of uint8 or floats with 1, 3 or 4 "
+            f"channels. It is {described(image)}."
+        )
+    values = _as_bytes(values, where)
+    return np.asarray(upright_rgb(Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)))
+
+
+def photo_of(image: ImageLike) -> np.ndarray:
+    """For one image that the user asks about."""
+    return read_photo(os.fspath(image)) if isinstance(image, str | os.PathLike) else pixels_of(image, "An image")
+
+
+def is_one_image(images: ImageLike | Iterable[ImageLike]) -> bool:
+    if isinstance(images, np.ndarray | torch.Tensor):
+        return images.ndim < 4
+    return isinstance(images, str | os.PathLike | Image.Image)

@@ -1,0 +1,93 @@
+"""Images and labels that come one at a time from a caller's Dataset or DataFrame."""
+
+import numbers
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from lockstep.config.objects import described
+from lockstep.data.in_memory import pixels_of
+from lockstep.data.labels import LabelKind
+from lockstep.data.samples import Samples, Store
+from lockstep.errors import UsageError
+from lockstep.generators import host_generators_kept, seed_host_generators
+
+_ROWS_READ_TWICE = 32
+# Images are read on threads, which torch's DataLoader never does. A Dataset that seeks in one file would mix them up.
+_one_read_at_a_time = threading.Lock()
+
+
+class CellStore(Store):
+    """`cell_at(row)` gives an image, an encoded file or a path."""
+
+    can_be_cached = False
+
+    def __init__(self, cell_at: Callable[[int], Any], location: str, root: str | None) -> None:
+        self.location = location
+        self._cell_at = cell_at
+        self._root = root or ""
+        self._is_random = False
+
+    def name(self, row: int) -> str:
+        return f"{self.location}[{row}]"
+
+    def read(self, row: int) -> bytes | np.ndarray:
+        with _one_read_at_a_time:
+            cell = self._cell_at(row)
+            if isinstance(cell, Mapping) and cell.keys() & {"bytes", "path"}:  # as `datasets` stores an image
+                cell = cell.get("bytes") or cell.get("path")
+            if isinstance(cell, bytes):
+                return cell
+            if not isinstance(cell, str | os.PathLike):
+                return pixels_of(cell, f"The image of {self.name(row)}")
+        return Path(self._root, cell).read_bytes()
+
+    def _seeded_read(self, row: int, seed: int) -> bytes:
+        with host_generators_kept():
+            seed_host_generators(seed)
+            return bytes(self.read(row))
+
+    def look_for_randomness(self, count: int) -> bool:
+        """Whether some of the `count` rows give another image when read again. Fingerprints then leave images out."""
+        for row in np.linspace(0, count - 1, min(_ROWS_READ_TWICE, count)).astype(int).tolist():
+            try:
+                self._is_random = self._seeded_read(row, 2 * row) != self._seeded_read(row, 2 * row + 1)
+            except OSError:
+                continue
+            if self._is_random:
+                break
+        return self._is_random
+
+    def content(self, row: int) -> bytes:
+        return b"" if self._is_random else self._seeded_read(row, seed=0)
+
+    def digests(self, rows: np.ndarray) -> tuple[str, str]:
+        return xxhash.xxh3_128_hexdigest(rows.tobytes()), ""
+
+
+def _spelling(label: Any, where: Callable[[], str]) -> str:
+    """As a table would have it."""
+    if isinstance(label, np.ndarray | torch.Tensor) and label.shape in ((), (1,)):
+        label = label.item()
+    if label is None:
+        return ""
+    if not isinstance(label, str | numbers.Real | np.bool_):
+        raise UsageError(f"The label of {where()} must be one number or name, and is {described(label)}.")
+    return str(label).strip()
+
+
+def labelled(store: Store, labels: Iterable[Any], kind: LabelKind) -> Samples:
+    """Every row of `store`, given each one's label."""
+    code_of: dict[str, int] = {}
+    codes = []
+    for row, label in enumerate(labels):
+        spelling = _spelling(label, lambda: store.name(row))  # noqa: B023 - called at once, if at all
+        codes.append(code_of.setdefault(spelling, len(code_of)))
+    interpreted = kind.interpret(list(code_of), lambda code: store.name(codes.index(code)))
+    return Samples.coded(store, np.array(codes, np.int32), interpreted=interpreted, kind=kind)

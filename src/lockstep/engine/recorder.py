@@ -1,0 +1,149 @@
+"""Everything that leaves the training loop: records, model folders, checkpoints, trackers and callbacks."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from lockstep import console
+from lockstep.config.objects import Callback
+from lockstep.config.resolved import Resolved
+from lockstep.console import log
+from lockstep.engine.hardware.ranks import Ranks
+from lockstep.engine.protocol import Metric, Outputs, Scored, Task, Validation
+from lockstep.engine.saving.mirror import open_mirror
+from lockstep.engine.saving.provenance import Provenance
+from lockstep.engine.saving.run_folder import RunFolder
+from lockstep.engine.saving.tracking import Trackers
+from lockstep.engine.state import RunState
+from lockstep.errors import RunError
+from lockstep.tensors import State
+
+Record = dict[str, Any]  # a line of metrics.jsonl
+
+
+def described_metrics(task: Task, watched: Metric) -> dict[str, Any]:
+    """For run.json, from which the report is made without the task's code."""
+    described = [{name: value for name, value in vars(metric).items() if name != "compute"} for metric in task.metrics]
+    return {"metric": watched.name, "metrics": described}
+
+
+class Recorder:
+    """Every process makes the same calls, and the main one acts on them."""
+
+    def __init__(
+        self,
+        task: Task,
+        settings: Resolved,
+        *,
+        metric: Metric,
+        folder: RunFolder,
+        provenance: Provenance,
+        ranks: Ranks,
+        callbacks: Sequence[Callback],
+    ) -> None:
+        self.metric = metric  # the one that is watched
+        self.folder = folder
+        self.is_asked_to_stop = False  # by a callback
+        self.exit_code = 1  # what the trackers are told if training raises
+        self._task = task
+        self._settings = settings
+        self._provenance = provenance
+        self._ranks = ranks
+        self._callbacks = callbacks
+        self._main_has_callbacks = ranks.broadcast(bool(callbacks))
+        self._trackers = Trackers()
+
+    @contextlib.contextmanager
+    def logging(self) -> Iterator[None]:
+        """Copies the log to the run folder."""
+        with console.copied_to(self.folder.path / "log.txt") if self._ranks.is_main else contextlib.nullcontext():
+            yield
+
+    @contextlib.contextmanager
+    def _uploading(self) -> Iterator[None]:
+        mirror = open_mirror(self._settings, self.folder) if self._ranks.is_main else None
+        if mirror is None:
+            yield
+            return
+        with mirror.running(self._settings.keep_checkpoints, self._settings.keep_policy):
+            yield
+        if mirror.error:
+            failure = f"The upload to {mirror.url} failed: {mirror.error}. The run is whole in {self.folder.path}"
+            if self.exit_code == 0:
+                raise RunError(f"{failure}; the same command with --resume auto uploads it.")
+            log.warning(f"{failure}.")
+
+    @contextlib.contextmanager
+    def sending(self, step: int) -> Iterator[None]:
+        """Runs the trackers and the upload. Set `exit_code` before the block ends."""
+        with self._uploading():
+            try:
+                if self._ranks.is_main:
+                    self._trackers.start(self._settings, self.folder.path, run_id=self._provenance.run_id, step=step)
+                yield
+            finally:
+                self._trackers.close(self.exit_code)
+
+    def record(self, record: Record) -> None:
+        if self._ranks.is_main:
+            self.folder.record(record)
+            self._trackers.record(record)
+
+    def _run_callbacks(self, record: Record) -> bool:
+        self.folder.check(wait=record["split"] == "val")  # so that a callback finds best/ and last/ as just scored
+        answers = [callback(dict(record)) for callback in self._callbacks]
+        # Not any true value: `lambda record: file.write(...)` returns a count.
+        return any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
+
+    def call_back(self, record: Record) -> None:
+        if self._main_has_callbacks:
+            self.is_asked_to_stop |= self._ranks.on_main(lambda: self._run_callbacks(record))
+
+    def show(self, validation: Validation, outputs: Outputs, network: nn.Module) -> None:
+        """Sends the trackers the pictures and histograms that were asked for."""
+        if self._trackers and self._settings.log_images:
+            self._trackers.pictures(self._task.pictures(outputs, validation.epoch - 1), validation.step)
+        if self._trackers and self._settings.log_histograms:
+            self._trackers.histograms(network, validation.step)
+
+    def save_models(self, names: Sequence[str], weights: State, validation: Validation) -> None:
+        self.folder.check(wait=True)  # one copy of the weights in the queue at most
+        if self._ranks.is_main:
+            for name in names:
+                self.folder.save_model(name, functools.partial(self._task.save, state=weights, validation=validation))
+
+    def save_checkpoint(self, write: Callable[[Path], None], state: RunState) -> None:
+        if not self._ranks.is_main:
+            return
+        # Signed, so that pruning keeps the largest whatever the metric.
+        score = self.metric.signed(state.current.scores[self.metric.name]) if state.current else None
+        self.folder.save_checkpoint(
+            write,
+            self._provenance.to_json() | {"progress": dataclasses.asdict(state)},
+            score=score,
+            keep=self._settings.keep_checkpoints,
+            policy=self._settings.keep_policy,
+        )
+
+    def save_findings(self, best: Validation, scored: Scored, *, step: int, seconds: Mapping[str, float]) -> None:
+        """What the report shows of the best weights."""
+        if not self._ranks.is_main:
+            return
+        findings = self._task.findings(scored.outputs)
+        facts = {
+            "metric": self.metric.name,
+            "best": dataclasses.asdict(best),
+            "seconds": seconds,
+            "hardware": self._provenance.hardware,
+            "samples": scored.samples,
+            "skipped": scored.skipped,
+        }
+        self.folder.save_findings(facts | findings)
+        artifact = self.folder.path / "best" if self._settings.wandb_artifact else None
+        self._trackers.results(findings, artifact, step)

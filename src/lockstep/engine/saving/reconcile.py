@@ -1,0 +1,103 @@
+"""Joins a resumed run's stored settings with those of the new launch, by each setting's `OnResume` mark."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lockstep.config.fields import OnResume, settings_of
+from lockstep.config.merging import require_code_flag
+from lockstep.config.settings import TrainSettings
+from lockstep.config.task_kinds import task_kind
+from lockstep.console import log
+from lockstep.engine.saving.provenance import Resumed
+from lockstep.errors import UsageError
+
+_SETTINGS = settings_of(TrainSettings)
+
+
+def locations(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that may differ between nodes."""
+    return {name: value for name, value in given.items() if value and _SETTINGS[name].on_resume is OnResume.LOCATION}
+
+
+def asked_for(given: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
+    """What the user has chosen, over all launches. 'auto' is a choice only where it is not the default."""
+
+    def is_open(name: str, value: Any) -> bool:
+        return value is None or value == _SETTINGS[name].default == "auto"
+
+    return {**before, **{name: value for name, value in given.items() if not is_open(name, value)}}
+
+
+def _inherited(
+    stored: Mapping[str, Any], resumed: Resumed, *, is_branch: bool, on_new_hardware: bool
+) -> dict[str, Any]:
+    def is_dropped(name: str) -> bool:
+        policy = _SETTINGS[name].on_resume
+        if policy is OnResume.THIS_RUN:
+            return is_branch
+        if policy is OnResume.HARDWARE:
+            return on_new_hardware and name not in resumed.provenance.given
+        return policy is OnResume.THIS_LAUNCH
+
+    return {name: value for name, value in stored.items() if not is_dropped(name)}
+
+
+def _may_change(name: str, old: Any, new: Any) -> bool:
+    policy = _SETTINGS[name].on_resume
+    if policy is OnResume.MOVABLE:
+        return Path(old or "").is_absolute() and Path(old).name == Path(new).name
+    return policy is not OnResume.FIXED
+
+
+def _repeats_first_launch(name: str, value: Any, resumed: Resumed) -> bool:
+    """The same command must go on working where the run stored another form of a value, as for `--mean 0.5`."""
+    is_fixed = _SETTINGS[name].on_resume in (OnResume.FIXED, OnResume.MOVABLE)
+    return is_fixed and value == resumed.provenance.given.get(name)
+
+
+def _stored_settings(resumed: Resumed) -> dict[str, Any]:
+    stored = resumed.provenance.settings
+    if unknown := sorted(stored.keys() - _SETTINGS.keys()):
+        raise UsageError(f"{resumed.folder} has the setting {unknown[0]}, which is unknown here. Upgrade Lockstep.")
+    return {**task_kind(stored["task"]).former_values, **stored}
+
+
+def reconciled(given: Mapping[str, Any], resumed: Resumed, *, is_branch: bool, hardware: str) -> dict[str, Any]:
+    """The run's own settings, with those changes that are safe. A setting that is not given keeps its value."""
+    before = resumed.provenance
+    stored = _stored_settings(resumed)
+    require_code_flag(stored.get("model_code"), given.get("model_code"), resumed.folder)
+    on_new_hardware = hardware != before.hardware
+    if on_new_hardware:
+        log.info(
+            f"The hardware changed from {before.hardware} to {hardware}, so the weights will not be bit-identical."
+        )
+    values = _inherited(stored, resumed, is_branch=is_branch, on_new_hardware=on_new_hardware)
+
+    # A split that was derived for this hardware stays. Otherwise 'auto' derives one, as after running out of memory.
+    split_was_derived_here = before.given.get("grad_accum_steps") == "auto" and not on_new_hardware
+    if asked_for(given, before.given).get("grad_accum_steps") == "auto" and not split_was_derived_here:
+        values["grad_accum_steps"] = "auto"
+        log.info(f"Changed on resume: --grad-accum-steps from {stored['grad_accum_steps']} to auto.")
+
+    refused = []
+    for name, value in given.items():
+        if _SETTINGS[name].on_resume is OnResume.THIS_LAUNCH:
+            values[name] = value
+            continue
+        if value in (None, "auto", values.get(name)) or _repeats_first_launch(name, value, resumed):
+            continue
+        change = f"{_SETTINGS[name].spelling} from {stored.get(name)} to {value}"
+        if not _may_change(name, stored.get(name), value):
+            refused.append(change)
+            continue
+        values[name] = value
+        if value != stored.get(name):
+            log.info(f"Changed on resume: {change}.")
+    if refused:
+        raise UsageError(
+            f"A resumed run cannot change {'; '.join(refused)}. Keep the old value, or start a new run from this one's "
+            "weights with --initial-checkpoint."
+        )
+    return values

@@ -1,0 +1,83 @@
+"""Where a launch starts from: a checkpoint that fits it, or fresh weights that every process shares."""
+
+import contextlib
+
+import torch
+
+from lockstep.config.resolved import Resolved
+from lockstep.console import log
+from lockstep.engine.hardware.precision import precision_name
+from lockstep.engine.hardware.ranks import Ranks
+from lockstep.engine.hardware.runtime import Runtime
+from lockstep.engine.plan import Plan
+from lockstep.engine.protocol import Outputs, Scorer, Task
+from lockstep.engine.saving.provenance import Resumed
+from lockstep.engine.scoring import Scoring
+from lockstep.engine.state import RunState
+from lockstep.errors import UsageError
+from lockstep.tensors import portable_state
+
+
+def check_continuity(task: Task, plan: Plan, *, resumed: Resumed | None, ranks: Ranks) -> RunState:
+    """Returns the state to start from."""
+    if len(set(ranks.gather(task.fingerprint))) > 1:
+        raise UsageError(
+            "The processes see different data. Give every node the same copy of --data, and seed any random split "
+            "that your script makes."
+        )
+    if resumed is None:
+        return RunState()
+    if task.fingerprint != resumed.provenance.fingerprint:
+        raise UsageError(
+            f"The data set (--data) has changed since {resumed.folder} was saved: its files, labels or classes differ. "
+            "Restore it, or start a new run from this one's weights with --initial-checkpoint."
+        )
+    state = RunState.from_json(resumed.progress)
+    if state.step > plan.total_steps:
+        raise UsageError(
+            f"--epochs {plan.epochs} is less than the run has done. Give {plan.epoch_of(state.step)} or more."
+        )
+    return state
+
+
+@torch.no_grad()
+def _copy_from_main(network: torch.nn.Module, ranks: Ranks) -> None:
+    """DDP does this too, but leaves the buffers out, and comes after the average has been copied."""
+    own = dict(network.named_parameters()) | dict(network.named_buffers())
+    for name, value in ranks.broadcast(portable_state(own) if ranks.is_main else {}).items():
+        own[name].copy_(value)
+
+
+def initialize(task: Task, settings: Resolved, runtime: Runtime) -> None:
+    """For a fresh run."""
+
+    def score(scorer: Scorer) -> Outputs:
+        network = scorer.network.to(runtime.device).eval()
+        scoring = Scoring(scorer, runtime, batch_size=settings.val_batch_size, workers=settings.workers)
+        with contextlib.closing(scoring):
+            return scoring.run(network, "initializing").outputs
+
+    task.initialize(score)
+    if runtime.ranks.count > 1:
+        _copy_from_main(task.network, runtime.ranks)
+
+
+def log_summary(task: Task, settings: Resolved, *, plan: Plan, runtime: Runtime, resumed: Resumed | None) -> None:
+    total = sum(parameter.numel() for parameter in task.network.parameters())
+    trained = sum(parameter.numel() for parameter in task.network.parameters() if parameter.requires_grad)
+    length = f"{plan.epochs} epochs of {plan.steps_per_epoch} updates"
+    lines = {
+        "device": runtime.device_name + (", with CUDA graphs" if settings.cuda_graphs else ""),
+        "processes": f"{plan.processes}, each with {settings.threads} threads and {settings.workers} loader workers",
+        "precision": precision_name(settings.mixed_precision, runtime.device),
+        **task.summary,
+        "parameters": f"{total:,}" + (f", of which {trained:,} are trained" if trained < total else ""),
+        "batch": f"{plan.batch_size} = {plan.processes} processes x {plan.passes} passes x {plan.pass_size}",
+        "optimizer": f"{settings.opt}, lr {settings.lr:g}, weight decay {settings.weight_decay:g}",
+        "schedule": f"{settings.sched}, {length}, warm-up {settings.warmup_epochs:g}",
+        "output": settings.output,
+    }
+    for name, text in lines.items():
+        log.info(f"{name:<11}{text}")
+    if resumed:
+        log.info(f"Resuming from {resumed.folder}, at step {resumed.progress['step']} of {plan.total_steps}.")

@@ -1,0 +1,43 @@
+"""What a classifier gives for a batch, and what that costs."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from lockstep.config.objects import described
+from lockstep.errors import UsageError, brief
+
+
+def heads(output: Any) -> list[torch.Tensor]:
+    """The main logits, then those of any auxiliary heads."""
+    return [output] if isinstance(output, torch.Tensor) else [head for head in output if head is not None]
+
+
+def check_output(network: nn.Module, name: str, *, channels: int, size: int, width: int) -> None:
+    """Tries two blank images, and leaves the network in evaluation mode."""
+    try:
+        with torch.no_grad():
+            output = network.eval()(torch.zeros(2, channels, size, size))
+    except (RuntimeError, AssertionError, ValueError, TypeError) as error:
+        raise UsageError(
+            f"{name} cannot take images of {size} px, as a batch of shape {[2, channels, size, size]}: {brief(error)}. "
+            "Change --img-size or --in-chans."
+        ) from error
+    main = output[0] if isinstance(output, tuple | list) and output else output
+    if not isinstance(main, torch.Tensor) or main.shape != (2, width):
+        raise UsageError(
+            f"{name} must give {width} logits an image, so a Tensor with the shape [2, {width}] for two images. "
+            f"It gave {described(main)}. Give it a head with {width} outputs."
+        )
+
+
+def count_flops(network: nn.Module, channels: int, size: int) -> int:
+    """Of one image's forward pass. A multiply-add counts as two."""
+    inputs = torch.zeros(2, channels, size, size, device=next(network.parameters()).device)
+    # The counter knows the plain attention kernel, and not the CPU's fused one.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        network(inputs)
+    return counter.get_total_flops() // 2

@@ -1,0 +1,47 @@
+"""A module that a caller built. Lockstep works on a copy, since training moves it and rewrites its `forward`."""
+
+import copy
+from typing import Any
+
+import torch
+from accelerate.utils import extract_model_from_parallel
+from torch import nn
+
+from lockstep.config.objects import described
+from lockstep.errors import UsageError, brief
+from lockstep.tensors import to_channels_last
+
+
+def copy_of(module: Any) -> nn.Module:
+    """In fp32 on the CPU, and without any wrapper of DataParallel or torch.compile."""
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"model= takes a name, a path or an nn.Module, and got {described(module)}.")
+    if next(module.parameters(), None) is None:
+        raise UsageError(f"model= needs a module with parameters, and this {type(module).__name__} has none.")
+    try:
+        copied = copy.deepcopy(extract_model_from_parallel(module, keep_torch_compile=False))
+    except Exception as error:
+        raise UsageError(
+            f"model= must be a module that copy.deepcopy can copy, and this one failed: {brief(error)}"
+        ) from error
+    return copied.cpu().float()
+
+
+def _contiguous_inputs(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    return tuple(tensor.contiguous() for tensor in inputs)
+
+
+def settle_memory_order(network: nn.Module, channels: int, size: int) -> bool:
+    """Whether the network works in channels-last order. If not, it is given plain inputs from now on.
+
+    Many a network flattens with `x.view(len(x), -1)`, which fails in that order.
+    """
+    trial = copy.deepcopy(network).eval()
+    to_channels_last(trial)
+    try:
+        with torch.no_grad():
+            trial(torch.zeros(2, size, size, channels).permute(0, 3, 1, 2))
+    except RuntimeError:
+        network.register_forward_pre_hook(_contiguous_inputs)
+        return False
+    return True

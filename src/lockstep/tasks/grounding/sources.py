@@ -1,0 +1,32 @@
+"""Opens an annotation file, and the caches of the detector's outputs for its photos."""
+
+from pathlib import Path
+
+import torch
+
+from lockstep.config.settings import SourceSettings
+from lockstep.console import log
+from lockstep.files import cache_folder
+from lockstep.storage.staging import staged
+from lockstep.tasks.grounding.data.detections import DetectionCache
+from lockstep.tasks.grounding.data.referring import Annotations
+from lockstep.tasks.grounding.model import BLANK_PHOTO, GroundingModel
+
+
+def open_annotations(location: str, options: SourceSettings) -> Annotations:
+    return Annotations(Path(staged(location, options)), options.image_root and staged(options.image_root, options))
+
+
+def open_caches(
+    model: GroundingModel, photo_counts: list[int], *, budget_gb: float, cache_dir: str | None
+) -> list[DetectionCache]:
+    """One for each split, which take the budget in turn."""
+    if not budget_gb:
+        return [DetectionCache() for _ in photo_counts]
+    example = model.detect(BLANK_PHOTO, torch.device("cpu"))
+    room = int(budget_gb * 1e9 / sum(value.nbytes for value in example.values()))
+    folder = cache_folder(cache_dir, f"detections/{model.blueprint.detector_key}")
+    wanted = sum(photo_counts)
+    if room < wanted:
+        log.info(f"--detector-cache-gb {budget_gb:g} holds {room:,} of {wanted:,} photos. The rest are recomputed.")
+    return [DetectionCache(folder, room - sum(photo_counts[:index])) for index in range(len(photo_counts))]

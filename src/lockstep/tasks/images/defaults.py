@@ -1,0 +1,154 @@
+"""The image task's choices for the settings that were left open, from the model and the data."""
+
+import dataclasses
+import math
+
+import numpy as np
+from torch import nn
+
+from lockstep.config.commands import InferenceSettings
+from lockstep.config.fields import settings_of
+from lockstep.config.resolved import Augmentation
+from lockstep.config.settings import AugmentSettings, TrainSettings
+from lockstep.data.augment.pipeline import Pipeline
+from lockstep.data.augment.policies import create_policy
+from lockstep.data.batches import SMALL_SIDE
+from lockstep.data.cache import Survey
+from lockstep.data.preprocessing import Preprocessing
+from lockstep.data.sources.builtin import DIGITS
+from lockstep.errors import UsageError
+from lockstep.nets.classifiers import Architecture
+
+
+def fine_tunes(asked: TrainSettings) -> bool:
+    return asked.pretrained or asked.initial_checkpoint is not None
+
+
+def choose_epochs(asked: TrainSettings) -> int:
+    if asked.epochs:
+        return asked.epochs
+    if fine_tunes(asked):
+        return 10
+    return 20 if asked.data == DIGITS else 100
+
+
+def _per_channel(given: tuple[float, ...], channels: int, flag: str) -> tuple[float, ...]:
+    if len(given) not in (1, channels):
+        raise UsageError(f"{flag} takes one number, or one for each of the {channels} input channels.")
+    return given * (channels // len(given))
+
+
+def overridden(own: Preprocessing, flags: TrainSettings | InferenceSettings, channels: int) -> Preprocessing:
+    """A model's own preprocessing, with what the flags say in its place."""
+
+    def statistic(given: tuple[float, ...] | None, default: tuple[float, ...], flag: str) -> tuple[float, ...]:
+        if given is not None:
+            return _per_channel(given, channels, flag)
+        return default if len(default) == channels else (sum(default) / len(default),) * channels
+
+    return dataclasses.replace(
+        own,
+        size=flags.img_size or own.size,
+        mean=statistic(flags.mean, own.mean, "--mean"),
+        std=statistic(flags.std, own.std, "--std"),
+        crop_pct=flags.crop_pct or own.crop_pct,
+        interpolation=flags.interpolation or own.interpolation,
+    )
+
+
+def _as_pipeline_gives(preprocessing: Preprocessing, pipeline: Pipeline, asked: TrainSettings) -> Preprocessing:
+    """Validation and prediction must see what training does, so a keyword may not disagree with the pipeline."""
+    own: dict = {"size": pipeline.size} if pipeline.size else {}
+    if normalization := pipeline.normalization:
+        own["mean"] = _per_channel(normalization.mean, asked.in_chans, "The Normalize of transform=")
+        own["std"] = _per_channel(normalization.std, asked.in_chans, "The Normalize of transform=")
+    for name, value in own.items():
+        keyword = "img_size" if name == "size" else name
+        if getattr(asked, keyword) is not None and not np.allclose(getattr(preprocessing, name), value):
+            raise UsageError(
+                f"{keyword}= is {getattr(asked, keyword)}, and transform= has {value}. Make them agree. A new run "
+                f"needs no {keyword}= beside this transform."
+            )
+    return dataclasses.replace(preprocessing, **own)
+
+
+def choose_preprocessing(
+    asked: TrainSettings, architecture: Architecture, *, survey: Survey, pipeline: Pipeline | None
+) -> Preprocessing:
+    own = Preprocessing.from_timm(architecture.data_config)
+    if survey.short_side <= SMALL_SIDE:
+        own = dataclasses.replace(own, crop_pct=1.0)  # small images have no margin to spare
+    if not fine_tunes(asked) and not architecture.needs_its_size and "inception" not in architecture.name:
+        # Enlarging adds cost and no detail. 32 is the stride of most networks; Inception needs its own size.
+        own = dataclasses.replace(own, size=min(own.size, 32 * math.ceil(survey.short_side / 32)))
+    preprocessing = overridden(own, asked, asked.in_chans)
+    return _as_pipeline_gives(preprocessing, pipeline, asked) if pipeline else preprocessing
+
+
+def _choose_crop(asked: AugmentSettings, *, size: int, epochs: int, images_are_small: bool) -> dict[str, object]:
+    crop = asked.crop
+    if crop is None:
+        crop = "pad" if asked.pad is not None or (images_are_small and asked.scale is None) else "resized"
+    if asked.scale is not None and crop != "resized":
+        raise UsageError(f"--scale does nothing with --crop {crop}. Remove one.")
+    if asked.pad is not None and crop != "pad":
+        raise UsageError(f"--pad does nothing with --crop {crop}. Remove one.")
+    choices: dict[str, object] = {"crop": crop}
+    # A short run has no time to learn from strong augmentation.
+    if crop == "resized" and asked.scale is None:
+        choices["scale"] = (0.08, 1.0) if epochs >= 100 and not images_are_small else (0.35, 1.0)
+    if crop == "pad" and asked.pad is None:
+        choices["pad"] = size // 16 if epochs <= 20 else size // 8
+    return choices
+
+
+def choose_augmentation(
+    asked: TrainSettings, preprocessing: Preprocessing, *, survey: Survey, epochs: int, on_gpu: bool
+) -> Augmentation:
+    images_are_small = survey.short_side <= SMALL_SIDE
+    values = {name: getattr(asked, name) for name in settings_of(AugmentSettings)}
+    if asked.transform:
+        values |= {"crop": "center", "hflip": 0.0}  # which is to say none of ours
+    else:
+        values |= _choose_crop(asked, size=preprocessing.size, epochs=epochs, images_are_small=images_are_small)
+    if values["hflip"] is None:
+        shows_digits = (asked.data or "").lower() in (DIGITS, "torchvision:mnist")  # a mirrored digit is no digit
+        values["hflip"] = 0.0 if shows_digits and not asked.alternate_flip else 0.5
+    if asked.train_interpolation is None:
+        values["train_interpolation"] = preprocessing.interpolation if images_are_small else "bilinear"
+    if asked.re_noise is None:
+        values["re_noise"] = "table" if on_gpu else "image"
+    return Augmentation(**values)
+
+
+def check_augmentation(augmentation: Augmentation, preprocessing: Preprocessing, architecture: Architecture) -> None:
+    size = preprocessing.size
+    first_size = augmentation.progressive_size or size
+    if augmentation.progressive_size and architecture.needs_its_size:
+        raise UsageError(f"{architecture.name} takes one input size only. Remove --progressive-size.")
+    if first_size > size:
+        raise UsageError(f"--progressive-size is the size to start from, and must not exceed --img-size {size}.")
+    if augmentation.cutout > first_size:
+        raise UsageError(f"--cutout {augmentation.cutout} is larger than the image. Lower it, or raise --img-size.")
+    if augmentation.aa:
+        create_policy(augmentation.aa, size, mean=preprocessing.mean, interpolation="bilinear")  # refuses a bad name
+
+
+def default_batch_size(samples: int, image_side: int, images_are_small: bool) -> int:
+    if samples < 1000 or image_side > 256:
+        return 32  # few samples need the updates, and large images need the memory
+    if samples < 50_000 or not images_are_small:
+        return 64
+    return 128
+
+
+def default_adamw_lr(network: nn.Module, is_trained: bool, samples_seen: int) -> float:
+    """At 128 samples an update."""
+    if not any(isinstance(module, nn.BatchNorm2d) for module in network.modules()):
+        return 2e-4 if is_trained else 5e-4  # transformers and ConvNeXts take a fraction of a ResNet's rate
+    if not is_trained:
+        return 3e-3 if samples_seen < 5e6 else 1e-3
+    # Adam's step does not grow with the weights, and those of timm's newer ResNets are ten times torchvision's.
+    matrices = [parameter.detach() for parameter in network.parameters() if parameter.ndim > 1]
+    typical_size = np.median([float(matrix.square().mean().sqrt()) for matrix in matrices])
+    return float(np.clip(0.015 * typical_size, 2e-4, 4e-3))

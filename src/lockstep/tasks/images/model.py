@@ -1,0 +1,32 @@
+"""An image network, with what it takes and what its outputs mean."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from lockstep.data.preprocessing import Preprocessing
+from lockstep.data.sources.training import Holdout
+from lockstep.engine.protocol import Forward
+from lockstep.nets.outputs import heads
+from lockstep.tasks.images.objective import Objective
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageModel:
+    network: nn.Module
+    preprocessing: Preprocessing
+    objective: Objective
+    tta: bool = False  # averages each image with its mirror image
+    holdout: Holdout | None = None
+    takes_channels_last: bool = True
+
+    def logits(self, network: Forward, images: torch.Tensor) -> torch.Tensor:
+        """Of (B, H, W, 3) bytes."""
+        return self.logits_of_inputs(network, self.preprocessing.normalize(images))
+
+    def logits_of_inputs(self, network: Forward, inputs: torch.Tensor) -> torch.Tensor:
+        logits = heads(network(inputs))[0].float()
+        if not self.tta:
+            return logits
+        return (logits + heads(network(inputs.flip(3)))[0].float()) / 2

@@ -1,0 +1,74 @@
+"""Builds the network that an image run starts from."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep.config.literals import literal_arguments
+from lockstep.config.settings import TrainSettings
+from lockstep.console import log
+from lockstep.errors import UsageError
+from lockstep.nets.classifiers import Architecture, build_classifier
+from lockstep.nets.folder import WEIGHTS, find_model_folder
+from lockstep.nets.outputs import check_output
+from lockstep.nets.weights import fit_weights, read_state
+
+
+def fitted_architecture(architecture: Architecture, asked: TrainSettings, size: int) -> Architecture:
+    arguments: dict[str, Any] = {"drop_rate": asked.drop, "drop_path_rate": asked.drop_path}
+    if asked.aux_factor:
+        arguments["aux_logits"] = True
+    if asked.in_chans != architecture.arguments.get("in_chans", 3):
+        arguments["in_chans"] = asked.in_chans
+    arguments |= literal_arguments(asked.model_kwargs, "model_kwargs")
+    return architecture.fitted(size, asked.pretrained, **arguments)
+
+
+def warn_of_input_scaling(architecture: Architecture) -> None:
+    """A state dict does not say whether its Inception or GoogLeNet rescaled its input."""
+    if architecture.arguments.get("transform_input") is False:
+        log.warning(
+            f"If these weights come from torchvision's published {architecture.name}, they expect other input: "
+            "give --mean 0.5 --std 0.5."
+        )
+
+
+def _calm_head(network: nn.Module) -> None:
+    """timm scales EfficientNet's head by the number of classes. With few, the first logits are huge and cost epochs."""
+    get_classifier = getattr(network, "get_classifier", None)
+    head = get_classifier() if get_classifier else None
+    if isinstance(head, nn.Linear) and (excess := float(head.weight.detach().std()) * head.in_features**0.5) > 1:
+        head.weight.data /= excess
+
+
+def create_network(
+    asked: TrainSettings,
+    architecture: Architecture,
+    *,
+    own_copy: nn.Module | None,
+    size: int,
+    width: int,
+    resuming: bool,
+) -> nn.Module:
+    """`own_copy` is the copy of a caller's module. If `resuming`, no weights are read: a checkpoint's follow."""
+    torch.manual_seed(asked.seed)
+    if own_copy is not None:
+        network = own_copy
+    else:
+        network = build_classifier(architecture, width, pretrained=asked.pretrained and not resuming)
+        if not asked.pretrained or width != architecture.num_classes:
+            _calm_head(network)
+    name = asked.model if own_copy is None else architecture.name
+    for each_size in filter(None, (asked.progressive_size, size)):
+        check_output(network, name, channels=asked.in_chans, size=each_size, width=width)
+    if asked.aux_factor and not getattr(network, "aux_logits", False):
+        raise UsageError(f"{name} has no auxiliary head. Remove --aux-factor.")
+    if asked.initial_checkpoint and not resuming:
+        path = Path(asked.initial_checkpoint)
+        if path.is_dir():
+            path = find_model_folder(str(path)) / WEIGHTS
+        fit_weights(network, read_state(path), path)
+        warn_of_input_scaling(architecture)
+    return network

@@ -1,0 +1,121 @@
+"""Classification: each image has one label."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from lockstep.config.commands import InferenceSettings
+from lockstep.config.objects import NO_OBJECTS, Objects
+from lockstep.config.settings import TrainSettings
+from lockstep.data.classes import in_classes, matched_splits
+from lockstep.data.labels import CLASS_LABELS
+from lockstep.data.samples import Samples
+from lockstep.engine.protocol import Metric, Outputs
+from lockstep.tasks.images.classifier import Classifier
+from lockstep.tasks.images.inference import SavedImageModel
+from lockstep.tasks.images.loading import load_image_model
+from lockstep.tasks.images.losses import Criterion, class_weights
+from lockstep.tasks.images.metrics import detailed_metrics, print_detailed_metrics
+from lockstep.tasks.images.model import ImageModel
+from lockstep.tasks.images.objective import LossOfLogits, Objective
+from lockstep.tasks.images.setup import create_image_task
+from lockstep.tasks.images.task import ImageTask
+
+
+class SingleLabel(Objective):
+    task = "classification"
+    label_kind = CLASS_LABELS
+    metrics = (
+        Metric.mean("loss", "Loss", higher_is_better=False),
+        Metric.mean("top1", "Top-1", unit="%"),
+        Metric.mean("top5", "Top-5", unit="%", has_curve=False),
+    )
+
+    @classmethod
+    def for_training(cls, train: Samples, val: Samples, settings: TrainSettings) -> tuple[Self, Samples, Samples]:
+        train, val = matched_splits(train, val, class_map=settings.class_map, num_classes=settings.num_classes)
+        return cls(train.classes, train.classes), train, val
+
+    def matched(self, samples: Samples) -> Samples:
+        return in_classes(samples, self.classes, "the model")
+
+    def targets(self, labels: torch.Tensor) -> torch.Tensor:
+        shares = torch.zeros(len(labels), len(self.classes), dtype=torch.float32, device=labels.device)
+        return shares.scatter_(1, labels[:, None], 1.0)
+
+    def targets_for_caller(self, targets: torch.Tensor, is_mixed: bool) -> torch.Tensor:
+        """Class indices, or each class's share if images are mixed. torch's cross-entropy takes either."""
+        return targets if is_mixed else targets.argmax(1)
+
+    def training_loss(self, settings: TrainSettings, train: Samples, own_loss: LossOfLogits | None) -> Criterion:
+        weights = class_weights(settings.class_weights, train.labels, len(self.classes))
+        by_label = settings.arithmetic == "timm" and not settings.mixes
+        return Criterion(settings, weights, settings.dual_cutout, by_label=by_label, own_loss=own_loss)
+
+    def per_sample(self, logits: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+        true_logit = logits.gather(1, labels[:, None])
+        # Ties go to the lower index, as in argmax and in `predict`.
+        has_lower_index = torch.arange(logits.shape[1], device=logits.device) < labels[:, None]
+        classes_ahead = ((logits > true_logit) | ((logits == true_logit) & has_lower_index)).sum(1)
+        return {
+            "loss": functional.cross_entropy(logits, labels, reduction="none"),
+            "top1": 100.0 * (classes_ahead < 1),
+            "top5": 100.0 * (classes_ahead < 5),
+            "label": labels,
+            "prediction": logits.argmax(1),
+            "confidence": logits.softmax(1).amax(1),
+        }
+
+    def scored_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
+        return {
+            "label": self.names[outputs["prediction"][row]],
+            "probability": round(float(outputs["confidence"][row]), 6),
+            "true_label": self.names[outputs["label"][row]],
+            "correct": bool(outputs["top1"][row]),
+        }
+
+    def details(self, outputs: Outputs) -> dict[str, Any]:
+        return detailed_metrics(
+            outputs["label"], outputs["prediction"], confidences=outputs["confidence"], names=self.names
+        )
+
+    def print_details(self, details: Mapping[str, Any]) -> None:
+        print_detailed_metrics(details)
+
+    def worst_rows(self, outputs: Outputs) -> np.ndarray:
+        wrong = np.flatnonzero(outputs["prediction"] != outputs["label"])
+        return wrong[np.argsort(-outputs["confidence"][wrong], kind="stable")]
+
+    def mistake(self, outputs: Outputs, row: int) -> dict[str, Any]:
+        return {
+            "true": self.names[outputs["label"][row]],
+            "predicted": self.names[outputs["prediction"][row]],
+            "confidence": float(outputs["confidence"][row]),
+        }
+
+    def predictions(self, logits: torch.Tensor, top_k: int) -> dict[str, torch.Tensor]:
+        classes = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        return {"classes": classes, "probabilities": logits.softmax(1).gather(1, classes)}
+
+    def predicted_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
+        shares = np.round(outputs["probabilities"][row].astype(float), 6)
+        columns: dict[str, Any] = {}
+        for place, (label, share) in enumerate(zip(outputs["classes"][row], shares, strict=True), 1):
+            suffix = f"_{place}" if place > 1 else ""
+            columns |= {f"label{suffix}": self.names[label], f"probability{suffix}": float(share)}
+        return columns
+
+    def for_python(self, model: ImageModel, device: torch.device) -> Classifier:
+        return Classifier(model, device)
+
+
+def create_task(settings: TrainSettings, *, on_gpu: bool, resuming: bool, objects: Objects = NO_OBJECTS) -> ImageTask:
+    return create_image_task(SingleLabel, settings, on_gpu=on_gpu, resuming=resuming, objects=objects)
+
+
+def open_model(settings: InferenceSettings, folder: Path | None, own_module: Any) -> SavedImageModel:
+    return SavedImageModel(load_image_model(SingleLabel, settings, folder=folder, own_module=own_module))
