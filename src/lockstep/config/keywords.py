@@ -90,11 +90,11 @@ class FitKeywords(TypedDict, total=False):
     crop: Literal["resized", "pad", "center"] | None
     """Random resized crop, pad and crop, or none. Default: pad for images up to 64 px, else resized."""
     scale: Sequence[float] | None
-    """Range of a resized crop's share of the area. Default: 0.08 1 for 100 epochs or more, else 0.35 1."""
+    """Range of a resized crop's share of the area. Default: 0.08 1 for large images and 100+ epochs, else 0.35 1."""
     ratio: Sequence[float] | None
     """Range of a resized crop's aspect ratio."""
     pad: int | None
-    """Largest shift of pad and crop, in pixels. Default: an eighth of the image size."""
+    """Largest shift of pad and crop, in pixels. Default: an eighth of the size; a sixteenth up to 20 epochs."""
     pad_mode: Literal["zeros", "reflect"] | None
     """What fills the padding."""
     hflip: float | None

@@ -153,11 +153,11 @@ class AugmentSettings:
     crop: Annotated[Literal["resized", "pad", "center"] | None, ReplacedBy("transform")] = None
     """Random resized crop, pad and crop, or none. Default: pad for images up to 64 px, else resized."""
     scale: Annotated[tuple[float, float] | None, SHARE, Mark.BOUNDS, Follows("crop"), ReplacedBy("transform")] = None
-    """Range of a resized crop's share of the area. Default: 0.08 1 for 100 epochs or more, else 0.35 1."""
+    """Range of a resized crop's share of the area. Default: 0.08 1 for large images and 100+ epochs, else 0.35 1."""
     ratio: Annotated[tuple[float, float], POSITIVE, Mark.BOUNDS, ReplacedBy("transform")] = (0.75, 4 / 3)
     """Range of a resized crop's aspect ratio."""
     pad: Annotated[int | None, NOT_NEGATIVE, Follows("crop"), ReplacedBy("transform")] = None
-    """Largest shift of pad and crop, in pixels. Default: an eighth of the image size."""
+    """Largest shift of pad and crop, in pixels. Default: an eighth of the size; a sixteenth up to 20 epochs."""
     pad_mode: Annotated[Literal["zeros", "reflect"], ReplacedBy("transform")] = "zeros"
     """What fills the padding."""
     hflip: Annotated[float | None, ZERO_TO_ONE, ReplacedBy("transform")] = None

@@ -58,7 +58,10 @@ def test_one_node_looks_for_no_interface(monkeypatch):
         monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("MASTER_PORT", "0")
     timeout = timedelta(seconds=1)
-    assert rendezvous.group_arguments(timeout) == {"timeout": timeout}
+    monkeypatch.setattr(rendezvous, "_job_store", lambda _: (None, 0, 2))
+    monkeypatch.setattr(rendezvous, "unused_part", lambda *_, **__: "a store")
+    monkeypatch.setattr(rendezvous, "default_gloo_interface", lambda *_: pytest.fail("it looked for one"))
+    assert rendezvous.group_arguments(timeout) == {"timeout": timeout, "store": "a store", "rank": 0, "world_size": 2}
 
 
 JOIN = """

@@ -5,8 +5,10 @@ from sklearn.utils.class_weight import compute_class_weight
 from timm.loss import BinaryCrossEntropy, LabelSmoothingCrossEntropy
 from torch.nn.functional import cross_entropy, one_hot
 
-from lockstep.config.settings import LossSettings
+from lockstep.config.settings import LossSettings, TrainSettings
+from lockstep.data.samples import Samples
 from lockstep.tasks.images.losses import Criterion, class_weights
+from lockstep.tasks.images.single_label import SingleLabel
 
 _generator = torch.Generator().manual_seed(0)
 LOGITS, OTHER = torch.randn(2, 16, 7, generator=_generator)
@@ -55,3 +57,16 @@ def test_dual_cutout():
 def test_accuracy_under_mixing_is_weighted_by_the_shares():
     hits = [(LOGITS.argmax(1) == labels).float().mean() for labels in (LABELS, LABELS.flip(0))]
     torch.testing.assert_close(values(0.7 * HARD + 0.3 * HARD.flip(0))["top1"], 70 * hits[0] + 30 * hits[1])
+
+
+@pytest.mark.parametrize(
+    ("options", "by_timms_smoothing"),
+    [({}, True), ({"arithmetic": "legacy"}, False), ({"mixup": 1.0}, False), ({"class_weights": ("1",) * 7}, False)],
+)
+def test_a_new_run_without_mixing_or_weights_uses_timms_label_smoothing(monkeypatch, options, by_timms_smoothing):
+    names = list("abcdefg")
+    criterion = SingleLabel(names, names).training_loss(TrainSettings(**options), Samples.of(None, LABELS, names), None)
+    expected = LabelSmoothingCrossEntropy(0.1)(LOGITS, LABELS)
+    torch.testing.assert_close(criterion(lambda x: x, [LOGITS], HARD)["loss"], expected)
+    monkeypatch.setattr(LabelSmoothingCrossEntropy, "forward", lambda *_: torch.tensor(-1.0))
+    assert (criterion(lambda x: x, [LOGITS], HARD)["loss"] == -1) == by_timms_smoothing

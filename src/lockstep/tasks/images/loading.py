@@ -43,7 +43,7 @@ def _load_exactly(network: nn.Module, file: Path) -> None:
     """A module that lacks one of the trained layers would run, and be wrong."""
     saved = {name: tensor.shape for name, tensor in read_tensors(file).items()}
     own = {name: tensor.shape for name, tensor in network.state_dict().items()}
-    if differing := [name for name in saved | own if saved.get(name) != own.get(name)]:
+    if differing := [name for name in sorted(saved | own) if saved.get(name) != own.get(name)]:
         raise UsageError(
             f"model= must have the tensors of {file}, by name and shape, and differs in {some(differing, 3)}. "
             "Give a module that is built as the trained one was."

@@ -1,0 +1,12 @@
+import pytest
+from jobs import ROOT, run
+
+SHORT = {"epochs": 1, "max_samples": 12, "batch_size": 4, "report": False}
+SHORT_FIT = f"import lockstep; fit = lockstep.fit; lockstep.fit = lambda **given: fit(**given | {SHORT})"
+
+
+@pytest.mark.parametrize("script", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+def test_an_example_trains_and_predicts(script, photos, tmp_path):
+    (tmp_path / "photos").symlink_to(photos)
+    assert "said" in run(f"examples/{script}", prelude=SHORT_FIT, cwd=tmp_path).ok().out
+    assert len(list(tmp_path.glob("runs/*/best/model.safetensors"))) == 1
