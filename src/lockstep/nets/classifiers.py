@@ -28,6 +28,7 @@ _SMALL_FAMILIES: dict[str, Callable[..., nn.Module]] = {"preact_resnet": PreActR
 _IMAGENET = {"input_size": [3, 224, 224], "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _CIFAR = {"input_size": [3, 32, 32], "mean": [0.4914, 0.4822, 0.4465], "std": [0.247, 0.2435, 0.2616], "crop_pct": 1.0}
 _KEPT_FROM_TIMM = ("fixed_input_size", "first_conv", "classifier", "license")
+_TORCH_FILE_STARTS = (b"PK", b"\x80\x02")  # torch.save writes a zip file, or in its older format a pickle
 
 
 @dataclass
@@ -46,7 +47,9 @@ class Architecture:
     def of_module(cls, module: nn.Module) -> "Architecture":
         """A module that timm made says how its weights want their input."""
         published = getattr(module, "pretrained_cfg", None)
-        return cls(OWN_MODULE, name_of(module), _IMAGENET | (published if isinstance(published, dict) else {}))
+        if not isinstance(published, dict):
+            published = {}
+        return cls(OWN_MODULE, name_of(module), _IMAGENET | published)
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Architecture":
@@ -54,8 +57,8 @@ class Architecture:
         if not task_kind(config["task"]).takes("model"):
             raise UsageError(f"{folder} holds a {config['task']} model, and a classifier is needed.")
         data_config = _IMAGENET | config.get("pretrained_cfg", config)
-        count = config.get("num_classes", data_config.get("num_classes", 1000))
-        family, arguments = config.get("family", "timm"), config.get("model_args") or {}
+        family = config.get("family", "timm")
+        arguments = config.get("model_args") or {}
         if family == "tfnas":
             check_config(arguments["config"], folder)
         elif family == "timm" and (":" in config["architecture"] or not timm.is_model(config["architecture"])):
@@ -63,7 +66,15 @@ class Architecture:
                 f"{folder} holds the model {config['architecture']}, which timm does not know. If your own Python "
                 "file registers it, give that file as --model-code: Lockstep runs no code from a model folder."
             )
-        return cls(family, config["architecture"], data_config, arguments, folder, count, config.get("label_names"))
+        return cls(
+            family=family,
+            name=config["architecture"],
+            data_config=data_config,
+            arguments=arguments,
+            source=folder,
+            num_classes=config.get("num_classes", data_config.get("num_classes", 1000)),
+            classes=config.get("label_names"),
+        )
 
     def to_config(self, data_config: dict[str, Any], classes: list[str]) -> dict[str, Any]:
         kept = {key: self.data_config[key] for key in _KEPT_FROM_TIMM if self.data_config.get(key) is not None}
@@ -78,70 +89,94 @@ class Architecture:
 
     @property
     def needs_its_size(self) -> bool:
-        return bool(self.data_config.get("fixed_input_size")) or (self.family, self.name[:4]) == ("torchvision", "vit_")
+        is_torchvision_vit = self.family == "torchvision" and self.name.startswith("vit_")
+        return is_torchvision_vit or bool(self.data_config.get("fixed_input_size"))
 
     def fitted(self, size: int, pretrained: bool, **arguments: Any) -> "Architecture":
         """With the arguments that are not None, for inputs of `size`."""
         own: dict[str, Any] = {}
         if self.family == "torchvision":
             own = torchvision_models.own_arguments(self.name, size, pretrained) | self.arguments
-            own |= {"image_size": size} if self.needs_its_size else {}
+            if self.needs_its_size:
+                own["image_size"] = size
         elif self.needs_its_size and size != max(self.data_config["input_size"][1:]):
             own = {"img_size": size}  # ViTs need it, and ResNets refuse it
         given = {key: value for key, value in arguments.items() if value is not None}
         return dataclasses.replace(self, arguments=self.arguments | own | given)
 
 
-def _from_file(path: Path) -> Architecture:
-    if path.suffix in (".yaml", ".yml"):
-        with open_text(path) as file:
-            try:
-                definition = yaml.safe_load(file)
-            except yaml.YAMLError as error:
-                raise UsageError(f"{path} is not valid YAML: {brief(error)}. Mend it.") from error
-        if not isinstance(definition, dict) or definition.get("family") not in list(_SMALL_FAMILIES):
-            raise UsageError(
-                f"{path} must set family to one of {', '.join(_SMALL_FAMILIES)}, as the files in models/ do."
-            )
-        return Architecture(definition.pop("family"), path.stem, _CIFAR, definition, num_classes=10)
+def _from_yaml(path: Path) -> Architecture:
+    with open_text(path) as file:
+        try:
+            definition = yaml.safe_load(file)
+        except yaml.YAMLError as error:
+            raise UsageError(f"{path} is not valid YAML: {brief(error)}. Mend it.") from error
+    # Compared with a list, since the file may give a family that cannot be hashed.
+    if not isinstance(definition, dict) or definition.get("family") not in list(_SMALL_FAMILIES):
+        raise UsageError(f"{path} must set family to one of {', '.join(_SMALL_FAMILIES)}, as the files in models/ do.")
+    family = definition.pop("family")
+    return Architecture(family, path.stem, _CIFAR, arguments=definition, num_classes=10)
+
+
+def _from_tfnas_file(path: Path) -> Architecture:
+    """The file is a model.config, or a search checkpoint to derive one from."""
     with open(path, "rb") as raw:
-        is_torch_file = raw.read(2) in (b"PK", b"\x80\x02") or path.suffix == ".safetensors"
+        is_torch_file = raw.read(2) in _TORCH_FILE_STARTS or path.suffix == ".safetensors"
     config = config_from_search(read_tensors(path), path) if is_torch_file else read_json(path)
     if not isinstance(config, dict):
         raise UsageError(f"{path} is not a TF-NAS model.config: it must hold one JSON object.")
     check_config(config, path)
-    return Architecture("tfnas", "tfnas", _IMAGENET, {"config": config}, None, config["classifier"]["out_features"])
+    num_classes = config["classifier"]["out_features"]
+    return Architecture("tfnas", "tfnas", _IMAGENET, arguments={"config": config}, num_classes=num_classes)
+
+
+def _from_file(path: Path) -> Architecture:
+    if path.suffix in (".yaml", ".yml"):
+        return _from_yaml(path)
+    return _from_tfnas_file(path)
+
+
+def _with_timm_weights(spec: str, name: str, config: dict[str, Any], *, arguments: dict[str, Any]) -> Architecture:
+    return Architecture(
+        family="timm",
+        name=name,
+        data_config=timm.models.PretrainedCfg().to_dict() | config,
+        arguments=arguments,
+        source=spec,
+        num_classes=config.get("num_classes", 1000),
+        classes=config.get("label_names"),
+    )
+
+
+def _from_hub(spec: str) -> Architecture:
+    try:
+        config, name, arguments = timm.models.load_model_config_from_hf(spec.partition(":")[2])
+    except Exception as error:
+        raise UsageError(f"Cannot download {spec}: {brief(error)}. Check the name and the network.") from error
+    return _with_timm_weights(spec, name, config, arguments=arguments)
 
 
 def _from_timm(spec: str) -> Architecture:
-    arguments: dict[str, Any] = {}
-    if spec.startswith(("hf-hub:", "hf_hub:")):
-        try:
-            config, name, arguments = timm.models.load_model_config_from_hf(spec[len("hf-hub:") :])
-        except Exception as error:
-            raise UsageError(f"Cannot download {spec}: {brief(error)}. Check the name and the network.") from error
-    else:
-        name = spec.partition(".")[0]
-        if ":" in spec or not timm.is_model(name):
-            nearest = suggestion(name, [*timm.list_models(), *bundled("models")])
-            raise UsageError(
-                f"Unknown model {spec}.{nearest} Give a timm name, torchvision/NAME, a name in models/ or a file."
-            )
-        try:
-            found = timm.models.get_pretrained_cfg(spec)
-        except RuntimeError as error:
-            tags = ", ".join(timm.list_pretrained(f"{name}.*")) or "none"
-            raise UsageError(f"Unknown weights {spec}. The published ones are: {tags}.") from error
-        config = (found or timm.models.PretrainedCfg()).to_dict()
-        if not (found and found.has_weights):
-            return Architecture("timm", name, config)
-    defaults = timm.models.PretrainedCfg().to_dict()
-    count = config.get("num_classes", 1000)
-    return Architecture("timm", name, defaults | config, arguments, spec, count, config.get("label_names"))
+    name = spec.partition(".")[0]
+    if ":" in spec or not timm.is_model(name):
+        nearest = suggestion(name, [*timm.list_models(), *bundled("models")])
+        raise UsageError(
+            f"Unknown model {spec}.{nearest} Give a timm name, torchvision/NAME, a name in models/ or a file."
+        )
+    try:
+        found = timm.models.get_pretrained_cfg(spec)
+    except RuntimeError as error:
+        tags = ", ".join(timm.list_pretrained(f"{name}.*")) or "none"
+        raise UsageError(f"Unknown weights {spec}. The published ones are: {tags}.") from error
+    config = (found or timm.models.PretrainedCfg()).to_dict()
+    if found and found.has_weights:
+        return _with_timm_weights(spec, name, config, arguments={})
+    return Architecture("timm", name, config)
 
 
 def find_architecture(spec: str) -> Architecture:
-    models, path = bundled("models"), Path(spec.removeprefix("local-dir:"))
+    models = bundled("models")
+    path = Path(spec.removeprefix("local-dir:"))
     if spec.startswith("torchvision/"):
         name, weights = torchvision_models.find_weights(spec.removeprefix("torchvision/"))
         return Architecture("torchvision", name, torchvision_models.data_config(weights), source=weights)
@@ -149,6 +184,8 @@ def find_architecture(spec: str) -> Architecture:
         return _from_file(models.get(spec, path))
     if spec.startswith("local-dir:") or (path.is_dir() and not timm.is_model(spec)):
         return Architecture.from_folder(find_model_folder(str(path)))
+    if spec.startswith(("hf-hub:", "hf_hub:")):
+        return _from_hub(spec)
     return _from_timm(spec)
 
 
@@ -158,7 +195,24 @@ def _construct(architecture: Architecture, num_classes: int, timm_weights: str |
         return timm.create_model(timm_weights or architecture.name, pretrained=bool(timm_weights), **arguments)
     if architecture.family == "torchvision":
         return torchvision_models.build(architecture.name, **arguments)
-    return (TfNas if architecture.family == "tfnas" else _SMALL_FAMILIES[architecture.family])(**arguments)
+    if architecture.family == "tfnas":
+        return TfNas(**arguments)
+    return _SMALL_FAMILIES[architecture.family](**arguments)
+
+
+def _construct_and_load(architecture: Architecture, num_classes: int, *, source: Any, whole: bool) -> nn.Module:
+    """`source` is a timm name, a model folder, torchvision's weights, or None for random weights."""
+    if isinstance(source, str):
+        return _construct(architecture, num_classes, timm_weights=source)
+    if isinstance(source, Path) and architecture.family == "timm" and not whole:
+        # timm resamples position embeddings to another size, so its own loader reads its folders for training.
+        return _construct(architecture, num_classes, timm_weights=f"local-dir:{source}")
+    network = _construct(architecture, num_classes, timm_weights=None)
+    if isinstance(source, Path):
+        fit_weights(network, read_state(source / WEIGHTS), origin=source / WEIGHTS, whole=whole)
+    elif source is not None:
+        fit_weights(network, torchvision_models.download(source), origin=f"torchvision's {source}", whole=whole)
+    return network
 
 
 def build_classifier(architecture: Architecture, num_classes: int, pretrained: bool, whole: bool = False) -> nn.Module:
@@ -173,14 +227,7 @@ def build_classifier(architecture: Architecture, num_classes: int, pretrained: b
     if pretrained and source is None:
         raise UsageError(f"{name} has no published weights. Remove --pretrained, or give --initial-checkpoint.")
     try:
-        # timm resamples position embeddings to another size, so its own loader reads its folders for training.
-        by_timm = architecture.family == "timm" and isinstance(source, Path) and not whole
-        timm_weights = f"local-dir:{source}" if by_timm else source if isinstance(source, str) else None
-        network = _construct(architecture, num_classes, timm_weights)
-        if isinstance(source, Path) and not by_timm:
-            fit_weights(network, read_state(source / WEIGHTS), source / WEIGHTS, whole)
-        elif source is not None and timm_weights is None:
-            fit_weights(network, torchvision_models.download(source), f"torchvision's {source}", whole)
+        return _construct_and_load(architecture, num_classes, source=source, whole=whole)
     except UsageError:
         raise
     except (TypeError, AssertionError) as error:
@@ -195,7 +242,6 @@ def build_classifier(architecture: Architecture, num_classes: int, pretrained: b
             f"Cannot download or load the weights of {name}: {brief(error)}. Check the network and the name, "
             "or give a local file as --initial-checkpoint."
         ) from error
-    return network
 
 
 def published_classes(architecture: Architecture) -> tuple[list[str], list[str]]:

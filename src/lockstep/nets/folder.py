@@ -12,7 +12,9 @@ from lockstep.errors import UsageError
 from lockstep.files import read_json, require_version, write_json
 
 FORMAT_VERSION = 1
-WEIGHTS, CONFIG, CARD = "model.safetensors", "config.json", "README.md"
+WEIGHTS = "model.safetensors"
+CONFIG = "config.json"
+CARD = "README.md"
 
 
 def find_model_folder(location: str) -> Path:
@@ -32,7 +34,8 @@ def read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / CONFIG)
     if not isinstance(config, dict) or not isinstance(config.get("architecture"), str):
         raise UsageError(f"{folder / CONFIG} names no architecture. Give a folder that Lockstep or timm saved.")
-    require_version(config.setdefault("format_version", FORMAT_VERSION), FORMAT_VERSION, folder / CONFIG)
+    config.setdefault("format_version", FORMAT_VERSION)
+    require_version(config["format_version"], FORMAT_VERSION, folder / CONFIG)
     config.setdefault("task", DEFAULT_TASK)  # timm's folders name none
     return config
 

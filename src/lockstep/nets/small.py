@@ -7,24 +7,31 @@ from timm.layers import DropPath
 from torch import nn
 from torch.nn import functional
 
+_RESNET_STAGES = 3
+_WHITENING_EPSILON = 5e-4  # keeps directions with almost no variance from being amplified
+
 
 def _conv(in_width: int, width: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(in_width, width, size, stride, size // 2, bias=False)
+    return nn.Conv2d(in_width, width, kernel_size=size, stride=stride, padding=size // 2, bias=False)
 
 
 class _PreActBlock(nn.Module):
-    def __init__(self, in_width: int, width: int, stride: int, activates_shortcut: bool, drop_path: float) -> None:
+    def __init__(self, in_width: int, width: int, *, stride: int, activates_shortcut: bool, drop_path: float) -> None:
         super().__init__()
-        self.bn1, self.conv1 = nn.BatchNorm2d(in_width), _conv(in_width, width, stride=stride)
-        self.bn2, self.conv2 = nn.BatchNorm2d(width), _conv(width, width)
-        self.shortcut = _conv(in_width, width, 1, stride) if in_width != width else nn.Identity()
+        self.bn1 = nn.BatchNorm2d(in_width)
+        self.conv1 = _conv(in_width, width, stride=stride)
+        self.bn2 = nn.BatchNorm2d(width)
+        self.conv2 = _conv(width, width)
+        self.shortcut = _conv(in_width, width, size=1, stride=stride) if in_width != width else nn.Identity()
         self.activates_shortcut = activates_shortcut
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         activated = functional.relu(self.bn1(x), inplace=True)
-        branch = self.conv2(functional.relu(self.bn2(self.conv1(activated)), inplace=True))
-        return self.drop_path(branch) + self.shortcut(activated if self.activates_shortcut else x)
+        branch = self.conv1(activated)
+        branch = self.conv2(functional.relu(self.bn2(branch), inplace=True))
+        shortcut_input = activated if self.activates_shortcut else x
+        return self.drop_path(branch) + self.shortcut(shortcut_input)
 
 
 class PreActResNet(nn.Module):
@@ -42,25 +49,35 @@ class PreActResNet(nn.Module):
     ) -> None:
         super().__init__()
         self.stem = _conv(in_chans, base_width)
-        layers, in_width = [], base_width
-        for index in range(3 * blocks):
+        is_wide = widen > 1
+        block_count = _RESNET_STAGES * blocks
+        layers = []
+        in_width = base_width
+        for index in range(block_count):
             stage, place = divmod(index, blocks)
-            width, stride = base_width * widen * 2**stage, 2 if stage and not place else 1
-            shared = index == 0 or (widen > 1 and in_width != width)
-            layers.append(_PreActBlock(in_width, width, stride, shared, drop_path_rate * (index + 1) / (3 * blocks)))
+            width = base_width * widen * 2**stage
+            downsamples = stage > 0 and place == 0
+            block = _PreActBlock(
+                in_width,
+                width,
+                stride=2 if downsamples else 1,
+                activates_shortcut=index == 0 or (is_wide and in_width != width),
+                drop_path=drop_path_rate * (index + 1) / block_count,
+            )
+            layers.append(block)
             in_width = width
         self.blocks = nn.Sequential(*layers)
-        self.norm, self.drop, self.fc = (
-            nn.BatchNorm2d(in_width),
-            nn.Dropout(drop_rate),
-            nn.Linear(in_width, num_classes),
-        )
+        self.norm = nn.BatchNorm2d(in_width)
+        self.drop = nn.Dropout(drop_rate)
+        self.fc = nn.Linear(in_width, num_classes)
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
-                nn.init.kaiming_normal_(module.weight, mode="fan_in" if widen > 1 else "fan_out")
+                nn.init.kaiming_normal_(module.weight, mode="fan_in" if is_wide else "fan_out")
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.fc(self.drop(functional.relu(self.norm(self.blocks(self.stem(x)))).mean((2, 3))))
+        x = self.blocks(self.stem(x))
+        features = functional.relu(self.norm(x)).mean((2, 3))
+        return self.fc(self.drop(features))
 
 
 class FastNet(nn.Module):
@@ -80,25 +97,28 @@ class FastNet(nn.Module):
     ) -> None:
         super().__init__()
         in_width = 8 * in_chans  # each direction of a 2x2 patch, with both signs
-        self.whiten = nn.Conv2d(in_chans, in_width, 2)
+        self.whiten = nn.Conv2d(in_chans, in_width, kernel_size=2)
         self.whiten.requires_grad_(False)
         layers: list[nn.Module] = []
         for width in widths:
-            first, second = _conv(in_width, width), _conv(width, width)
+            first = _conv(in_width, width)
+            second = _conv(width, width)
             for conv in (first, second):
                 nn.init.dirac_(conv.weight.data[: conv.in_channels])
-            layers += [first, nn.MaxPool2d(pool_size, 2), nn.BatchNorm2d(width, momentum=0.4), nn.GELU()]
+            layers += [first, nn.MaxPool2d(pool_size, stride=2), nn.BatchNorm2d(width, momentum=0.4), nn.GELU()]
             layers += [second, nn.BatchNorm2d(width, momentum=0.4), nn.GELU()]
             in_width = width
         self.stages = nn.Sequential(*layers)
-        self.drop, self.head = nn.Dropout(drop_rate), nn.Linear(in_width, num_classes, bias=False)
+        self.drop = nn.Dropout(drop_rate)
+        self.head = nn.Linear(in_width, num_classes, bias=False)
         self.logit_scale = logit_scale
 
     @torch.no_grad()
     def initialize_from(self, inputs: torch.Tensor) -> None:
-        patches = functional.unfold(inputs.double(), 2).transpose(1, 2).flatten(0, 1)
+        """Sets the first layer's filters to whiten the 2x2 patches of `inputs`."""
+        patches = functional.unfold(inputs.double(), kernel_size=2).transpose(1, 2).flatten(0, 1)
         variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
-        filters = (directions / (variances + 5e-4).sqrt()).T
+        filters = (directions / (variances + _WHITENING_EPSILON).sqrt()).T
         self.whiten.weight.copy_(torch.cat([filters, -filters]).reshape(self.whiten.weight.shape))
         assert self.whiten.bias is not None
         self.whiten.bias.zero_()

@@ -29,13 +29,22 @@ class _Shuffle(nn.Module):
 
 
 def _shuffle(layer: Config) -> nn.Module:
-    return _Shuffle(layer["groups"]) if layer["has_shuffle"] and layer["groups"] > 1 else nn.Identity()
+    if layer["has_shuffle"] and layer["groups"] > 1:
+        return _Shuffle(layer["groups"])
+    return nn.Identity()
 
 
 def _norm(layer: Config, width: int) -> nn.Module:
+    if not layer["use_bn"]:
+        return nn.Identity()
     kind = nn.BatchNorm1d if layer["name"] == "LinearLayer" else nn.BatchNorm2d
-    return (
-        kind(width, affine=layer["affine"], track_running_stats=layer["affine"]) if layer["use_bn"] else nn.Identity()
+    return kind(width, affine=layer["affine"], track_running_stats=layer["affine"])
+
+
+def _spatial_conv(layer: Config, in_width: int, width: int, *, groups: int) -> nn.Conv2d:
+    kernel = layer["kernel_size"]
+    return nn.Conv2d(
+        in_width, width, kernel, stride=layer["stride"], padding=kernel // 2, groups=groups, bias=layer["bias"]
     )
 
 
@@ -44,20 +53,20 @@ def _named(**modules: nn.Module) -> nn.Sequential:
 
 
 def _ordered_layer(layer: Config) -> nn.Sequential:
+    """A linear, convolutional or identity layer, with its norm and activation in the order that it names."""
     weight: dict[str, nn.Module] = {}
     if layer["name"] == "LinearLayer":
-        in_width, width = layer["in_features"], layer["out_features"]
-        weight = {"linear": nn.Linear(in_width, width, layer["bias"])}
+        in_width = layer["in_features"]
+        width = layer["out_features"]
+        weight = {"linear": nn.Linear(in_width, width, bias=layer["bias"])}
     else:
-        in_width, width = layer["in_channels"], layer["out_channels"]
+        in_width = layer["in_channels"]
+        width = layer["out_channels"]
     if layer["name"] == "ConvLayer":
-        kernel = layer["kernel_size"]
-        conv = nn.Conv2d(
-            in_width, width, kernel, layer["stride"], kernel // 2, groups=layer["groups"], bias=layer["bias"]
-        )
-        weight = {"conv": conv, "shuffle": _shuffle(layer)}
+        weight = {"conv": _spatial_conv(layer, in_width, width, groups=layer["groups"]), "shuffle": _shuffle(layer)}
     order = layer["ops_order"].split("_")
-    norm = _norm(layer, in_width if order.index("bn") < order.index("weight") else width)
+    normalizes_input = order.index("bn") < order.index("weight")
+    norm = _norm(layer, in_width if normalizes_input else width)
     steps = {"weight": weight, "bn": {"bn": norm}, "act": {"act": _ACTIVATIONS[layer["act_func"]]()}}
     return _named(**{name: module for step in order for name, module in steps[step].items()})
 
@@ -65,35 +74,49 @@ def _ordered_layer(layer: Config) -> nn.Sequential:
 class _InvertedBlock(nn.Module):
     def __init__(self, layer: Config, drop_connect: float) -> None:
         super().__init__()
-        in_width, width, groups, bias = layer["in_channels"], layer["out_channels"], layer["groups"], layer["bias"]
-        middle, kernel, act = (
-            max(layer["mid_channels"], in_width),
-            layer["kernel_size"],
-            _ACTIVATIONS[layer["act_func"]],
-        )
+        in_width = layer["in_channels"]
+        middle = max(layer["mid_channels"], in_width)
+        width = layer["out_channels"]
+        groups = layer["groups"]
+        bias = layer["bias"]
+        activation = _ACTIVATIONS[layer["act_func"]]
+
         self.inverted_bottleneck: nn.Module = nn.Identity()
         if middle > in_width:
-            expand = nn.Conv2d(in_width, middle, 1, groups=groups, bias=bias)
-            self.inverted_bottleneck = _named(conv=expand, bn=_norm(layer, middle), act=act(), shuffle=_shuffle(layer))
-        depthwise = nn.Conv2d(middle, middle, kernel, layer["stride"], kernel // 2, groups=middle, bias=bias)
-        self.depth_conv = _named(conv=depthwise, bn=_norm(layer, middle), act=act())
+            self.inverted_bottleneck = _named(
+                conv=nn.Conv2d(in_width, middle, 1, groups=groups, bias=bias),
+                bn=_norm(layer, middle),
+                act=activation(),
+                shuffle=_shuffle(layer),
+            )
+        depthwise = _spatial_conv(layer, middle, middle, groups=middle)
+        self.depth_conv = _named(conv=depthwise, bn=_norm(layer, middle), act=activation())
         self.squeeze_excite = None
         if squeezed := layer["se_channels"]:
             self.squeeze_excite = _named(
                 conv_reduce=nn.Conv2d(middle, squeezed, 1, groups=groups),
-                act=act(),
+                act=activation(),
                 conv_expand=nn.Conv2d(squeezed, middle, 1, groups=groups),
             )
         project = nn.Conv2d(middle, width, 1, groups=groups, bias=bias)
         self.point_linear = _named(conv=project, bn=_norm(layer, width), shuffle=_shuffle(layer))
-        self.drop_connect = DropPath(drop_connect) if layer["stride"] == 1 and in_width == width else None
+        is_residual = layer["stride"] == 1 and in_width == width
+        self.drop_connect = DropPath(drop_connect) if is_residual else None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = self.depth_conv(self.inverted_bottleneck(x))
         if self.squeeze_excite is not None:
             y = y * self.squeeze_excite(y.mean((2, 3), keepdim=True)).sigmoid()
         y = self.point_linear(y)
-        return y if self.drop_connect is None else x + self.drop_connect(y)
+        if self.drop_connect is None:  # the block changes the shape, so it has no shortcut
+            return y
+        return x + self.drop_connect(y)
+
+
+def _build_layer(layer: Config, drop_connect: float = 0.0) -> nn.Module:
+    if layer["name"] == "MBInvertedResBlock":
+        return _InvertedBlock(layer, drop_connect)
+    return _ordered_layer(layer)
 
 
 def fitted_config(config: Config, num_classes: int, in_chans: int) -> Config:
@@ -108,20 +131,17 @@ class TfNas(nn.Sequential):
         self, config: Config, num_classes: int, in_chans: int = 3, drop_rate: float = 0.0, drop_path_rate: float = 0.0
     ) -> None:
         config = fitted_config(config, num_classes, in_chans)
-        count = 1 + sum(len(config[stage]) for stage in STAGES)
-        rates = (drop_path_rate * number / count for number in range(1, count + 1))
-
-        def build(layer: Config, rate: float = 0.0) -> nn.Module:
-            return _InvertedBlock(layer, rate) if layer["name"] == "MBInvertedResBlock" else _ordered_layer(layer)
-
-        parts = OrderedDict(
-            first_stem=build(config["first_stem"]), second_stem=build(config["second_stem"], next(rates))
-        )
+        # The drop rate grows linearly over the blocks, of which the second stem is the first.
+        block_count = 1 + sum(len(config[stage]) for stage in STAGES)
+        rates = (drop_path_rate * number / block_count for number in range(1, block_count + 1))
+        parts: OrderedDict[str, nn.Module] = OrderedDict()
+        parts["first_stem"] = _build_layer(config["first_stem"])
+        parts["second_stem"] = _build_layer(config["second_stem"], next(rates))
         for stage in STAGES:
-            parts[stage] = nn.Sequential(*(build(layer, next(rates)) for layer in config[stage]))
-        parts["feature_mix_layer"] = build(config["feature_mix_layer"])
+            parts[stage] = nn.Sequential(*(_build_layer(layer, next(rates)) for layer in config[stage]))
+        parts["feature_mix_layer"] = _build_layer(config["feature_mix_layer"])
         parts["pool"] = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(drop_rate))
-        parts["classifier"] = build(config["classifier"])
+        parts["classifier"] = _build_layer(config["classifier"])
         super().__init__(parts)
         for module in self.modules():
             if isinstance(module, nn.Conv2d | nn.Linear) and module.bias is not None:

@@ -10,6 +10,7 @@ from lockstep.errors import UsageError, suggestion
 from lockstep.tensors import State
 
 _WITH_AUXILIARY_HEADS = ("inception_v3", "googlenet")
+_TORCHVISION_SPELLING = {"drop_rate": "dropout", "drop_path_rate": "stochastic_depth_prob"}
 
 
 def find_weights(spec: str) -> tuple[str, Any]:
@@ -19,9 +20,10 @@ def find_weights(spec: str) -> tuple[str, Any]:
     if name not in names:
         raise UsageError(f"Unknown model torchvision/{name}.{suggestion(name, names)}")
     choices = torchvision.models.get_model_weights(name).__members__
-    if (tag.upper() or "DEFAULT") not in choices:
+    choice = tag.upper() or "DEFAULT"
+    if choice not in choices:
         raise UsageError(f"torchvision/{name} has no weights called {tag}. It has: {', '.join(choices)}.")
-    return name, choices[tag.upper() or "DEFAULT"]
+    return name, choices[choice]
 
 
 def data_config(weights: Any) -> dict[str, Any]:
@@ -40,16 +42,19 @@ def data_config(weights: Any) -> dict[str, Any]:
 def own_arguments(name: str, size: int, pretrained: bool) -> dict[str, Any]:
     if name in _WITH_AUXILIARY_HEADS:
         return {"aux_logits": False, "init_weights": True, "transform_input": pretrained}
-    return {"image_size": size} if name.startswith("vit_") else {}
+    if name.startswith("vit_"):
+        return {"image_size": size}
+    return {}
 
 
 def build(name: str, num_classes: int, in_chans: int = 3, **arguments: Any) -> nn.Module:
-    spelling = {"drop_rate": "dropout", "drop_path_rate": "stochastic_depth_prob"}
-    arguments = {spelling.get(key, key): value for key, value in arguments.items()}
+    arguments = {_TORCHVISION_SPELLING.get(key, key): value for key, value in arguments.items()}
     network = torchvision.models.get_model(name, num_classes=num_classes, **arguments)
     if in_chans != 3:
         stem = next(module for module in network.modules() if isinstance(module, nn.Conv2d))
-        stem.in_channels, stem.weight = in_chans, nn.Parameter(stem.weight.detach().sum(1, keepdim=True) / 3**0.5)
+        stem.in_channels = in_chans
+        # Dividing by the root of 3 gives the sum of three random channels the variance of one.
+        stem.weight = nn.Parameter(stem.weight.detach().sum(1, keepdim=True) / 3**0.5)
     return network
 
 
