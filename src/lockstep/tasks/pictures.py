@@ -14,17 +14,22 @@ TRUE = "#1c7ed6"
 
 def thumbnail(pixels: np.ndarray, side: int = 128) -> str:
     """Base64 of a JPEG no larger than `side`."""
-    image, buffer = Image.fromarray(pixels), io.BytesIO()
+    image = Image.fromarray(pixels)
     image.thumbnail((side, side))
+    buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=90, subsampling=0)
     return base64.b64encode(buffer.getvalue()).decode()
 
 
 def grid(images: Sequence[np.ndarray], columns: int = 8, gap: int = 2) -> np.ndarray:
-    height, width = (max((image.shape[axis] for image in images), default=1) + gap for axis in (0, 1))
-    sheet = np.full((max(math.ceil(len(images) / columns), 1) * height, columns * width, 3), 255, np.uint8)
+    cell_height = max((image.shape[0] for image in images), default=1) + gap
+    cell_width = max((image.shape[1] for image in images), default=1) + gap
+    rows = max(math.ceil(len(images) / columns), 1)
+    sheet = np.full((rows * cell_height, columns * cell_width, 3), 255, np.uint8)
     for index, image in enumerate(images):
-        top, left = index // columns * height, index % columns * width
+        row, column = divmod(index, columns)
+        top = row * cell_height
+        left = column * cell_width
         sheet[top : top + image.shape[0], left : left + image.shape[1]] = image
     return sheet
 
@@ -36,11 +41,13 @@ def with_boxes(
     image = Image.fromarray(photo)
     if side:
         image.thumbnail((side, side))
-    scale, pen, stroke = image.width / photo.shape[1], ImageDraw.Draw(image), max(2, max(image.size) // 200)
+    scale = image.width / photo.shape[1]
+    stroke = max(2, max(image.size) // 200)
+    pen = ImageDraw.Draw(image)
     for colour, box in boxes.items():
         pen.rectangle([value * scale for value in box], outline=colour, width=stroke)
     if caption:
         font = ImageFont.load_default(size=7 * stroke)
         pen.rectangle(pen.textbbox((2, 2), caption, font, stroke_width=2), fill="white")
-        pen.text((2, 2), caption, "black", font)
+        pen.text((2, 2), caption, fill="black", font=font)
     return np.asarray(image)

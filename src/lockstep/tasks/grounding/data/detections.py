@@ -29,10 +29,15 @@ class DetectionCache:
 
 def read_detections(path: Path | None) -> dict[str, torch.Tensor] | None:
     """None if they are absent or damaged, and so have to be computed."""
+    if path is None:
+        return None
     try:
-        content = path.read_bytes() if path else b""
+        content = path.read_bytes()
         payload = content[:-_HASH_BYTES]
-        return load(payload) if payload and xxhash.xxh3_64_digest(payload) == content[-_HASH_BYTES:] else None
+        checksum = content[-_HASH_BYTES:]
+        if not payload or xxhash.xxh3_64_digest(payload) != checksum:
+            return None
+        return load(payload)
     except (OSError, SafetensorError):
         return None
 

@@ -1,6 +1,6 @@
 """What a loader worker does for grounding: phrases, with each photo's cached detections or else its pixels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,14 @@ from lockstep.tasks.grounding.data.vocabulary import Vocabulary
 
 
 @dataclass
+class _Loaded:
+    """What has been read for one batch so far."""
+
+    photos: dict[int, dict[str, Any]] = field(default_factory=dict)  # by the photo's number
+    faults: list[Fault] = field(default_factory=list)
+
+
+@dataclass
 class _Phrases:
     referrals: Referrals
     vocabulary: Vocabulary
@@ -24,34 +32,38 @@ class _Phrases:
     def shared_bytes(self, count: int) -> int:
         return 0  # photos and detections differ in size, and go through a pipe
 
-    def _load_photo(self, entry: int, photos: dict[int, dict[str, Any]], faults: list[Fault]) -> int:
-        number = int(self.referrals.photo_of[entry])
-        try:
-            if number not in photos:
-                content = bytes(self.referrals.photos.read(number))
-                path = self.cache.path_for(number, content)
-                cached = read_detections(path)
-                pixels = None if cached else open_picture(content).pixels()
-                photos[number] = {"detections": cached, "pixels": pixels, "path": path}
-        except (Unreadable, OSError) as fault:
-            faults.append((self.referrals.photos.name(number), str(fault)))
-            raise Unreadable from fault
-        return entry
+    def _read_photo(self, number: int) -> dict[str, Any]:
+        content = bytes(self.referrals.photos.read(number))
+        path = self.cache.path_for(number, content)
+        cached = read_detections(path)
+        pixels = None if cached else open_picture(content).pixels()
+        return {"detections": cached, "pixels": pixels, "path": path}
 
-    def _batch(self, entries: np.ndarray, phrases: np.ndarray, photos: dict[int, Any], faults: list[Fault]) -> Batch:
+    def _load_photo(self, entry: int, loaded: _Loaded) -> None:
+        """Adds the entry's photo to `loaded`, or else adds its fault and raises Unreadable."""
+        number = int(self.referrals.photo_of[entry])
+        if number in loaded.photos:
+            return
+        try:
+            loaded.photos[number] = self._read_photo(number)
+        except (Unreadable, OSError) as fault:
+            loaded.faults.append((self.referrals.photos.name(number), str(fault)))
+            raise Unreadable from fault
+
+    def _batch(self, entries: np.ndarray, phrases: np.ndarray, loaded: _Loaded) -> Batch:
         numbers = self.referrals.photo_of[entries]
         return {
             "tokens": torch.from_numpy(self.vocabulary.encode(self.referrals.phrases[phrases])),
             "photo_ids": torch.from_numpy(numbers),
             "photo_numbers": numbers,
-            "photos": photos,
-            "faults": faults,
+            "photos": loaded.photos,
+            "faults": loaded.faults,
         }
 
 
 @dataclass
 class TrainPhrases(_Phrases):
-    """One of each entry's phrases an epoch. No box comes near it."""
+    """One of each entry's phrases an epoch. Training never sees a box."""
 
     seed: int
 
@@ -59,20 +71,24 @@ class TrainPhrases(_Phrases):
         return len(self.referrals)
 
     def load(self, epoch: int, positions: np.ndarray) -> Batch:
-        photos: dict[int, Any] = {}
-        faults: list[Fault] = []
-        wanted = zip(samples_at(positions, len(self), self.seed, epoch), positions, strict=True)
+        loaded = _Loaded()
+
+        def load_entry(entry: int) -> int:
+            self._load_photo(entry, loaded)
+            return entry
+
+        wanted = samples_at(positions, size=len(self), seed=self.seed, epoch=epoch)
         entries = np.array(
             [
-                with_replacement(
-                    lambda e: self._load_photo(e, photos, faults), entry, position, len(self), self.seed, epoch
-                )
-                for entry, position in wanted
+                with_replacement(load_entry, entry, position=position, size=len(self), seed=self.seed, epoch=epoch)
+                for entry, position in zip(wanted, positions, strict=True)
             ]
         )
-        starts, ends = self.referrals.starts[entries], self.referrals.starts[entries + 1]
-        draws = uniform(self.seed, epoch, Stream.PHRASE, positions)[:, 0]
-        return self._batch(entries, starts + (draws * (ends - starts)).astype(np.int64), photos, faults)
+        starts = self.referrals.starts[entries]
+        phrase_counts = self.referrals.starts[entries + 1] - starts
+        draws = uniform(self.seed, epoch, stream=Stream.PHRASE, positions=positions)[:, 0]
+        phrases = starts + (draws * phrase_counts).astype(np.int64)
+        return self._batch(entries, phrases, loaded)
 
 
 @dataclass
@@ -86,15 +102,15 @@ class EvalPhrases(_Phrases):
         return np.searchsorted(self.referrals.starts, phrases, side="right") - 1
 
     def load(self, indices: np.ndarray) -> Batch:
-        photos: dict[int, Any] = {}
-        faults: list[Fault] = []
+        loaded = _Loaded()
         readable = []
         for index in indices:
             try:
-                self._load_photo(self.entry_of(index), photos, faults)
+                self._load_photo(self.entry_of(index), loaded)
             except Unreadable:
                 continue
             readable.append(index)
         kept = np.array(readable, np.int64)
-        boxes = torch.from_numpy(self.referrals.boxes[self.entry_of(kept)])
-        return self._batch(self.entry_of(kept), kept, photos, faults) | {"indices": kept, "boxes": boxes}
+        entries = self.entry_of(kept)
+        boxes = torch.from_numpy(self.referrals.boxes[entries])
+        return self._batch(entries, kept, loaded) | {"indices": kept, "boxes": boxes}

@@ -16,6 +16,7 @@ from lockstep.files import read_json
 
 _PUNCTUATION = re.compile(r"""[.,'!?"()*#:;]""")
 _PHOTO_NAMES = ("COCO_train2014_{:012d}.jpg", "{:d}.jpg")
+_STAND_IN_BOX = (0, 0, 1, 1)
 
 
 def words_of(phrase: str) -> list[str]:
@@ -44,7 +45,8 @@ class Referrals:
 
 class Annotations:
     def __init__(self, path: Path, image_root: str | None) -> None:
-        self.path, self.root = path, image_root or str(path.parent)
+        self.path = path
+        self.root = image_root or str(path.parent)
         self.content = read_json(path)
         if not isinstance(self.content, dict) or not self.splits:
             raise UsageError(f'{path} must map split names to lists of {{"iid": ..., "bbox": [...], "refs": [...]}}.')
@@ -55,8 +57,9 @@ class Annotations:
 
     def entries(self, split: str, flag: str) -> list[tuple[str, Any]]:
         """With each one's place, for messages. `a+b` joins two splits."""
+        names = [split] if split in self.splits else split.split("+")  # a split's own name may have a plus
         found = []
-        for name in [split] if split in self.splits else split.split("+"):
+        for name in names:
             if name not in self.splits:
                 raise UsageError(
                     f"{self.path} has no split {name}.{suggestion(name, self.splits)} "
@@ -68,9 +71,13 @@ class Annotations:
         return found
 
     def all_phrases(self) -> list[str]:
-        entries = (entry for split in self.splits for entry in self.content[split] if isinstance(entry, dict))
-        lists = (entry.get("refs") for entry in entries)
-        return [phrase for refs in lists if isinstance(refs, list) for phrase in refs if isinstance(phrase, str)]
+        """Of every split. Malformed entries are passed over, and reported when their split is read."""
+        phrases = []
+        for split in self.splits:
+            for entry in self.content[split]:
+                if isinstance(entry, dict) and isinstance(entry.get("refs"), list):
+                    phrases += [phrase for phrase in entry["refs"] if isinstance(phrase, str)]
+        return phrases
 
     def _photo(self, entry: dict[str, Any], where: str, known: dict[str, int]) -> str:
         if isinstance(entry.get("file_name"), str):
@@ -88,20 +95,30 @@ class Annotations:
 
     def read(self, split: str, flag: str, with_boxes: bool, most: int | None = None) -> Referrals:
         """Without `with_boxes`, no box is even looked at."""
-        store, known = FileStore(self.root, self.root), dict[str, int]()
-        photo_of, boxes, starts, phrases = [], [], [0], list[str]()
+        store = FileStore(self.root, self.root)
+        known: dict[str, int] = {}  # the photos' numbers, by file name
+        photo_of = []
+        boxes = []
+        starts = [0]
+        phrases: list[str] = []
         for where, entry in self.entries(split, flag)[:most]:
             if not isinstance(entry, dict):
                 raise UsageError(f'{where} must be an object with "iid" or "file_name", and "refs".')
-            if (name := self._photo(entry, where, known)) not in known:
+            name = self._photo(entry, where, known)
+            if name not in known:
                 known[name] = len(known)
                 store.append(name)
             photo_of.append(known[name])
-            boxes.append(_box(entry, where) if with_boxes else [0, 0, 1, 1])
+            boxes.append(_box(entry, where) if with_boxes else _STAND_IN_BOX)
             phrases += _phrases(entry, where)
             starts.append(len(phrases))
-        photos = Samples.unlabelled(store, len(store))
-        return Referrals(photos, np.array(photo_of), np.array(boxes, np.float32), np.array(starts), np.array(phrases))
+        return Referrals(
+            photos=Samples.unlabelled(store, len(store)),
+            photo_of=np.array(photo_of),
+            boxes=np.array(boxes, np.float32),
+            starts=np.array(starts),
+            phrases=np.array(phrases),
+        )
 
 
 def _phrases(entry: dict[str, Any], where: str) -> list[str]:
@@ -114,9 +131,17 @@ def _phrases(entry: dict[str, Any], where: str) -> list[str]:
     return refs
 
 
+def _is_box(box: list[Any]) -> bool:
+    if len(box) != 4 or not all(type(value) in (int, float) and math.isfinite(value) for value in box):
+        return False
+    width, height = box[2:]
+    return width > 0 and height > 0
+
+
 def _box(entry: dict[str, Any], where: str) -> list[float]:
+    """As (left, top, right, bottom)."""
     box = entry.get("bbox")
-    is_numbers = isinstance(box, list) and all(type(value) in (int, float) and math.isfinite(value) for value in box)
-    if not isinstance(box, list) or not is_numbers or len(box) != 4 or min(box[2:]) <= 0:
+    if not isinstance(box, list) or not _is_box(box):
         raise UsageError(f'{where} needs "bbox": [x, y, width, height] to be scored, and has {box!r}.')
-    return [box[0], box[1], box[0] + box[2], box[1] + box[3]]
+    left, top, width, height = box
+    return [left, top, left + width, top + height]

@@ -10,6 +10,8 @@ from lockstep.nets.weights import read_state
 from lockstep.tasks.grounding.nets import detr, yolo
 from lockstep.tasks.grounding.nets.detectors import Detector, registered
 
+_COCO_CLASSES = 80
+
 
 def _frozen(detector: Detector) -> Detector:
     return detector.requires_grad_(False).eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -17,7 +19,10 @@ def _frozen(detector: Detector) -> Detector:
 
 def _yolo_from_file(path: Path, size: int) -> Detector:
     state = read_state(path)
-    detector = yolo.YoloV3(len(state[yolo.HEAD_KEY]) // 4 - 5 if yolo.HEAD_KEY in state else 80, size)
+    classes = _COCO_CLASSES  # for a file with no head, which is refused below
+    if yolo.HEAD_KEY in state:
+        classes = yolo.classes_of_head(state[yolo.HEAD_KEY])
+    detector = yolo.YoloV3(classes, size)
     own = {key: value for key, value in detector.state_dict().items() if not key.endswith("num_batches_tracked")}
     if wrong := [key for key, value in own.items() if key not in state or state[key].shape != value.shape]:
         raise UsageError(

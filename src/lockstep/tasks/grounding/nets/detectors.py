@@ -10,7 +10,8 @@ from torch import nn
 from lockstep.tensors import on_device
 
 Detections = dict[str, torch.Tensor]
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 class _OwnFeatures(nn.Module):
@@ -59,11 +60,13 @@ def register_detector(name: str, create: Callable[[], Detector]) -> None:
 
 
 def numbers_like(values: Sequence[Any], like: torch.Tensor) -> torch.Tensor:
-    """As `like.new_tensor`, which waits for a GPU."""
+    """The result of `like.new_tensor`, without its wait for the GPU."""
     return on_device(torch.tensor(values, dtype=like.dtype), like.device)
 
 
 def normalized(photos: np.ndarray, device: torch.device) -> torch.Tensor:
     """(B, H, W, 3) bytes, to (B, 3, H, W) floats."""
     pixels = on_device(photos, device).float() / 255
-    return ((pixels - numbers_like(IMAGENET_MEAN, pixels)) / numbers_like(IMAGENET_STD, pixels)).permute(0, 3, 1, 2)
+    mean = numbers_like(IMAGENET_MEAN, pixels)
+    std = numbers_like(IMAGENET_STD, pixels)
+    return ((pixels - mean) / std).permute(0, 3, 1, 2)

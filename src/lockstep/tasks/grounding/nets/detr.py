@@ -27,7 +27,9 @@ def _transformers() -> Any:
 class Detr(Detector):
     def __init__(self, model: Any, size: int) -> None:
         super().__init__()
-        self.model, self.size, self.feature_width = model, size, model.config.d_model
+        self.model = model
+        self.size = size
+        self.feature_width = model.config.d_model
 
     @classmethod
     def from_pretrained(cls, name: str, size: int) -> "Detr":
@@ -60,10 +62,11 @@ class Detr(Detector):
         shape = (max(round(width * factor), 1), max(round(height * factor), 1))
         resized = np.asarray(Image.fromarray(photo).resize(shape, Image.Resampling.BILINEAR))
         output = self.model(pixel_values=normalized(resized[None], self.model.device))
-        queries = output.logits[0].softmax(-1)[:, :-1].amax(-1).argsort(descending=True, stable=True)[:count]
+        class_probabilities = output.logits[0].softmax(-1)[:, :-1]  # the last class means "no object"
+        queries = class_probabilities.amax(-1).argsort(descending=True, stable=True)[:count]
         boxes = box_convert(output.pred_boxes[0, queries], "cxcywh", "xyxy")
         return {
-            "boxes": boxes * numbers_like([width, height] * 2, boxes),
+            "boxes": boxes * numbers_like([width, height, width, height], boxes),
             "features": output.last_hidden_state[0, queries],
         }
 

@@ -7,7 +7,8 @@ from torch.nn import functional
 from lockstep.tasks.grounding.nets.detectors import Detections, Detector
 
 WORD_WIDTH = 300
-_HEADS, _DROPOUT = 8, 0.1
+_HEADS = 8
+_DROPOUT = 0.1
 
 
 class TextEncoder(nn.Module):
@@ -16,7 +17,8 @@ class TextEncoder(nn.Module):
         self.embedding = nn.Embedding(words, word_width)
         self.gru = nn.GRU(word_width, width, batch_first=True)
         self.attention = nn.ModuleList(
-            nn.TransformerEncoderLayer(width, _HEADS, 4 * width, _DROPOUT, batch_first=True) for _ in range(layers)
+            nn.TransformerEncoderLayer(width, _HEADS, dim_feedforward=4 * width, dropout=_DROPOUT, batch_first=True)
+            for _ in range(layers)
         )
         self.pooling = nn.Sequential(nn.Linear(width, width // 2), nn.ReLU(), nn.Linear(width // 2, 1))
         self.out = nn.Sequential(nn.Linear(width, width), nn.Linear(width, width))
@@ -32,11 +34,11 @@ class TextEncoder(nn.Module):
 
 
 class RefClip(nn.Module):
-    """Holds no part of the detector, which so stays out of the optimizer, the average and the checkpoints."""
+    """Holds no part of the detector, so that it stays out of the optimizer, the average and the checkpoints."""
 
     def __init__(self, detector: Detector, words: int, word_width: int, text_width: int, attention_layers: int) -> None:
         super().__init__()
-        self.text = TextEncoder(words, word_width, text_width, attention_layers)
+        self.text = TextEncoder(words, word_width, width=text_width, layers=attention_layers)
         self.neck = detector.create_neck()
         self.projection = nn.Linear(detector.feature_width, text_width)
 
@@ -52,8 +54,11 @@ def contrastive_loss(
 
     Given `photos`, other rows that show the same photo are no negatives.
     """
-    best, second = torch.einsum("pd,icd->pic", phrases, candidates).topk(2, dim=-1).values.unbind(-1)
-    own = torch.eye(len(phrases), dtype=torch.bool, device=phrases.device)
-    same = own if photos is None else photos[:, None] == photos
-    logits = torch.cat([best.masked_fill(same & ~own, -torch.inf), second.masked_fill(same, -torch.inf)], dim=1)
+    scores = torch.einsum("pd,icd->pic", phrases, candidates)  # (phrases, images, candidates)
+    best, second = scores.topk(2, dim=-1).values.unbind(-1)
+    own_row = torch.eye(len(phrases), dtype=torch.bool, device=phrases.device)
+    same_photo = own_row if photos is None else photos[:, None] == photos
+    best = best.masked_fill(same_photo & ~own_row, -torch.inf)
+    second = second.masked_fill(same_photo, -torch.inf)
+    logits = torch.cat([best, second], dim=1)
     return functional.cross_entropy(logits, torch.arange(len(phrases), device=phrases.device))

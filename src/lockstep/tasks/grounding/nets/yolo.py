@@ -18,12 +18,18 @@ DEFAULT_SIZE = 416
 STRIDE = 32
 HEAD_KEY = "module_list.19.conv.weight"
 _ANCHORS = ((116, 90), (156, 198), (121, 240), (128, 128))
+_BOX_VALUES = 5  # the centre's x and y, the width, the height and the objectness
 # A GPU always gets this many photos, blank ones if need be: another count would take kernels that round differently.
 _PHOTOS_AT_ONCE = 8
 
 
+def classes_of_head(weight: torch.Tensor) -> int:
+    """From the tensor at HEAD_KEY, which has a row for each anchor's box values and classes."""
+    return len(weight) // len(_ANCHORS) - _BOX_VALUES
+
+
 def _unit(in_width: int, width: int, kernel: int, stride: int = 1) -> nn.Sequential:
-    conv = nn.Conv2d(in_width, width, kernel, stride, kernel // 2, bias=False)
+    conv = nn.Conv2d(in_width, width, kernel, stride=stride, padding=kernel // 2, bias=False)
     return nn.Sequential(OrderedDict(conv=conv, batch_norm=nn.BatchNorm2d(width), act=nn.LeakyReLU(0.1, inplace=True)))
 
 
@@ -31,7 +37,8 @@ class _Pairs(nn.Module):
     def __init__(self, width: int, count: int, residual: bool = True) -> None:
         super().__init__()
         pairs = (nn.Sequential(_unit(width, width // 2, 1), _unit(width // 2, width, 3)) for _ in range(count))
-        self.module_list, self.residual = nn.ModuleList(pairs), residual
+        self.module_list = nn.ModuleList(pairs)
+        self.residual = residual
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         for pair in self.module_list:
@@ -43,8 +50,13 @@ class _Pyramid(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         pools = [x]
         for _ in range(3):  # pooling by 5 twice is pooling by 9, and three times by 13
-            pools.append(functional.max_pool2d(pools[-1], 5, 1, 2))
+            pools.append(functional.max_pool2d(pools[-1], kernel_size=5, stride=1, padding=2))
         return torch.cat(pools, dim=1)
+
+
+def _by_anchor(x: torch.Tensor) -> torch.Tensor:
+    """(B, anchors * values, H, W), to (B, H, W, anchors, values)."""
+    return x.unflatten(1, (len(_ANCHORS), -1)).permute(0, 3, 4, 1, 2)
 
 
 class _Head(nn.Module):
@@ -58,51 +70,73 @@ class _Head(nn.Module):
                 "dconv": DeformConv2d(width, width, 3, padding=1),
             }
         )
-        self.conv = nn.Conv2d(width, anchors * (5 + classes), 1)
+        self.conv = nn.Conv2d(width, anchors * (_BOX_VALUES + classes), 1)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """(B, cells, anchors, 5) rows of centre, size and objectness."""
         guide = self.guide_wh(x)
-        raw = self.conv(self.Feature_adaption["dconv"](x, self.Feature_adaption["conv_offset"](guide)))
-        raw, guide = (t.unflatten(1, (len(_ANCHORS), -1)).permute(0, 3, 4, 1, 2) for t in (raw, guide))
+        offsets = self.Feature_adaption["conv_offset"](guide)
+        adapted = self.Feature_adaption["dconv"](x, offsets)
+        raw = _by_anchor(self.conv(adapted))
         ys, xs = torch.meshgrid(*(torch.arange(side, device=x.device) for side in x.shape[2:]), indexing="ij")
-        centres = (raw[..., :2].sigmoid() + torch.stack([xs, ys], dim=-1)[:, :, None]) * STRIDE
-        sizes = (raw[..., 2:4] + guide).exp() * numbers_like(_ANCHORS, raw)
-        return torch.cat([centres, sizes, raw[..., 4:5].sigmoid()], dim=-1).flatten(1, 2)
+        cell_corners = torch.stack([xs, ys], dim=-1)[:, :, None]
+        centres = (raw[..., :2].sigmoid() + cell_corners) * STRIDE
+        sizes = (raw[..., 2:4] + _by_anchor(guide)).exp() * numbers_like(_ANCHORS, raw)
+        objectness = raw[..., 4:5].sigmoid()
+        return torch.cat([centres, sizes, objectness], dim=-1).flatten(1, 2)
 
 
 def _layers(classes: int) -> dict[int, nn.Module]:
     """By the original's numbers. The heads at strides 16 and 8 are left out: nothing reads their boxes."""
     layers: dict[int, nn.Module] = {0: _unit(3, 32, 3)}
+    # The backbone, Darknet-53.
     for stage, pairs in enumerate((1, 2, 8, 8, 4)):
-        width = 64 << stage
-        layers |= {2 * stage + 1: _unit(width // 2, width, 3, 2), 2 * stage + 2: _Pairs(width, pairs)}
-    layers |= {11: _Pairs(1024, 1, False), 12: _unit(1024, 512, 1), 13: _Pyramid(), 14: _unit(2048, 512, 1)}
-    layers |= {15: _unit(512, 1024, 3), 17: _unit(1024, 512, 1), 18: _unit(512, 1024, 3), 19: _Head(1024, classes)}
+        width = 64 * 2**stage
+        layers[2 * stage + 1] = _unit(width // 2, width, 3, stride=2)
+        layers[2 * stage + 2] = _Pairs(width, pairs)
+    # The branch at stride 32, and its head.
+    layers[11] = _Pairs(1024, 1, residual=False)
+    layers[12] = _unit(1024, 512, 1)
+    layers[13] = _Pyramid()
+    layers[14] = _unit(2048, 512, 1)
+    layers[15] = _unit(512, 1024, 3)
+    layers[17] = _unit(1024, 512, 1)
+    layers[18] = _unit(512, 1024, 3)
+    layers[19] = _Head(1024, classes)
+    # The branches at strides 16 and 8.
     for first, half in ((20, 256), (29, 128)):
-        layers |= {first: _unit(2 * half, half, 1), first + 2: _unit(3 * half, half, 1)}
-        layers |= {first + 3: _unit(half, 2 * half, 3), first + 5: _Pairs(2 * half, 1, False)}
-        layers |= {first + 6: _unit(2 * half, half, 1), first + 7: _unit(half, 2 * half, 3)}
+        layers[first] = _unit(2 * half, half, 1)
+        layers[first + 2] = _unit(3 * half, half, 1)
+        layers[first + 3] = _unit(half, 2 * half, 3)
+        layers[first + 5] = _Pairs(2 * half, 1, residual=False)
+        layers[first + 6] = _unit(2 * half, half, 1)
+        layers[first + 7] = _unit(half, 2 * half, 3)
     return layers
 
 
 class _Fusion(nn.Module):
+    """Merges the three feature maps, from coarse to fine and back, and takes the candidates' cells."""
+
     def __init__(self) -> None:
         super().__init__()
         hops = (nn.Sequential(_unit(width, 512, 1), _unit(512, 512, 3)) for width in (1024, 1024, 768, 1536))
-        self.hops, self.out = nn.ModuleList(hops), _unit(1536, 1024, 1)
+        self.hops = nn.ModuleList(hops)
+        self.out = _unit(1536, 1024, 1)
 
     def forward(self, detections: Detections) -> torch.Tensor:
         coarse, middle, fine = (detections[f"map{stride}"].permute(0, 3, 1, 2) for stride in (32, 16, 8))
         middle = torch.cat([self._up(0, coarse), middle], dim=1)
         fine = torch.cat([self._up(1, middle), fine], dim=1)
-        middle = torch.cat([self.hops[2](functional.avg_pool2d(fine, 2)), middle], dim=1)
-        coarse = torch.cat([self.hops[3](functional.avg_pool2d(middle, 2)), coarse], dim=1)
+        middle = torch.cat([self._down(2, fine), middle], dim=1)
+        coarse = torch.cat([self._down(3, middle), coarse], dim=1)
         cells = self.out(coarse).flatten(2).transpose(1, 2)
         return cells.take_along_dim(detections["cells"][..., None], dim=1)
 
     def _up(self, hop: int, x: torch.Tensor) -> torch.Tensor:
         return self.hops[hop](functional.interpolate(x, scale_factor=2))
+
+    def _down(self, hop: int, x: torch.Tensor) -> torch.Tensor:
+        return self.hops[hop](functional.avg_pool2d(x, 2))
 
 
 class YoloV3(Detector):
@@ -112,10 +146,12 @@ class YoloV3(Detector):
         super().__init__()
         if size % STRIDE:
             raise UsageError(f"--img-size must be a multiple of {STRIDE} for YOLOv3, and is {size}.")
-        self.classes, self.size = classes, size
+        self.classes = classes
+        self.size = size
         self.module_list = nn.ModuleDict({str(number): layer for number, layer in _layers(classes).items()})
 
     def _run(self, x: torch.Tensor, first: int, last: int) -> torch.Tensor:
+        """The layers numbered `first` to `last`, both included."""
         for number in range(first, last + 1):
             if str(number) in self.module_list:
                 x = self.module_list[str(number)](x)
@@ -128,7 +164,8 @@ class YoloV3(Detector):
         x = self._run(skip16, 9, 17)
         maps = {32: self._run(x, 18, 18)}
         for first, skip, stride in ((20, skip16, 16), (29, skip8, 8)):
-            x = torch.cat([functional.interpolate(self._run(x, first, first), scale_factor=2), skip], dim=1)
+            x = functional.interpolate(self._run(x, first, first), scale_factor=2)
+            x = torch.cat([x, skip], dim=1)
             x = self._run(x, first + 2, first + 6)
             maps[stride] = self._run(x, first + 7, first + 7)
         return maps, self._run(maps[32], 19, 19)
@@ -156,9 +193,12 @@ class YoloV3(Detector):
 
     def _most_confident(self, squares: torch.Tensor, count: int) -> Detections:
         maps, boxes = self(squares)
-        cells = boxes[..., 4].mean(2).argsort(dim=1, descending=True, stable=True)[:, :count]
+        # Cells are ranked by their anchors' mean objectness, and each gives the box of its best anchor.
+        cell_objectness = boxes[..., 4].mean(2)
+        cells = cell_objectness.argsort(dim=1, descending=True, stable=True)[:, :count]
         in_cells = boxes.take_along_dim(cells[..., None, None], dim=1)
-        best = in_cells[..., :4].take_along_dim(in_cells[..., 4:].argmax(2, keepdim=True), dim=2)[:, :, 0]
+        best_anchors = in_cells[..., 4:].argmax(2, keepdim=True)
+        best = in_cells[..., :4].take_along_dim(best_anchors, dim=2)[:, :, 0]
         found = {"boxes": box_convert(best, "cxcywh", "xyxy"), "cells": cells}
         return found | {f"map{stride}": values.permute(0, 2, 3, 1) for stride, values in maps.items()}
 
