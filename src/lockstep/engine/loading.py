@@ -33,7 +33,7 @@ class _Requests(Dataset):
 
 
 class _ByValue:
-    """Arrives as a tensor. torch would open a socket and a shared file for each, however small."""
+    """Pickles a tensor as its bytes. torch would open a socket and a shared file for each one, however small."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.array = tensor.numpy()
@@ -42,10 +42,16 @@ class _ByValue:
         return torch.from_numpy, (self.array,)
 
 
+def _by_value_unless_shared(tensor: torch.Tensor) -> torch.Tensor | _ByValue:
+    if tensor.is_shared():
+        return tensor
+    return _ByValue(tensor)
+
+
 def _for_handover(batch: Any) -> Any:
     if torch.utils.data.get_worker_info() is None:
         return batch
-    return recursively_apply(lambda tensor: tensor if tensor.is_shared() else _ByValue(tensor), batch)
+    return recursively_apply(_by_value_unless_shared, batch)
 
 
 def _raised_if_error(batch: Batch | LockstepError) -> Batch:
@@ -55,7 +61,7 @@ def _raised_if_error(batch: Batch | LockstepError) -> Batch:
 
 
 def _start_worker(_: int) -> None:
-    """Launchers signal workers too, and a worker's death would crash the save. It ends with its parent."""
+    """A worker ignores stop signals and dies with its parent: launchers signal it too, which would crash the save."""
     gc.freeze()  # inherited garbage may hold CUDA objects, and freeing one in a forked process aborts it
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -107,7 +113,9 @@ class Loader:
         batches = map(_raised_if_error, self._running)
         if self._device.type == "cuda":
             return _copied_ahead(batches, self._device)
-        return batches if self._device.type == "cpu" else (send_to_device(batch, self._device) for batch in batches)
+        if self._device.type == "cpu":
+            return batches
+        return (send_to_device(batch, self._device) for batch in batches)
 
     def close(self) -> None:
         with contextlib.suppress(AttributeError, RuntimeError):  # no workers, or dead ones

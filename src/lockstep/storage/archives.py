@@ -17,6 +17,7 @@ def is_archive(name: str) -> bool:
 
 
 def inside(folder: Path, name: str, origin: str) -> Path:
+    """Where the entry `name` goes in `folder`. Its parent folders are created."""
     relative = PurePosixPath(name.replace("\\", "/"))
     if relative.is_absolute() or ".." in relative.parts or not relative.parts:
         raise UsageError(f"{origin} holds {name!r}, which would be written outside its folder. Remove that entry.")
@@ -25,11 +26,14 @@ def inside(folder: Path, name: str, origin: str) -> Path:
     return path
 
 
-def _members(archive: Path, origin: str) -> Iterator[tuple[str, IO[bytes]]]:
-    if origin.lower().endswith(".zip"):
-        with zipfile.ZipFile(archive) as zipped:
-            yield from ((info.filename, zipped.open(info)) for info in zipped.infolist() if not info.is_dir())
-        return
+def _zip_members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    with zipfile.ZipFile(archive) as zipped:
+        for member in zipped.infolist():
+            if not member.is_dir():
+                yield member.filename, zipped.open(member)
+
+
+def _tar_members(archive: Path, origin: str) -> Iterator[tuple[str, IO[bytes]]]:
     with tarfile.open(archive) as tar:
         for member in tar:
             if member.isdir():
@@ -45,10 +49,16 @@ def _members(archive: Path, origin: str) -> Iterator[tuple[str, IO[bytes]]]:
                     "Pack it again with `tar --dereference`."
                 )
             yield member.name, content
-        # tarfile takes a file that was cut between two members for a whole one.
+        # tarfile takes a file that was cut between two members for a whole one, which ends in a block of zeros.
         tar.fileobj.seek(tar.offset)
         if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError("it ends early")
+
+
+def _members(archive: Path, origin: str) -> Iterator[tuple[str, IO[bytes]]]:
+    if origin.lower().endswith(".zip"):
+        return _zip_members(archive)
+    return _tar_members(archive, origin)
 
 
 def unpack(archive: Path, folder: Path, origin: str) -> None:
@@ -58,5 +68,5 @@ def unpack(archive: Path, folder: Path, origin: str) -> None:
                 shutil.copyfileobj(content, file)
     except (OSError, UsageError):
         raise
-    except Exception as error:  # each compressor has its own
+    except Exception as error:  # each compressor has its own error type
         raise UsageError(f"{origin} is damaged: {brief(error)}. Pack or upload it again.") from error

@@ -12,6 +12,9 @@ T = TypeVar("T")
 RETRY_DELAYS_S = (0.5, 1.0, 2.0, 4.0, 8.0)
 CREDENTIALS_REMEDY = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+# An AWS key id, or the credential or signature of a signed request.
+_SECRET_PATTERN = re.compile(r"\b(AKIA|ASIA)[A-Z0-9]{12,}|(?<=Credential=)[^&\s]+|(?<=Signature=)[^&\s]+")
+_LONGEST_DESCRIPTION = 300
 
 
 def is_url(location: str) -> bool:
@@ -20,6 +23,19 @@ def is_url(location: str) -> bool:
 
 def lacks_credentials(error: BaseException) -> bool:
     return type(error).__name__ == "NoCredentialsError"  # by name, since botocore is optional
+
+
+def _s3_options(endpoint_url: str | None, anonymous: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {"endpoint_url": endpoint_url, "use_listings_cache": False}
+    if anonymous:  # otherwise fsspec's own configuration decides
+        options["anon"] = True
+    options["config_kwargs"] = {
+        # Retries are ours, so that they can be counted and cut short.
+        "retries": {"total_max_attempts": 1},
+        # Many S3-compatible stores reject the checksum headers that boto sends unasked.
+        "request_checksum_calculation": "when_required",
+    }
+    return options
 
 
 def open_url(url: str, endpoint_url: str | None, *, anonymous: bool = False) -> tuple[Any, str]:
@@ -32,15 +48,7 @@ def open_url(url: str, endpoint_url: str | None, *, anonymous: bool = False) -> 
         if scheme == "obs" and not (endpoint_url or os.environ.get("AWS_ENDPOINT_URL")):
             raise UsageError(f"{url} needs --endpoint-url, the address of the bucket's region.")
         url = f"s3://{rest}"
-        options |= {"endpoint_url": endpoint_url, "use_listings_cache": False}
-        if anonymous:  # otherwise fsspec's own configuration decides
-            options["anon"] = True
-        # Retries are ours, so that they can be counted and cut short. Many S3-compatible stores
-        # reject the checksum headers that boto sends unasked.
-        options["config_kwargs"] = {
-            "retries": {"total_max_attempts": 1},
-            "request_checksum_calculation": "when_required",
-        }
+        options |= _s3_options(endpoint_url, anonymous)
     elif scheme == "file":
         options["auto_mkdir"] = True
     try:
@@ -61,10 +69,11 @@ def describe(error: BaseException) -> str:
     if lacks_credentials(error):
         return f"there are no credentials. {CREDENTIALS_REMEDY}"
     text = f"{type(error).__name__}: {error}"
-    for secret in filter(None, map(os.environ.get, _SECRET_VARIABLES)):
-        text = text.replace(secret, "***")
-    text = re.sub(r"\b(AKIA|ASIA)[A-Z0-9]{12,}|(?<=Credential=)[^&\s]+|(?<=Signature=)[^&\s]+", "***", text)
-    return text.splitlines()[0][:300]
+    for variable in _SECRET_VARIABLES:
+        if secret := os.environ.get(variable):
+            text = text.replace(secret, "***")
+    text = _SECRET_PATTERN.sub("***", text)
+    return text.splitlines()[0][:_LONGEST_DESCRIPTION]
 
 
 def with_retries(action: Callable[[], T]) -> T:

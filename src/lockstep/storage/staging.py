@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,32 @@ _PARALLEL_COPIES = 16
 _SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "test")
 
 
+@dataclass(frozen=True)
+class _Source:
+    """What a location holds."""
+
+    location: str
+    filesystem: Any
+    files: dict[str, dict[str, Any]]  # fsspec's details, by the path from the location
+    is_file: bool
+    is_packed: bool
+
+    @property
+    def file_name(self) -> str:
+        """Of a location that is itself a file."""
+        return next(iter(self.files))
+
+    @property
+    def version(self) -> str:
+        """Changes when any file does."""
+        stamps = [(name, info["size"], str(info.get("ETag") or info.get("mtime"))) for name, info in self.files.items()]
+        return _digest(stamps)
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(ascii(value).encode())
+
+
 def download(filesystem: Any, source: str, size: int, target: Path) -> None:
     """A file under its real name is always whole."""
 
@@ -42,19 +69,23 @@ def download(filesystem: Any, source: str, size: int, target: Path) -> None:
     with_retries(attempt)
 
 
-def _copy_all(filesystem: Any, files: dict[str, dict[str, Any]], folder: Path, url: str) -> None:
+def _copy_all(source: _Source, folder: Path) -> None:
     def copy(name: str) -> int:
-        target, size = inside(folder, name, url), files[name]["size"]
+        target = inside(folder, name, source.location)
+        info = source.files[name]
+        size = info["size"]
         if not target.is_file() or target.stat().st_size != size:  # an interrupted copy goes on where it was
-            download(filesystem, files[name]["name"], size, target)
+            download(source.filesystem, info["name"], size=size, target=target)
         return size
 
-    with Progress(f"Copying {url}", sum(info["size"] for info in files.values()), "bytes") as progress:
-        for size in parallel_map(copy, files, _PARALLEL_COPIES):
+    total_bytes = sum(info["size"] for info in source.files.values())
+    with Progress(f"Copying {source.location}", total_bytes, "bytes") as progress:
+        for size in parallel_map(copy, source.files, _PARALLEL_COPIES):
             progress.advance(size)
 
 
 def _tally(folder: Path) -> list[int]:
+    """The numbers of files and of bytes."""
     sizes = [os.path.getsize(os.path.join(parent, name)) for parent, _, names in os.walk(folder) for name in names]
     return [len(sizes), sum(sizes)]
 
@@ -62,53 +93,64 @@ def _tally(folder: Path) -> list[int]:
 def _content(folder: Path) -> Path:
     """An archive usually wraps everything in one folder."""
     children = [child for child in folder.iterdir() if not child.name.startswith(".") and child.name != "__MACOSX"]
-    is_wrapper = len(children) == 1 and children[0].is_dir() and children[0].name.lower() not in _SPLIT_NAMES
-    return children[0] if is_wrapper else folder
+    if len(children) == 1 and children[0].is_dir() and children[0].name.lower() not in _SPLIT_NAMES:
+        return children[0]
+    return folder
 
 
-def _listing(filesystem: Any, path: str) -> tuple[dict[str, dict[str, Any]], bool]:
-    """The files, and whether the path is itself one."""
+def _list_source(location: str, filesystem: Any, path: str) -> _Source:
     # Not `isfile`, which answers no when the server is down.
     with contextlib.suppress(FileNotFoundError):
-        if (info := filesystem.info(path))["type"] == "file":
-            return {path.rpartition("/")[2]: info}, True
-    return list_files(filesystem, path), False
+        info = filesystem.info(path)
+        if info["type"] == "file":
+            name = path.rpartition("/")[2]
+            return _Source(location, filesystem, {name: info}, is_file=True, is_packed=is_archive(path))
+    return _Source(location, filesystem, list_files(filesystem, path), is_file=False, is_packed=False)
+
+
+def _fill(folder: Path, source: _Source) -> None:
+    """Copies or unpacks into `folder`, after deleting the other versions beside it."""
+    downloads = folder.with_name(f"{folder.name}-archive")
+    for stale in folder.parent.iterdir():
+        if stale.is_dir() and stale not in (folder, downloads):
+            shutil.rmtree(stale)
+    if not source.is_packed:
+        _copy_all(source, folder)
+        for partial in folder.rglob(".*.partial"):
+            partial.unlink()
+    elif is_url(source.location):
+        _copy_all(source, downloads)
+        unpack(downloads / source.file_name, fresh_folder(folder), source.location)
+        shutil.rmtree(downloads)
+    else:
+        unpack(Path(source.location), fresh_folder(folder), source.location)
 
 
 def _stage(location: str, cache_dir: str | None, endpoint_url: str | None, *, anonymous: bool = False) -> str:
     url = location if is_url(location) else f"file://{location}"
     filesystem, path = open_url(url, endpoint_url, anonymous=anonymous)
-    files, is_file = with_retries(lambda: _listing(filesystem, path))
-    if not files:
+    source = with_retries(lambda: _list_source(location, filesystem, path))
+    if not source.files:
         raise UsageError(f"There is nothing at {location}. Check the bucket, the path and --endpoint-url.")
-    versions = [(name, info["size"], str(info.get("ETag") or info.get("mtime"))) for name, info in files.items()]
-    version = xxhash.xxh3_64_hexdigest(ascii(versions).encode())
-    home = cache_folder(cache_dir, "staged") / xxhash.xxh3_64_hexdigest(ascii((location, endpoint_url)).encode())
+    version = source.version
+    home = cache_folder(cache_dir, "staged") / _digest((location, endpoint_url))
     home.mkdir(exist_ok=True)
-    folder, marker, packed = home / version, home / "complete.json", is_file and is_archive(path)
-    downloads = home / f"{version}-archive"
+    folder = home / version
+    marker = home / "complete.json"
     with locked(home / ".lock"):
+        # With the tally in the marker, a copy that has since lost files counts as incomplete.
         expected = {"format_version": FORMAT_VERSION, "version": version, "files_and_bytes": _tally(folder)}
-        if not marker.is_file() or marker.read_text() != json.dumps(expected, indent=1) + "\n":
+        is_complete = marker.is_file() and marker.read_text() == json.dumps(expected, indent=1) + "\n"
+        if not is_complete:
             marker.unlink(missing_ok=True)
             log.info(f"Copying {location} to {home}.")
-            for stale in home.iterdir():
-                if stale.is_dir() and stale not in (folder, downloads):
-                    shutil.rmtree(stale)
-            if not packed:
-                _copy_all(filesystem, files, folder, location)
-                for partial in folder.rglob(".*.partial"):
-                    partial.unlink()
-            elif is_url(location):
-                _copy_all(filesystem, files, downloads, location)
-                unpack(downloads / next(iter(files)), fresh_folder(folder), location)
-                shutil.rmtree(downloads)
-            else:
-                unpack(Path(location), fresh_folder(folder), location)
+            _fill(folder, source)
             write_json(marker, expected | {"files_and_bytes": _tally(folder)})
-    if packed:
+    if source.is_packed:
         return str(_content(folder))
-    return str(folder / next(iter(files)) if is_file else folder)
+    if source.is_file:
+        return str(folder / source.file_name)
+    return str(folder)
 
 
 def _stage_signed_or_public(location: str, options: SourceSettings) -> str:
@@ -127,7 +169,7 @@ def _stage_signed_or_public(location: str, options: SourceSettings) -> str:
 
 
 def staged(location: str, options: SourceSettings) -> str:
-    """A local path with the contents of `location`, which is itself one unless it is a URL or an archive."""
+    """A local path with the contents of a URL or an archive. Any other location is returned as it is."""
     if not is_url(location) and not (is_archive(location) and os.path.isfile(location)):
         return location
     try:

@@ -22,7 +22,7 @@ class Buffers:
 
     @property
     def were_replaced(self) -> bool:
-        """Since this was made, or since `remember`."""
+        """Whether a buffer has become another tensor since this was made, or since `remember`."""
         return not all(map(operator.is_, self._tensors, self.current()))
 
     @torch.no_grad()

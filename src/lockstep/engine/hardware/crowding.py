@@ -46,7 +46,8 @@ def _hold_sleeping_team(crowding: Iterator[bool]) -> None:
     # Looked up through torch, since scikit-learn brings an OpenMP of its own.
     start_team = ctypes.CDLL(torch._C.__file__).GOMP_parallel
     harmless_work = ctypes.CDLL(None).getpid
-    start_team(harmless_work, None, len(os.sched_getaffinity(0)) + 1, 0)
+    more_threads_than_cores = len(os.sched_getaffinity(0)) + 1
+    start_team(harmless_work, None, more_threads_than_cores, 0)  # C takes: function, its argument, threads, flags
     for is_crowded in crowding:
         if not is_crowded:
             return

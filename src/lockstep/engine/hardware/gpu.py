@@ -13,13 +13,18 @@ _INSTALL = "pip install --force-reinstall torch torchvision"
 _FOR_OLDER_CARDS = f"{_INSTALL} --index-url https://download.pytorch.org/whl/cu126"
 
 
+def _capability_of(architecture: str) -> int:
+    """90 for "sm_90a"."""
+    return int("".join(filter(str.isdigit, architecture)))
+
+
 def _remedy(error: Exception) -> str:
     if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error) or "busy" in str(error):
         return "Free the card, or choose another with CUDA_VISIBLE_DEVICES."
     if "no kernel image" not in str(error):
         return f"Update the NVIDIA driver, or install the wheel for older ones: {_FOR_OLDER_CARDS}"
     major, minor = torch.cuda.get_device_capability()
-    built_for = [int("".join(filter(str.isdigit, name))) for name in torch.cuda.get_arch_list()]
+    built_for = [_capability_of(name) for name in torch.cuda.get_arch_list()]
     card = f"{torch.cuda.get_device_name()} (compute capability {major}.{minor})"
     if 10 * major + minor > max(built_for, default=0):
         return f"The {card} is newer than this wheel. Install the newest: {_INSTALL}"
@@ -31,13 +36,13 @@ def wants_cpu() -> bool:
 
 
 def has_usable_card(index: int = 0) -> bool:
-    """A card that cannot run one kernel is an error, unless the CPU was asked for: it would be a surprise."""
+    """A card that cannot run a kernel is an error, since falling back to the CPU unasked would be a surprise."""
     if wants_cpu():
         return False
     if not is_cuda_available():  # asks the driver's own tool, which also sees a card that torch cannot start
         return False
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they say at length what the error says
+        warnings.simplefilter("ignore")  # torch's warnings repeat the error below, at length
         try:
             device = torch.device("cuda", index % torch.cuda.device_count())
             torch.ones(1, device=device).add_(1).item()

@@ -79,8 +79,10 @@ def _without_trace(network: nn.Module, device: torch.device) -> Iterator[Callabl
     def require_unchanged_host() -> None:
         if buffers.were_replaced:
             raise _Unrecordable("the network replaces one of its buffers")
+        same_in_python = random.getstate() == python_state
         same_in_numpy = all(map(np.array_equal, numpy_state, np.random.get_state()))
-        if not (same_in_numpy and random.getstate() == python_state and torch.get_rng_state().equal(torch_state)):
+        same_in_torch = torch.get_rng_state().equal(torch_state)
+        if not (same_in_python and same_in_numpy and same_in_torch):
             raise _Unrecordable("the network draws random numbers on the CPU")
 
     try:
@@ -94,6 +96,12 @@ def _without_trace(network: nn.Module, device: torch.device) -> Iterator[Callabl
 
 def _differentiable(leaves: Sequence[Any]) -> list[torch.Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+
+
+def _copy_if_tensor(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.clone()
+    return leaf
 
 
 class _Recording:
@@ -127,7 +135,8 @@ class _Recording:
                     _differentiable(self.results), trained, self.output_gradients, allow_unused=True
                 )
         # A parameter that the pass does not use gets no gradient, and so no weight decay.
-        self.parameters = [one for one, gradient in zip(trained, gradients, strict=True) if gradient is not None]
+        pairs = zip(trained, gradients, strict=True)
+        self.parameters = [parameter for parameter, gradient in pairs if gradient is not None]
         self.gradients = [gradient for gradient in gradients if gradient is not None]
 
     def replay(self, inputs: Sequence[torch.Tensor]) -> Any:
@@ -146,7 +155,7 @@ class _Replay(torch.autograd.Function):
     def forward(context: Any, recording: _Recording, *parameters: torch.Tensor) -> tuple[Any, ...]:
         context.recording = recording
         recording.forward.replay()
-        results = [result.clone() if isinstance(result, torch.Tensor) else result for result in recording.results]
+        results = [_copy_if_tensor(result) for result in recording.results]
         pairs = zip(results, recording.results, strict=True)
         context.mark_non_differentiable(
             *(copy for copy, result in pairs if isinstance(result, torch.Tensor) and not result.requires_grad)
@@ -159,7 +168,8 @@ class _Replay(torch.autograd.Function):
         pairs = zip(gradients, recording.results, strict=True)
         copy_all(recording.output_gradients, [gradient for gradient, result in pairs if _differentiable([result])])
         recording.backward.replay()
-        return None, *torch._foreach_mul(recording.gradients, 1.0)
+        copies = torch._foreach_mul(recording.gradients, 1.0)  # far fewer launches than a clone of each
+        return None, *copies
 
 
 class Graphed:
@@ -182,7 +192,7 @@ class Graphed:
 
     def __call__(self, *inputs: Any) -> Any:
         leaves, nesting = tree_flatten(inputs)
-        # With the nesting, as a dict's tensors come in the order of its keys.
+        # The nesting is part of the shape, because a dict's tensors come in the order of its keys.
         shape = (str(nesting), *((leaf.shape, leaf.stride(), leaf.dtype) for leaf in leaves))
         if self._recordings and self._addresses != self._current_addresses():
             self._give_up("the optimizer moves the weights in memory")
@@ -216,11 +226,11 @@ class Graphed:
             return
         try:
             self._pool = self._pool or torch.cuda.graph_pool_handle()
-            self._recordings[shape] = _Recording(self._function, self._network, inputs, self._pool)
+            self._recordings[shape] = _Recording(self._function, self._network, inputs=inputs, pool=self._pool)
             self._addresses = self._current_addresses()
         except LockstepError:
             raise
-        except Exception as error:  # one that is the network's own comes again from the plain call
+        except Exception as error:  # if the network itself is at fault, the plain call raises it again
             self._give_up(brief(error).rstrip("."))
 
     def _limit_queue(self) -> None:

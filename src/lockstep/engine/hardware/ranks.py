@@ -21,6 +21,7 @@ T = TypeVar("T")
 TIMEOUT = timedelta(minutes=30)
 _LONG_TIMEOUT = timedelta(hours=24)  # while one process stages a data set, or uploads
 _POLL_S = 0.5
+_GRACE_S = 10 * _POLL_S  # for a process to raise by itself, after another has failed
 
 
 class _GatherWithGradient(torch.autograd.Function):
@@ -42,7 +43,8 @@ class _Failures:
 
     def __init__(self, rank: int, launch: str) -> None:
         self._store = distributed.distributed_c10d._get_default_store()
-        self._rank, self._key = rank, f"lockstep/failure/{launch}"  # the store outlives an elastic restart
+        self._rank = rank
+        self._key = f"lockstep/failure/{launch}"  # the store outlives an elastic restart
         self._cause: str | None = None
         self._is_unwinding = False
 
@@ -55,7 +57,7 @@ class _Failures:
     def _watch(self, leaving: threading.Event) -> None:
         while not leaving.wait(_POLL_S):
             # A process that waits in NCCL never learns that its peer is gone.
-            if self._look() and not leaving.wait(10 * _POLL_S) and not self._is_unwinding:
+            if self._look() and not leaving.wait(_GRACE_S) and not self._is_unwinding:
                 print(f"error: {self._cause}", file=sys.stderr, flush=True)
                 os._exit(1)
 
@@ -69,7 +71,7 @@ class _Failures:
         with contextlib.suppress(RuntimeError):
             cause = f"Process {self._rank} failed: {type(error).__name__}: {brief(error)}"
             self._store.set(self._key, cause.encode("utf-8", "backslashreplace").decode())
-            time.sleep(2 * _POLL_S)  # the store may live in this process
+            time.sleep(2 * _POLL_S)  # lets the others read it, as the store may live in this process
 
     @contextlib.contextmanager
     def shared(self) -> Iterator[None]:
@@ -89,12 +91,19 @@ class _Failures:
 
 class Ranks:
     def __init__(self, rank: int = 0, count: int = 1, local_rank: int = 0) -> None:
-        self.rank, self.count = rank, count
-        self.is_main, self.is_node_main = rank == 0, local_rank == 0
-        self.on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if count > 1 else 1
-        self._group: Any = distributed.new_group(backend="gloo", timeout=TIMEOUT) if count > 1 else None
-        self._patient_group: Any = distributed.new_group(backend="gloo", timeout=_LONG_TIMEOUT) if count > 1 else None
-        self._failures = _Failures(rank, self.broadcast(uuid.uuid4().hex)) if count > 1 else None
+        self.rank = rank
+        self.count = count
+        self.is_main = rank == 0
+        self.is_node_main = local_rank == 0
+        self.on_this_node = 1
+        self._group: Any = None
+        self._patient_group: Any = None
+        self._failures: _Failures | None = None
+        if count > 1:
+            self.on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            self._group = distributed.new_group(backend="gloo", timeout=TIMEOUT)
+            self._patient_group = distributed.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
+            self._failures = _Failures(rank, launch=self.broadcast(uuid.uuid4().hex))
 
     def wait_for_everyone(self) -> None:
         if self.count > 1:
@@ -130,13 +139,17 @@ class Ranks:
         return self.begin_largest(*numbers)()
 
     def gather_tensor(self, own: torch.Tensor) -> torch.Tensor:
-        return own if self.count == 1 else _GatherWithGradient.apply(own.contiguous())
+        if self.count == 1:
+            return own
+        return _GatherWithGradient.apply(own.contiguous())
 
     def _where(self, here: bool, action: Callable[[], T]) -> Any:
-        """Runs `action` on some processes while the rest wait. Its error, if it is one of ours, ends all alike."""
-        result, failure = None, None
+        """Runs `action` on some processes while the rest wait. A LockstepError from it is raised on every process."""
+        result = None
+        failure = None
         try:
-            result = action() if here else None
+            if here:
+                result = action()
         except LockstepError as error:
             failure = error
         self.wait_for_everyone()
@@ -156,4 +169,6 @@ class Ranks:
 
     def failing_together(self) -> contextlib.AbstractContextManager[None]:
         """An error on one process ends the others, on every node, with its cause. Blocks may be nested."""
-        return self._failures.shared() if self._failures else contextlib.nullcontext()
+        if self._failures is None:
+            return contextlib.nullcontext()
+        return self._failures.shared()

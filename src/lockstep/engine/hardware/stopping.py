@@ -1,6 +1,7 @@
 """Signals and time limits: every process stops at the same update, in time to save."""
 
 import contextlib
+import enum
 import signal
 import threading
 import time
@@ -12,9 +13,18 @@ from torch import nn
 from lockstep.engine.hardware.ranks import Ranks
 
 OUT_OF_TIME = 75
+_SIGNAL_EXIT_BASE = 128  # as in a shell, the exit code is this plus the signal's number
 # The one-process launcher kills 5 s after SIGTERM. An update gets this long to finish; the save gets the rest.
 _PATIENCE_S = 1.0
 _TICK_S = 0.1
+
+
+class _Urgency(enum.IntEnum):
+    """Ordered, since the processes act on the largest."""
+
+    GO_ON = 0
+    FINISH_UPDATE = 1
+    ABANDON_UPDATE = 2
 
 
 class Stopped(BaseException):
@@ -25,20 +35,26 @@ class Stopped(BaseException):
 
     @property
     def reason(self) -> str:
-        return "--max-time" if self.exit_code == OUT_OF_TIME else signal.Signals(self.exit_code - 128).name
+        if self.exit_code == OUT_OF_TIME:
+            return "--max-time"
+        return signal.Signals(self.exit_code - _SIGNAL_EXIT_BASE).name
 
 
 def stopping_time(started: float, limit_s: float) -> float:
     """Leaves a tenth of the limit for the save and the exit: at least 4 s or half, and at most 2 minutes."""
-    return started + limit_s - min(max(limit_s / 10, min(4, limit_s / 2)), 120)
+    shortest_reserve_s = min(4, limit_s / 2)
+    reserve_s = min(max(limit_s / 10, shortest_reserve_s), 120)
+    return started + limit_s - reserve_s
 
 
 class StopRequest:
     """Remembers a signal until `check` can act on it. Outside its `with` block it only keeps the deadline."""
 
     def __init__(self, ranks: Ranks, deadline: float | None = None) -> None:
-        self._ranks, self._deadline = ranks, deadline
-        self._code, self._since = 0, 0.0
+        self._ranks = ranks
+        self._deadline = deadline
+        self._exit_code = 0  # until a stop is requested
+        self._requested_at = 0.0
         self._interruptible = False
         self._handlers: dict[int, Any] = {}
 
@@ -57,25 +73,32 @@ class StopRequest:
             signal.signal(number, handler or signal.SIG_DFL)
 
     def _on_signal(self, number: int, _: object) -> None:
-        if number != signal.SIGALRM and not self._code:
-            self._code, self._since = 128 + number, time.monotonic()
+        """SIGALRM is the timer's tick, which brings a pending request back here until it has become urgent."""
+        if number != signal.SIGALRM and not self._exit_code:
+            # The time comes first: a handler that ran between these lines would take the request for an old one.
+            self._requested_at = time.monotonic()
+            self._exit_code = _SIGNAL_EXIT_BASE + number
             signal.setitimer(signal.ITIMER_REAL, _TICK_S, _TICK_S)
-        if self._interruptible and self._urgency() == 2:
+        if self._interruptible and self._urgency() == _Urgency.ABANDON_UPDATE:
             self._interruptible = False
-            raise Stopped(self._code)
+            raise Stopped(self._exit_code)
 
-    def _urgency(self) -> int:
-        """0: go on. 1: stop after this update. 2: abandon it."""
+    def _urgency(self) -> _Urgency:
         now = time.monotonic()
-        if not self._code and self._deadline is not None and now >= self._deadline:
-            self._code, self._since = OUT_OF_TIME, self._deadline
-        return 0 if not self._code else 1 if now - self._since < _PATIENCE_S else 2
+        if not self._exit_code and self._deadline is not None and now >= self._deadline:
+            self._requested_at = self._deadline
+            self._exit_code = OUT_OF_TIME
+        if not self._exit_code:
+            return _Urgency.GO_ON
+        if now - self._requested_at < _PATIENCE_S:
+            return _Urgency.FINISH_UPDATE
+        return _Urgency.ABANDON_UPDATE
 
     def check(self) -> None:
         """Every process must call this at the same points."""
-        urgency, code = self._ranks.largest(self._urgency(), self._code)
-        if urgency:
-            raise Stopped(code)
+        urgency, exit_code = self._ranks.largest(self._urgency().value, self._exit_code)
+        if urgency != _Urgency.GO_ON:
+            raise Stopped(exit_code)
 
     def check_if_alone(self) -> None:
         if self._ranks.count == 1:
@@ -85,14 +108,16 @@ class StopRequest:
     def voting(self, starts_update: bool) -> Iterator[None]:
         """The processes agree while the block runs, so that none waits for the votes. A stop comes at its end.
 
-        Any request drops an update in its first pass. Later, and on a lone process, which looks before it starts one,
-        only an urgent request does.
+        An urgent request always drops the update. With several processes, any request drops it in its first pass.
+        A lone process has no need of that, since it checks before it starts an update.
         """
-        result = self._ranks.begin_largest(self._urgency(), self._code)
+        result = self._ranks.begin_largest(self._urgency().value, self._exit_code)
         yield
-        urgency, code = result()
-        if urgency == 2 or (urgency and starts_update and self._ranks.count > 1):
-            raise Stopped(code)
+        urgency, exit_code = result()
+        if urgency == _Urgency.ABANDON_UPDATE:
+            raise Stopped(exit_code)
+        if urgency == _Urgency.FINISH_UPDATE and starts_update and self._ranks.count > 1:
+            raise Stopped(exit_code)
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -104,7 +129,7 @@ class StopRequest:
             self._interruptible = False
 
     def reach_into_backward(self, network: nn.Module) -> None:
-        """Python runs signal handlers only between its own lines, so these hooks give a backward pass some."""
+        """Python runs signal handlers only between its own lines, so empty hooks let them run in a backward pass."""
         for parameter in network.parameters():
             if parameter.requires_grad and parameter.ndim > 1 and parameter.is_cpu and self._ranks.count == 1:
                 parameter.register_post_accumulate_grad_hook(lambda _: None)

@@ -10,7 +10,8 @@ from lockstep.errors import UsageError
 from lockstep.files import publish_folder, require_version, sha256, sync
 
 FORMAT_VERSION = 1
-MANIFEST, STATE = "manifest.json", "state.json"
+MANIFEST = "manifest.json"
+STATE = "state.json"
 _REQUIRED = {STATE, "model.safetensors", "optimizer.bin", "buffers.safetensors", "metrics.jsonl"}
 
 
@@ -86,4 +87,6 @@ def surplus(scores: Mapping[int, float | None], keep: int, policy: str) -> list[
     if policy == "latest":
         return sorted(scores)[:-keep]
     ranked = sorted((-score, step) for step, score in scores.items() if score is not None)
-    return sorted(scores.keys() - {step for _, step in ranked[:keep]} - {max(scores)})
+    best = {step for _, step in ranked[:keep]}
+    newest = max(scores)
+    return sorted(scores.keys() - best - {newest})

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
@@ -26,8 +26,19 @@ class OtherRun(Exception):
     pass
 
 
-def _signature(folder: Path, names: list[str]) -> list[tuple[str, int, int]]:
-    return [(name, (status := (folder / name).stat()).st_size, status.st_mtime_ns) for name in names]
+class _FileStamp(NamedTuple):
+    name: str
+    size: int
+    modified_ns: int
+
+
+def _signature(folder: Path, names: list[str]) -> list[_FileStamp]:
+    """Changes when any of the files does."""
+    stamps = []
+    for name in names:
+        status = (folder / name).stat()
+        stamps.append(_FileStamp(name, status.st_size, status.st_mtime_ns))
+    return stamps
 
 
 def _link(source: Path, target: Path, names: list[str]) -> None:
@@ -42,11 +53,14 @@ class Mirror:
     """Each pass compares the folder with what was sent, so a failed pass needs no queue: the next one makes it up."""
 
     def __init__(self, url: str, endpoint_url: str | None, folder: RunFolder) -> None:
-        self.url, self._folder = url, folder
+        self.url = url
+        self._folder = folder
         self._filesystem, self._root = remote.open_url(url, endpoint_url)
-        self._sent: dict[str, Any] = {}
-        self._changed, self._closing = threading.Event(), threading.Event()
-        self._keep, self._policy = 0, "latest"
+        self._sent: dict[str, list[_FileStamp]] = {}
+        self._changed = threading.Event()
+        self._closing = threading.Event()
+        self._keep = 0
+        self._policy = "latest"
         self.error: str | None = None
 
     def _read(self, name: str) -> bytes | None:
@@ -60,10 +74,13 @@ class Mirror:
         return json.loads(text)["id"] if text else None
 
     def _remote_checkpoints(self) -> dict[int, dict[str, dict[str, Any]]]:
+        """fsspec's details of each file, by step and file name."""
         found: dict[int, dict[str, dict[str, Any]]] = {}
         for name, info in remote.list_files(self._filesystem, f"{self._root}/checkpoints").items():
             folder, _, file = name.partition("/")
-            if (step := checkpoints.step_of(folder)) is not None and "/" not in file and file not in ("", ".", ".."):
+            step = checkpoints.step_of(folder)
+            is_plain_name = "/" not in file and file not in ("", ".", "..")
+            if step is not None and is_plain_name:
                 found.setdefault(step, {})[file] = info
         return found
 
@@ -79,15 +96,20 @@ class Mirror:
             try:
                 with atomic_folder(self._folder.checkpoints / name) as folder:
                     for file, info in found[step].items():
-                        download(self._filesystem, info["name"], info["size"], folder / file)
+                        download(self._filesystem, info["name"], size=info["size"], target=folder / file)
                     checkpoints.verify(folder)
             except Damaged as damage:
                 log.warning(f"{self.url}/checkpoints/{name} is damaged: {damage}. Trying the one before.")
                 continue
-            if not (self._folder.path / "log.txt").exists() and (text := self._read("log.txt")):
-                (self._folder.path / "log.txt").write_bytes(text)  # or the next upload would erase the history
+            self._fetch_log()
             return True
         return not steps
+
+    def _fetch_log(self) -> None:
+        """Without it, the next upload would replace the run's history with this launch's."""
+        path = self._folder.path / "log.txt"
+        if not path.exists() and (text := self._read("log.txt")):
+            path.write_bytes(text)
 
     def _remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -102,7 +124,8 @@ class Mirror:
 
     def _send_folder(self, name: str, seal: str) -> bool:
         """`seal` goes last, so a remote folder that has it is whole. False if the folder is gone."""
-        folder, snapshot = self._folder.path / name, self._folder.path / ".upload.partial"
+        folder = self._folder.path / name
+        snapshot = self._folder.path / ".upload.partial"
         try:
             files = sorted(file.name for file in folder.iterdir() if file.is_file() and file.name != seal)
             signature = _signature(folder, [*files, seal])
@@ -115,7 +138,9 @@ class Mirror:
         except FileNotFoundError:
             return False
         sealing = (snapshot / seal).read_bytes()
-        if seal != MANIFEST or self._read(f"{name}/{seal}") != sealing:
+        # A manifest holds every file's checksum, so an equal one means that the whole checkpoint is there.
+        is_there = seal == MANIFEST and self._read(f"{name}/{seal}") == sealing
+        if not is_there:
             self._remove(f"{name}/{seal}")
             for file in files:
                 self._filesystem.put_file(str(snapshot / file), f"{self._root}/{name}/{file}")
@@ -124,18 +149,26 @@ class Mirror:
         shutil.rmtree(snapshot)
         return True
 
-    def _prune(self, newest: int) -> None:
-        found, scores = self._remote_checkpoints(), {}
-        for step in found:
-            if step <= newest and (text := self._read(f"checkpoints/{checkpoints.checkpoint_name(step)}/{MANIFEST}")):
+    def _remote_scores(self, steps: list[int]) -> dict[int, float | None]:
+        """Leaves out the checkpoints that have no readable manifest."""
+        scores = {}
+        for step in steps:
+            if text := self._read(f"checkpoints/{checkpoints.checkpoint_name(step)}/{MANIFEST}"):
                 with contextlib.suppress(Damaged):
                     scores[step] = checkpoints.parse_manifest(text).get("score")
+        return scores
+
+    def _prune(self, newest: int) -> None:
+        found = self._remote_checkpoints()
+        scores = self._remote_scores([step for step in found if step <= newest])
         # The two newest stay: a step that is saved again, after its validation, is unsealed while it is sent.
         unwanted = set(checkpoints.surplus(scores, self._keep, self._policy)) - set(sorted(scores)[-2:])
         for step, files in found.items():
             name = checkpoints.checkpoint_name(step)
-            rewound = step > newest and any(self._folder.checkpoints.glob(f"{name}.superseded*"))
-            if step in unwanted or rewound or (step < newest and step not in scores):
+            is_rewound = step > newest and any(self._folder.checkpoints.glob(f"{name}.superseded*"))
+            is_incomplete = step < newest and step not in scores
+            if step in unwanted or is_rewound or is_incomplete:
+                # The manifest goes first, so that what is left never looks whole.
                 for file in sorted(files, key=lambda file: file != MANIFEST):
                     self._remove(f"checkpoints/{name}/{file}")
 
@@ -145,15 +178,18 @@ class Mirror:
         self._send_file(IDENTITY)
         local = checkpoints.list_checkpoints(self._folder.checkpoints)
         # The newest goes first: it is the one that a resume needs.
-        sent = [step for step in reversed(local) if self._send_folder(f"checkpoints/{local[step].name}", MANIFEST)]
+        sent = []
+        for step in reversed(local):
+            if self._send_folder(f"checkpoints/{local[step].name}", seal=MANIFEST):
+                sent.append(step)
         for name in ("best", "last"):
-            self._send_folder(name, "config.json")
+            self._send_folder(name, seal="config.json")
         for path in sorted([*self._folder.path.glob("[!.]*"), *self._folder.path.glob("tensorboard/events.*")]):
             if path.is_file():
                 with contextlib.suppress(FileNotFoundError):
                     self._send_file(str(path.relative_to(self._folder.path)))
         if sent:
-            self._prune(sent[0])
+            self._prune(newest=sent[0])
 
     def _attempt(self) -> bool:
         try:
@@ -179,7 +215,9 @@ class Mirror:
     @contextlib.contextmanager
     def running(self, keep: int, policy: str) -> Iterator[None]:
         """Afterwards, `error` is None only if everything arrived."""
-        self._keep, self._policy, self._folder.on_change = keep, policy, self._changed.set
+        self._keep = keep
+        self._policy = policy
+        self._folder.on_change = self._changed.set
         worker = threading.Thread(target=self._work, daemon=True)
         self._changed.set()
         worker.start()
@@ -189,12 +227,17 @@ class Mirror:
             self._closing.set()
             self._changed.set()
             worker.join()
-            for delay in (0, *remote.RETRY_DELAYS_S):
-                time.sleep(delay)
-                if self._attempt():
-                    log.info(f"Uploaded to {self.url}.")
-                    break
+            self._send_the_rest()
+
+    def _send_the_rest(self) -> None:
+        for delay in (0, *remote.RETRY_DELAYS_S):
+            time.sleep(delay)
+            if self._attempt():
+                log.info(f"Uploaded to {self.url}.")
+                return
 
 
 def open_mirror(settings: TrainSettings, folder: RunFolder) -> Mirror | None:
-    return Mirror(settings.upload_to, settings.endpoint_url, folder) if settings.upload_to else None
+    if not settings.upload_to:
+        return None
+    return Mirror(settings.upload_to, settings.endpoint_url, folder)

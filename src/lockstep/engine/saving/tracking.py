@@ -23,11 +23,19 @@ from lockstep.errors import UsageError, brief
 
 _MOST_CONFUSION_CELLS = 10_000
 _CLOSING_TIME_S = 120.0
+_HURRIED_CLOSING_TIME_S = 3.0  # after a stop or a failure
 
 
 def _named_for_trackers(record: Mapping[str, Any]) -> dict[str, Any]:
-    values = {f"{record['split']}/{name}": v for name, v in record.items() if name not in ("split", "step", "epoch")}
+    split = record["split"]
+    values = {f"{split}/{name}": value for name, value in record.items() if name not in ("split", "step", "epoch")}
     return values | {"epoch": record["epoch"]}
+
+
+def _number_or_text(value: object) -> int | float | str:
+    if isinstance(value, int | float | str):
+        return value
+    return str(value)
 
 
 class _Wandb:
@@ -54,7 +62,8 @@ class _Wandb:
         self._tracker.store_init_configuration(dict(vars(settings)))
         # W&B drops a `step=` lower than the last, which a resume can bring, so the step is a field.
         self._tracker.run.define_metric("*", step_metric="step")
-        self._receipt, self._step = folder / "wandb" / "sent-through-step", step
+        self._receipt = folder / "wandb" / "sent-through-step"
+        self._step = step
         self._catch_up(folder, online=mode == "online")
         if mode == "offline":
             log.info(
@@ -63,10 +72,16 @@ class _Wandb:
         elif mode == "online":
             log.info(f"W&B: {self._tracker.run.url}")
 
+    def _last_sent_step(self, online: bool) -> int:
+        if online:
+            return self._tracker.run.summary.get("step", 0)
+        if not self._receipt.exists():
+            return 0
+        return int(self._receipt.read_text() or 0)
+
     def _catch_up(self, folder: Path, online: bool) -> None:
         """Launchers signal W&B's service too, which then drops what it had not written. That is sent again."""
-        receipt = self._receipt.read_text() if self._receipt.exists() else ""
-        sent = self._tracker.run.summary.get("step", 0) if online else int(receipt or 0)
+        sent = self._last_sent_step(online)
         for record in map(json.loads, (folder / METRICS).read_text().splitlines()):
             if record["step"] > sent:
                 self.scalars(_named_for_trackers(record), record["step"])
@@ -81,21 +96,32 @@ class _Wandb:
     def histograms(self, values: Mapping[str, np.ndarray], step: int) -> None:
         self.scalars({name: self._wandb.Histogram(numbers) for name, numbers in values.items()}, step)
 
+    def _confusion_plot(self, findings: Mapping[str, Any]) -> Any:
+        names = findings["classes"]
+        largest_first = sorted(findings["confusion"], key=lambda cell: -cell[2])
+        cells = largest_first[:_MOST_CONFUSION_CELLS]
+        rows = [[names[true], names[predicted], count] for true, predicted, count in cells]
+        columns = ["Actual", "Predicted", "nPredictions"]
+        table = self._wandb.Table(columns=columns, data=rows)
+        return self._wandb.plot_table("wandb/confusion_matrix/v1", table, {column: column for column in columns})
+
+    def _mistakes_table(self, mistakes: list[dict[str, Any]]) -> Any:
+        rows = []
+        for mistake in mistakes:
+            picture = Image.open(io.BytesIO(base64.b64decode(mistake["image"])))
+            row = mistake | {"image": self._wandb.Image(picture)}
+            rows.append(list(row.values()))
+        return self._wandb.Table(columns=list(mistakes[0]), data=rows)
+
     def results(self, findings: Mapping[str, Any], model: Path | None, step: int) -> None:
-        wandb, tables = self._wandb, {}
+        tables = {}
         if "confusion" in findings:
-            names, cells = findings["classes"], sorted(findings["confusion"], key=lambda cell: -cell[2])
-            rows = [[names[true], names[predicted], count] for true, predicted, count in cells[:_MOST_CONFUSION_CELLS]]
-            columns = ["Actual", "Predicted", "nPredictions"]
-            table = wandb.Table(columns=columns, data=rows)
-            tables["val/confusion"] = wandb.plot_table("wandb/confusion_matrix/v1", table, {c: c for c in columns})
+            tables["val/confusion"] = self._confusion_plot(findings)
         if mistakes := findings.get("mistakes"):
-            images = (wandb.Image(Image.open(io.BytesIO(base64.b64decode(row["image"])))) for row in mistakes)
-            rows = [list((row | {"image": image}).values()) for row, image in zip(mistakes, images, strict=True)]
-            tables["val/mistakes"] = wandb.Table(columns=list(mistakes[0]), data=rows)
+            tables["val/mistakes"] = self._mistakes_table(mistakes)
         self.scalars(tables, step)
         if model:
-            artifact = wandb.Artifact(f"model-{self._tracker.run.id}", type="model")
+            artifact = self._wandb.Artifact(f"model-{self._tracker.run.id}", type="model")
             artifact.add_dir(str(model))
             self._tracker.run.log_artifact(artifact)
 
@@ -116,7 +142,7 @@ class _TensorBoard:
         # purge_step hides what a killed launch logged past its last checkpoint.
         self._tracker = TensorBoardTracker("tensorboard", folder, purge_step=step + 1 if step else None)
         self._tracker.start()
-        plain = {name: v if isinstance(v, int | float | str) else str(v) for name, v in vars(settings).items()}
+        plain = {name: _number_or_text(value) for name, value in vars(settings).items()}
         self._tracker.store_init_configuration(plain)
 
     def scalars(self, values: Mapping[str, Any], step: int) -> None:
@@ -143,8 +169,9 @@ class Trackers:
 
     def start(self, settings: TrainSettings, folder: Path, run_id: str, step: int) -> None:
         for name in dict.fromkeys(settings.log_with):
+            tracker_type = _Wandb if name == "wandb" else _TensorBoard
             try:
-                self._open[name] = (_Wandb if name == "wandb" else _TensorBoard)(settings, folder, run_id, step)
+                self._open[name] = tracker_type(settings, folder, run_id=run_id, step=step)
             except Exception as error:
                 log.warning(f"The tracker {name} did not start: {brief(error)}. Training goes on without it.")
 
@@ -167,7 +194,8 @@ class Trackers:
 
     def histograms(self, network: nn.Module, step: int) -> None:
         values = {
-            f"parameters/{name}": p.detach().float().cpu().numpy().ravel() for name, p in network.named_parameters()
+            f"parameters/{name}": parameter.detach().float().cpu().numpy().ravel()
+            for name, parameter in network.named_parameters()
         }
         self._each(lambda tracker: tracker.histograms(values, step))
 
@@ -175,7 +203,7 @@ class Trackers:
         self._each(lambda tracker: tracker.results(findings, model, step))
 
     def close(self, exit_code: int) -> None:
-        """Bounded: a launcher's signal also ends W&B's service, which `finish` would then wait for."""
+        """Waits a limited time: a launcher's signal also ends W&B's service, which `finish` would then wait for."""
 
         def finish() -> None:
             self._each(lambda tracker: tracker.close(exit_code))
@@ -185,6 +213,6 @@ class Trackers:
 
         closing = threading.Thread(target=finish, daemon=True)
         closing.start()
-        closing.join(_CLOSING_TIME_S if exit_code == 0 else 3.0)
+        closing.join(_CLOSING_TIME_S if exit_code == 0 else _HURRIED_CLOSING_TIME_S)
         if closing.is_alive():
             log.warning("A tracker did not finish in time. What it has not sent is in the run folder.")
