@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lockstep import console
 from lockstep.cli import run_command
@@ -14,7 +14,11 @@ from lockstep.errors import UsageError
 from lockstep.files import write_json
 from lockstep.rows import check_output
 
+if TYPE_CHECKING:
+    from lockstep.data.samples import Samples
+
 _MOST_SHOWN = 30
+_MOST_COPIES_SHOWN = 4  # of one image
 
 
 def _print_counts(findings: dict[str, Any]) -> None:
@@ -27,59 +31,85 @@ def _print_counts(findings: dict[str, Any]) -> None:
     totals = [f"all {len(names):,} classes", *(sum(per_class.values()) for per_class in counts.values())]
     print_table(["class", *counts], [*rows, totals])
     for split, sizes in findings["sizes"].items():
-        log.info(f"{split} sizes: " + ", ".join(f"{name} {w} x {h}" for name, (w, h) in sizes.items()))
+        described = [f"{name} {width} x {height}" for name, (width, height) in sizes.items()]
+        log.info(f"{split} sizes: {', '.join(described)}")
+
+
+def _describe_copies(copies: list[dict[str, str]]) -> str:
+    return " = ".join(f"{copy['path']} ({copy['split']}, {copy['label']})" for copy in copies[:_MOST_COPIES_SHOWN])
+
+
+def _print_section(title: str, lines: list[str]) -> None:
+    shown = [f"{title}: {len(lines):,}", *lines[:_MOST_SHOWN]]
+    if len(lines) > _MOST_SHOWN:
+        shown.append(f"and {len(lines) - _MOST_SHOWN:,} more (--json has them all)")
+    log.info("\n  ".join(shown))
 
 
 def _print_faults(findings: dict[str, Any]) -> int:
-    def listed(groups: list[list[dict[str, str]]]) -> list[str]:
-        return [" = ".join(f"{m['path']} ({m['split']}, {m['label']})" for m in group[:4]) for group in groups]
-
+    """Returns the number of faults."""
+    across_splits = [_describe_copies(copies) for copies in findings["across_splits"]]
+    under_different_labels = [_describe_copies(copies) for copies in findings["under_different_labels"]]
     sections = {
         "Faults of the classes": findings["class_faults"],
         "Unreadable files": [f"{fault['path']}: {fault['reason']}" for fault in findings["unreadable"]],
-        "Identical images across splits, which inflate the score": listed(findings["across_splits"]),
-        "Identical images under different labels": listed(findings["under_different_labels"]),
+        "Identical images across splits, which inflate the score": across_splits,
+        "Identical images under different labels": under_different_labels,
     }
     for title, lines in sections.items():
         if lines:
-            more = [f"and {len(lines) - _MOST_SHOWN:,} more (--json has them all)"] * (len(lines) > _MOST_SHOWN)
-            log.info("\n  ".join([f"{title}: {len(lines):,}", *lines[:_MOST_SHOWN], *more]))
+            _print_section(title, lines)
     if findings["harmless_copies"]:
         log.info(f"{findings['harmless_copies']:,} images repeat another of their class and split, which is no fault.")
     return sum(map(len, sections.values()))
 
 
-def _command(argv: Sequence[str]) -> int:
-    settings = CheckSettings(**parse_flags(CheckSettings, argv, "check"))
-    check_values(settings)
-    check_output(
-        settings.json, "--json", inputs=[settings.data, settings.val_data, settings.train_list, settings.val_list]
-    )
-    if not (settings.data or settings.train_list):
-        raise UsageError("There is nothing to check. Give --data.")
+def _print_verdict(faults: int) -> None:
+    if not faults:
+        log.info("No faults.")
+        return
+    noun = "fault" if faults == 1 else "faults"
+    log.info(f"Found {faults:,} {noun}. Mend or remove what is named above.")
+
+
+def _only_labelled(splits: dict[str, "Samples"]) -> dict[str, "Samples"]:
+    labelled = {name: samples for name, samples in splits.items() if len(samples) and samples.labels.min() >= 0}
+    for name in splits.keys() - labelled.keys():
+        log.warning(f"The split {name} has images with no label, and is not checked.")
+    return labelled
+
+
+def _examine(settings: CheckSettings) -> dict[str, Any]:
+    """The findings on every split, including those that training would not use."""
     from lockstep.data.audit import audit
     from lockstep.data.classes import matched_splits
     from lockstep.data.sources.training import open_training_data
 
-    console.configure()
     data = open_training_data(settings, settings, settings.seed, needs_validation=False)
-    train, val, class_faults = data.train, data.val, []
+    splits = {"train": data.train, "val": data.val}
+    class_faults = []
     try:
-        train, val = matched_splits(train, val, settings.class_map, None)
+        splits["train"], splits["val"] = matched_splits(data.train, data.val, settings.class_map, num_classes=None)
     except UsageError as fault:  # training would stop here; a check goes on to find the rest
         class_faults.append(str(fault))
-    others = {name: load() for name, load in data.unused.items()}
-    labelled = {name: samples for name, samples in others.items() if len(samples) and samples.labels.min() >= 0}
-    for name in others.keys() - labelled.keys():
-        log.warning(f"The split {name} has images with no label, and is not checked.")
-    findings = audit(
-        {"train": train, "val": val} | {f"{name} (unused)": samples for name, samples in labelled.items()}
-    ) | {"class_faults": class_faults}
+    unused = {name: load() for name, load in data.unused.items()}
+    for name, samples in _only_labelled(unused).items():
+        splits[f"{name} (unused)"] = samples
+    return audit(splits) | {"class_faults": class_faults}
+
+
+def _command(argv: Sequence[str]) -> int:
+    settings = CheckSettings(**parse_flags(CheckSettings, argv, "check"))
+    check_values(settings)
+    inputs = [settings.data, settings.val_data, settings.train_list, settings.val_list]
+    check_output(settings.json, "--json", inputs=inputs)
+    if not (settings.data or settings.train_list):
+        raise UsageError("There is nothing to check. Give --data.")
+    console.configure()
+    findings = _examine(settings)
     _print_counts(findings)
     faults = _print_faults(findings)
-    log.info(
-        f"Found {faults:,} fault{'s' * (faults > 1)}. Mend or remove what is named above." if faults else "No faults."
-    )
+    _print_verdict(faults)
     if settings.json:
         write_json(Path(settings.json), findings | {"faults": faults})
     return int(faults > 0)

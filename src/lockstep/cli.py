@@ -27,21 +27,26 @@ def run_command(command: Callable[[Sequence[str]], int], argv: Sequence[str] | N
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names in any script, under any locale
+    if argv is None:
+        argv = sys.argv[1:]
     try:
-        code = command(sys.argv[1:] if argv is None else argv)
+        code = command(argv)
     except LockstepError as error:
         print(printable(f"error: {error}"), file=sys.stderr, flush=True)
         code = error.exit_code
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT
     except BrokenPipeError:  # `lockstep predict ... | head`
+        # Python flushes the stream at exit, which would fail again and print a traceback.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = 128 + signal.SIGPIPE
     sys.exit(code)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if argv is None:
+        argv = sys.argv[1:]
+    name, *rest = argv or ["--help"]
     if name in COMMANDS:
         import_module(f"lockstep.{name}").main(rest)
     elif name == "--version":

@@ -15,6 +15,7 @@ log.setLevel(logging.INFO)
 
 _PLAIN_LINE_INTERVAL_S = 15.0
 _REDRAW_INTERVAL_S = 0.1
+_PIPED_TABLE_WIDTH = 160
 
 
 class _Output(logging.Handler):
@@ -32,7 +33,9 @@ class _Output(logging.Handler):
         return sys.stderr if self.to_stderr else sys.stdout
 
     def emit(self, record: logging.LogRecord) -> None:
-        line = ("warning: " if record.levelno == logging.WARNING else "") + record.getMessage()
+        line = record.getMessage()
+        if record.levelno == logging.WARNING:
+            line = f"warning: {line}"
         line = printable(line)
         # A closed pipe or a full disk must not turn a log line into a crash.
         with contextlib.suppress(OSError):
@@ -60,7 +63,8 @@ def printable(text: str) -> str:
 def configure(speak: bool = True, to_stderr: bool = False) -> None:
     """Starts a command's log. Only one process of a job speaks."""
     log.setLevel(logging.INFO if speak else logging.CRITICAL)
-    _output.to_stderr, _output.backlog = to_stderr, []
+    _output.to_stderr = to_stderr
+    _output.backlog = []
 
 
 @contextlib.contextmanager
@@ -82,26 +86,38 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+def _cell_text(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.1f}"
+    return printable(str(value))
+
+
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """The first column is text, and the rest are numbers."""
     from rich import box, console, table, text
 
     shown = table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, name in enumerate(columns):
-        shown.add_column(text.Text(printable(name)), justify="right" if index else "left", overflow="fold")
+        justify: console.JustifyMethod = "left" if index == 0 else "right"
+        shown.add_column(text.Text(printable(name)), justify=justify, overflow="fold")
     for row in rows:
-        shown.add_row(*(text.Text(printable(f"{cell:.1f}" if isinstance(cell, float) else str(cell))) for cell in row))
-    console.Console(file=_output.stream, width=None if _output.stream.isatty() else 160).print(shown)
+        shown.add_row(*(text.Text(_cell_text(cell)) for cell in row))
+    width = None if _output.stream.isatty() else _PIPED_TABLE_WIDTH
+    console.Console(file=_output.stream, width=width).print(shown)
 
 
 class Progress:
     """Shows speed and time left. With `plain_lines` off, the caller's own log lines serve in a pipe."""
 
     def __init__(self, title: str, total: int, unit: str = "images", done: int = 0, plain_lines: bool = True) -> None:
-        self.title, self.total, self.unit, self.done = title, total, unit, done
+        self.title = title
+        self.total = total
+        self.unit = unit
+        self.done = done
         self._plain_lines = plain_lines
-        self._first = done
-        self._started = self._shown = time.monotonic()
+        self._done_at_start = done
+        self._started_at = time.monotonic()
+        self._shown_at = self._started_at
         self._bar: Any = None
 
     def __enter__(self) -> "Progress":
@@ -128,18 +144,21 @@ class Progress:
 
     @property
     def _rate(self) -> float:
-        return (self.done - self._first) / max(time.monotonic() - self._started, 1e-9)
+        return (self.done - self._done_at_start) / max(time.monotonic() - self._started_at, 1e-9)
 
     @property
     def time_left(self) -> str:
-        return duration((self.total - self.done) / self._rate) if self._rate else "?"
+        if not self._rate:
+            return "?"
+        return duration((self.total - self.done) / self._rate)
 
     def advance(self, count: int = 1) -> None:
         self.done += count
         now = time.monotonic()
-        if now - self._shown < (_PLAIN_LINE_INTERVAL_S if self._bar is None else _REDRAW_INTERVAL_S):
+        interval = _PLAIN_LINE_INTERVAL_S if self._bar is None else _REDRAW_INTERVAL_S
+        if now - self._shown_at < interval:
             return
-        self._shown = now
+        self._shown_at = now
         status = f"{self.done / max(self.total, 1):.0%}  {self._rate:,.0f} {self.unit}/s  {self.time_left} left"
         if self._bar is not None:
             self._bar.update(self._task, description=self.title, completed=self.done, status=status, refresh=True)

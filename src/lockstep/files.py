@@ -15,7 +15,9 @@ from typing import IO, Any
 
 from lockstep.errors import RunError, UsageError, brief
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+# Linux's constants for renameat2, which Python does not wrap.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 def sync(path: Path) -> None:
@@ -62,6 +64,7 @@ def fresh_folder(path: Path) -> Path:
 
 
 def _exchange(first: Path, second: Path) -> bool:
+    """Swaps two paths atomically. False where the system or the file system cannot."""
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
     if renameat2 is None:
         return False
@@ -111,7 +114,7 @@ def recover_folders(parent: Path, names: Iterable[str]) -> None:
     """Clears up after writes to `names`, which are patterns, that a crash cut short. The caller holds the lock."""
     for name in names:
         for old in parent.glob(f".{name}.old"):
-            original = parent / old.name[1 : -len(".old")]
+            original = parent / old.name.removeprefix(".").removesuffix(".old")
             if not original.exists():
                 old.rename(original)
             shutil.rmtree(old, ignore_errors=True)
@@ -128,10 +131,13 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
 
     A POSIX record lock dies with its process and, unlike flock, is not inherited by loader workers.
     """
+    operation = fcntl.LOCK_EX
+    if not wait:
+        operation |= fcntl.LOCK_NB
     with open(path, "a") as file:
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except PermissionError as error:
+            fcntl.lockf(file, operation)
+        except PermissionError as error:  # how some systems report a lock that is taken
             raise BlockingIOError(str(path)) from error
         yield
 
@@ -171,7 +177,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
             encoding = "utf-32"
         elif mark[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
             encoding = "utf-16"
-        elif b"\0" in mark:
+        elif b"\0" in mark:  # UTF-16 or UTF-32 with no mark, which would decode as UTF-8 with no error
             raise UnicodeError
         with open(path, encoding=encoding) as file:
             yield file

@@ -19,7 +19,9 @@ R = TypeVar("R")
 
 def usable_cores() -> int:
     """The cores that this process may use, within its affinity mask and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):  # macOS has none
+        cores = len(os.sched_getaffinity(0))
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
@@ -36,7 +38,8 @@ def total_memory() -> int:
 
 def process_start() -> float:
     """On the monotonic clock. A scheduler's limit counts start-up too."""
-    return time.monotonic() - (time.time() - psutil.Process().create_time())
+    age_s = time.time() - psutil.Process().create_time()
+    return time.monotonic() - age_s
 
 
 def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int, chunk: int = 1) -> Iterator[R]:

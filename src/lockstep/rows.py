@@ -22,24 +22,36 @@ def check_output(
     """Refuses a file that cannot be written. Call it before the work, so that none is lost."""
     if path is None:
         return
-    if suffixes and Path(path).suffix.lower() not in suffixes:
+    file = Path(path)
+    if suffixes and file.suffix.lower() not in suffixes:
         raise UsageError(f"{flag} {path} must end in {' or '.join(suffixes)}.")
-    if any(source and Path(source).resolve() == Path(path).resolve() for source in inputs):
+    if any(source and Path(source).resolve() == file.resolve() for source in inputs):
         raise UsageError(f"{flag} {path} is also an input, and would be overwritten. Give another file.")
     with contextlib.suppress(OSError):
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-    if Path(path).is_dir() or not Path(path).parent.is_dir() or not os.access(Path(path).parent, os.W_OK):
+        file.parent.mkdir(parents=True, exist_ok=True)
+    if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
         raise UsageError(f"Cannot write {flag} {path}. Give a file in a folder that you can write to.")
 
 
 def _as_text(value: Any) -> Any:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    is_formula = isinstance(value, str) and (value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r")))
-    return f"'{value}" if is_formula else value
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r")):
+        return f"'{value}"
+    return value
+
+
+def _jsonl_writer(file: IO[str]) -> Write:
+    def write(row: Mapping[str, Any]) -> None:
+        print(json.dumps(row, ensure_ascii=False), file=file)
+
+    return write
 
 
 def _csv_writer(file: IO[str]) -> Write:
-    writer, has_header = csv.writer(file), False
+    writer = csv.writer(file)
+    has_header = False
 
     def write(row: Mapping[str, Any]) -> None:
         nonlocal has_header
@@ -56,16 +68,21 @@ def _table_writer(path_width: int, label_width: int) -> Write:
 
     def cell(name: str, value: Any) -> str:
         if name.startswith("probability"):
-            return f"{value:>11.1%}" if isinstance(value, float) else "probability"
-        return (
-            printable(value).replace("\n", "\\n").ljust(path_width if name == "path" else max(label_width, len(name)))
-        )
+            if isinstance(value, float):
+                return f"{value:>11.1%}"
+            return "probability"  # the heading, cut to the width of the numbers
+        width = path_width if name == "path" else max(label_width, len(name))
+        return printable(value).replace("\n", "\\n").ljust(width)
+
+    def write_line(values: Mapping[str, Any]) -> None:
+        sys.stdout.write("  ".join(cell(name, value) for name, value in values.items()) + "\n")
 
     def write(row: Mapping[str, Any]) -> None:
         nonlocal has_header
-        for values in [row] if has_header else [{name: name for name in row}, row]:
-            sys.stdout.write("  ".join(cell(name, value) for name, value in values.items()) + "\n")
-        has_header = True
+        if not has_header:
+            write_line({name: name for name in row})
+            has_header = True
+        write_line(row)
 
     return write
 
@@ -81,10 +98,10 @@ def row_writer(path: str | None, path_width: int = 0, label_width: int = 0) -> I
         open(partial, "w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         is_csv = path.lower().endswith(".csv")
-        put = _csv_writer(file) if is_csv else lambda row: print(json.dumps(row, ensure_ascii=False), file=file)
+        write_to_file = _csv_writer(file) if is_csv else _jsonl_writer(file)
 
         def write(row: Mapping[str, Any]) -> None:
             with writing(path, "Make room, or give another file."):
-                put(row)
+                write_to_file(row)
 
         yield write

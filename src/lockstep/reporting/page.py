@@ -11,9 +11,16 @@ from lockstep.reporting import plots
 from lockstep.reporting.runs import RunRecord
 
 
+def _run_names(folders: Sequence[Path]) -> list[str]:
+    """The folders' own names, or their paths if two names are the same."""
+    names = [folder.resolve().name for folder in folders]
+    if len(set(names)) == len(names):
+        return names
+    return [str(folder) for folder in folders]
+
+
 def write_report(folders: Sequence[Path], output: Path) -> None:
-    short = [folder.resolve().name for folder in folders]
-    names = short if len(set(short)) == len(short) else [str(folder) for folder in folders]
+    names = _run_names(folders)
     runs = [RunRecord.read(folder, name) for folder, name in zip(folders, names, strict=True)]
     keys = sorted({key for run in runs for key in run.settings})
     environment = jinja2.Environment(

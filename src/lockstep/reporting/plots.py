@@ -2,9 +2,10 @@
 
 import base64
 import io
+import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -15,11 +16,35 @@ from lockstep.console import printable
 from lockstep.reporting.runs import RunRecord
 
 MOST_NAMED_CLASSES = 25
+_MOST_CONFUSED_CLASSES = 20
 _OVERVIEW_CELLS = 250
+_MOST_MARKED_VALIDATIONS = 30
+_LONGEST_LABEL = 26
 # Text stays text, so the browser's fonts draw any script, and a dollar sign starts no formula.
-_STYLE: Any = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 9, "svg.hashsalt": "lockstep"}
-_STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "axes.formatter.use_mathtext": False}
-_LINES = (("train", "", "train", "--"), ("val", "", "validation", "-"), ("val", "ema_", "validation, EMA", ":"))
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 9,
+    "svg.hashsalt": "lockstep",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.use_mathtext": False,
+}
+
+
+class _Line(NamedTuple):
+    split: str
+    prefix: str  # of the key in the records
+    label: str
+    style: str
+
+
+_LINES = (
+    _Line(split="train", prefix="", label="train", style="--"),
+    _Line(split="val", prefix="", label="validation", style="-"),
+    _Line(split="val", prefix="ema_", label="validation, EMA", style=":"),
+)
+_TRAINING_ONLY = ("lr", "images_per_s")  # drawn solid, as there is no validation line to tell them from
 
 
 def colour(index: int) -> str:
@@ -44,89 +69,128 @@ def _curve_titles(runs: Sequence[RunRecord]) -> dict[str, str]:
     return titles | {"lr": "Learning rate", "images_per_s": "Images a second"}
 
 
+def _draw_lines(axes: Any, runs: Sequence[RunRecord], name: str) -> dict[str, Any]:
+    """Returns the first line drawn under each label, for the legend."""
+    legend: dict[str, Any] = {}
+    for index, run in enumerate(runs):
+        for line in _LINES:
+            steps, values = run.series(line.split, line.prefix + name)
+            if not steps:
+                continue
+            has_markers = len(steps) == 1 or (line.split == "val" and len(steps) <= _MOST_MARKED_VALIDATIONS)
+            drawn = axes.plot(
+                steps,
+                values,
+                linestyle="-" if name in _TRAINING_ONLY else line.style,
+                color=colour(index),
+                marker="o" if has_markers else None,
+                markersize=3,
+            )
+            legend.setdefault(line.label, drawn[0])
+    return legend
+
+
+def _limit_range(axes: Any, name: str) -> None:
+    values = np.concatenate([line.get_ydata() for line in axes.lines])
+    if values.min() < 0:  # a caller's loss may be negative
+        return
+    if name == "loss":  # one wild early validation would flatten the rest
+        top = min(axes.get_ylim()[1], 3 * np.percentile(values, 90))
+        axes.set_ylim(top=top or None)
+    if name == "loss" or name in _TRAINING_ONLY:
+        axes.set_ylim(bottom=0)
+
+
 @matplotlib.rc_context(_STYLE)
 def curves(runs: Sequence[RunRecord]) -> dict[str, str]:
     figures = {}
     for name, title in _curve_titles(runs).items():
         figure = Figure((4.4, 2.9), layout="constrained")
-        axes, kinds = figure.subplots(), dict[str, Any]()
-        for index, run in enumerate(runs):
-            for split, prefix, kind, style in _LINES:
-                steps, values = run.series(split, prefix + name)
-                style = "-" if name in ("lr", "images_per_s") else style
-                if steps:
-                    marker = "o" if len(steps) == 1 or (split == "val" and len(steps) <= 30) else None
-                    lines = axes.plot(steps, values, linestyle=style, color=colour(index), marker=marker, markersize=3)
-                    kinds.setdefault(kind, lines[0])
-        if not kinds:
+        axes = figure.subplots()
+        legend = _draw_lines(axes, runs, name)
+        if not legend:
             continue
         axes.set(title=title, xlabel="update")
         axes.grid(alpha=0.25)
-        everything = np.concatenate([line.get_ydata() for line in axes.lines])
-        is_negative = everything.min() < 0  # a caller's loss may be
-        if name == "loss" and not is_negative:  # one wild early validation would flatten the rest
-            axes.set_ylim(top=min(axes.get_ylim()[1], 3 * np.percentile(everything, 90)) or None)
-        if name in ("loss", "images_per_s", "lr") and not is_negative:
-            axes.set_ylim(bottom=0)
-        if len(kinds) > 1:
-            axes.legend(kinds.values(), kinds, frameon=False)
+        _limit_range(axes, name)
+        if len(legend) > 1:
+            axes.legend(legend.values(), legend.keys(), frameon=False)
         figures[title] = _encoded(figure)
     return figures
 
 
 def _label(name: str) -> str:
     text = " ".join(printable(name).split())
-    return text if len(text) <= 26 else text[:25] + "…"
+    if len(text) <= _LONGEST_LABEL:
+        return text
+    return text[: _LONGEST_LABEL - 1] + "…"
 
 
 def _heat_map(shares: np.ndarray, side: float, title: str) -> tuple[Figure, Any]:
     figure = Figure((side + 0.9, side), layout="constrained")
     axes = figure.subplots()
-    image = axes.imshow(100 * shares, cmap="Blues", norm=PowerNorm(0.5, 0, 100), interpolation="none")
+    image = axes.imshow(100 * shares, cmap="Blues", norm=PowerNorm(0.5, vmin=0, vmax=100), interpolation="none")
     figure.colorbar(image, shrink=0.7, label="% of the true class")
     axes.set(title=title, xlabel="predicted", ylabel="true")
     return figure, axes
 
 
-def _named_matrix(cells: np.ndarray, names: Sequence[str], shown: list[int], title: str) -> str:
-    place, totals = {index: at for at, index in enumerate(shown)}, np.bincount(cells[:, 0], cells[:, 2], len(names))
+def _named_matrix(cells: np.ndarray, names: Sequence[str], *, shown: list[int], title: str) -> str:
+    """`cells` has (true, predicted, count) rows, and `shown` the classes to draw."""
+    place = {index: position for position, index in enumerate(shown)}
+    totals = np.bincount(cells[:, 0], weights=cells[:, 2], minlength=len(names))
     counts = np.zeros((len(shown), len(shown)), int)
     for true, predicted, count in cells:
         if true in place and predicted in place:
             counts[place[true], place[predicted]] = count
     shares = counts / totals[shown].clip(1)[:, None]
     labels = [_label(names[index]) for index in shown]
-    figure, axes = _heat_map(shares, 2.6 + 0.19 * len(shown) + 0.055 * max(map(len, labels)), title)
+    side_inches = 2.6 + 0.19 * len(shown) + 0.055 * max(map(len, labels))
+    figure, axes = _heat_map(shares, side_inches, title)
     axes.set_xticks(range(len(shown)), labels, rotation=45, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(len(shown)), labels)
+    font_size = 8 if len(shown) < 13 else 7
     for row, column in np.argwhere(counts):
         ink = "white" if shares[row, column] > 0.4 else "black"
-        axes.text(
-            column, row, counts[row, column], ha="center", va="center", color=ink, size=8 if len(shown) < 13 else 7
-        )
+        axes.text(column, row, counts[row, column], ha="center", va="center", color=ink, size=font_size)
     return _encoded(figure)
+
+
+def _overview(cells: np.ndarray, class_count: int) -> tuple[str, str]:
+    """The title and figure of the whole matrix, with neighbouring classes pooled so that it fits."""
+    classes_per_cell = math.ceil(class_count / _OVERVIEW_CELLS)
+    side = math.ceil(class_count / classes_per_cell)
+    true, predicted, counts = cells.T
+    pooled = np.zeros((side, side))
+    np.add.at(pooled, (true // classes_per_cell, predicted // classes_per_cell), counts)
+    title = f"All {class_count:,} classes, by index"
+    if classes_per_cell > 1:
+        title += f", {classes_per_cell} to a cell"
+    shares = pooled / pooled.sum(1, keepdims=True).clip(1)
+    figure, axes = _heat_map(shares, side=5.6, title=title)
+    extent = side * classes_per_cell  # so that the axes count classes, and not cells
+    axes.images[0].set_extent((0, extent, extent, 0))
+    return title, _encoded(figure)
 
 
 def confusions(findings: dict[str, Any]) -> list[list[int]]:
     """The (true, predicted, count) of the mistakes, most frequent first."""
-    return sorted((cell for cell in findings["confusion"] if cell[0] != cell[1]), key=lambda cell: -cell[2])
+    mistakes = [[true, predicted, count] for true, predicted, count in findings["confusion"] if true != predicted]
+    return sorted(mistakes, key=lambda cell: -cell[2])
 
 
 @matplotlib.rc_context(_STYLE)
 def confusion_matrices(findings: dict[str, Any]) -> dict[str, str]:
     """With many classes: the whole matrix without names, and the most confused classes with theirs."""
-    cells, names = np.array(findings["confusion"]), findings["classes"]
+    cells = np.array(findings["confusion"])
+    names = findings["classes"]
     if len(names) <= MOST_NAMED_CLASSES:
-        return {"Confusion matrix": _named_matrix(cells, names, list(range(len(names))), "")}
-    block = -(-len(names) // _OVERVIEW_CELLS)
-    side = -(-len(names) // block)
-    pooled = np.zeros((side, side))
-    np.add.at(pooled, (cells[:, 0] // block, cells[:, 1] // block), cells[:, 2])
-    title = f"All {len(names):,} classes, by index" + (f", {block} to a cell" if block > 1 else "")
-    figure, axes = _heat_map(pooled / pooled.sum(1, keepdims=True).clip(1), 5.6, title)
-    axes.images[0].set_extent((0, side * block, side * block, 0))
-    figures = {title: _encoded(figure)}
-    worst = list(dict.fromkeys(index for cell in confusions(findings) for index in cell[:2]))[: MOST_NAMED_CLASSES - 5]
+        return {"Confusion matrix": _named_matrix(cells, names, shown=list(range(len(names))), title="")}
+    title, overview = _overview(cells, len(names))
+    figures = {title: overview}
+    confused = [index for true, predicted, _ in confusions(findings) for index in (true, predicted)]
+    worst = list(dict.fromkeys(confused))[:_MOST_CONFUSED_CLASSES]
     if worst:
-        figures["The most confused classes"] = _named_matrix(cells, names, worst, "The most confused classes")
+        title = "The most confused classes"
+        figures[title] = _named_matrix(cells, names, shown=worst, title=title)
     return figures
