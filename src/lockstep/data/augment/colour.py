@@ -7,7 +7,7 @@ import torch
 from lockstep.config.settings import AugmentSettings
 from lockstep.data.draws import Stream, uniform
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # the shares of red, green and blue in grey
 
 
 def jitters(settings: AugmentSettings) -> bool:
@@ -17,19 +17,23 @@ def jitters(settings: AugmentSettings) -> bool:
 def jitter_factors(settings: AugmentSettings, seed: int, epoch: int, positions: np.ndarray) -> np.ndarray:
     """Rows of (brightness, contrast, saturation, hue), applied in that order."""
     strengths = np.broadcast_to(settings.color_jitter or 0.0, 3)
-    low, high = np.append((1 - strengths).clip(0), -settings.hue), np.append(1 + strengths, settings.hue)
-    return (low + uniform(seed, epoch, Stream.JITTER, positions, 4) * (high - low)).astype(np.float32)
+    low = np.append((1 - strengths).clip(0), -settings.hue)
+    high = np.append(1 + strengths, settings.hue)
+    draws = uniform(seed, epoch, Stream.JITTER, positions=positions, count=4)
+    return (low + draws * (high - low)).astype(np.float32)
 
 
 def jitter_image(image: np.ndarray, factors: list[float]) -> None:
     """In place, on (H, W, 3) bytes."""
     brightness, contrast, saturation, hue = factors
     cv2.convertScaleAbs(image, dst=image, alpha=brightness)
-    grey = float(_LUMA @ cv2.mean(image)[:3])
-    cv2.addWeighted(image, contrast, image, 0, (1 - contrast) * grey, dst=image)
-    cv2.transform(image, saturation * np.eye(3, dtype=np.float32) + (1 - saturation) * _LUMA, dst=image)
+    mean_grey = float(_LUMA @ cv2.mean(image)[:3])
+    # contrast * image + (1 - contrast) * mean_grey. Unlike convertScaleAbs, this clips what is negative to 0.
+    cv2.addWeighted(image, contrast, image, 0, (1 - contrast) * mean_grey, dst=image)
+    blend_with_grey = saturation * np.eye(3, dtype=np.float32) + (1 - saturation) * _LUMA
+    cv2.transform(image, blend_with_grey, dst=image)
     if hue:
-        # Bytes wrap around as angles do.
+        # HSV_FULL spreads the colour wheel over a whole byte, so the sum overflows just where the angle wraps.
         hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
         hsv[..., 0] += np.uint8(round(hue * 256) % 256)
         cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, dst=image)
@@ -40,17 +44,20 @@ def _grey(images: torch.Tensor) -> torch.Tensor:
 
 
 def _turn_hue(images: torch.Tensor, turn: torch.Tensor) -> torch.Tensor:
+    """To HSV and back, with the hue moved by `turn` whole turns. Value and chroma stay as they are."""
     red, green, blue = images.split(1, dim=1)
-    top = images.amax(1, keepdim=True)
-    chroma = top - images.amin(1, keepdim=True)
-    scale = chroma.clamp(min=1e-6)
+    value = images.amax(1, keepdim=True)
+    chroma = value - images.amin(1, keepdim=True)
+    divisor = chroma.clamp(min=1e-6)  # grey has no chroma
+    # The hue in sixths of a turn, where red is 0, green 2 and blue 4.
     sixths = torch.where(
-        top == red,
-        (green - blue) / scale,
-        torch.where(top == green, 2 + (blue - red) / scale, 4 + (red - green) / scale),
+        value == red,
+        (green - blue) / divisor,
+        torch.where(value == green, 2 + (blue - red) / divisor, 4 + (red - green) / divisor),
     )
+    # Each channel is the same trapezoid of the hue, at an offset of its own.
     phases = torch.cat([sixths + 6 * turn + offset for offset in (5, 3, 1)], dim=1) % 6
-    return top - chroma * torch.minimum(phases, 4 - phases).clamp(0, 1)
+    return value - chroma * torch.minimum(phases, 4 - phases).clamp(0, 1)
 
 
 def jitter_batch(images: torch.Tensor, factors: torch.Tensor, with_hue: bool) -> torch.Tensor:
@@ -59,4 +66,6 @@ def jitter_batch(images: torch.Tensor, factors: torch.Tensor, with_hue: bool) ->
     images = (images * brightness).clamp_(0, 255)
     images = torch.lerp(_grey(images).mean((2, 3), keepdim=True), images, contrast).clamp_(0, 255)
     images = torch.lerp(_grey(images), images, saturation).clamp_(0, 255)
-    return _turn_hue(images, hue) if with_hue else images
+    if with_hue:
+        images = _turn_hue(images, hue)
+    return images

@@ -23,7 +23,8 @@ def network_inputs(data: TrainImages, batch: Batch) -> tuple[list[torch.Tensor],
     targets = data.targets_of(batch["labels"])
     if augment.reprob:
         erase(inputs, augment, **place)
-    if augment.mixes and not 0 < augment.mixup_off_epoch <= epoch:
+    mixing_has_ended = 0 < augment.mixup_off_epoch <= epoch
+    if augment.mixes and not mixing_has_ended:
         inputs, targets = mix(inputs, targets, augment, **place)
     if not augment.cutout:
         return [inputs], targets

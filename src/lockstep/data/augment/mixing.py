@@ -1,5 +1,7 @@
 """Mixup, CutMix and RICAP, within groups of four positions, so that no split of the batch changes them."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
@@ -9,36 +11,72 @@ from lockstep.data.draws import Stream, uniform
 from lockstep.data.sampler import GROUP
 from lockstep.tensors import on_device
 
+# Whether to mix, two draws for the shares, and then an x and a y for each of RICAP's patches.
+_DRAWS_PER_GROUP = 3 + 2 * GROUP
+
+
+class _Mixture(NamedTuple):
+    images: torch.Tensor
+    sources: np.ndarray  # for each image, the rows of the batch that went into it
+    shares: np.ndarray  # and how much of each
+
 
 def _beta(alpha: float, draws: np.ndarray) -> np.ndarray:
+    """Turns uniform draws into those of Beta(alpha, alpha). An alpha of 0 gives ones, which mix nothing."""
     from scipy.special import betaincinv
 
-    return betaincinv(alpha, alpha, draws) if alpha else np.ones_like(draws)
+    if not alpha:
+        return np.ones_like(draws)
+    return betaincinv(alpha, alpha, draws)
 
 
-def _blend(inputs: torch.Tensor, a: AugmentSettings, draws: np.ndarray) -> tuple[torch.Tensor, np.ndarray, np.ndarray]:
-    count, size = len(inputs), inputs.shape[-1]
-    partners = np.arange(count).reshape(-1, GROUP)[:, ::-1].ravel()
-    mixed = draws[:, 0] < a.mixup_prob
-    cut = mixed & (draws[:, 1] < (a.mixup_switch_prob if a.mixup and a.cutmix else float(bool(a.cutmix))))
-    sides = np.where(cut, size * np.sqrt(1 - _beta(a.cutmix, draws[:, 2])), 0).astype(np.int64)
-    boxes = centred_boxes(draws[:, 3:5], sides, size)
-    blended = np.where(mixed & ~cut, 1 - _beta(a.mixup, draws[:, 2]), 0).astype(np.float32)
-    weights = on_device(blended, inputs.device).view(-1, 1, 1, 1)
-    if a.cutmix:
+def _cutmix_probability(settings: AugmentSettings) -> float:
+    """That a group which is mixed gets CutMix and not Mixup."""
+    if not settings.cutmix:
+        return 0.0
+    if not settings.mixup:
+        return 1.0
+    return settings.mixup_switch_prob
+
+
+def _blend(inputs: torch.Tensor, settings: AugmentSettings, draws: np.ndarray) -> _Mixture:
+    """Mixup or CutMix. An image's partner is the one opposite it in its group."""
+    count = len(inputs)
+    size = inputs.shape[-1]
+    own = np.arange(count)
+    partners = own.reshape(-1, GROUP)[:, ::-1].ravel()
+    is_mixed = draws[:, 0] < settings.mixup_prob
+    is_cut = is_mixed & (draws[:, 1] < _cutmix_probability(settings))
+    share_draws = draws[:, 2]
+    centre_draws = draws[:, 3:5]
+
+    # One interpolation does both: Mixup's box is empty, and CutMix's weight is 0 outside its box and 1 inside.
+    sides = np.where(is_cut, size * np.sqrt(1 - _beta(settings.cutmix, share_draws)), 0).astype(np.int64)
+    boxes = centred_boxes(centre_draws, sides, size)
+    mixup_shares = np.where(is_mixed & ~is_cut, 1 - _beta(settings.mixup, share_draws), 0).astype(np.float32)
+    weights = on_device(mixup_shares, inputs.device).view(-1, 1, 1, 1)
+    if settings.cutmix:
         weights = weights + box_masks(boxes, inputs)
-    shares = blended + (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) / size**2
-    result = inputs.clone().lerp_(inputs[on_device(partners, inputs.device)], weights)
-    return result, np.stack([np.arange(count), partners], axis=1), np.stack([1 - shares, shares], axis=1)
+    images = inputs.clone().lerp_(inputs[on_device(partners, inputs.device)], weights)
+
+    box_areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
+    partner_shares = mixup_shares + box_areas / size**2
+    sources = np.stack([own, partners], axis=1)
+    return _Mixture(images, sources, shares=np.stack([1 - partner_shares, partner_shares], axis=1))
 
 
-def _ricap(inputs: torch.Tensor, a: AugmentSettings, draws: np.ndarray) -> tuple[torch.Tensor, np.ndarray, np.ndarray]:
-    count, size = len(inputs), inputs.shape[-1]
-    own = np.arange(count)[:, None]
-    sources = own // GROUP * GROUP + (own + np.arange(GROUP)) % GROUP
-    cuts = np.where(draws[:, :1] < a.mixup_prob, (size * _beta(a.ricap, draws[:, 1:3])).round(), size).astype(np.int64)
+def _ricap(inputs: torch.Tensor, settings: AugmentSettings, draws: np.ndarray) -> _Mixture:
+    """Makes each image of four patches, one from every image of its group."""
+    size = inputs.shape[-1]
+    own = np.arange(len(inputs))[:, None]
+    group_starts = own // GROUP * GROUP
+    sources = group_starts + (own + np.arange(GROUP)) % GROUP  # itself, then the rest of its group in turn
+    # The point where the patches meet. At the far corner, it leaves the image whole.
+    is_mixed = draws[:, :1] < settings.mixup_prob
+    cuts = np.where(is_mixed, (size * _beta(settings.ricap, draws[:, 1:3])).round(), size).astype(np.int64)
+    cut_x = cuts[:, :1]
+    cut_y = cuts[:, 1:]
     # Columns are the four patches: top left, top right, bottom left, bottom right.
-    cut_x, cut_y = cuts[:, :1], cuts[:, 1:]
     lefts = cut_x * [0, 1, 0, 1]
     tops = cut_y * [0, 0, 1, 1]
     widths = np.where([True, False, True, False], cut_x, size - cut_x)
@@ -47,24 +85,29 @@ def _ricap(inputs: torch.Tensor, a: AugmentSettings, draws: np.ndarray) -> tuple
     from_y = (draws[:, 4::2] * (size - heights + 1)).astype(np.int64)
     # With the batch's pixels numbered in a row, a patch's source is at a fixed distance from its place in an image.
     distances = (sources * size + from_y - tops) * size + from_x - lefts
-    result = _patched(inputs, on_device(cuts, inputs.device), on_device(distances, inputs.device))
-    return result, sources, widths * heights / size**2
+    images = _patched(inputs, on_device(cuts, inputs.device), on_device(distances, inputs.device))
+    return _Mixture(images, sources, shares=widths * heights / size**2)
 
 
 def _patched(inputs: torch.Tensor, cuts: torch.Tensor, distances: torch.Tensor) -> torch.Tensor:
+    """Takes every pixel from the distance of the patch that it lies in."""
     count, channels, size, _ = inputs.shape
     places = torch.arange(size * size, device=inputs.device)
-    patches = (places % size >= cuts[:, :1]) + 2 * (places // size >= cuts[:, 1:])
+    is_right = places % size >= cuts[:, :1]
+    is_below = places // size >= cuts[:, 1:]
+    patches = is_right + 2 * is_below  # the columns of `distances`
     pixels = inputs.permute(0, 2, 3, 1).reshape(-1, channels)
     taken = pixels[places + distances.gather(1, patches)]
     return taken.view(count, size, size, channels).permute(0, 3, 1, 2)
 
 
 def mix(
-    inputs: torch.Tensor, targets: torch.Tensor, a: AugmentSettings, seed: int, epoch: int, positions: np.ndarray
+    inputs: torch.Tensor, targets: torch.Tensor, settings: AugmentSettings, seed: int, epoch: int, positions: np.ndarray
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Mixes images, and their (B, classes) targets by the same shares."""
-    draws = uniform(seed, epoch, Stream.MIX, positions // GROUP, 3 + 2 * GROUP)
-    result, sources, shares = (_ricap if a.ricap else _blend)(inputs, a, draws)
-    weights = on_device(shares.astype(np.float32), inputs.device)
-    return result, (targets[on_device(sources, inputs.device)] * weights[..., None]).sum(1)
+    groups = positions // GROUP  # so that the images of a group get the same draws
+    draws = uniform(seed, epoch, Stream.MIX, positions=groups, count=_DRAWS_PER_GROUP)
+    mixture = _ricap(inputs, settings, draws) if settings.ricap else _blend(inputs, settings, draws)
+    shares = on_device(mixture.shares.astype(np.float32), inputs.device)
+    source_targets = targets[on_device(mixture.sources, inputs.device)]
+    return mixture.images, (source_targets * shares[..., None]).sum(1)

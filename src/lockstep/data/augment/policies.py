@@ -19,6 +19,7 @@ def create_policy(name: str, size: int, mean: Sequence[float], interpolation: st
     fill = tuple(round(255 * value) for value in np.broadcast_to(mean, 3))
     if name in ("trivial", "trivialaugment", "ta_wide"):
         return transforms.TrivialAugmentWide(interpolation=transforms.InterpolationMode.BILINEAR, fill=list(fill))
+    # The limits on translation, here and for AugMix, are those of timm's own training transform.
     options = {"translate_const": int(size * 0.45), "img_mean": fill}
     if interpolation in ("bilinear", "bicubic", "nearest"):
         options["interpolation"] = FILTERS[interpolation]

@@ -16,7 +16,14 @@ FILTERS = {
     "lanczos": Image.Resampling.LANCZOS,
 }
 _ATTEMPTS = 10
-DRAWS_PER_BOX = 2 * _ATTEMPTS + 2
+DRAWS_PER_BOX = 2 * _ATTEMPTS + 2  # every attempt's area, every attempt's aspect, then x and y
+
+_MAX_UNSMOOTHED_SHRINK = 1.05  # up to here, the smoothing would be too slight to be worth a pass
+_MAX_OPENCV_SHRINK = 2.2  # beyond this, three taps are too few to stand in for Pillow's filter
+_MAX_FINELY_DECODED_SIDE = 64  # a crop this small would show the repeated colour samples of fast decoding
+# A batch is resized in pieces that stay in the processor's cache.
+_PIECE_PIXELS = 2**16
+_MAX_PIECE_IMAGES = 256  # also keeps their stack under the 32,767 rows that cv2.remap takes
 
 # Parallelism comes from workers and decoding threads. OpenCV's own pool also hangs after a fork.
 cv2.setNumThreads(0)
@@ -25,17 +32,26 @@ cv2.setNumThreads(0)
 def random_boxes(
     widths: np.ndarray, heights: np.ndarray, draws: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float]
 ) -> np.ndarray:
-    """(x, y, w, h) rows, distributed as torchvision's RandomResizedCrop: the first of ten tries that fits."""
-    areas = (widths * heights)[:, None] * (scale[0] + draws[:, :_ATTEMPTS] * (scale[1] - scale[0]))
-    aspects = ratio[0] * (ratio[1] / ratio[0]) ** draws[:, _ATTEMPTS : 2 * _ATTEMPTS]
-    ws, hs = np.sqrt(areas * aspects).round(), np.sqrt(areas / aspects).round()
-    fits = (ws >= 1) & (hs >= 1) & (ws <= widths[:, None]) & (hs <= heights[:, None])
-    first, found = (np.arange(len(draws)), fits.argmax(axis=1)), fits.any(axis=1)
-    w = np.where(found, ws[first], np.minimum(widths, (heights * ratio[1]).round()).clip(1))
-    h = np.where(found, hs[first], np.minimum(heights, (widths / ratio[0]).round()).clip(1))
-    x = np.where(found, draws[:, -2] * (widths - w + 1), (widths - w) // 2)
-    y = np.where(found, draws[:, -1] * (heights - h + 1), (heights - h) // 2)
-    return np.stack([x, y, w, h], axis=1).astype(np.int64)
+    """(x, y, width, height) rows, distributed as torchvision's RandomResizedCrop: the first of ten tries that fits."""
+    least_share, most_share = scale
+    least_aspect, most_aspect = ratio
+    areas = (widths * heights)[:, None] * (least_share + draws[:, :_ATTEMPTS] * (most_share - least_share))
+    aspects = least_aspect * (most_aspect / least_aspect) ** draws[:, _ATTEMPTS : 2 * _ATTEMPTS]  # log-uniform
+    tried_widths = np.sqrt(areas * aspects).round()
+    tried_heights = np.sqrt(areas / aspects).round()
+    has_pixels = (tried_widths >= 1) & (tried_heights >= 1)
+    fits = has_pixels & (tried_widths <= widths[:, None]) & (tried_heights <= heights[:, None])
+    found = fits.any(axis=1)
+    first_fit = (np.arange(len(draws)), fits.argmax(axis=1))
+
+    # Where no try fits, the box is the largest central one with an allowed aspect.
+    fallback_widths = np.minimum(widths, (heights * most_aspect).round()).clip(1)
+    fallback_heights = np.minimum(heights, (widths / least_aspect).round()).clip(1)
+    box_widths = np.where(found, tried_widths[first_fit], fallback_widths)
+    box_heights = np.where(found, tried_heights[first_fit], fallback_heights)
+    x = np.where(found, draws[:, -2] * (widths - box_widths + 1), (widths - box_widths) // 2)
+    y = np.where(found, draws[:, -1] * (heights - box_heights + 1), (heights - box_heights) // 2)
+    return np.stack([x, y, box_widths, box_heights], axis=1).astype(np.int64)
 
 
 def central_boxes(widths: np.ndarray, heights: np.ndarray, share: float) -> np.ndarray:
@@ -45,34 +61,42 @@ def central_boxes(widths: np.ndarray, heights: np.ndarray, share: float) -> np.n
 
 def _smoothing(shrink: float) -> np.ndarray:
     """Three taps that give plain bilinear sampling the variance of Pillow's widened triangle filter."""
-    side = max(shrink * shrink - 1, 0) / 12
-    return np.array([side, 1 - 2 * side, side], np.float32)
+    outer_tap = max(shrink * shrink - 1, 0) / 12
+    return np.array([outer_tap, 1 - 2 * outer_tap, outer_tap], np.float32)
 
 
 def resize_into(out: np.ndarray, pixels: np.ndarray, interpolation: str) -> None:
-    size = (out.shape[1], out.shape[0])
-    shrink_x, shrink_y = pixels.shape[1] / size[0], pixels.shape[0] / size[1]
-    if interpolation != "bilinear" or max(shrink_x, shrink_y) > 2.2:
-        out[:] = np.asarray(Image.fromarray(pixels).resize(size, FILTERS[interpolation]))
+    """By OpenCV, which is faster, where it can come close to Pillow."""
+    height, width = out.shape[:2]
+    shrink_x = pixels.shape[1] / width
+    shrink_y = pixels.shape[0] / height
+    most_shrink = max(shrink_x, shrink_y)
+    if interpolation != "bilinear" or most_shrink > _MAX_OPENCV_SHRINK:
+        out[:] = np.asarray(Image.fromarray(pixels).resize((width, height), FILTERS[interpolation]))
         return
-    if max(shrink_x, shrink_y) > 1.05:
+    if most_shrink > _MAX_UNSMOOTHED_SHRINK:
         pixels = cv2.sepFilter2D(
             pixels, -1, _smoothing(shrink_x), _smoothing(shrink_y), borderType=cv2.BORDER_REPLICATE
         )
-    cv2.resize(pixels, size, dst=out, interpolation=cv2.INTER_LINEAR)
+    cv2.resize(pixels, (width, height), dst=out, interpolation=cv2.INTER_LINEAR)
 
 
 def crop_into(out: np.ndarray, picture: Picture, box: list[int], interpolation: str) -> None:
-    """Decodes no more than `box` needs. At a reduced scale the box moves to the nearest whole pixels."""
-    x, y, w, h = box
-    reduction = picture.largest_reduction(min(w / out.shape[1], h / out.shape[0]))
+    """Decodes no more than `box` needs. At a reduced scale the box is rounded down to whole pixels."""
+    x, y, width, height = box
+    reduction = picture.largest_reduction(min(width / out.shape[1], height / out.shape[0]))
     if reduction > 1:
-        x, y, w, h = x // reduction, y // reduction, w // reduction, h // reduction
-    pixels = picture.pixels(reduction, rows=y + h, fast=min(w, h) * reduction > 64)
-    resize_into(out, pixels[y : y + h, x : x + w], interpolation)
+        x //= reduction
+        y //= reduction
+        width //= reduction
+        height //= reduction
+    is_large = min(width, height) * reduction > _MAX_FINELY_DECODED_SIDE
+    pixels = picture.pixels(reduction, rows=y + height, fast=is_large)
+    resize_into(out, pixels[y : y + height, x : x + width], interpolation)
 
 
 def shrunk_shape(width: int, height: int, short_side: int) -> tuple[int, int]:
+    """(height, width), as an array has them. A smaller image is not enlarged."""
     factor = min(short_side / min(width, height), 1)
     return max(round(height * factor), 1), max(round(width * factor), 1)
 
@@ -90,6 +114,7 @@ def _kernel(distance: torch.Tensor, interpolation: str) -> torch.Tensor:
         return (1 - distance).clamp_(min=0)
     if interpolation == "lanczos":
         return torch.sinc(distance) * torch.sinc(distance / 3) * (distance < 3)
+    # Keys' cubic with a = -0.5, as in Pillow.
     near = (1.5 * distance - 2.5) * distance * distance + 1
     far = ((-0.5 * distance + 2.5) * distance - 4) * distance + 2
     return torch.where(distance < 1, near, far * (distance < 2))
@@ -97,55 +122,80 @@ def _kernel(distance: torch.Tensor, interpolation: str) -> torch.Tensor:
 
 def _enlarge_batch(out: np.ndarray, images: np.ndarray, boxes: np.ndarray) -> None:
     """Bilinear enlarging needs no antialiasing, so one remap of the images, stacked, does it."""
-    size, height = out.shape[1], images.shape[1]
-    starts, lengths = boxes[:, :2, None], boxes[:, 2:, None]
+    size = out.shape[1]
+    height = images.shape[1]
+    # These and `places` are indexed by image, then x or y, then output pixel.
+    starts = boxes[:, :2, None]
+    lengths = boxes[:, 2:, None]
+    places_in_box = ((np.arange(size) + 0.5) * lengths / size - 0.5).clip(0, lengths - 1)
     # In 256ths of a pixel, which fp32 holds exactly wherever in the stack an image lies.
-    places = starts + (((np.arange(size) + 0.5) * lengths / size - 0.5).clip(0, lengths - 1) * 256).round() / 256
-    places[:, 1] += np.arange(len(images))[:, None] * height
+    places = starts + (places_in_box * 256).round() / 256
+    places[:, 1] += np.arange(len(images))[:, None] * height  # each image's top in the stack
     places = places.astype(np.float32)
-    xs, ys = np.repeat(places[:, 0], size, axis=0), np.repeat(places[:, 1], size).reshape(-1, size)
+    xs = np.repeat(places[:, 0], size, axis=0)
+    ys = np.repeat(places[:, 1], size).reshape(-1, size)
     stack = images.reshape(-1, *images.shape[2:])
     cv2.remap(stack, xs, ys, cv2.INTER_LINEAR, dst=out.reshape(-1, size, 3), borderMode=cv2.BORDER_REPLICATE)
+
+
+def _resizing_matrix(length: int, size: int, interpolation: str) -> torch.Tensor:
+    """(size, length) weights that make `size` pixels out of `length`."""
+    step = length / size
+    centres = (torch.arange(size, dtype=torch.float64) + 0.5) * step
+    if interpolation == "nearest":
+        weights = torch.nn.functional.one_hot(centres.long(), length).double()
+    else:
+        # Shrinking widens the filter, against aliasing.
+        distances = (torch.arange(length) + 0.5 - centres[:, None]).abs() / max(step, 1)
+        weights = _kernel(distances, interpolation)
+    # Multiples of 2**-14 times bytes add up exactly in fp32, so no batch size or thread count moves a pixel.
+    weights = (weights / weights.sum(1, keepdim=True) * 2**14).round() / 2**14
+    return weights.float()
 
 
 class BatchResizer:
     """Crops and resizes small images of one shape by two matrix products, as Pillow would one by one."""
 
     def __init__(self, longest: int, size: int, interpolation: str) -> None:
-        self.longest, self.size = longest, size
+        self.longest = longest
+        self.size = size
         self._only_enlarges = interpolation == "bilinear" and longest <= size
-        # A crop is one of few (start, length) pairs, so every weight matrix is a window on this table.
+        # A crop's weights are those of its length, moved to its start. So the table holds each length's once, after
+        # `longest` zeros, and the window that begins `start` columns before them is the matrix of that crop.
         table = torch.zeros(longest + 1, size, 2 * longest)
         for length in range(1, longest + 1):
-            step = length / size
-            centres = (torch.arange(size, dtype=torch.float64) + 0.5) * step
-            if interpolation == "nearest":
-                weights = torch.nn.functional.one_hot(centres.long(), length).double()
-            else:
-                distances = (torch.arange(length) + 0.5 - centres[:, None]).abs() / max(step, 1)
-                weights = _kernel(distances, interpolation)
-            # Multiples of 2**-14 times bytes add up exactly in fp32, so no batch size or thread count moves a pixel.
-            weights = (weights / weights.sum(1, keepdim=True) * 2**14).round() / 2**14
-            table[length, :, longest : longest + length] = weights.float()
-        self._windows = np.lib.stride_tricks.sliding_window_view(table.numpy(), longest, axis=2).transpose(0, 2, 1, 3)
+            table[length, :, longest : longest + length] = _resizing_matrix(length, size, interpolation)
+        windows = np.lib.stride_tricks.sliding_window_view(table.numpy(), longest, axis=2)
+        self._windows = windows.transpose(0, 2, 1, 3)  # by length, window, output pixel and input pixel
 
     def _weights(self, starts: np.ndarray, lengths: np.ndarray, side: int) -> torch.Tensor:
+        """(B, size, side) matrices that crop and resize along one axis."""
         return torch.from_numpy(self._windows[..., :side][lengths, self.longest - starts])
 
     def __call__(self, images: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         out = np.empty((len(images), self.size, self.size, 3), np.uint8)
-        step = min(math.ceil(2**16 / self.size**2), 256)  # pieces that stay in the processor's cache
-        for start in range(0, len(images), step):
-            piece = slice(start, start + step)
-            (_enlarge_batch if self._only_enlarges else self._multiply)(out[piece], images[piece], boxes[piece])
+        piece_length = min(math.ceil(_PIECE_PIXELS / self.size**2), _MAX_PIECE_IMAGES)
+        for start in range(0, len(images), piece_length):
+            piece = slice(start, start + piece_length)
+            if self._only_enlarges:
+                _enlarge_batch(out[piece], images[piece], boxes[piece])
+            else:
+                self._multiply(out[piece], images[piece], boxes[piece])
         return out
 
     def _multiply(self, out: np.ndarray, images: np.ndarray, boxes: np.ndarray) -> None:
-        (height, width), (x, y, w, h) = images.shape[1:3], boxes.T
-        rows = (
-            torch.bmm(self._weights(y, h, height), torch.from_numpy(images).flatten(2).float()).round_().clamp_(0, 255)
-        )
-        planes = rows.view(-1, self.size, width, 3).permute(0, 3, 1, 2).reshape(-1, 3 * self.size, width)
-        result = torch.bmm(planes, self._weights(x, w, width).transpose(1, 2)).round_().clamp_(0, 255)
-        channels = result.to(torch.uint8).view(-1, 3, self.size, self.size).permute(1, 0, 2, 3).contiguous().numpy()
-        cv2.merge([channel.reshape(-1, self.size) for channel in channels], dst=out.reshape(-1, self.size, 3))
+        """Resizes the height and then the width. Like Pillow, it rounds to bytes after each."""
+        size = self.size
+        height, width = images.shape[1:3]
+        x, y, box_widths, box_heights = boxes.T
+
+        vertical = self._weights(y, box_heights, height)
+        rows = torch.bmm(vertical, torch.from_numpy(images).flatten(2).float()).round_().clamp_(0, 255)
+
+        # The second product needs the width as the last axis, so the channels become planes, one above the other.
+        planes = rows.view(-1, size, width, 3).permute(0, 3, 1, 2).reshape(-1, 3 * size, width)
+        horizontal = self._weights(x, box_widths, width).transpose(1, 2)
+        result = torch.bmm(planes, horizontal).round_().clamp_(0, 255)
+
+        channels = result.to(torch.uint8).view(-1, 3, size, size).permute(1, 0, 2, 3).contiguous().numpy()
+        cv2.merge([channel.reshape(-1, size) for channel in channels], dst=out.reshape(-1, size, 3))
