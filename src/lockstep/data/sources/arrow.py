@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +31,19 @@ class ArrowStore(Store):
     """One column of a memory-mapped data set, holding encoded images or their paths."""
 
     def __init__(self, dataset: Any, column: str, root: str, location: str) -> None:
-        self.location, self._root = location, root
-        self._dataset, self._column = dataset.select_columns([column]).with_format("arrow"), column
+        self.location = location
+        self._root = root
+        self._dataset = dataset.select_columns([column]).with_format("arrow")
+        self._column = column
 
     def name(self, row: int) -> str:
         return f"{self.location}#{row}"
 
     def _value(self, row: int) -> bytes | str | None:
         value = self._dataset[int(row)].column(self._column)[0].as_py()
-        return (value.get("bytes") or value.get("path")) if isinstance(value, dict) else value
+        if isinstance(value, dict):  # the Image feature of `datasets`
+            return value.get("bytes") or value.get("path")
+        return value
 
     def read(self, row: int) -> bytes:
         value = self._value(row)
@@ -55,43 +60,91 @@ class ArrowStore(Store):
         return xxhash.xxh3_128_hexdigest(rows.tobytes()), local
 
 
+@dataclass
+class _Column:
+    name: str
+    is_text: bool
+    is_encoded_image: bool
+    is_scalar: bool
+    is_class_label: bool
+
+
+def _columns(dataset: Any) -> list[_Column]:
+    import pyarrow as pa
+
+    columns = []
+    for name, field in zip(dataset.column_names, dataset.features.arrow_schema, strict=False):
+        kind = field.type
+        is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
+        is_bytes = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+        is_image_feature = pa.types.is_struct(kind) and any(member.name in ("bytes", "path") for member in kind)
+        column = _Column(
+            name,
+            is_text=is_text,
+            is_encoded_image=is_bytes or is_image_feature,
+            is_scalar=is_text or pa.types.is_primitive(kind),
+            is_class_label=type(dataset.features[name]).__name__ == "ClassLabel",
+        )
+        columns.append(column)
+    return columns
+
+
+def _image_column(columns: list[_Column], wanted: str | None, location: str) -> _Column:
+    names = [column.name for column in columns]
+    encoded = [index for index, column in enumerate(columns) if column.is_encoded_image]
+    paths = [
+        index for index, column in enumerate(columns) if column.is_text and header_key(column.name) in IMAGE_HEADERS
+    ]
+    found = find_column(
+        names, wanted, usual=IMAGE_HEADERS, possible=encoded or paths, flag="--image-column", source=location
+    )
+    if found is None:
+        raise UsageError(f"{location} has no column of images among {', '.join(names)}. Name it with --image-column.")
+    return columns[found]
+
+
+def _label_column(columns: list[_Column], wanted: str | None, *, image: _Column, location: str) -> _Column | None:
+    names = [column.name for column in columns]
+    scalars = [index for index, column in enumerate(columns) if column.is_scalar and column is not image]
+    likely = [index for index in scalars if columns[index].is_class_label or header_key(names[index]) in LABEL_HEADERS]
+    others = [index for index in scalars if header_key(names[index]) not in (*IMAGE_HEADERS, "id", "index")]
+    found = find_column(
+        names, wanted, usual=LABEL_HEADERS, possible=likely or others, flag="--label-column", source=location
+    )
+    if found is None:
+        return None
+    if found not in scalars:
+        raise UsageError(f"The column {names[found]} of {location} does not hold one label a row. Give another.")
+    return columns[found]
+
+
+def _class_label_samples(store: ArrowStore, values: Any, classes: list[str]) -> Samples:
+    """For a ClassLabel column, whose values already index `classes`."""
+    labels = values.fill_null(UNLABELLED).to_numpy()
+    wrong = np.flatnonzero((labels < UNLABELLED) | (labels >= len(classes)))
+    if len(wrong):
+        raise UsageError(f"{store.name(wrong[0])} has the label {labels[wrong[0]]}, which is out of range. Mend it.")
+    # Classes may share a name, as ImageNet's crane the bird and crane the machine do.
+    uses = Counter(classes)
+    distinct = [name if uses[name] == 1 else f"{name} ({index})" for index, name in enumerate(classes)]
+    return Samples.of(store, labels, distinct)
+
+
 def arrow_samples(
     dataset: Any, root: str, location: str, options: SourceSettings, label_kind: LabelKind = CLASS_LABELS
 ) -> Samples:
     import pyarrow as pa
 
-    names, kinds = dataset.column_names, [field.type for field in dataset.features.arrow_schema]
-    features = [type(dataset.features[name]).__name__ for name in names]
-    is_text = [pa.types.is_string(kind) or pa.types.is_large_string(kind) for kind in kinds]
-    images = [
-        i
-        for i, kind in enumerate(kinds)
-        if pa.types.is_binary(kind)
-        or pa.types.is_large_binary(kind)
-        or (pa.types.is_struct(kind) and {"bytes", "path"} & {field.name for field in kind})
-    ] or [i for i, name in enumerate(names) if is_text[i] and header_key(name) in IMAGE_HEADERS]
-    image = find_column(names, options.image_column, IMAGE_HEADERS, images, "--image-column", location)
-    if image is None:
-        raise UsageError(f"{location} has no column of images among {', '.join(names)}. Name it with --image-column.")
-    scalars = [i for i, kind in enumerate(kinds) if i != image and (is_text[i] or pa.types.is_primitive(kind))]
-    labelled = [i for i in scalars if features[i] == "ClassLabel" or header_key(names[i]) in LABEL_HEADERS]
-    others = [i for i in scalars if header_key(names[i]) not in (*IMAGE_HEADERS, "id", "index")]
-    label = find_column(names, options.label_column, LABEL_HEADERS, labelled or others, "--label-column", location)
-    store = ArrowStore(dataset, names[image], options.image_root or root, location)
+    columns = _columns(dataset)
+    image = _image_column(columns, options.image_column, location)
+    label = _label_column(columns, options.label_column, image=image, location=location)
+    store = ArrowStore(dataset, image.name, root=options.image_root or root, location=location)
     if label is None:
         return Samples.unlabelled(store, len(dataset))
-    if label not in scalars:
-        raise UsageError(f"The column {names[label]} of {location} does not hold one label a row. Give another.")
-    column = dataset.with_format("arrow")[names[label]]
-    if features[label] == "ClassLabel":
-        classes, labels = list(dataset.features[names[label]].names), column.fill_null(UNLABELLED).to_numpy()
-        if len(wrong := np.flatnonzero((labels < UNLABELLED) | (labels >= len(classes)))):
-            raise UsageError(
-                f"{store.name(wrong[0])} has the label {labels[wrong[0]]}, which is out of range. Mend it."
-            )
-        uses = Counter(classes)  # ImageNet has two cranes
-        return Samples.of(store, labels, [n if uses[n] == 1 else f"{n} ({i})" for i, n in enumerate(classes)])
-    encoded = column.cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
+    values = dataset.with_format("arrow")[label.name]
+    if label.is_class_label:
+        return _class_label_samples(store, values, classes=list(dataset.features[label.name].names))
+    encoded = values.cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
     interpreted = label_kind.interpret(encoded.dictionary.to_pylist(), lambda _: location)
     return Samples.coded(store, encoded.indices.to_numpy(), interpreted=interpreted, kind=label_kind)
 
@@ -105,13 +158,22 @@ def _data_files(path: Path) -> list[Path]:
 
 
 def _was_saved_to_disk(path: Path) -> bool:
-    return (path / "dataset_dict.json").is_file() or (
-        (path / "dataset_info.json").is_file() and (path / "state.json").is_file()
-    )
+    if (path / "dataset_dict.json").is_file():  # several splits
+        return True
+    return (path / "dataset_info.json").is_file() and (path / "state.json").is_file()
 
 
 def is_arrow(path: Path) -> bool:
     return _was_saved_to_disk(path) or bool(_data_files(path))
+
+
+def _split_of(relative_path: Path) -> str:
+    """The first word that names a split, as in data/train-00000.parquet or testset.arrow."""
+    for word in re.split(r"[^a-z]+", str(relative_path).lower()):
+        name = word.removesuffix("set")
+        if name in _SPLIT_NAMES:
+            return name
+    return WHOLE
 
 
 def _load_local(path: Path, options: SourceSettings) -> Any:
@@ -122,18 +184,20 @@ def _load_local(path: Path, options: SourceSettings) -> Any:
     groups: dict[str, list[str]] = {}
     files = _data_files(path)
     for file in files:
-        words = re.split(r"[^a-z]+", str(file.relative_to(path)).lower())
-        split = next((name for word in words if (name := word.removesuffix("set")) in _SPLIT_NAMES), None)
-        groups.setdefault(split or WHOLE, []).append(str(file))
+        groups.setdefault(_split_of(file.relative_to(path)), []).append(str(file))
     if len(files) > 1:
-        log.info(
-            f"{path}: "
-            + "; ".join(f"{name} is {some([Path(f).name for f in members], 2)}" for name, members in groups.items())
-        )
-    load = functools.partial(
-        datasets.load_dataset, files[0].suffix.lower()[1:], cache_dir=str(cache_folder(options.cache_dir, "arrow"))
-    )
-    return {split: load(data_files=members, split="train") for split, members in groups.items()}
+        described = []
+        for split, members in groups.items():
+            file_names = [Path(member).name for member in members]
+            described.append(f"{split} is {some(file_names, 2)}")
+        log.info(f"{path}: {'; '.join(described)}")
+    file_format = files[0].suffix.lower().removeprefix(".")
+    cache_dir = str(cache_folder(options.cache_dir, "arrow"))
+    # `datasets` calls any plain list of files "train".
+    return {
+        split: datasets.load_dataset(file_format, data_files=members, split="train", cache_dir=cache_dir)
+        for split, members in groups.items()
+    }
 
 
 @contextlib.contextmanager

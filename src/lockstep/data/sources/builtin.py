@@ -17,11 +17,12 @@ def digits_splits() -> Splits:
     from sklearn.model_selection import train_test_split
 
     digits = load_digits()
-    pixels = (digits.images * (255 / 16)).round().astype(np.uint8)
+    pixels = (digits.images * (255 / 16)).round().astype(np.uint8)  # its values run from 0 to 16
     samples = Samples.of(ArrayStore(pixels, DIGITS), digits.target, [str(digit) for digit in range(10)])
-    parts = train_test_split(samples.rows, test_size=0.2, stratify=digits.target, random_state=0)
+    train_rows, val_rows = train_test_split(samples.rows, test_size=0.2, stratify=digits.target, random_state=0)
     return {
-        name: functools.partial(samples.take, np.sort(rows)) for name, rows in zip(("train", "val"), parts, strict=True)
+        "train": functools.partial(samples.take, np.sort(train_rows)),
+        "val": functools.partial(samples.take, np.sort(val_rows)),
     }
 
 
@@ -46,4 +47,6 @@ def torchvision_splits(name: str, cache_dir: str | None) -> Splits:
         raise UsageError(
             f"Unknown data set torchvision:{name}.{suggestion(name, TORCHVISION)} Known: {', '.join(TORCHVISION)}."
         )
-    return {split: functools.partial(_torchvision_split, name, split, cache_dir) for split in ("train", "test")}
+    return {
+        split: functools.partial(_torchvision_split, name, split, cache_dir=cache_dir) for split in ("train", "test")
+    }

@@ -14,13 +14,16 @@ from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, FileStore, Samp
 from lockstep.errors import UsageError, some
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
-_SIDECARS = (".txt", ".json", ".xml", ".csv", ".md", ".yaml", ".npy")
+_SIDECARS = (".txt", ".json", ".xml", ".csv", ".md", ".yaml", ".npy")  # known not to be images, so never opened
+_MAX_UNUSUAL_SPLITS = 5  # more folders than this are taken for classes
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as found:
-            visible = [e for e in found if not e.name.startswith(".") and e.name.lower() not in _CLUTTER]
+            visible = [
+                entry for entry in found if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER
+            ]
     except OSError as error:
         raise UsageError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
     return sorted(visible, key=lambda entry: entry.name)
@@ -31,6 +34,10 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return entry.is_dir()
     except OSError:  # a link to itself
         return False
+
+
+def _holds_folders(entry: os.DirEntry[str]) -> bool:
+    return any(map(_is_folder, _entries(entry.path)))
 
 
 def _is_image(entry: os.DirEntry[str]) -> bool:
@@ -46,6 +53,7 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
 
 
 def _lineage(folder: str) -> frozenset[str]:
+    """The real paths of `folder` and of every folder that it is in."""
     real = Path(folder).resolve()
     return frozenset(map(str, (real, *real.parents)))
 
@@ -63,23 +71,27 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
 
 
 def unlabelled_folder(folder: str) -> Samples:
-    store = FileStore(folder, folder)
-    for path in _walk(folder, "", frozenset()):
+    store = FileStore(root=folder, location=folder)
+    for path in _walk(folder, prefix="", above=frozenset()):
         store.append(path)
     return Samples.unlabelled(store, len(store))
 
 
 def class_folders(folder: str) -> Samples:
     entries = _entries(folder)
-    store, labels, classes, empty = FileStore(folder, folder), array("i"), list[str](), []
+    store = FileStore(root=folder, location=folder)
+    labels = array("i")
+    classes: list[str] = []
+    empty = []
     for entry in sorted(filter(_is_folder, entries), key=lambda entry: natural_order(entry.name)):
         before = len(store)
-        for path in _walk(entry.path, entry.name + "/", _lineage(folder)):
+        for path in _walk(entry.path, prefix=entry.name + "/", above=_lineage(folder)):
             store.append(path)
-        if len(store) == before:
+        count = len(store) - before
+        if not count:
             empty.append(entry.name)
             continue
-        labels.extend([len(classes)] * (len(store) - before))
+        labels.extend([len(classes)] * count)
         classes.append(unicodedata.normalize("NFC", entry.name))
     if not classes:
         return unlabelled_folder(folder)
@@ -91,27 +103,28 @@ def class_folders(folder: str) -> Samples:
 
 
 def _are_unusual_splits(children: list[os.DirEntry[str]]) -> bool:
-    """As training_set/ and test_set/ do, which as classes would teach a model to tell the splits apart."""
-    if not any(word in entry.name.lower() for entry in children for word in TRAIN_NAMES) or len(children) > 5:
-        return False
-    return all(any(map(_is_folder, _entries(entry.path))) for entry in children)
+    """Recognises the likes of training_set/ and test_set/. As classes, they would teach a model to tell them apart."""
+    mentions_training = any(word in entry.name.lower() for entry in children for word in TRAIN_NAMES)
+    return mentions_training and len(children) <= _MAX_UNUSUAL_SPLITS and all(map(_holds_folders, children))
+
+
+def _each_as_split(children: list[os.DirEntry[str]]) -> Splits:
+    return {entry.name: functools.partial(class_folders, entry.path) for entry in children}
 
 
 def folder_splits(folder: str) -> Splits:
     children = [entry for entry in _entries(folder) if _is_folder(entry)]
-    names = [entry.name.lower() for entry in children]
-    splits = [name for name in names if name in (*TRAIN_NAMES, *VAL_NAMES)]
-    # CIFAR-100 has a class called train: a split's name counts only where it holds folders itself.
-    nested = any(
-        name in splits and any(map(_is_folder, _entries(entry.path)))
-        for name, entry in zip(names, children, strict=True)
-    )
-    if not splits and _are_unusual_splits(children):
-        return {entry.name: functools.partial(class_folders, entry.path) for entry in children}
-    if not nested and (not splits or len(splits) < len(names)):
+    named_as_splits = [entry for entry in children if entry.name.lower() in (*TRAIN_NAMES, *VAL_NAMES)]
+    if not named_as_splits and _are_unusual_splits(children):
+        return _each_as_split(children)
+    # CIFAR-100 has a class called train: beside other names, a split's counts only where it holds folders itself.
+    is_nested = any(map(_holds_folders, named_as_splits))
+    has_only_splits = 0 < len(named_as_splits) == len(children)
+    if not is_nested and not has_only_splits:
         return {WHOLE: functools.partial(class_folders, folder)}
+    splits = [entry.name.lower() for entry in named_as_splits]
     if len(set(splits)) < len(splits):
         raise UsageError(f"{folder} has split folders that differ only in letter case. Keep one of each.")
     if unusual := [entry.name for entry in children if entry.name.lower() not in splits]:
         log.info(f"{folder} also has the folders {some(unusual)}, which are used only if a flag names them as splits.")
-    return {entry.name: functools.partial(class_folders, entry.path) for entry in children}
+    return _each_as_split(children)

@@ -36,10 +36,13 @@ def _download_manager(builder: Any, split: str, folder: Path) -> Any:
     streaming = datasets.StreamingDownloadManager(base_path=builder.base_path)
 
     def divided(paths: Any, if_used: Callable[[Any], Any], if_unused: Callable[[Any], Any]) -> Any:
+        """`paths` is one path, a list of them, or a dict of either."""
         if isinstance(paths, dict):
             return {name: divided(members, if_used, if_unused) for name, members in paths.items()}
-        is_unused = unused.issuperset([paths] if isinstance(paths, str) else paths)
-        return if_unused(paths) if is_unused else if_used(paths)
+        listed = [paths] if isinstance(paths, str) else paths
+        if unused.issuperset(listed):
+            return if_unused(paths)
+        return if_used(paths)
 
     class OneSplit(datasets.DownloadManager):
         def download(self, paths: Any) -> Any:
@@ -53,6 +56,7 @@ def _download_manager(builder: Any, split: str, folder: Path) -> Any:
 
 
 def _build_only(builder: Any, split: str, folder: Path) -> None:
+    """`datasets` has no argument for this, so the other splits are hidden from the builder."""
     all_generators = builder._split_generators
 
     def wanted_generators(manager: Any) -> list[Any]:

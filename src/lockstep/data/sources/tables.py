@@ -22,20 +22,36 @@ from lockstep.errors import UsageError, some
 from lockstep.files import open_text
 
 MAX_ROW_BYTES = 64 * 1024
+_SURELY_SHORT_CHARACTERS = MAX_ROW_BYTES // 4  # a character takes at most four bytes
 _SNIFFED_ROWS = 64
 _SPACES = " "
 _SEPARATORS = ("\t", ",", ";", "|", _SPACES)
-_BLANKS = " \t\u00a0\u200b\ufeff\x1a"
-_PATH_THEN_REST = re.compile(rf"""(?:"(.+?)"|(.+\.(?:{"|".join(EXTENSIONS)})))(?:\s+(.*))?""", re.IGNORECASE)
+_BLANKS = " \t\u00a0\u200b\ufeff\x1a"  # with no-break and zero-width spaces, a byte order mark and DOS's end of file
+_EMPTY_ROW_CHARACTERS = _BLANKS + '\n,;|"'
+_ANY_EXTENSION = "|".join(EXTENSIONS)
+_PATH_THEN_REST = re.compile(
+    rf"""
+    (?: "(.+?)" | (.+\.(?:{_ANY_EXTENSION})) )  # a path in quotes, or one that ends in an extension
+    (?: \s+ (.*) )?  # the rest
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+# What is made once a row stays a plain tuple, since a table may have millions.
+_Line = tuple[int, str]  # its number, and its text
+_Splitter = Callable[[str], list[str]]
 
 
-def _lines(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(functools.partial(file.readline, MAX_ROW_BYTES + 1), ""), 1):
-        if len(line) > MAX_ROW_BYTES // 4 and len(line.rstrip("\n").encode()) > MAX_ROW_BYTES:
+def _lines(file: IO[str], path: Path) -> Iterator[_Line]:
+    """Those that hold anything."""
+    # With a limit, so that a file with no line ends is not read whole.
+    read_line = functools.partial(file.readline, MAX_ROW_BYTES + 1)
+    for number, line in enumerate(iter(read_line, ""), 1):
+        if len(line) > _SURELY_SHORT_CHARACTERS and len(line.rstrip("\n").encode()) > MAX_ROW_BYTES:
             raise UsageError(f"{path}, line {number} is over the limit of 64 KB for a row. Is it a list of images?")
         if "\0" in line:
             raise UsageError(f"{path}, line {number} holds a NUL byte. Save the list as UTF-8 text.")
-        if line.strip(_BLANKS + '\n,;|"'):
+        if line.strip(_EMPTY_ROW_CHARACTERS):
             yield number, line.rstrip("\n")
 
 
@@ -44,91 +60,149 @@ def _split_at_spaces(line: str) -> list[str]:
     if len(cells) == 2 and has_image_extension(cells[0]) and not has_image_extension(cells[1]):
         return cells
     # Both the path and the label may hold spaces: the extension tells where the path ends.
-    if match := _PATH_THEN_REST.fullmatch(line.strip(_BLANKS)):
-        return [match[1] or match[2], *([match[3].strip('"')] if match[3] else [])]
-    return cells
+    match = _PATH_THEN_REST.fullmatch(line.strip(_BLANKS))
+    if not match:
+        return cells
+    quoted_path, bare_path, rest = match.groups()
+    if rest:
+        return [quoted_path or bare_path, rest.strip('"')]
+    return [quoted_path or bare_path]
 
 
-def _splitter(separator: str) -> Callable[[str], list[str]]:
+def _as_one_cell(line: str) -> list[str]:
+    return [line.strip(_BLANKS + '"')]
+
+
+def _splitter(separator: str) -> _Splitter:
+    if separator == _SPACES:
+        return _split_at_spaces
+
     def split(line: str) -> list[str]:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if '"' in line else None
-        return [cell.strip(_BLANKS) for cell in cells or line.split(separator)]
+        if '"' in line:  # only quotes need the csv module, which is slower
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        else:
+            cells = line.split(separator)
+        return [cell.strip(_BLANKS) for cell in cells]
 
-    return _split_at_spaces if separator == _SPACES else split
+    return split
 
 
-@dataclass
+def _padded(cells: list[str], width: int) -> list[str]:
+    """Exactly `width` cells."""
+    return (cells + [""] * width)[:width]
+
+
+@dataclass(kw_only=True)
 class _Layout:
-    split: Callable[[str], list[str]]
-    first_line: int
+    split_line: _Splitter
+    first_line: int  # the number of the first that holds data
     width: int
-    header: list[str]
-    path: int
-    label: int | None = None
-    part: int | None = None
+    header: list[str]  # empty if there is none
+    path_column: int
+    label_column: int | None
+    split_column: int | None
 
 
 class _Table:
     def __init__(self, path: Path, root: str, image_column: str | None, label_column: str | None) -> None:
-        self.path, self.root = path, root
-        self.image_column, self.label_column = image_column, label_column
+        self.path = path
+        self.root = root
+        self.image_column = image_column
+        self.label_column = label_column
 
     def _is_path(self, cell: str) -> bool:
         return has_image_extension(cell) or (bool(cell) and os.path.isfile(os.path.join(self.root, cell)))
 
-    def _sniff(self, sample: Sequence[tuple[int, str]]) -> tuple[Callable[[str], list[str]], list[list[str]]]:
+    def _sniff(self, sample: Sequence[_Line]) -> _Splitter:
         """The separator under which most rows have a path and something else; failing that, paths alone."""
-        best, most = None, 0
+        best: _Splitter = _as_one_cell
+        best_count = 0
+        whole_line_paths = sum(self._is_path(line.strip()) for _, line in sample)
         for separator in _SEPARATORS:
-            split = _splitter(separator)
-            rows = [split(line) for _, line in sample]
-            count = sum(len(row) > 1 and any(map(self._is_path, row)) for row in rows)
-            whole_lines = sum(self._is_path(line.strip()) for _, line in sample)
-            # "my photo.jpg" and "a,b.jpg" are paths, unless a header says that the last column holds them.
-            headed = any(header_key(row[-1]) in IMAGE_HEADERS for row in rows if len(row) > 1)
-            exists = any(os.path.isfile(os.path.join(self.root, row[-1])) for row in rows if len(row) > 1)
-            if count > most and (count > whole_lines or headed or exists):
-                best, most = (split, rows), count
-        return best or (lambda line: [line.strip(_BLANKS + '"')], [[line.strip(_BLANKS + '"')] for _, line in sample])
+            split_line = _splitter(separator)
+            rows = [split_line(line) for _, line in sample]
+            divided = [row for row in rows if len(row) > 1]
+            count = sum(any(map(self._is_path, row)) for row in divided)
+            # "my photo.jpg" and "a,b.jpg" are whole paths, unless the last cell has a path's header or is a file.
+            last_is_headed = any(header_key(row[-1]) in IMAGE_HEADERS for row in divided)
+            last_is_file = any(os.path.isfile(os.path.join(self.root, row[-1])) for row in divided)
+            if count > best_count and (count > whole_line_paths or last_is_headed or last_is_file):
+                best = split_line
+                best_count = count
+        return best
 
-    def _layout(self, sample: Sequence[tuple[int, str]]) -> _Layout:
-        split, rows = self._sniff(sample)
+    def _names_a_column(self, row: list[str]) -> bool:
+        given = [header_key(name) for name in (self.image_column, self.label_column) if name]
+        known = {*IMAGE_HEADERS, *LABEL_HEADERS, *given}
+        return any(header_key(cell) in known for cell in row)
+
+    def _header(self, above_data: list[list[str]], data_width: int) -> list[str]:
+        """The last row that names a known column; failing that, the last that could be a header."""
+        possible = [row for row in above_data if len(row) > 1 or data_width == 1]  # a lone cell is a title
+        likely = [row for row in possible if self._names_a_column(row)]
+        if likely:
+            return likely[-1]
+        if possible:
+            return possible[-1]
+        return []
+
+    def _path_column(self, names: list[str], columns: list[tuple[str, ...]]) -> int:
+        possible = [index for index, cells in enumerate(columns) if any(map(self._is_path, cells))]
+        found = find_column(
+            names, self.image_column, usual=IMAGE_HEADERS, possible=possible, flag="--image-column", source=self.path
+        )
+        assert found is not None
+        return found
+
+    def _label_column(
+        self, names: list[str], columns: list[tuple[str, ...]], taken: Sequence[int | None]
+    ) -> int | None:
+        possible = [
+            index
+            for index, cells in enumerate(columns)
+            if index not in taken and (any(cells) or header_key(names[index]) in LABEL_HEADERS)
+        ]
+        return find_column(
+            names, self.label_column, usual=LABEL_HEADERS, possible=possible, flag="--label-column", source=self.path
+        )
+
+    def _layout(self, sample: Sequence[_Line]) -> _Layout:
+        split_line = self._sniff(sample)
+        rows = [split_line(line) for _, line in sample]
         is_data = [any(map(self._is_path, row)) and not row[0].startswith("# ") for row in rows]
         if not any(is_data):
             raise UsageError(
                 f"{self.path} has no row with an image's path. Write 'path label' rows or a table, with each "
                 f"path's extension, starting from {self.root} or from --image-root."
             )
-        known = {*IMAGE_HEADERS, *LABEL_HEADERS, *map(header_key, filter(None, (self.image_column, self.label_column)))}
         start = is_data.index(True)
-        above = [row for row in rows[:start] if len(row) > 1 or len(rows[start]) == 1]
-        headers = [row for row in above if known & set(map(header_key, row))] or above
-        header = headers[-1] if headers else []
-        for (number, line), row in zip(sample[:start], rows, strict=False):
-            if row is not header or not known & set(map(header_key, row)):
+        first_line, _ = sample[start]
+        header = self._header(rows[:start], data_width=len(rows[start]))
+        for (number, line), row in zip(sample[:start], rows[:start], strict=True):
+            if row is not header or not self._names_a_column(row):
                 log.info(f"{self.path}, line {number} names no image, and is read as a heading: {line[:60]}")
-        data = list(itertools.compress(rows, is_data))
-        width = max(len(header), len(data[0]))
-        columns = [[row[i] if i < len(row) else "" for row in data] for i in range(width)]
-        paths = [i for i, column in enumerate(columns) if any(map(self._is_path, column))]
-        names = [header[i] if i < len(header) else "" for i in range(width)]
-        path = find_column(names, self.image_column, IMAGE_HEADERS, paths, "--image-column", self.path)
-        assert path is not None
-        layout = _Layout(split, sample[start][0], width, header, path)
-        layout.part = next((i for i, name in enumerate(names) if header_key(name) in SPLIT_HEADERS), None)
-        others = [
-            i
-            for i, column in enumerate(columns)
-            if i not in (path, layout.part) and (any(column) or header_key(names[i]) in LABEL_HEADERS)
-        ]
-        layout.label = find_column(names, self.label_column, LABEL_HEADERS, others, "--label-column", self.path)
-        return layout
 
-    def _is_remark(self, number: int, line: str, layout: _Layout, name: str) -> bool:
-        """A path or a label may start with # too."""
+        width = max(len(header), len(rows[start]))
+        names = _padded(header, width)
+        data = [_padded(row, width) for row in itertools.compress(rows, is_data)]
+        columns = list(zip(*data, strict=True))
+        path_column = self._path_column(names, columns)
+        split_column = next((index for index, name in enumerate(names) if header_key(name) in SPLIT_HEADERS), None)
+        return _Layout(
+            split_line=split_line,
+            first_line=first_line,
+            width=width,
+            header=header,
+            path_column=path_column,
+            label_column=self._label_column(names, columns, taken=(path_column, split_column)),
+            split_column=split_column,
+        )
+
+    def _is_remark(self, number: int, line: str, *, layout: _Layout, name: str) -> bool:
+        """Whether a line that starts with # is a remark. A path or a label may start with # too."""
         if line.startswith("# ") or not os.path.isfile(os.path.join(self.root, name)):
             return True
-        if layout.path:
+        if layout.path_column > 0:  # the # is not part of the path, so the file's being there settles nothing
             raise UsageError(
                 f"{self.path}, line {number} starts with #, and may be a remark or a row. Put a space after the # "
                 "of a remark, or quotes around the cell."
@@ -143,7 +217,7 @@ class _Table:
         for number, line in itertools.chain(sample, lines):
             if number < layout.first_line:
                 continue
-            cells = layout.split(line)
+            cells = layout.split_line(line)
             if len(cells) != layout.width:
                 if any(cells[layout.width :]) and not line.startswith("#"):
                     raise UsageError(
@@ -151,8 +225,8 @@ class _Table:
                         "Put quotes around a path or label that holds the separator."
                     )
                 cells += [""] * layout.width
-            name = cells[layout.path]
-            if line.startswith("#") and self._is_remark(number, line, layout, name):
+            name = cells[layout.path_column]
+            if line.startswith("#") and self._is_remark(number, line, layout=layout, name=name):
                 continue
             if not self._is_path(name):
                 if layout.header and cells[: len(layout.header)] == layout.header:
@@ -161,38 +235,46 @@ class _Table:
                     f"{self.path}, line {number}: {name[:80]!r} is not an image's path. Mend or remove the row."
                 )
             if "\\" in name and not os.path.exists(os.path.join(self.root, name)):
-                name = name.replace("\\", "/")
-            label = "" if layout.label is None else cells[layout.label]
-            yield number, name, label, WHOLE if layout.part is None else cells[layout.part].lower()
+                name = name.replace("\\", "/")  # a list that was written on Windows
+            label = "" if layout.label_column is None else cells[layout.label_column]
+            split = WHOLE if layout.split_column is None else cells[layout.split_column].lower()
+            yield number, name, label, split
+
+    def _warn_if_misplaced(self, samples: Samples) -> None:
+        finds_any = any(os.path.exists(samples.name(index)) for index in samples.spread(32))
+        # A name with accents may be there under another spelling, which the store tries when it reads.
+        if not finds_any and samples.name(0).isascii():
+            log.warning(f"{samples.name(0)} does not exist. If {self.path}'s paths start elsewhere, give --image-root.")
 
     def read(self, kind: LabelKind) -> Splits:
         store = FileStore(self.root, str(self.path))
-        codes, part_codes = array("i"), array("i")
+        # Labels and splits are numbered as they first appear, and each row keeps only those codes.
+        label_codes = array("i")
+        split_codes = array("i")
         spellings: dict[str, int] = {}
-        first_lines: list[int] = []
-        parts: dict[str, int] = {}
+        splits: dict[str, int] = {}
+        first_lines: list[int] = []  # where each spelling first appears, for messages
         with open_text(self.path) as file:
-            for number, name, label, part in self._rows(file):
+            for number, name, label, split in self._rows(file):
                 store.append(name)
                 if label not in spellings:
                     spellings[label] = len(spellings)
                     first_lines.append(number)
-                codes.append(spellings[label])
-                part_codes.append(parts.setdefault(part, len(parts)))
-        if "" in parts:
+                label_codes.append(spellings[label])
+                split_codes.append(splits.setdefault(split, len(splits)))
+        if "" in splits:
             raise UsageError(f"{self.path} has rows with nothing in the split column. Fill them in, or remove them.")
         interpreted = kind.interpret(list(spellings), lambda code: f"{self.path}, line {first_lines[code]}")
-        samples = Samples.coded(store, np.asarray(codes), interpreted=interpreted, kind=kind)
-        if not any(os.path.exists(samples.name(index)) for index in samples.spread(32)) and samples.name(0).isascii():
-            log.warning(f"{samples.name(0)} does not exist. If {self.path}'s paths start elsewhere, give --image-root.")
-        if list(parts) == [WHOLE]:
+        samples = Samples.coded(store, np.asarray(label_codes), interpreted=interpreted, kind=kind)
+        self._warn_if_misplaced(samples)
+        if list(splits) == [WHOLE]:
             return {WHOLE: lambda: samples}
-        members = np.asarray(part_codes)
-        if unusual := [repr(part) for part in parts if part not in (*TRAIN_NAMES, *VAL_NAMES)]:
+        if unusual := [repr(split) for split in splits if split not in (*TRAIN_NAMES, *VAL_NAMES)]:
             log.warning(
                 f"{self.path} has rows in the splits {some(unusual)}, which are used only if a flag names them."
             )
-        return {part: functools.partial(samples.take, np.flatnonzero(members == code)) for part, code in parts.items()}
+        codes = np.asarray(split_codes)
+        return {split: functools.partial(samples.take, np.flatnonzero(codes == code)) for split, code in splits.items()}
 
 
 def table_splits(
