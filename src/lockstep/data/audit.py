@@ -11,20 +11,28 @@ from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.samples import Samples
 from lockstep.machine import parallel_map, usable_cores
 
+# The columns of what `_inspect` returns.
+_HASH = 0
+_WIDTH = 1
+_HEIGHT = 2
+
+_Copies = list[dict[str, str]]  # the split, path and label of images that have the same pixels
+
 
 def _inspect(split: str, samples: Samples, unreadable: list[dict[str, str]]) -> np.ndarray:
-    """Rows of (hash of the pixels, width, height); zeros for an unreadable image."""
+    """Rows of (hash of the pixels, width, height). An unreadable image has zeros, and is added to `unreadable`."""
 
-    def one(index: int) -> tuple[int, int, int] | Unreadable:
+    def measure(index: int) -> tuple[int, int, int] | Unreadable:
         try:
             pixels = read_picture(samples.read, index).pixels()
         except Unreadable as fault:
             return fault
-        return xxhash.xxh3_64_intdigest(pixels.tobytes()), pixels.shape[1], pixels.shape[0]
+        height, width = pixels.shape[:2]
+        return xxhash.xxh3_64_intdigest(pixels.tobytes()), width, height
 
     rows = np.zeros((len(samples), 3), np.uint64)
     with Progress(f"Reading {split}", len(samples)) as progress:
-        for index, result in enumerate(parallel_map(one, range(len(samples)), usable_cores(), chunk=16)):
+        for index, result in enumerate(parallel_map(measure, range(len(samples)), usable_cores(), chunk=16)):
             if isinstance(result, Unreadable):
                 unreadable.append({"split": split, "path": samples.name(index), "reason": str(result)})
             else:
@@ -33,36 +41,61 @@ def _inspect(split: str, samples: Samples, unreadable: list[dict[str, str]]) -> 
     return rows
 
 
-def _identical(splits: dict[str, Samples], rows: dict[str, np.ndarray]) -> list[list[dict[str, str]]]:
-    hashes, counts = np.unique(np.concatenate([r[r[:, 1] > 0, 0] for r in rows.values()]), return_counts=True)
+def _readable(rows: np.ndarray) -> np.ndarray:
+    return rows[rows[:, _WIDTH] > 0]
+
+
+def _identical(splits: dict[str, Samples], rows: dict[str, np.ndarray]) -> list[_Copies]:
+    all_hashes = np.concatenate([_readable(split_rows)[:, _HASH] for split_rows in rows.values()])
+    hashes, counts = np.unique(all_hashes, return_counts=True)
+    repeated = hashes[counts > 1]
     groups = defaultdict(list)
     for split, samples in splits.items():
-        for index in np.flatnonzero(np.isin(rows[split][:, 0], hashes[counts > 1])).tolist():
+        for index in np.flatnonzero(np.isin(rows[split][:, _HASH], repeated)).tolist():
             member = {"split": split, "path": samples.name(index), "label": samples.classes[samples.labels[index]]}
+            # By the whole row, since the same bytes in another shape are another image.
             groups[tuple(rows[split][index])].append(member)
     return [group for group in groups.values() if len(group) > 1]
+
+
+def _class_counts(samples: Samples) -> dict[str, int]:
+    per_class = np.bincount(samples.labels, minlength=len(samples.classes)).tolist()
+    return {name: count for name, count in zip(samples.classes, per_class, strict=True) if count}
+
+
+def _size_range(rows: np.ndarray) -> dict[str, list[int]]:
+    """The [width, height] of three images, chosen by area."""
+    sizes = rows[:, [_WIDTH, _HEIGHT]].astype(np.int64)
+    by_area = sizes[np.argsort(sizes.prod(axis=1), kind="stable")]
+    return {
+        "smallest": by_area[0].tolist(),
+        "median": by_area[len(by_area) // 2].tolist(),
+        "largest": by_area[-1].tolist(),
+    }
+
+
+def _differ_in(key: str, group: _Copies) -> bool:
+    return len({member[key] for member in group}) > 1
 
 
 def audit(splits: dict[str, Samples]) -> dict[str, Any]:
     unreadable: list[dict[str, str]] = []
     rows = {split: _inspect(split, samples, unreadable) for split, samples in splits.items()}
-    counts, sizes = {}, {}
-    for split, samples in splits.items():
-        per_class = np.bincount(samples.labels, minlength=len(samples.classes)).tolist()
-        counts[split] = {name: count for name, count in zip(samples.classes, per_class, strict=True) if count}
-        good = rows[split][rows[split][:, 1] > 0, 1:].astype(np.int64)
-        if len(good):
-            by_area = good[np.argsort(good.prod(axis=1), kind="stable")]
-            picks = {"smallest": 0, "median": len(good) // 2, "largest": -1}
-            sizes[split] = {name: by_area[at].tolist() for name, at in picks.items()}
+    counts = {split: _class_counts(samples) for split, samples in splits.items()}
+    sizes = {}
+    for split in splits:
+        readable = _readable(rows[split])
+        if len(readable):
+            sizes[split] = _size_range(readable)
     groups = _identical(splits, rows)
-    leaks = [group for group in groups if len({member["split"] for member in group}) > 1]
-    conflicts = [group for group in groups if len({member["label"] for member in group}) > 1]
+    leaks = [group for group in groups if _differ_in("split", group)]
+    conflicts = [group for group in groups if _differ_in("label", group)]
+    harmless = [group for group in groups if not _differ_in("split", group) and not _differ_in("label", group)]
     return {
         "counts": counts,
         "sizes": sizes,
         "unreadable": unreadable,
         "across_splits": leaks,
         "under_different_labels": conflicts,
-        "harmless_copies": sum(len(g) - 1 for g in groups if len({(m["split"], m["label"]) for m in g}) == 1),
+        "harmless_copies": sum(len(group) - 1 for group in harmless),
     }

@@ -1,6 +1,7 @@
 """What a loader worker does: turn positions into a batch of uint8 images."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from lockstep.data.augment import resize
 from lockstep.data.augment.colour import jitter_factors, jitter_image, jitters
 from lockstep.data.augment.pipeline import Pipeline
 from lockstep.data.augment.policies import apply_policy, create_policy
-from lockstep.data.cache import ImageCache
+from lockstep.data.cache import Block, ImageCache
 from lockstep.data.decode import Picture, Unreadable, read_picture
 from lockstep.data.draws import Stream, seeds, uniform
 from lockstep.data.handover import empty_batch, ring_bytes
@@ -26,9 +27,14 @@ from lockstep.machine import parallel_map
 
 SMALL_SIDE = 64  # images up to this size are batched whole
 _MAX_REPLACEMENTS = 200
+_MAX_OPEN_PICTURES = 16  # in one thread
+_MIRROR = 1  # cv2.flip's code for left to right
 
 Batch = dict[str, Any]
-Fault = tuple[str, str]
+Fault = tuple[str, str]  # an image's name, and why it cannot be read
+
+_batch_resizer = functools.lru_cache(maxsize=4)(resize.BatchResizer)
+_policy = functools.lru_cache(maxsize=4)(create_policy)
 
 
 def decoding_threads() -> int:
@@ -42,33 +48,40 @@ def with_replacement(load: Callable[[int], Any], index: int, position: int, size
         try:
             return load(index)
         except Unreadable:
-            index = replacement(position, attempt, size, seed, epoch)
+            index = replacement(position, attempt, size=size, seed=seed, epoch=epoch)
     raise UsageError("Almost no training image can be read. `lockstep check --data SOURCE` lists the faults.")
 
 
 def _pad_and_crop(images: np.ndarray, pad: int, mode: str, draws: np.ndarray) -> np.ndarray:
+    """Shifts each image by up to `pad` pixels. `draws` has a column for x and one for y."""
     count, size = images.shape[:2]
     margins = ((0, 0), (pad, pad), (pad, pad), (0, 0))
     padded = np.pad(images, margins, "reflect") if mode == "reflect" else np.pad(images, margins)
-    windows = np.lib.stride_tricks.sliding_window_view(
-        padded.reshape(count, size + 2 * pad, -1), (size, 3 * size), (1, 2)
-    )
+    # A view of every possible crop, so that one indexing takes them all. A row of pixels is a flat run of bytes in
+    # it, three to a pixel.
+    byte_rows = padded.reshape(count, size + 2 * pad, -1)
+    windows = np.lib.stride_tricks.sliding_window_view(byte_rows, (size, 3 * size), axis=(1, 2))
     x, y = (draws[:, :2] * (2 * pad + 1)).astype(np.int64).T
     return windows[np.arange(count), y, 3 * x].reshape(images.shape)
 
 
 def _flip(images: np.ndarray, mirrored: np.ndarray, upended: np.ndarray) -> None:
+    """In place."""
     size = images.shape[1]
     if size > SMALL_SIDE:
-        for i in np.flatnonzero(mirrored):
-            cv2.flip(images[i], 1, dst=images[i])
+        for slot in np.flatnonzero(mirrored):
+            cv2.flip(images[slot], _MIRROR, dst=images[slot])
     elif mirrored.any():
-        images[mirrored] = cv2.flip(images[mirrored].reshape(-1, size, 3), 1).reshape(-1, size, size, 3)
+        stacked = images[mirrored].reshape(-1, size, 3)  # one tall image, so that small ones share a call
+        images[mirrored] = cv2.flip(stacked, _MIRROR).reshape(-1, size, size, 3)
     if upended.any():
         images[upended] = images[upended, ::-1]
 
 
-_batch_resizer = functools.lru_cache(maxsize=4)(resize.BatchResizer)
+def _slot_groups(count: int, threads: int) -> list[list[int]]:
+    """The places of a batch, in runs that are short enough to give every thread one."""
+    length = min(_MAX_OPEN_PICTURES, math.ceil(count / threads))
+    return [list(range(start, min(start + length, count))) for start in range(0, count, length)]
 
 
 def label_tensor(labels: np.ndarray) -> torch.Tensor:
@@ -94,12 +107,16 @@ class TrainImages:
         return ring_bytes(count, self.preprocessing.size)
 
     def __getstate__(self) -> dict[str, Any]:
+        # The block is a view of the whole cache, which pickling would copy to every worker.
         return {name: value for name, value in vars(self).items() if name != "_block"}
 
     @functools.cached_property
-    def _block(self) -> tuple[np.ndarray, np.ndarray] | None:
+    def _block(self) -> Block | None:
+        """All images as one array, if they are cached so and are small enough to be cropped by batch."""
         block = self.cache.as_block() if self.cache else None
-        return block if block and max(block[0].shape[1:3]) <= SMALL_SIDE else None
+        if block is None or max(block.images.shape[1:3]) > SMALL_SIDE:
+            return None
+        return block
 
     @property
     def jitters_in_workers(self) -> bool:
@@ -107,20 +124,31 @@ class TrainImages:
         return jitters(self.augment) and not self.on_gpu and self._block is None
 
     def size_at(self, epoch: int) -> int:
-        start, final = self.augment.progressive_size, self.preprocessing.size
+        """Progressive resizing grows in steps of 8 pixels, over the first three quarters of the run."""
+        start = self.augment.progressive_size
+        final = self.preprocessing.size
         ramp_epochs = self.epochs * 3 // 4
         if start is None or epoch >= ramp_epochs:
             return final
-        return min(start + int((final - start) * epoch / ramp_epochs) // 8 * 8, final)
+        growth = int((final - start) * epoch / ramp_epochs)
+        return min(start + growth // 8 * 8, final)
 
     def _boxes(self, widths: np.ndarray, heights: np.ndarray, draws: np.ndarray) -> np.ndarray:
         if self.augment.scale is not None:
             return resize.random_boxes(widths, heights, draws, scale=self.augment.scale, ratio=self.augment.ratio)
         return resize.central_boxes(widths, heights, self.preprocessing.crop_pct)
 
-    def _filters(self, draws: np.ndarray) -> np.ndarray:
-        name = self.augment.train_interpolation
-        return np.where(draws < 0.5, "bilinear", "bicubic") if name == "random" else np.full(len(draws), name)
+    def _crop_draws(self, epoch: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each position, the name of its resizing filter and the draws for its box."""
+        draws = uniform(self.seed, epoch, Stream.CROP, positions=positions, count=1 + resize.DRAWS_PER_BOX)
+        if self.augment.train_interpolation == "random":
+            filters = np.where(draws[:, 0] < 0.5, "bilinear", "bicubic")
+        else:
+            filters = np.full(len(draws), self.augment.train_interpolation)
+        return filters, draws[:, 1:]
+
+    def _with_replacement(self, load: Callable[[int], Any], index: int, *, epoch: int, position: int) -> Any:
+        return with_replacement(load, index, position=position, size=len(self), seed=self.seed, epoch=epoch)
 
     def _open(self, index: int, faults: list[Fault]) -> Picture:
         try:
@@ -130,19 +158,24 @@ class TrainImages:
             raise
 
     def _crop_each(self, out: np.ndarray, indices: np.ndarray, epoch: int, positions: np.ndarray) -> list[Fault]:
-        """Fills `out`, and changes `indices` where an image had to be replaced."""
+        """Fills `out`, and changes `indices` where an image had to be replaced. A slot is a place in the batch."""
         faults: list[Fault] = []
-        draws = uniform(self.seed, epoch, Stream.CROP, positions, 1 + resize.DRAWS_PER_BOX)
-        filters = self._filters(draws[:, 0]).tolist()
+        filters, box_draws = self._crop_draws(epoch, positions)
+        filter_names = filters.tolist()
 
         def boxes_for(pictures: Sequence[Picture | None], slots: Sequence[int]) -> list[list[int]]:
-            widths, heights = np.array([(p.width, p.height) if p else (1, 1) for p in pictures]).T
-            return self._boxes(widths, heights, draws[slots, 1:]).tolist()
+            # An unreadable image keeps its row, with a size that only has to be valid.
+            sizes = [(picture.width, picture.height) if picture else (1, 1) for picture in pictures]
+            widths, heights = np.array(sizes).T
+            return self._boxes(widths, heights, box_draws[slots]).tolist()
 
         def crop(slot: int, index: int, picture: Picture | None = None, box: list[int] | None = None) -> int:
-            picture = picture or self._open(index, faults)
+            """Returns `index`. A picture comes with its box; without one, both are made here."""
+            if picture is None or box is None:
+                picture = self._open(index, faults)
+                box = boxes_for([picture], [slot])[0]
             try:
-                resize.crop_into(out[slot], picture, box or boxes_for([picture], [slot])[0], filters[slot])
+                resize.crop_into(out[slot], picture, box, filter_names[slot])
             except Unreadable as fault:
                 faults.append((self.samples.name(index), str(fault)))
                 raise
@@ -159,41 +192,56 @@ class TrainImages:
             pictures = [try_open(slot) for slot in slots]
             for slot, picture, box in zip(slots, pictures, boxes_for(pictures, slots), strict=True):
                 try:
-                    crop(slot, indices[slot], picture, box if picture else None)
+                    crop(slot, indices[slot], picture=picture, box=box)
                 except Unreadable:
                     load = functools.partial(crop, slot)
-                    indices[slot] = with_replacement(load, indices[slot], positions[slot], len(self), self.seed, epoch)
+                    indices[slot] = self._with_replacement(load, indices[slot], epoch=epoch, position=positions[slot])
 
         threads = decoding_threads()
-        step = min(16, -(-len(out) // threads))
-        groups = [list(range(start, min(start + step, len(out)))) for start in range(0, len(out), step)]
-        for _ in parallel_map(fill, groups, threads):
-            pass
+        for _ in parallel_map(fill, _slot_groups(len(out), threads), threads):
+            pass  # the map is lazy, and `fill` writes its results to `out`
         return faults
 
     def _crop_block(self, out: np.ndarray, indices: np.ndarray, epoch: int, positions: np.ndarray) -> list[Fault]:
-        assert self._block is not None
-        block, rows = self._block
+        """As `_crop_each`, for the whole batch at once."""
+        block = self._block
+        assert block is not None
         faults: list[Fault] = []
 
         def readable(index: int) -> int:
             self._open(index, faults)
             return index
 
-        for slot in np.flatnonzero(rows[indices] < 0):
-            indices[slot] = with_replacement(readable, indices[slot], positions[slot], len(self), self.seed, epoch)
-        images, (height, width), size = block[rows[indices]], block.shape[1:3], out.shape[1]
-        draws = uniform(self.seed, epoch, Stream.CROP, positions, 1 + resize.DRAWS_PER_BOX)
-        boxes = self._boxes(np.full(len(out), width), np.full(len(out), height), draws[:, 1:])
-        if height == width == size and (boxes[:, 2:] == size).all():
+        for slot in np.flatnonzero(block.rows[indices] < 0):
+            indices[slot] = self._with_replacement(readable, indices[slot], epoch=epoch, position=positions[slot])
+        images = block.images[block.rows[indices]]
+        height, width = images.shape[1:3]
+        count, size = out.shape[:2]
+        filters, box_draws = self._crop_draws(epoch, positions)
+        boxes = self._boxes(np.full(count, width), np.full(count, height), box_draws)
+        if height == width == size and (boxes[:, 2:] == size).all():  # nothing to crop or to resize
             out[:] = images
             return faults
-        filters = self._filters(draws[:, 0])
         names = set(filters.tolist())
         for name in names:
-            chosen_here = filters == name if len(names) > 1 else slice(None)
-            out[chosen_here] = _batch_resizer(max(height, width), size, name)(images[chosen_here], boxes[chosen_here])
+            chosen = filters == name if len(names) > 1 else slice(None)  # unlike a mask, a slice copies nothing
+            resizer = _batch_resizer(max(height, width), size, name)
+            out[chosen] = resizer(images[chosen], boxes[chosen])
         return faults
+
+    def _shift_and_flip(self, images: np.ndarray, indices: np.ndarray, *, epoch: int, positions: np.ndarray) -> None:
+        """In place."""
+        augment = self.augment
+        draws = uniform(self.seed, epoch, Stream.FLIP, positions=positions, count=4)  # mirror, upend, shift x and y
+        size = images.shape[1]
+        if pad := round((augment.pad or 0) * size / self.preprocessing.size):  # less while the images are smaller
+            images[:] = _pad_and_crop(images, pad, mode=augment.pad_mode, draws=draws[:, 2:])
+        if augment.alternate_flip:
+            mirrored_in_first_epoch = uniform(self.seed, 0, Stream.FLIP, positions=indices)[:, 0] < 0.5
+            mirrored = mirrored_in_first_epoch ^ bool(epoch % 2)
+        else:
+            mirrored = draws[:, 0] < augment.hflip
+        _flip(images, mirrored, upended=draws[:, 1] < augment.vflip)
 
     def _augmented(self, indices: np.ndarray, epoch: int, positions: np.ndarray) -> tuple[torch.Tensor, list[Fault]]:
         """Changes `indices` where an image had to be replaced."""
@@ -201,16 +249,11 @@ class TrainImages:
         size = self.size_at(epoch)
         batch = empty_batch(len(positions), size)
         images = batch.numpy()
-        crop = self._crop_each if self._block is None else self._crop_block
-        faults = crop(images, indices, epoch=epoch, positions=positions)
-        draws = uniform(self.seed, epoch, Stream.FLIP, positions=positions, count=4)
-        if pad := round((augment.pad or 0) * size / self.preprocessing.size):
-            images[:] = _pad_and_crop(images, pad, mode=augment.pad_mode, draws=draws[:, 2:])
-        mirrored = draws[:, 0] < augment.hflip
-        if augment.alternate_flip:
-            mirrored_in_first_epoch = uniform(self.seed, 0, Stream.FLIP, positions=indices)[:, 0] < 0.5
-            mirrored = mirrored_in_first_epoch ^ bool(epoch % 2)
-        _flip(images, mirrored, upended=draws[:, 1] < augment.vflip)
+        if self._block is None:
+            faults = self._crop_each(images, indices, epoch=epoch, positions=positions)
+        else:
+            faults = self._crop_block(images, indices, epoch=epoch, positions=positions)
+        self._shift_and_flip(images, indices, epoch=epoch, positions=positions)
         if augment.aa:
             policy = _policy(augment.aa, size, mean=self.preprocessing.mean, interpolation=augment.train_interpolation)
             apply_policy(policy, images, seeds(self.seed, epoch, Stream.POLICY, positions=positions))
@@ -239,8 +282,10 @@ class PipelineImages(TrainImages):
     def _pixels(self, index: int, faults: list[Fault]) -> tuple[int, np.ndarray]:
         picture = self._open(index, faults)
         try:
+            if self.pipeline.size:
+                return index, picture.pixels()
             # A pipeline that does not set the size itself is given validation's crop.
-            return index, picture.pixels() if self.pipeline.size else self.preprocessing.crop(picture)
+            return index, self.preprocessing.crop(picture)
         except Unreadable as fault:
             faults.append((self.samples.name(index), str(fault)))
             raise
@@ -250,10 +295,7 @@ class PipelineImages(TrainImages):
         load = functools.partial(self._pixels, faults=faults)
 
         def readable(slot: int) -> tuple[int, np.ndarray]:
-            position = int(positions[slot])
-            return with_replacement(
-                load, int(indices[slot]), position=position, size=len(self), seed=self.seed, epoch=epoch
-            )
+            return self._with_replacement(load, int(indices[slot]), epoch=epoch, position=int(positions[slot]))
 
         # All are read before any is transformed: a Dataset that draws random numbers would disturb the seeded draws.
         found = list(parallel_map(readable, range(len(indices)), decoding_threads(), chunk=2))
@@ -263,9 +305,6 @@ class PipelineImages(TrainImages):
         for out, (_, pixels), seed in zip(batch.numpy(), found, own_seeds, strict=True):
             self.pipeline.apply_into(out, pixels, seed)
         return batch, faults
-
-
-_policy = functools.lru_cache(maxsize=4)(create_policy)
 
 
 @dataclass
@@ -283,7 +322,7 @@ class EvalImages:
     def shared_bytes(self, count: int) -> int:
         return ring_bytes(count, self.preprocessing.size)
 
-    def _pixels(self, index: int) -> Any:
+    def _pixels(self, index: int) -> bytes | np.ndarray | Fault:
         try:
             if self.cache:
                 return self.cache.read(index)
@@ -292,7 +331,8 @@ class EvalImages:
             return (self.samples.name(index), str(fault))
 
     def load(self, indices: np.ndarray) -> Batch:
-        results = list(parallel_map(self._pixels, indices.tolist(), 1 if self.cache else decoding_threads(), chunk=2))
+        threads = 1 if self.cache else decoding_threads()  # the cache holds finished crops
+        results = list(parallel_map(self._pixels, indices.tolist(), threads, chunk=2))
         readable = np.array([isinstance(result, np.ndarray) for result in results])
         images = empty_batch(int(readable.sum()), self.preprocessing.size)
         if readable.any():

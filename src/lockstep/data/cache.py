@@ -1,7 +1,8 @@
 """A memory-mapped file of images, built once and shared by every worker and process of a node.
 
 The file holds the images, then an index of (offset, length, height, width) rows, then a JSON footer,
-then the footer's length and a hash of all that came before.
+then the footer's length and a hash of all that came before. An encoded image has a height and width of 0.
+An unreadable one has a length of 0, and its fault is in the footer.
 """
 
 import json
@@ -10,7 +11,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -27,10 +28,20 @@ FORMAT_VERSION = 1
 BUDGET_BYTES = 8 << 30
 JPEG_QUALITY = 90
 _JPEG_BYTES_PER_PIXEL = 0.4
-_SURVEYED = 128
-_TAIL = struct.Struct("<QQ")
+_SURVEYED_IMAGES = 128
+_HASHED_AT_ONCE_BYTES = 4 << 20
+_INDEX_TYPE = np.dtype("<i8")
+_INDEX_COLUMNS = 4
+_TAIL = struct.Struct("<QQ")  # the footer's length, and the hash
 
 Prepare = Callable[[Picture], bytes | np.ndarray]
+
+
+class Block(NamedTuple):
+    """A cache's images as one array."""
+
+    images: np.ndarray
+    rows: np.ndarray  # each sample's row in `images`, or -1 if it is unreadable
 
 
 class ImageCache:
@@ -42,18 +53,22 @@ class ImageCache:
         footer_start = len(self._map) - _TAIL.size - footer_bytes
         self.footer = json.loads(self._map[footer_start : -_TAIL.size])
         count = self.footer["count"]
-        self._index = np.frombuffer(self._map, "<i8", count * 4, footer_start - count * 32).reshape(count, 4)
+        cells = count * _INDEX_COLUMNS
+        index_start = footer_start - cells * _INDEX_TYPE.itemsize
+        index = np.frombuffer(self._map, _INDEX_TYPE, count=cells, offset=index_start)
+        self._index = index.reshape(count, _INDEX_COLUMNS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ImageCache, (self.path,)  # workers that are spawned, not forked, map the file again
 
     def is_whole(self) -> bool:
         # Read through the file and not the map, which would count it all as this process's memory.
-        digest, left = xxhash.xxh3_64(), len(self._map) - _TAIL.size
+        digest = xxhash.xxh3_64()
+        bytes_left = len(self._map) - _TAIL.size
         with open(self.path, "rb", buffering=0) as file:
-            while left and (block := file.read(min(left, 1 << 22))):
-                digest.update(block)
-                left -= len(block)
+            while bytes_left and (piece := file.read(min(bytes_left, _HASHED_AT_ONCE_BYTES))):
+                digest.update(piece)
+                bytes_left -= len(piece)
         return digest.intdigest() == self._hash
 
     def read(self, index: int) -> bytes | np.ndarray:
@@ -62,16 +77,21 @@ class ImageCache:
             raise Unreadable(self.footer["faults"][str(index)])
         if not height:
             return self._map[offset : offset + length]
-        return np.ndarray((height, width, 3), np.uint8, self._map, offset)
+        return np.ndarray((height, width, 3), np.uint8, buffer=self._map, offset=offset)
 
-    def as_block(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """If the images are raw and of one shape: all of them as one array, and each one's row in it, or -1."""
+    def as_block(self) -> Block | None:
+        """None unless the images are raw and of one shape."""
         offsets, lengths, heights, widths = self._index.T
-        good = lengths > 0
-        if not good.any() or not heights[good].all() or np.ptp(heights[good]) or np.ptp(widths[good]):
+        readable = lengths > 0
+        if not readable.any():
             return None
-        block = np.ndarray((good.sum(), heights.max(), widths.max(), 3), np.uint8, self._map)
-        return block, np.where(good, offsets // lengths.max(), -1)
+        are_raw = heights[readable].all()
+        shapes_differ = np.ptp(heights[readable]) or np.ptp(widths[readable])
+        if not are_raw or shapes_differ:
+            return None
+        # Images of one length lie end to end from the start of the file, so an offset gives a row.
+        images = np.ndarray((readable.sum(), heights.max(), widths.max(), 3), np.uint8, buffer=self._map)
+        return Block(images, rows=np.where(readable, offsets // lengths.max(), -1))
 
 
 def _build(path: Path, samples: Samples, prepare: Prepare, title: str) -> None:
@@ -81,25 +101,31 @@ def _build(path: Path, samples: Samples, prepare: Prepare, title: str) -> None:
         except Unreadable as fault:
             return fault
 
-    index, faults, digest = np.zeros((len(samples), 4), "<i8"), {}, xxhash.xxh3_64()
+    index = np.zeros((len(samples), _INDEX_COLUMNS), _INDEX_TYPE)
+    faults = {}
+    digest = xxhash.xxh3_64()
     with atomic_file(path) as partial, open(partial, "wb") as file, Progress(title, len(samples)) as progress:
 
         def write(data: bytes) -> None:
             file.write(data)
             digest.update(data)
 
-        for i, result in enumerate(parallel_map(entry, range(len(samples)), usable_cores(), chunk=16)):
+        for row, result in enumerate(parallel_map(entry, range(len(samples)), usable_cores(), chunk=16)):
             if isinstance(result, Unreadable):
-                faults[i] = str(result)
+                faults[row] = str(result)
+            elif isinstance(result, bytes):
+                index[row] = (file.tell(), len(result), 0, 0)
+                write(result)
             else:
-                data, shape = (result, (0, 0)) if isinstance(result, bytes) else (result.tobytes(), result.shape[:2])
-                index[i] = (file.tell(), len(data), *shape)
-                write(data)
+                index[row] = (file.tell(), result.nbytes, *result.shape[:2])
+                write(result.tobytes())
             progress.advance()
-        write(bytes(-file.tell() % 8) + index.tobytes())
+        padding = bytes(-file.tell() % _INDEX_TYPE.itemsize)  # aligns the index, which is read in place
+        write(padding + index.tobytes())
         footer = {"format_version": FORMAT_VERSION, "stamp": samples.stamp, "count": len(samples), "faults": faults}
-        write(encoded := json.dumps(footer).encode())
-        file.write(_TAIL.pack(len(encoded), digest.intdigest()))
+        encoded_footer = json.dumps(footer).encode()
+        write(encoded_footer)
+        file.write(_TAIL.pack(len(encoded_footer), digest.intdigest()))
 
 
 def _open_current(path: Path, samples: Samples) -> ImageCache | None:
@@ -113,7 +139,7 @@ def _open_current(path: Path, samples: Samples) -> ImageCache | None:
             log.info(f"{samples.store.location} has changed, so its cache is rebuilt.")
             return None
     except (ValueError, KeyError, TypeError, OverflowError, struct.error):
-        pass
+        pass  # the tail or the footer is not one
     log.warning(f"The cache {path} is damaged, and is rebuilt.")
     return None
 
@@ -127,7 +153,7 @@ def open_cache(samples: Samples, prepare: Prepare, recipe: str, cache_dir: str |
             return cache
         for leftover in path.parent.glob(f".{path.name}.*.partial"):
             leftover.unlink()
-        _build(path, samples, prepare, f"Caching {samples.store.location}")
+        _build(path, samples, prepare, title=f"Caching {samples.store.location}")
         return ImageCache(path)
 
 
@@ -140,7 +166,7 @@ def training_cache(samples: Samples, kind: str, short_side: int, cache_dir: str 
             return picture.source  # encoding it again would only lose detail
         return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), JPEG_QUALITY, colorsubsampling="420")
 
-    return open_cache(samples, prepare, f"{kind} {short_side}", cache_dir)
+    return open_cache(samples, prepare, recipe=f"{kind} {short_side}", cache_dir=cache_dir)
 
 
 @dataclass
@@ -152,8 +178,9 @@ class Survey:
 
     @classmethod
     def of(cls, samples: Samples) -> "Survey":
-        sizes, faults = [], []
-        for index in samples.spread(_SURVEYED):
+        sizes = []
+        faults = []
+        for index in samples.spread(_SURVEYED_IMAGES):
             try:
                 picture = read_picture(samples.read, index)
                 sizes.append((picture.width, picture.height))
@@ -168,8 +195,13 @@ class Survey:
         return int(np.median(self.sizes.min(axis=1)))
 
     def best_cache(self, short_side: int) -> str:
-        pixels = self.count * np.mean([np.prod(shrunk_shape(w, h, short_side)) for w, h in self.sizes])
-        if 3 * pixels <= BUDGET_BYTES:
+        shrunk_areas = [np.prod(shrunk_shape(width, height, short_side)) for width, height in self.sizes]
+        cached_pixels = self.count * np.mean(shrunk_areas)
+        if 3 * cached_pixels <= BUDGET_BYTES:
             return "raw"
-        halves_the_work = 2 * pixels <= self.count * self.sizes.prod(axis=1).mean()
-        return "jpeg" if halves_the_work and pixels * _JPEG_BYTES_PER_PIXEL <= BUDGET_BYTES else "off"
+        # JPEGs must still be decoded, so a cache of them pays only if they are much smaller than the originals.
+        original_pixels = self.count * self.sizes.prod(axis=1).mean()
+        halves_the_work = 2 * cached_pixels <= original_pixels
+        if halves_the_work and cached_pixels * _JPEG_BYTES_PER_PIXEL <= BUDGET_BYTES:
+            return "jpeg"
+        return "off"

@@ -13,6 +13,7 @@ from lockstep.errors import UsageError, some, suggestion
 from lockstep.files import open_text
 
 MAX_CLASSES = 1_000_000
+_INTEGER = re.compile(r"-?[0-9]+")
 
 
 def numbered_classes(count: int) -> list[str]:
@@ -29,31 +30,40 @@ def read_class_map(path: str) -> list[str]:
     if len(names) < 2:
         raise UsageError(f"--class-map {path} names fewer than two classes. Write one class name a line.")
     if len(set(names)) < len(names):
-        twice = next(name for i, name in enumerate(names) if name in names[:i])
+        twice = next(name for place, name in enumerate(names) if name in names[:place])
         raise UsageError(f"--class-map {path} names the class {twice!r} twice. Keep one.")
     return names
 
 
 def _example(samples: Samples, name: str) -> str:
+    """The first image of the class `name`."""
     return samples.name(int(np.argmax(samples.labels == samples.classes.index(name))))
 
 
-def _relabelled(samples: Samples, index: dict[str, int], classes: list[str]) -> Samples:
-    lookup = np.array([index.get(name, -1) for name in samples.classes], np.int32)
+def _relabelled(samples: Samples, index_of: dict[str, int], classes: list[str]) -> Samples:
+    lookup = np.array([index_of.get(name, -1) for name in samples.classes], np.int32)  # -1: a class with no image
     return dataclasses.replace(samples, labels=lookup[samples.labels], classes=classes, numbered=False)
+
+
+def _match_classes(present: list[str], classes: list[str], numbered: bool) -> dict[str, int]:
+    """The index in `classes` of each name that has one."""
+    by_name = {name: index for index, name in enumerate(classes)}
+    by_number = {int(name): index for index, name in enumerate(classes) if _INTEGER.fullmatch(name)}
+    all_match_by_name = by_name.keys() >= set(present)
+    if all_match_by_name or not all(_INTEGER.fullmatch(name) for name in present):
+        return by_name
+    if by_number:  # the folder 007 is the label 7
+        return {name: by_number[int(name)] for name in present if int(name) in by_number} | by_name
+    if numbered:
+        return {name: int(name) for name in present if 0 <= int(name) < len(classes)}
+    return by_name
 
 
 def in_classes(samples: Samples, classes: list[str], owner: str) -> Samples:
     """`samples` with labels that index `classes`. Names match by name; numbers are indices unless they are names."""
     present = present_classes(samples)
-    index = {name: i for i, name in enumerate(classes)}
-    numeric = {int(name): i for i, name in enumerate(classes) if re.fullmatch(r"-?[0-9]+", name)}
-    if not index.keys() >= set(present) and all(re.fullmatch(r"-?[0-9]+", name) for name in present):
-        if numeric:  # the folder 007 is the label 7
-            index = {name: numeric[int(name)] for name in present if int(name) in numeric} | index
-        elif samples.numbered:
-            index = {name: int(name) for name in present if 0 <= int(name) < len(classes)}
-    if unknown := [name for name in present if name not in index]:
+    index_of = _match_classes(present, classes, numbered=samples.numbered)
+    if unknown := [name for name in present if name not in index_of]:
         example = _example(samples, unknown[0])
         if samples.numbered:
             raise UsageError(
@@ -64,7 +74,7 @@ def in_classes(samples: Samples, classes: list[str], owner: str) -> Samples:
             f"{samples.store.location} has classes that {owner} lacks: {some([repr(name) for name in unknown])}, as in "
             f"{example}.{suggestion(unknown[0], classes)} Rename or remove them, or list every class with --class-map."
         )
-    return _relabelled(samples, index, classes)
+    return _relabelled(samples, index_of, classes)
 
 
 def training_classes(train: Samples, class_map: str | None, num_classes: int | None) -> list[str]:
@@ -97,8 +107,10 @@ def matched_splits(
 ) -> tuple[Samples, Samples]:
     classes = training_classes(train, class_map, num_classes)
     owner = "--class-map" if class_map else "the training data"
-    train, val = in_classes(train, classes, owner), in_classes(val, classes, owner)
-    trained, scored = set(present_classes(train)), set(present_classes(val))
+    train = in_classes(train, classes, owner)
+    val = in_classes(val, classes, owner)
+    trained = set(present_classes(train))
+    scored = set(present_classes(val))
     if untrained := sorted(scored - trained):
         message = (
             f"These validation classes have no training image: {some(untrained)}, as in {_example(val, untrained[0])}."

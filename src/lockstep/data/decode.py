@@ -1,5 +1,6 @@
 """The one decoder: any image file to upright RGB bytes."""
 
+import functools
 import io
 import warnings
 from collections.abc import Callable
@@ -18,8 +19,11 @@ EXTENSIONS = frozenset("jpg jpeg jpe jfif png webp bmp tif tiff gif ppm pgm pbm 
 
 # Pillow's other formats include EPS, which it hands to an interpreter.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
-_ORIENTATION = 0x0112
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")  # JPEG, PNG, GIF, and TIFF in both byte orders
+
+_ORIENTATION_TAG = 0x0112
+_UPRIGHT = 1
+_SIDEWAYS = (5, 6, 7, 8)  # these swap width and height
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -29,7 +33,22 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_BASELINE, _SCAN, _EXIF = 0xC0, 0xDA, 0xE1
+
+# A JPEG's header is a series of segments. Each has 0xFF, a marker byte, and a two-byte length that counts itself.
+_START_OF_IMAGE = b"\xff\xd8"
+_START_OF_SCAN = b"\xff\xda"
+_END_OF_IMAGE = b"\xff\xd9"
+_BASELINE_FRAME = 0xC0
+_PROGRESSIVE_FRAME = 0xC2  # 0xC1, between the two, is an extended baseline frame
+_SCAN = 0xDA
+_EXIF = 0xE1
+# Offsets from the start of a segment.
+_PAYLOAD = 4
+_FRAME_BIT_DEPTH = 4
+_FRAME_HEIGHT = 5
+_FRAME_WIDTH = 7
+_FRAME_CHANNELS = 9
+_SEGMENT_HEAD_BYTES = 10  # covers those fields of a frame, and the signature of an EXIF segment
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -46,8 +65,9 @@ def has_image_extension(name: str) -> bool:
 
 
 def looks_like_image(start: bytes) -> bool:
-    is_bmp = start[:2] == b"BM" and start[6:10] == bytes(4)
-    return start.startswith(_SIGNATURES) or start[8:12] == b"WEBP" or is_bmp
+    is_webp = start[8:12] == b"WEBP"
+    is_bmp = start[:2] == b"BM" and start[6:10] == bytes(4)  # text may begin with BM, but lacks the reserved zeros
+    return start.startswith(_SIGNATURES) or is_webp or is_bmp
 
 
 @dataclass
@@ -57,12 +77,14 @@ class Picture:
     source: bytes | np.ndarray
     width: int
     height: int
-    orientation: int = 1
-    height_offset: int = 0  # where a baseline JPEG's header holds its height
+    orientation: int = _UPRIGHT
+    height_offset: int = 0  # where a baseline JPEG's header holds its height; 0 for any other picture
 
     def largest_reduction(self, at_most: float) -> int:
         """JPEGs decode quickly at a half, a quarter or an eighth of their size."""
-        return next(n for n in (8, 4, 2, 1) if n <= max(at_most, 1)) if isinstance(self.source, bytes) else 1
+        if not isinstance(self.source, bytes):
+            return 1
+        return next(reduction for reduction in (8, 4, 2, 1) if reduction <= max(at_most, 1))
 
     def pixels(self, reduction: int = 1, rows: int | None = None, fast: bool = False) -> np.ndarray:
         """(H, W, 3) bytes at 1/`reduction` of the size, of which only the first `rows` need be there.
@@ -72,37 +94,48 @@ class Picture:
         if isinstance(self.source, np.ndarray):
             return self.source
         try:
-            return self._decode_jpeg(self.source, reduction, rows, fast)
+            return self._decode_jpeg(self.source, reduction, rows=rows, fast=fast)
         except ValueError:
             pass  # Pillow accepts more, and says better what is wrong
-        image = _decode_with_pillow(self.source, self.orientation != 1)
-        return np.asarray(image.reduce(reduction) if reduction > 1 else image)
+        image = _decode_with_pillow(self.source, exif=self.orientation != _UPRIGHT)
+        if reduction > 1:
+            image = image.reduce(reduction)
+        return np.asarray(image)
 
     def _decode_jpeg(self, data: bytes, reduction: int, rows: int | None, fast: bool) -> np.ndarray:
-        width, height = (self.width, self.height) if self.orientation < 5 else (self.height, self.width)
+        if self.orientation in _SIDEWAYS:
+            stored_width = self.height
+            stored_height = self.width
+        else:
+            stored_width = self.width
+            stored_height = self.height
         strict = True
-        if rows and self.height_offset and self.orientation == 1 and data.endswith(b"\xff\xd9"):
+        if rows and self.height_offset and self.orientation == _UPRIGHT and data.endswith(_END_OF_IMAGE):
             # A header that claims fewer rows stops the decoder there. It then warns of the unread data, so
             # the end marker stands in for its check that the file is whole.
-            height, strict = min(height, rows * reduction), False
-            at, view = self.height_offset, memoryview(data)
-            data = b"".join((view[:at], height.to_bytes(2, "big"), view[at + 2 :]))
-        shape = (-(-height // reduction), -(-width // reduction))
-        least = {"min_height": shape[0], "min_width": shape[1]} if reduction > 1 else {}
-        pixels = simplejpeg.decode_jpeg(data, fastupsample=fast, strict=strict, **least)
-        if pixels.shape[:2] != shape:
+            stored_height = min(stored_height, rows * reduction)
+            strict = False
+            view = memoryview(data)  # so that the file is copied once, by the join
+            offset = self.height_offset
+            data = b"".join((view[:offset], stored_height.to_bytes(2, "big"), view[offset + 2 :]))
+        # The decoder rounds a reduced size up, and picks the smallest scale that gives the least size asked for.
+        height = (stored_height + reduction - 1) // reduction
+        width = (stored_width + reduction - 1) // reduction
+        least_size = {"min_height": height, "min_width": width} if reduction > 1 else {}
+        pixels = simplejpeg.decode_jpeg(data, fastupsample=fast, strict=strict, **least_size)
+        if pixels.shape[:2] != (height, width):
             raise ValueError("the decoder chose another scale")
-        return (
-            pixels if self.orientation == 1 else np.asarray(Image.fromarray(pixels).transpose(_TURNS[self.orientation]))
-        )
+        if self.orientation == _UPRIGHT:
+            return pixels
+        return np.asarray(Image.fromarray(pixels).transpose(_TURNS[self.orientation]))
 
 
-def _orientation(exif: Callable[[], Image.Exif]) -> int:
+def _orientation(read_exif: Callable[[], Image.Exif]) -> int:
     try:
-        value = exif().get(_ORIENTATION, 1)
+        value = read_exif().get(_ORIENTATION_TAG, _UPRIGHT)
     except Exception:  # damaged metadata is no reason to lose the pixels
-        return 1
-    return int(value) if value in range(1, 9) else 1
+        return _UPRIGHT
+    return int(value) if value in range(1, 9) else _UPRIGHT
 
 
 def _decode_with_pillow(data: bytes, exif: bool) -> Image.Image:
@@ -110,11 +143,15 @@ def _decode_with_pillow(data: bytes, exif: bool) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
         _refuse_size(*image.size)
-        return upright_rgb(image) if exif else _to_rgb(image).copy()
+        if exif:
+            return upright_rgb(image)
+        return _to_rgb(image).copy()  # Pillow decodes lazily: the copy makes a damaged file fail here
     except Image.DecompressionBombError as error:
         raise Unreadable("it is over the limit of 256 megapixels") from error
     except Image.UnidentifiedImageError as error:
-        raise Unreadable("it is not an image in a supported format" if data else "it is empty") from error
+        if not data:
+            raise Unreadable("it is empty") from error
+        raise Unreadable("it is not an image in a supported format") from error
     except (Unreadable, MemoryError):
         raise
     except Exception as error:  # Pillow's plugins raise a dozen types on damaged files
@@ -124,32 +161,45 @@ def _decode_with_pillow(data: bytes, exif: bool) -> Image.Image:
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         values = np.nan_to_num(np.asarray(image))
-        image = Image.fromarray((values * (255 if values.max() <= 1 else 1)).clip(0, 255).round().astype(np.uint8))
+        scale = 255 if values.max() <= 1 else 1  # floats run to 1 or to 255
+        image = Image.fromarray((values * scale).clip(0, 255).round().astype(np.uint8))
     elif image.mode.startswith("I"):  # Pillow's own conversion clips these at 255
         values = np.asarray(image)
-        top = 65535 if values.max() <= 65535 else 2**31 - 1
-        image = Image.fromarray((values.clip(0).astype(np.float32) * (255 / top)).round().astype(np.uint8))
+        white = 65535 if values.max() <= 65535 else 2**31 - 1  # 16 bits, or signed 32
+        image = Image.fromarray((values.clip(0).astype(np.float32) * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return image
 
 
 def _open_jpeg(data: bytes, exif: bool) -> Picture | None:
     """Reads a grey or three-channel JPEG's header, several times faster than Pillow."""
-    at, orientation, frame = 2, 1, 0
-    while at + 10 <= len(data) and data[at] == 0xFF and data[at + 1] != _SCAN:
-        marker, end = data[at + 1], at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if _BASELINE <= marker <= 0xC2:
-            frame = at
-        elif exif and marker == _EXIF and data[at + 4 : at + 10] == b"Exif\0\0" and orientation == 1:
-            orientation = _orientation(lambda: _parse_exif(data[at + 4 : end]))  # noqa: B023 - called at once
-        at = end
-    if not frame or data[at : at + 2] != b"\xff\xda" or data[frame + 4] != 8 or data[frame + 9] not in (1, 3):
+    orientation = _UPRIGHT
+    frame = 0  # where the segment that holds the size starts, once it is found
+    start = len(_START_OF_IMAGE)
+    while start + _SEGMENT_HEAD_BYTES <= len(data) and data[start] == 0xFF and data[start + 1] != _SCAN:
+        marker = data[start + 1]
+        length = data[start + 2] << 8 | data[start + 3]
+        end = start + 2 + length
+        if _BASELINE_FRAME <= marker <= _PROGRESSIVE_FRAME:
+            frame = start
+        elif exif and marker == _EXIF and orientation == _UPRIGHT and data.startswith(b"Exif\0\0", start + _PAYLOAD):
+            orientation = _orientation(functools.partial(_parse_exif, data[start + _PAYLOAD : end]))
+        start = end
+    if not frame or data[start : start + 2] != _START_OF_SCAN:
         return None
-    height, width = data[frame + 5] << 8 | data[frame + 6], data[frame + 7] << 8 | data[frame + 8]
-    if orientation > 4:
-        width, height = height, width
-    return Picture(data, width, height, orientation, frame + 5 if data[frame + 1] == _BASELINE else 0)
+    if data[frame + _FRAME_BIT_DEPTH] != 8 or data[frame + _FRAME_CHANNELS] not in (1, 3):
+        return None
+    stored_height = data[frame + _FRAME_HEIGHT] << 8 | data[frame + _FRAME_HEIGHT + 1]
+    stored_width = data[frame + _FRAME_WIDTH] << 8 | data[frame + _FRAME_WIDTH + 1]
+    height_offset = frame + _FRAME_HEIGHT if data[frame + 1] == _BASELINE_FRAME else 0
+    if orientation in _SIDEWAYS:
+        return Picture(
+            data, width=stored_height, height=stored_width, orientation=orientation, height_offset=height_offset
+        )
+    return Picture(data, width=stored_width, height=stored_height, orientation=orientation, height_offset=height_offset)
 
 
 def _parse_exif(segment: bytes) -> Image.Exif:
@@ -165,7 +215,7 @@ def _refuse_size(width: int, height: int) -> None:
 
 def open_picture(source: bytes | np.ndarray, exif: bool = True) -> Picture:
     if isinstance(source, bytes):
-        if source[:2] == b"\xff\xd8" and (picture := _open_jpeg(source, exif)):
+        if source[:2] == _START_OF_IMAGE and (picture := _open_jpeg(source, exif)):
             _refuse_size(picture.width, picture.height)
             return picture
         source = np.asarray(_decode_with_pillow(source, exif))
@@ -174,8 +224,11 @@ def open_picture(source: bytes | np.ndarray, exif: bool = True) -> Picture:
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     image.load()  # also turns a TIFF upright, and drops its tag
-    orientation, rgb = _orientation(image.getexif), _to_rgb(image)
-    return rgb if orientation == 1 else rgb.transpose(_TURNS[orientation])
+    orientation = _orientation(image.getexif)
+    rgb = _to_rgb(image)
+    if orientation == _UPRIGHT:
+        return rgb
+    return rgb.transpose(_TURNS[orientation])
 
 
 def read_photo(path: str) -> np.ndarray:

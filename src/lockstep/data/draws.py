@@ -24,7 +24,7 @@ class Stream(enum.IntEnum):
     NOISE = 13
 
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's step: 2**64 over the golden ratio
 
 
 def _scramble(values: np.ndarray) -> np.ndarray:
@@ -50,13 +50,15 @@ def bits(seed: int, epoch: int, stream: Stream, positions: np.ndarray, count: in
 
 def uniform(seed: int, epoch: int, stream: Stream, positions: np.ndarray, count: int = 1) -> np.ndarray:
     """(positions, count) floats in [0, 1)."""
-    return (bits(seed, epoch, stream, positions, count) >> np.uint64(11)) * 2.0**-53
+    # A float64 holds 53 bits exactly. With more, a draw could round up to 1.
+    top_bits = bits(seed, epoch, stream, positions=positions, count=count) >> np.uint64(64 - 53)
+    return top_bits * 2.0**-53
 
 
 def seeds(seed: int, epoch: int, stream: Stream, positions: np.ndarray) -> list[int]:
     """A 32-bit seed a position, for libraries that bring their own generator."""
-    return (bits(seed, epoch, stream, positions)[:, 0] >> np.uint64(32)).tolist()
+    return (bits(seed, epoch, stream, positions=positions)[:, 0] >> np.uint64(32)).tolist()
 
 
 def permutation(size: int, seed: int, epoch: int, stream: Stream) -> np.ndarray:
-    return np.argsort(bits(seed, epoch, stream, np.arange(size))[:, 0])
+    return np.argsort(bits(seed, epoch, stream, positions=np.arange(size))[:, 0])

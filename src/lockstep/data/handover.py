@@ -14,13 +14,24 @@ _ring: deque[torch.UntypedStorage] = deque()
 def ring_bytes(count: int, size: int, dtype: torch.dtype = torch.uint8) -> int:
     """The shared memory that one worker takes."""
     batch_bytes = count * size * size * 3 * dtype.itemsize
-    return _BUFFERS * batch_bytes if batch_bytes >= _LEAST_SHARED_BYTES else 0
+    if batch_bytes < _LEAST_SHARED_BYTES:
+        return 0
+    return _BUFFERS * batch_bytes
 
 
 def _may_share() -> bool:
     """The loader says whether there is room."""
     worker = torch.utils.data.get_worker_info()
     return worker is not None and getattr(worker.dataset, "shares_memory", False)
+
+
+def _next_buffer(needed_bytes: int) -> torch.UntypedStorage:
+    """The oldest buffer if the ring is full and that one is large enough, or else a new one."""
+    storage = _ring.popleft() if len(_ring) == _BUFFERS else None
+    if storage is None or storage.nbytes() < needed_bytes:
+        storage = torch.UntypedStorage._new_shared(needed_bytes)  # as torch's default_collate does
+    _ring.append(storage)
+    return storage
 
 
 def empty_batch(count: int, size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
@@ -30,11 +41,8 @@ def empty_batch(count: int, size: int, dtype: torch.dtype = torch.uint8) -> torc
     since faulting new pages in costs as much as a resize.
     """
     shape = (count, size, size, 3)
-    needed = math.prod(shape) * dtype.itemsize
-    if not _may_share() or needed < _LEAST_SHARED_BYTES:
+    needed_bytes = math.prod(shape) * dtype.itemsize
+    if not _may_share() or needed_bytes < _LEAST_SHARED_BYTES:
         return torch.empty(shape, dtype=dtype)
-    storage = _ring.popleft() if len(_ring) == _BUFFERS else None
-    if storage is None or storage.nbytes() < needed:
-        storage = torch.UntypedStorage._new_shared(needed)  # as torch's default_collate does
-    _ring.append(storage)
-    return torch.empty(0, dtype=torch.uint8).set_(storage)[:needed].view(dtype).view(shape)
+    shared_bytes = torch.empty(0, dtype=torch.uint8).set_(_next_buffer(needed_bytes))
+    return shared_bytes[:needed_bytes].view(dtype).view(shape)

@@ -17,6 +17,8 @@ _MAX_ASPECT = 50
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """Its repr is part of a cache's key, so a change to the fields makes every validation cache anew."""
+
     size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -27,12 +29,12 @@ class Preprocessing:
     @classmethod
     def from_timm(cls, config: dict[str, Any]) -> "Preprocessing":
         return cls(
-            max(config["input_size"][1:]),
-            tuple(config["mean"]),
-            tuple(config["std"]),
-            config.get("crop_pct") or cls.crop_pct,
-            config.get("interpolation") or cls.interpolation,
-            config.get("crop_mode") or cls.crop_mode,
+            size=max(config["input_size"][1:]),
+            mean=tuple(config["mean"]),
+            std=tuple(config["std"]),
+            crop_pct=config.get("crop_pct") or cls.crop_pct,
+            interpolation=config.get("interpolation") or cls.interpolation,
+            crop_mode=config.get("crop_mode") or cls.crop_mode,
         )
 
     def to_timm(self) -> dict[str, Any]:
@@ -54,8 +56,11 @@ class Preprocessing:
         image = Image.fromarray(picture.pixels())
         if self.crop_mode == "center" and max(image.size) > _MAX_ASPECT * min(image.size):
             # Resizing a whole one-pixel strip would take gigabytes, to keep only its middle.
-            width, height = (min(side, _MAX_ASPECT * min(image.size)) for side in image.size)
-            left, top = (image.width - width) // 2, (image.height - height) // 2
+            longest = _MAX_ASPECT * min(image.size)
+            width = min(image.width, longest)
+            height = min(image.height, longest)
+            left = (image.width - width) // 2
+            top = (image.height - height) // 2
             image = image.crop((left, top, left + width, top + height))
         if self.channels == 1:
             image = image.convert("L").convert("RGB")
@@ -67,7 +72,8 @@ class Preprocessing:
         """(B, H, W, 3) values from 0 to 255, to the network's (B, C, H, W) floats in channels-last order."""
         images = images.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         if self.channels == 1:
-            images = images[..., :1] * 0.299 + images[..., 1:2] * 0.587 + images[..., 2:] * 0.114
+            red, green, blue = images.split(1, dim=-1)
+            images = red * 0.299 + green * 0.587 + blue * 0.114  # the weights of Pillow's conversion to grey
         # Whole rows at a time: broadcasting over three values defeats the CPU's vector units.
         scale, shift = _row_constants(self, images.shape[2], images.device)
         images.flatten(2).mul_(scale).add_(shift)
@@ -80,21 +86,23 @@ class Preprocessing:
 
 
 @functools.lru_cache(maxsize=8)
-def _timm_steps(p: Preprocessing) -> list[Callable[[Image.Image], Image.Image]]:
+def _timm_steps(preprocessing: Preprocessing) -> list[Callable[[Image.Image], Image.Image]]:
     from timm.data import create_transform
 
     transform = create_transform(
-        p.size,
-        interpolation=p.interpolation,
-        mean=p.mean * (3 // p.channels),
-        crop_pct=p.crop_pct,
-        crop_mode=p.crop_mode,
+        preprocessing.size,
+        interpolation=preprocessing.interpolation,
+        mean=preprocessing.mean * (3 // preprocessing.channels),  # a border's colour, and the image is RGB even if grey
+        crop_pct=preprocessing.crop_pct,
+        crop_mode=preprocessing.crop_mode,
         normalize=False,
     )
     return transform.transforms[:-1]  # the last step makes a tensor
 
 
 @functools.lru_cache(maxsize=32)
-def _row_constants(p: Preprocessing, width: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    mean, std = torch.tensor(p.mean).repeat(width), torch.tensor(p.std).repeat(width)
+def _row_constants(preprocessing: Preprocessing, width: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scale and shift that normalize one row of pixels."""
+    mean = torch.tensor(preprocessing.mean).repeat(width)
+    std = torch.tensor(preprocessing.std).repeat(width)
     return on_device(1 / (255 * std), device), on_device(-mean / std, device)

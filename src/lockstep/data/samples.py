@@ -46,7 +46,9 @@ class FileStore(Store):
     """Files under one root."""
 
     def __init__(self, root: str, location: str) -> None:
-        self.root, self.location = root, location
+        self.root = root
+        self.location = location
+        # All paths, end to end. That of a row runs from `_ends[row]` to `_ends[row + 1]`.
         self._text = bytearray()
         self._ends = array("q", [0])
 
@@ -68,21 +70,26 @@ class FileStore(Store):
         if not path.isascii() and not os.path.exists(path):
             # macOS spells accents differently from the editors that lists are typed in.
             relative = self.relative_path(row)
-            spellings = (unicodedata.normalize("NFC", relative), unicodedata.normalize("NFD", relative))
-            path = next(filter(os.path.exists, (os.path.join(self.root, name) for name in spellings)), path)
+            spellings = (os.path.join(self.root, unicodedata.normalize(form, relative)) for form in ("NFC", "NFD"))
+            path = next(filter(os.path.exists, spellings), path)
         with open(path, "rb", buffering=0) as file:
             return file.read()
 
     def _status(self, row: int) -> tuple[bytes, bytes]:
+        """A file's part in each of the digests: its path and size, and when it was changed."""
         try:
             status = os.stat(self.name(row))
-            size, changed = status.st_size, status.st_mtime_ns
+            size = status.st_size
+            changed_ns = status.st_mtime_ns
         except OSError:
-            size = changed = -1
-        return f"{self.relative_path(row)}\0{size}\0".encode("utf-8", "surrogateescape"), b"%d " % changed
+            size = -1
+            changed_ns = -1
+        identity = f"{self.relative_path(row)}\0{size}\0".encode("utf-8", "surrogateescape")
+        return identity, b"%d " % changed_ns
 
     def digests(self, rows: np.ndarray) -> tuple[str, str]:
-        portable, local = xxhash.xxh3_128(), xxhash.xxh3_128()
+        portable = xxhash.xxh3_128()
+        local = xxhash.xxh3_128()
         # Threads hide the latency of a network file system.
         for identity, changed in parallel_map(self._status, rows, threads=4, chunk=1024):
             portable.update(identity)
@@ -94,16 +101,20 @@ class ArrayStore(Store):
     """Pixels in memory, as (N, H, W) or (N, H, W, 3) bytes."""
 
     def __init__(self, pixels: np.ndarray, location: str) -> None:
-        self.pixels, self.location = np.ascontiguousarray(pixels), location
+        self.pixels = np.ascontiguousarray(pixels)
+        self.location = location
 
     def name(self, row: int) -> str:
         return f"{self.location}#{row}"
 
     def read(self, row: int) -> np.ndarray:
         image = self.pixels[row]
-        return image if image.ndim == 3 else np.repeat(image[..., None], 3, axis=2)
+        if image.ndim == 3:
+            return image
+        return np.repeat(image[..., None], 3, axis=2)
 
     def digests(self, rows: np.ndarray) -> tuple[str, str]:
+        # The first covers every pixel, which leaves no edit for the second to see.
         return xxhash.xxh3_128_hexdigest(self.pixels.tobytes() + rows.tobytes()), ""
 
 
@@ -171,7 +182,8 @@ class Samples:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for the same data anywhere: covers names, sizes, labels, and the contents of a few images."""
-        digest = xxhash.xxh3_128(self._digests[0].encode() + self.labels.tobytes() + ascii(self.classes).encode())
+        portable, _ = self._digests
+        digest = xxhash.xxh3_128(portable.encode() + self.labels.tobytes() + ascii(self.classes).encode())
         for index in self.spread(_SAMPLED_CONTENTS):
             try:
                 digest.update(self.store.content(int(self.rows[index])))
