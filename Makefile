@@ -1,15 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install gpu-check
+.PHONY: demo lint quick test install gpu-check
 
 demo: .venv/installed
 	$(BIN)/accelerate launch train.py --model efficientnet_b0
 
-test: .venv/installed-dev browser
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# These need no download, browser or launcher, and cover the main path of training, resuming and fit().
+QUICK := tests/test_imports.py tests/config tests/api tests/tasks/images tests/tasks/test_new_kinds.py \
+	tests/data/test_pipeline.py tests/data/augment tests/data/sources/test_tables.py tests/engine/test_schedule.py
+
+quick: lint
+	$(BIN)/pytest -n 2 --dist worksteal -q $(QUICK) -k 'not launched and not process_group'
+
+test: lint browser
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # Compares every configuration with the release, bit for bit. `test` compares a few.

@@ -13,7 +13,7 @@ from jobs import ROOT, run
 from lockstep.nets.classifiers import build_classifier, find_architecture
 from lockstep.tasks.grounding.nets.yolo import YoloV3
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .+ -->\n)?```(bash|python)\n((?s:.*?))```")
 SHORT = {"epochs": 1, "max_samples": 12, "batch_size": 4, "img_size": 32}
 SHORT_FIT = f"import lockstep; fit = lockstep.fit; lockstep.fit = lambda **s: fit(**s | {SHORT}, report=False)\n"
@@ -97,4 +97,4 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+    assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()

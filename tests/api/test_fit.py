@@ -129,7 +129,7 @@ def test_a_process_group_and_an_accelerator_of_the_caller_survive(photos, tmp_pa
 import accelerate, own_objects, torch
 accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
 own_objects.fit({str(photos)!r}, {str(tmp_path)!r}, epochs=1)
-print("sum", accelerator.reduce(torch.ones(1)).item(), accelerator.mixed_precision, flush=True)
+print(f"sum {{accelerator.reduce(torch.ones(1)).item()}} {{accelerator.mixed_precision}}", flush=True)
 """
     assert run("--version", prelude=prelude, processes=2).ok().out.count("sum 2.0 bf16") == 2
 

@@ -58,7 +58,7 @@ def test_recipes_follow_their_published_schedule(recipe):
 def test_recipes_state_their_provenance_and_train(path, photos, tmp_path):
     assert all(f"# {field}" in path.read_text() for field in ("Source:", "Published:", "Reproduced by this project:"))
     if path.stem.startswith("refclip"):
-        return  # trained in tasks/test_grounding.py
+        return  # trained in tasks/grounding/test_grounding.py
     shrunk = [
         "--batch-size",
         "4",
