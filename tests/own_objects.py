@@ -1,4 +1,4 @@
-"""What a researcher might bring to `fit`. As a script, it trains with them: `own_objects.py PHOTOS OUTPUT [twice]`."""
+"""What a researcher might bring to `fit`. As a script: `own_objects.py PHOTOS OUTPUT [twice] [alike]`."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ QUICK = {"img_size": 16, "epochs": 2, "batch_size": 24, "threads": 1, "mixed_pre
 
 def network(seed=0, outputs=3):
     with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
         return nn.Sequential(*layers, nn.Dropout(0.1), nn.Linear(8, outputs))
 
@@ -31,14 +31,15 @@ def fit(photos, output, **changes):
 
 
 if __name__ == "__main__":
-    photos, output, *again = sys.argv[1:]
+    photos, output, *options = sys.argv[1:]
     rank = int(os.environ["RANK"])
-    own = network(seed=rank)  # as in a script that sets no seed
+    own = network(seed=0 if "alike" in options else rank)  # a script that sets no seed builds different ones
+    own.register_buffer("grid", torch.arange(4.0).expand(3, -1), persistent=False)  # which cannot be written to
     seen = []
     settings = {"model": own, "loss": focal_loss, "model_ema": True, "lr": 0.05, "epochs": 4}
     run = fit(photos, output, callbacks=[seen.append] if rank == 0 else [], **settings)
     (prediction,) = lockstep.load(run, model=own).predict(f"{photos}/val/red/2.png")
     print(f"rank {rank} saw {len(seen)} records, and said {prediction.label}", flush=True)
-    if again:
+    if "twice" in options:
         stopped = fit(photos, f"{output}-bf16", mixed_precision="bf16", callbacks=[lambda record: True])
         print(f"rank {rank} finished: {stopped.finished}", flush=True)

@@ -21,6 +21,7 @@ from lockstep.config.settings import TrainSettings
 from lockstep.config.values import parse_mapping
 from lockstep.engine.hardware.gpu import has_usable_card
 from lockstep.engine.hardware.stopping import OUT_OF_TIME
+from lockstep.errors import UsageError, brief
 from lockstep.generators import host_generators_kept
 from lockstep.nets.folder import read_config
 from lockstep.reporting.runs import read_metrics
@@ -128,6 +129,15 @@ def _spell_out_settings(function: Any) -> None:
 _spell_out_settings(fit)
 
 
+def _device(name: str | None) -> torch.device:
+    if not name:
+        return torch.device("cuda" if has_usable_card() else "cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise UsageError(f"device={name!r} cannot be used: {brief(error)}. Give 'cpu', 'cuda' or none.") from error
+
+
 def load(
     run: str | os.PathLike[str],
     *,
@@ -143,4 +153,4 @@ def load(
     settings = InferenceSettings(checkpoint=os.fspath(run))
     with host_generators_kept():  # building a network draws its first weights
         saved = open_model(settings, os.fspath(model_code) if model_code else None, own_module=model)
-    return saved.for_python(torch.device(device or ("cuda" if has_usable_card() else "cpu")))
+    return saved.for_python(_device(device))

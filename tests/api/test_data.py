@@ -9,9 +9,10 @@ import yaml
 from jobs import assert_same_run, records, weights
 from own_objects import QUICK, fit, network
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
+from torchvision.models import ResNet18_Weights
 from torchvision.transforms import v2
 
 import lockstep
@@ -24,6 +25,7 @@ from lockstep.tasks.images.single_label import create_task
 
 CLASSES = ["blue", "green", "red"]
 MEAN, STD = (0.2, 0.3, 0.4), (0.5, 0.25, 0.2)
+PIXELS = np.zeros((8, 8, 3), np.uint8)
 TO_FLOATS = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
 
 
@@ -86,6 +88,12 @@ FORMS = {
         targets=[0] * 24,
         classes=CLASSES,
     ),
+    "concatenation": lambda folder: Subset(ImageFolder(folder), range(5)) + Subset(ImageFolder(folder), range(5, 24)),
+    "datasets of arrays": lambda folder: (
+        hub_set(folder)
+        .map(lambda row: {"pixel_values": np.asarray(row["img"])}, remove_columns="img")
+        .with_format("torch")
+    ),
     "frame of paths": frame,
     "frame of images": lambda folder: frame(folder).assign(file=[image for image, _ in ImageFolder(folder)]),
     "datasets": hub_set,
@@ -117,6 +125,63 @@ def test_labels_are_those_that_the_items_have_and_names_match_by_name(lossless):
     reds.classes = ["red"]
     reds.samples = [(path, 0) for path, label in reds.samples if label == 2]
     assert task_for(data=ImageFolder(lossless / "train"), val_data=reds).val_data.samples.labels.tolist() == [2] * 8
+
+
+def test_the_parts_of_a_concatenation_are_matched_by_name():
+    first = Items([(PIXELS, 0), (PIXELS, 1)], classes=["cat", "dog"])
+    second = Items([(PIXELS, 0), (PIXELS, 1)], classes=["dog", "fox"])
+    task = task_for(data=Subset(ConcatDataset([first, second]), [3, 2, 1, 0]), val_data=ConcatDataset([second]))
+    assert task.model.objective.classes == ["cat", "dog", "fox"]
+    assert (task.train_data.samples.labels.tolist(), task.val_data.samples.labels.tolist()) == ([2, 1, 1, 0], [1, 2])
+    with pytest.raises(lockstep.UsageError, match="one has no names"):
+        task_for(data=ConcatDataset([first, second, [(PIXELS, 0)]]))
+
+
+def test_names_follow_a_datasets_classes_and_labels_that_do_not_are_named(messages):
+    by_name = Items([(PIXELS, name) for name in "abc"], classes=list("cab"))
+    assert task_for(data=by_name, val_data=by_name).train_data.samples.labels.tolist() == [1, 2, 0]
+    from_one = Items([(PIXELS, 1), (PIXELS, 2)], classes=["cat", "dog"])
+    assert task_for(data=from_one, val_data=from_one).model.objective.classes == list("012")
+    assert "do not index its `classes`" in messages()
+
+
+def test_bare_numbers_beside_classes_that_are_other_numbers_are_refused():
+    pairs = [(PIXELS, label) for label in range(3)]
+    as_image_folder_sorts = Items(pairs, classes=["1", "10", "2"])
+    for data, val_data in ((as_image_folder_sorts, pairs), (pairs, as_image_folder_sorts)):
+        with pytest.raises(lockstep.UsageError, match="are bare numbers"):
+            task_for(data=data, val_data=val_data)
+    assert task_for(data=Items(pairs, classes=list("zyx")), val_data=pairs).val_data.samples.labels.tolist() == [
+        0,
+        1,
+        2,
+    ]
+
+
+def test_a_step_that_prediction_would_lack_is_named(lossless, messages):
+    task_for(data=ImageFolder(lossless / "train", v2.Compose(TO_FLOATS)), transform=v2.RandomGrayscale(0.5))
+    assert "warning" not in messages()
+    task_for(data=ImageFolder(lossless / "train", v2.Resize((8, 8))))
+    assert "data has a transform of its own" in messages()
+    task_for(data=ImageFolder(lossless / "train"), transform=v2.Grayscale(3))
+    assert "turns every image grey" in messages()
+
+
+@pytest.mark.parametrize("name", ["stretches", "published"])
+def test_validation_sees_what_a_pipeline_with_no_randomness_gives(photos, name):
+    transform = {
+        "stretches": transforms.Compose(
+            [transforms.Resize((40, 40)), transforms.CenterCrop(32), transforms.ToTensor()]
+        ),
+        "published": ResNet18_Weights.DEFAULT.transforms(),
+    }[name]
+    folder = ImageFolder(photos / "train")
+    task = task_for(data=folder, val_data=folder, transform=transform, crop_pct=0.875 if name == "published" else None)
+    (trained_on,), _ = network_inputs(task.train_data, task.train_data.load(0, np.arange(6)))
+    scored_on = task.val_data.preprocessing.normalize(
+        task.val_data.load(samples_at(np.arange(6), 100, 42, 0))["images"]
+    )
+    torch.testing.assert_close(trained_on, scored_on, atol=1e-4, rtol=0)
 
 
 def test_a_frames_split_column_and_a_dataset_dicts_splits_are_used(lossless):
@@ -151,9 +216,6 @@ def test_a_dataset_that_draws_random_numbers_is_named_and_still_resumes(lossless
 class Endless(IterableDataset):
     def __iter__(self):
         return iter(())
-
-
-PIXELS = np.zeros((8, 8, 3), np.uint8)
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,15 @@ import pydoc
 import random
 import signal
 
+import cards
+import cv2
 import numpy as np
 import pytest
 import torch
 import yaml
 from accelerate import PartialState
 from accelerate.state import AcceleratorState
+from cards import needs_cuda_build
 from jobs import assert_same_run, launch, records, run, saved_steps, signal_at, weights
 from own_objects import fit, focal_loss, network
 from PIL import Image
@@ -88,7 +91,7 @@ def test_callbacks_see_each_record_and_a_stopped_run_continues_exactly(learned, 
 
     def fit_until(split, step):
         def stop(record):
-            return (record["split"], record["step"]) == (split, step)
+            return torch.tensor((record["split"], record["step"]) == (split, step))
 
         def noted(record):
             seen.append(record)
@@ -109,6 +112,43 @@ def test_callbacks_see_each_record_and_a_stopped_run_continues_exactly(learned, 
     assert_same_run(learned.path, tmp_path)
 
 
+def test_a_callback_that_raises_loses_no_work(learned, photos, tmp_path):
+    def broken(record):
+        if record["step"] == 12:
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        fit(photos, tmp_path, metrics={"f1": macro_f1}, callbacks=[broken], **LEARNS)
+    assert saved_steps(tmp_path)[-1] == 12
+    assert not fit(
+        photos, tmp_path, metrics={"f1": macro_f1}, callbacks=[lambda _: True], report=True, **LEARNS
+    ).finished
+    assert "Not finished" in (tmp_path / "report.html").read_text()
+    fit(photos, tmp_path, metrics={"f1": macro_f1}, **LEARNS)
+    assert_same_run(learned.path, tmp_path)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "torch.nn.CrossEntropyLoss(weights)",
+        "functools.partial(torch.nn.functional.cross_entropy, weight=weights.cuda())",
+    ],
+)
+def test_on_a_card_a_loss_may_hold_tensors_and_the_generator_is_kept(photos, tmp_path, loss):
+    prelude = f"""
+import functools, own_objects, torch
+weights = torch.tensor([1.0, 2, 3])
+torch.manual_seed(7)
+before = torch.cuda.get_rng_state()
+own = own_objects.network().cuda()
+own_objects.fit({str(photos)!r}, {str(tmp_path)!r}, model=own, loss={loss}, grad_accum_steps="auto", workers=0)
+assert torch.cuda.get_rng_state().equal(before) and own[0].weight.is_cuda
+"""
+    assert "trial pass on the CPU failed" not in cards.run("--version", prelude=prelude).ok().out
+
+
 def test_two_launched_processes_agree_resume_exactly_and_can_fit_again(photos, tmp_path):
     out = launch("tests/own_objects.py", photos, tmp_path / "a", "twice", config="multi_cpu").ok().out
     assert "rank 0 saw 8 records, and said red" in out and "rank 1 saw 0 records, and said red" in out
@@ -119,8 +159,7 @@ def test_two_launched_processes_agree_resume_exactly_and_can_fit_again(photos, t
     run(*script, "twice", processes=2).ok()
     assert_same_run(tmp_path / "a", tmp_path / "b")
     # Each process built another module. All must have started from the first one's, their averages included.
-    started_alike = "import torch; seed = torch.manual_seed; torch.manual_seed = lambda s: seed(0 if s == 1 else s)"
-    run("tests/own_objects.py", photos, tmp_path / "c", processes=2, prelude=started_alike).ok()
+    run("tests/own_objects.py", photos, tmp_path / "c", "alike", processes=2).ok()
     assert_same_run(tmp_path / "a", tmp_path / "c")
 
 
@@ -140,9 +179,18 @@ def test_the_caller_finds_everything_as_it_was(photos, tmp_path):
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)]
         layout = [(p.tolist(), p.stride(), p.requires_grad, p.grad) for p in [*own.parameters(), *own.buffers()]]
         modules = [(module.training, sorted(vars(module))) for module in own.modules()]
-        return generators, handlers, layout, modules, torch.get_num_threads(), torch.is_grad_enabled()
+        return (
+            generators,
+            handlers,
+            layout,
+            modules,
+            torch.get_num_threads(),
+            cv2.getNumThreads(),
+            torch.is_grad_enabled(),
+        )
 
     own = network().eval()
+    cv2.setNumThreads(2)
     for precision, threads in (("bf16", 1), ("no", 2)):
         with torch.no_grad():
             before = copy.deepcopy(observed())
@@ -155,9 +203,9 @@ def test_the_caller_finds_everything_as_it_was(photos, tmp_path):
 
 
 class Flattens(nn.Module):
-    def __init__(self):
+    def __init__(self, channels):
         super().__init__()
-        self.convolution = nn.Conv2d(3, 4, 3, stride=2)
+        self.convolution = nn.Conv2d(channels, 4, 3, stride=2)
         self.head = nn.LazyLinear(3)
 
     def forward(self, x):
@@ -165,9 +213,10 @@ class Flattens(nn.Module):
         return self.head(x.view(len(x), -1))
 
 
-def test_a_module_that_flattens_with_view_and_has_a_lazy_layer(photos, tmp_path):
-    result = fit(photos, tmp_path, model=Flattens(), tta=True)
-    predictions = lockstep.load(result, model=Flattens()).predict(photos / "val/red")
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_module_that_flattens_with_view_and_has_a_lazy_layer(photos, tmp_path, channels):
+    result = fit(photos, tmp_path, model=Flattens(channels), in_chans=channels, tta=True)
+    predictions = lockstep.load(result, model=Flattens(channels)).predict(photos / "val/red")
     recall = json.loads((tmp_path / "findings.json").read_text())["per_class"][2]["recall"]
     assert 100 * np.mean([prediction.label == "red" for prediction in predictions]) == pytest.approx(recall)
 
@@ -183,6 +232,26 @@ def test_a_loss_gets_class_indices_or_with_mixing_shares(photos, tmp_path, mixin
 
     fit(photos, tmp_path, loss=Weighted(torch.tensor([1.0, 2, 3])), epochs=1, **mixing)
     assert seen == {expected}
+
+
+def test_a_metric_that_raises_costs_no_epoch(photos, tmp_path):
+    with pytest.raises(lockstep.UsageError, match="'f1'"):
+        fit(photos, tmp_path, metrics={"f1": f1_score})
+    assert saved_steps(tmp_path) == [4]
+    mended = fit(photos, tmp_path, metrics={"f1": macro_f1})
+    assert [record["step"] for record in mended.metrics if "f1" in record] == [4, 8]
+
+
+def test_predict_takes_an_image_in_any_form(learned, photos):
+    classifier = lockstep.load(learned, model=network())
+    path = photos / "val/red/2.png"
+    tensor = v2.functional.to_image(Image.open(path))
+    forms = [path.read_bytes(), tensor, tensor / 255, tensor[None], np.array([str(path)], object)]
+    assert [classifier.predict(form) for form in forms] == [classifier.predict(path)] * 5
+    with pytest.raises(lockstep.UsageError, match="one RGBA image, or four grey ones"):
+        classifier.predict(torch.zeros(4, 16, 16))
+    with pytest.raises(lockstep.UsageError, match="device='gpu' cannot be used"):
+        lockstep.load(learned, model=network(), device="gpu")
 
 
 def test_a_metric_that_is_undefined_is_left_out(photos, tmp_path, messages):
@@ -209,6 +278,10 @@ def test_a_stored_run_never_goes_on_without_its_objects(learned, photos, tmp_pat
         fit(photos, learned.path, **LEARNS | {"loss": nn.CrossEntropyLoss()})
     with pytest.raises(lockstep.UsageError, match="transform= from None to python:RandomHorizontalFlip"):
         fit(photos, learned.path, transform=v2.RandomHorizontalFlip(), **LEARNS)
+    partly_frozen = network()
+    partly_frozen[0].requires_grad_(False)
+    with pytest.raises(lockstep.UsageError, match=r"The model has changed.*others are frozen"):
+        fit(photos, learned.path, model=partly_frozen, **LEARNS)
     with pytest.raises(lockstep.UsageError, match=r"your own module \(Sequential\).*model="):
         lockstep.load(learned)
     with pytest.raises(lockstep.UsageError, match=r"differs in 1\.bias"):
@@ -219,6 +292,11 @@ def test_a_stored_run_never_goes_on_without_its_objects(learned, photos, tmp_pat
 class GivesDict(nn.Sequential):
     def forward(self, x):
         return {"logits": super().forward(x)}
+
+
+class Squeezes(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).squeeze()
 
 
 class Learnable(nn.PReLU):
@@ -233,7 +311,8 @@ class Learnable(nn.PReLU):
         ({"model": GivesDict(*network())}, "gave a dict with the keys 'logits'"),
         ({"model": nn.Sequential(nn.Flatten(), nn.Linear(5, 3))}, r"cannot take images of 16 px.*\[2, 3, 16, 16\]"),
         ({"model": nn.Sequential}, "takes a name, a path or an nn.Module, and got the class Sequential"),
-        ({"model": nn.Flatten()}, "has none"),
+        ({"model": network().requires_grad_(False)}, "require a gradient, and this Sequential has none"),
+        ({"model": Squeezes(*network())}, r"shape \[1, 3\] for a batch of 1. It gave .* \[3\]. Keep one row"),
         ({"loss": "focal"}, r"loss= takes a function of \(outputs, targets\).*got 'focal'"),
         ({"loss": nn.CrossEntropyLoss}, "got the class CrossEntropyLoss itself"),
         ({"loss": nn.CrossEntropyLoss(reduction="none")}, r"one number.*gave a Tensor of float32 with the shape \[8\]"),
@@ -243,6 +322,9 @@ class Learnable(nn.PReLU):
         ({"metrics": [macro_f1]}, "dict of functions by name, and got a list"),
         ({"metrics": {"top1": macro_f1}}, "cannot add 'top1'"),
         ({"metrics": {"each": lambda outputs, targets: targets}}, r"'each'\] must give one number, and gave a Tensor"),
+        ({"metrics": {"one": lambda outputs: 1}}, r"function of \(outputs, targets\), and got <lambda>\(outputs\)"),
+        ({"metrics": {"f1": f1_score}}, r"'f1'\] must take the outputs.*\[101, 3\], and then the targets.*ValueError"),
+        ({"callbacks": [lambda: None]}, r"function of one record, and got <lambda>\(\)"),
         ({"callbacks": print}, "takes a list of functions"),
         ({"task": "grounding", "detector": "x"}, "is for classification"),
     ],

@@ -32,7 +32,8 @@ def lowest(folder):
 def test_the_lowest_score_is_the_best_and_its_checkpoint_is_kept(line):
     best = lowest(line)
     assert 1 < best["epoch"] < 6
-    assert json.loads((line / "best/config.json").read_text())["step"] == best["step"]
+    config = json.loads((line / "best/config.json").read_text())
+    assert (config["step"], config["format_version"]) == (best["step"], 2)  # which the release refuses
     assert saved_steps(line) == [best["step"], 24]
     # The worst error of a line through the right offset is at x = 1, and is that of its slope.
     assert best["worst_error"] == pytest.approx(abs(weights(line, "best")["weight"].item() - 1), abs=1e-6)

@@ -1,6 +1,8 @@
 """What a caller hands to `fit` that no flag can hold. It travels beside the settings, which store only its names."""
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,9 +45,18 @@ def described(value: object) -> str:
     return f"an object of type {kind}"
 
 
-def _require_function(value: object, where: str, expected: str) -> None:
+def _require_function(value: object, where: str, expected: str, *, arguments: int | None = None) -> None:
+    """`arguments` is for a function that is not tried before training, where a mistake would cost an epoch."""
     if not callable(value) or isinstance(value, type):
         raise UsageError(f"{where} takes {expected}, and got {described(value)}.")
+    if arguments is None:
+        return
+    with contextlib.suppress(ValueError):  # a built-in function may have no signature
+        signature = inspect.signature(value)
+        try:
+            signature.bind(*range(arguments))
+        except TypeError:
+            raise UsageError(f"{where} takes {expected}, and got {name_of(value)}{signature}.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,11 +79,11 @@ class Objects:
         if not isinstance(self.metrics, Mapping) or not all(isinstance(name, str) for name in self.metrics):
             raise UsageError(f"metrics= takes a dict of functions by name, and got {described(self.metrics)}.")
         for name, function in self.metrics.items():
-            _require_function(function, f"metrics[{name!r}]", "a function of (outputs, targets)")
+            _require_function(function, f"metrics[{name!r}]", "a function of (outputs, targets)", arguments=2)
         if not isinstance(self.callbacks, list | tuple):
             raise UsageError(f"callbacks= takes a list of functions, and got {described(self.callbacks)}.")
         for index, callback in enumerate(self.callbacks):
-            _require_function(callback, f"callbacks[{index}]", "a function of one record")
+            _require_function(callback, f"callbacks[{index}]", "a function of one record", arguments=1)
 
     @property
     def names(self) -> dict[str, str]:

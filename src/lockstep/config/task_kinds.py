@@ -30,6 +30,8 @@ class TaskKind:
     """The settings that it cannot do without, and what to give for each."""
     named_after: str = "task"
     """The setting that names a default run folder."""
+    model_format: int = 2
+    """The version of its model folders. The first release would open any other task's of version 1 as grounding."""
     recipes: tuple[str, ...] = ()
     """Those to suggest to a user who gave its flags to another task."""
 
@@ -60,6 +62,7 @@ TASK_KINDS = {
         template="classification.html.jinja",
         flags=IMAGE_FLAGS,
         named_after="model",
+        model_format=1,
     ),
     "grounding": TaskKind(
         module="lockstep.tasks.grounding.setup",
@@ -71,6 +74,7 @@ TASK_KINDS = {
             "data": "a JSON file of annotations",
         },
         named_after="detector",
+        model_format=1,
         recipes=("refclip-refcoco", "refclip-detr"),
     ),
 }

@@ -1,7 +1,8 @@
 """Images that a caller hands over as Python objects."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import torch
 from PIL import Image
 
 from lockstep.config.objects import described
-from lockstep.data.decode import read_photo, upright_rgb
+from lockstep.data.decode import Unreadable, open_picture, read_photo, upright_rgb
 from lockstep.errors import UsageError
 
-ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | torch.Tensor
+ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | torch.Tensor
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _ROUNDING = 1e-3  # how far resizing in floats may overshoot 0 and 1
@@ -36,6 +37,10 @@ def _as_bytes(values: np.ndarray, where: str) -> np.ndarray:
         return values
     low = values.min()
     high = values.max()
+    if values.dtype.kind in "iu":  # as `datasets` gives an array of bytes back
+        if low < 0 or high > 255:
+            raise UsageError(f"{where} must hold whole numbers from 0 to 255, and holds {low} to {high}. Scale it.")
+        return values.astype(np.uint8)
     if not -_ROUNDING <= low <= high <= 1 + _ROUNDING:
         raise UsageError(
             f"{where} must hold uint8, or floats from 0 to 1, and holds floats from {low:.3g} to {high:.3g}. Lockstep "
@@ -48,8 +53,11 @@ def pixels_of(image: Any, where: str) -> np.ndarray:
     """Upright (H, W, 3) bytes of a Pillow image, an array or a tensor. `where` names it in an error."""
     if isinstance(image, Image.Image):
         return np.asarray(upright_rgb(image))
+    if isinstance(image, list):  # as `datasets` holds an array
+        with contextlib.suppress(ValueError):
+            image = np.array(image)
     values = channels_last(image) if isinstance(image, np.ndarray | torch.Tensor) else None
-    if values is None or not (values.dtype == np.uint8 or values.dtype.kind == "f"):
+    if values is None or values.dtype.kind not in "iuf":
         raise UsageError(
             f"{where} must be a path, a Pillow image, or an array or tensor of uint8 or floats with 1, 3 or 4 "
             f"channels. It is {described(image)}."
@@ -60,10 +68,29 @@ def pixels_of(image: Any, where: str) -> np.ndarray:
 
 def photo_of(image: ImageLike) -> np.ndarray:
     """For one image that the user asks about."""
-    return read_photo(os.fspath(image)) if isinstance(image, str | os.PathLike) else pixels_of(image, "An image")
+    if isinstance(image, str | os.PathLike):
+        return read_photo(os.fspath(image))
+    if not isinstance(image, bytes):
+        return pixels_of(image, "An image")
+    try:
+        return open_picture(image).pixels()
+    except Unreadable as fault:
+        raise UsageError(f"Cannot read the bytes that were given as an image: {fault}.") from None
 
 
 def is_one_image(images: ImageLike | Iterable[ImageLike]) -> bool:
-    if isinstance(images, np.ndarray | torch.Tensor):
-        return images.ndim < 4
-    return isinstance(images, str | os.PathLike | Image.Image)
+    if not isinstance(images, np.ndarray | torch.Tensor):
+        return isinstance(images, str | os.PathLike | bytes | Image.Image)
+    if images.ndim == 3 and len(images) == 4 and images.shape[2] not in _CHANNEL_COUNTS:
+        raise UsageError(f"Is {described(images)} one RGBA image, or four grey ones? Give a list of images.")
+    return images.ndim in (2, 3)  # one of paths has one dimension, and a batch has four
+
+
+def steps_of(transform: Any) -> Iterator[Any]:
+    """Of a torchvision or albumentations pipeline, however deeply they are nested."""
+    children = transform if isinstance(transform, torch.nn.Sequential) else getattr(transform, "transforms", None)
+    if not isinstance(children, Iterable):
+        yield transform
+        return
+    for child in children:
+        yield from steps_of(child)

@@ -94,8 +94,6 @@ class Learner:
             )
         self.accelerator = create_accelerator(settings, self._device)
 
-        for module in task.frozen:
-            module.to(self._device).eval().requires_grad_(False)
         network = task.network.to(self._device)
         if settings.channels_last:
             to_channels_last(network)

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import cv2
 import torch
 from accelerate.utils import recursively_apply, send_to_device
 from torch.utils.data import DataLoader, Dataset
@@ -102,6 +103,8 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         """Starts the workers here, and not at the first batch, where a stop could land in the middle of forking."""
+        # Parallelism comes from workers and decoding threads. OpenCV's own pool would also hang after a fork.
+        cv2.setNumThreads(0)
         # Blocked signals are inherited, which covers a worker until it has set its own handlers.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:

@@ -16,7 +16,7 @@ from lockstep.engine.learner import Learner
 from lockstep.engine.loading import Loader
 from lockstep.engine.meter import Meter, NonFinite
 from lockstep.engine.plan import Plan
-from lockstep.engine.protocol import Batch, Scored, Task, Validation, Version, format_scores
+from lockstep.engine.protocol import Batch, MetricFailure, Scored, Task, Validation, Version, format_scores
 from lockstep.engine.recorder import Record, Recorder
 from lockstep.engine.saving.checkpoints import list_checkpoints
 from lockstep.engine.scoring import NonFiniteOutputs, Scoring
@@ -38,9 +38,7 @@ class Trainer:
         recorder: Recorder,
         state: RunState,
         stop: StopRequest,
-        is_saved: bool,
     ) -> None:
-        """`is_saved` says whether the run folder has a checkpoint of `state`."""
         self.task = task
         self.settings = settings
         self.plan = plan
@@ -52,7 +50,7 @@ class Trainer:
         self.stop = stop
         self._metric = recorder.metric
         self._meter = Meter(state, runtime.ranks, plan)
-        self._saved_position = self._position if is_saved else None
+        self._saved_position: tuple[int, bool] | None = None
         self._best_scored: Scored | None = None  # if this launch scored the best weights
         # Training claims its shared memory before validation, which matters less.
         wanted_bytes = settings.workers * task.train_data.shared_bytes(plan.pass_size)
@@ -79,15 +77,21 @@ class Trainer:
         """Whether the same command, run again, would make no more updates."""
         return self.state.step == self.plan.total_steps or self._stops_early
 
-    def run(self) -> int:
-        """Returns the exit code."""
+    def run(self, is_saved: bool) -> int:
+        """Returns the exit code. `is_saved` says whether the run folder has a checkpoint of the first state."""
+        if is_saved:
+            self._saved_position = self._position
         with contextlib.closing(self._loader), contextlib.closing(self._scoring), self._divergence_explained():
             try:
                 self._train(self._meter.watching(iter(self._loader)))
+                self.recorder.raise_callback_error()
                 self._conclude()
             except Stopped as stopped:
                 self._save_and_leave(stopped.reason)
                 return stopped.exit_code
+            except MetricFailure:
+                self._save_and_leave("a metric")
+                raise
         return 0
 
     @contextlib.contextmanager
@@ -119,7 +123,7 @@ class Trainer:
             if self._is_checkpoint_due():
                 self._save_checkpoint()
             if record:
-                self.recorder.call_back(record)  # after saving, so that one that raises loses no work
+                self.recorder.call_back(record)
         if not self.is_complete:
             self._save_and_leave("a callback")
         elif state.step < self.plan.total_steps:
@@ -269,7 +273,7 @@ class Trainer:
             self._best_scored = self._score_saved_best()
         self.folder.check(wait=True)
         release_freed_memory()
-        self.recorder.save_findings(best, self._best_scored, step=state.step, seconds=state.seconds)
+        self.recorder.save_findings(best, self._best_scored, state=state, is_complete=self.is_complete)
         weights = ", averaged weights" if best.weights == "ema" else ""
         scores = format_scores(best.scores, self.task.metrics)
         log.info(f"Best: {scores} (epoch {best.epoch}{weights}), in {self.folder.path / 'best'}")

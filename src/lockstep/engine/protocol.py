@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from lockstep.errors import UsageError
+
 T = TypeVar("T")
 
 # Tensors in a batch arrive on the device; anything else stays on the host. "faults" lists the unreadable files that
@@ -26,6 +28,10 @@ Forward = Callable[..., Any]
 Gather = Callable[[torch.Tensor], torch.Tensor]
 # The weights as trained, or their average.
 Version = Literal["raw", "ema"]
+
+
+class MetricFailure(UsageError):
+    """From a metric's `compute`. Every process meets it, so the run can be saved before it ends."""
 
 
 @dataclass(frozen=True)

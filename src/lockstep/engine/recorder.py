@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from lockstep import console
@@ -31,6 +32,13 @@ def described_metrics(task: Task, watched: Metric) -> dict[str, Any]:
     """For run.json, from which the report is made without the task's code."""
     described = [{name: value for name, value in vars(metric).items() if name != "compute"} for metric in task.metrics]
     return {"metric": watched.name, "metrics": described}
+
+
+def _is_true(answer: object) -> bool:
+    """Python's, NumPy's or torch's True, and no other true value: `lambda record: file.write(...)` returns a count."""
+    if isinstance(answer, np.generic | np.ndarray | torch.Tensor) and answer.ndim == 0:
+        answer = answer.item()
+    return answer is True
 
 
 class Recorder:
@@ -57,6 +65,7 @@ class Recorder:
         self._ranks = ranks
         self._callbacks = callbacks
         self._main_has_callbacks = ranks.broadcast(bool(callbacks))
+        self._callback_error: BaseException | None = None
         self._trackers = Trackers()
 
     @contextlib.contextmanager
@@ -97,13 +106,23 @@ class Recorder:
 
     def _run_callbacks(self, record: Record) -> bool:
         self.folder.check(wait=record["split"] == "val")  # so that a callback finds best/ and last/ as just scored
-        answers = [callback(dict(record)) for callback in self._callbacks]
-        # Not any true value: `lambda record: file.write(...)` returns a count.
-        return any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
+        if self._callback_error:
+            return True
+        try:
+            answers = [callback(dict(record)) for callback in self._callbacks]
+        except BaseException as error:  # it stops the run as True does, so that the work is saved first
+            self._callback_error = error
+            return True
+        return any(map(_is_true, answers))
 
     def call_back(self, record: Record) -> None:
         if self._main_has_callbacks:
             self.is_asked_to_stop |= self._ranks.on_main(lambda: self._run_callbacks(record))
+
+    def raise_callback_error(self) -> None:
+        if self._callback_error:
+            self.folder.check(wait=True)
+            raise self._callback_error
 
     def show(self, validation: Validation, outputs: Outputs, network: nn.Module) -> None:
         """Sends the trackers the pictures and histograms that were asked for."""
@@ -131,7 +150,7 @@ class Recorder:
             policy=self._settings.keep_policy,
         )
 
-    def save_findings(self, best: Validation, scored: Scored, *, step: int, seconds: Mapping[str, float]) -> None:
+    def save_findings(self, best: Validation, scored: Scored, *, state: RunState, is_complete: bool) -> None:
         """What the report shows of the best weights."""
         if not self._ranks.is_main:
             return
@@ -139,11 +158,12 @@ class Recorder:
         facts = {
             "metric": self.metric.name,
             "best": dataclasses.asdict(best),
-            "seconds": seconds,
+            "is_complete": is_complete,
+            "seconds": state.seconds,
             "hardware": self._provenance.hardware,
             "samples": scored.samples,
             "skipped": scored.skipped,
         }
         self.folder.save_findings(facts | findings)
         artifact = self.folder.path / "best" if self._settings.wandb_artifact else None
-        self._trackers.results(findings, artifact, step)
+        self._trackers.results(findings, artifact, state.step)

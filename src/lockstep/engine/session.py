@@ -21,7 +21,7 @@ from lockstep.engine.hardware.stopping import StopRequest, stopping_time
 from lockstep.engine.learner import Learner
 from lockstep.engine.loop import Trainer
 from lockstep.engine.plan import Plan
-from lockstep.engine.protocol import Task
+from lockstep.engine.protocol import Metric, Task
 from lockstep.engine.recorder import Recorder, described_metrics
 from lockstep.engine.resolve import resolve
 from lockstep.engine.saving.kept_recipe import BundledRecipe, recipe_to_record, without_own_recipe
@@ -29,7 +29,7 @@ from lockstep.engine.saving.provenance import Provenance, Resumed
 from lockstep.engine.saving.reconcile import asked_for, locations, reconciled
 from lockstep.engine.saving.resume import claimed_folder, find_checkpoint
 from lockstep.engine.saving.run_folder import CONFIG, RunFolder
-from lockstep.engine.start import check_continuity, initialize, log_summary
+from lockstep.engine.start import check_continuity, initialize, log_summary, parameters_digest, place_frozen
 from lockstep.errors import UsageError
 
 
@@ -69,18 +69,39 @@ def run_training(request: Request) -> Outcome:
         settings = resolve(asked, task, runtime)
         plan = Plan.of(settings, samples=len(task.train_data), processes=ranks.count)
         state = check_continuity(task, plan, resumed=resumed, ranks=ranks)
+        parameters = parameters_digest(task.network)  # before --freeze, as `check_continuity` sees it
+
+        stack.enter_context(training_kernels(runtime.device, settings.deterministic))
+        place_frozen(task, runtime.device)
         if resumed is None:
             initialize(task, settings, runtime)
 
-        stack.enter_context(training_kernels(runtime.device, settings.deterministic))
         stack.enter_context(computing_on(runtime.device, settings.threads))
         stop = StopRequest(ranks, _deadline(request.started, settings.max_time))
         learner = Learner(task, settings, plan=plan, runtime=runtime, stop=stop)
         if resumed:
             learner.load(resumed.folder, resumed.provenance.processes)
 
-        recorder = _begin_recording(
-            task, settings, request=request, given=given, resumed=resumed, folder=folder, runtime=runtime
+        # Only now does the run folder change, after everything that may refuse the launch.
+        metric = _watched_metric(task, settings)
+        provenance = Provenance(
+            run_id=ranks.on_main(lambda: folder.begin(vars(settings), described_metrics(task, metric), resumed)),
+            settings=vars(settings),
+            given=asked_for(given, resumed.provenance.given if resumed else {}),
+            hardware=runtime.signature,
+            processes=ranks.count,
+            fingerprint=task.fingerprint,
+            parameters=parameters,
+            recipe=recipe_to_record(request.recipe, resumed),
+        )
+        recorder = Recorder(
+            task,
+            settings,
+            metric=metric,
+            folder=folder,
+            provenance=provenance,
+            ranks=ranks,
+            callbacks=request.callbacks,
         )
         stack.enter_context(recorder.logging())
         log_summary(task, settings, plan=plan, runtime=runtime, resumed=resumed)
@@ -90,20 +111,16 @@ def run_training(request: Request) -> Outcome:
         # Innermost, so that the others hear of a failure before this process has finished uploading.
         with ranks.failing_together():
             trainer = Trainer(
-                task,
-                settings,
-                plan=plan,
-                runtime=runtime,
-                learner=learner,
-                recorder=recorder,
-                state=state,
-                stop=stop,
-                is_saved=ranks.broadcast(resumed is not None and folder.owns(resumed.folder)),
+                task, settings, plan=plan, runtime=runtime, learner=learner, recorder=recorder, state=state, stop=stop
             )
-            recorder.exit_code = trainer.run()
+            recorder.exit_code = trainer.run(is_saved=ranks.broadcast(bool(resumed and folder.owns(resumed.folder))))
         if recorder.exit_code == 0 and ranks.is_main:
             request.on_finish(settings)
         return Outcome(recorder.exit_code, folder.path, is_complete=trainer.is_complete)
+
+
+def _watched_metric(task: Task, settings: Resolved) -> Metric:
+    return {metric.name: metric for metric in task.metrics}[task_kind(settings.task).metric]
 
 
 def _deadline(started: float, max_time: str | None) -> float | None:
@@ -141,36 +158,3 @@ def _asked_settings(
     """What this launch and the run's earlier ones ask for. Only the paths may differ between processes."""
     asked = runtime.ranks.on_main(lambda: _asked_on_main(given, resumed, folder=folder, runtime=runtime))
     return dataclasses.replace(asked, **locations(given))
-
-
-def _begin_recording(
-    task: Task,
-    settings: Resolved,
-    *,
-    request: Request,
-    given: Mapping[str, Any],
-    resumed: Resumed | None,
-    folder: RunFolder,
-    runtime: Runtime,
-) -> Recorder:
-    """The first step that changes the run folder, so it comes after everything that may refuse the launch."""
-    watched = {metric.name: metric for metric in task.metrics}[task_kind(settings.task).metric]
-    run_id = runtime.ranks.on_main(lambda: folder.begin(vars(settings), described_metrics(task, watched), resumed))
-    provenance = Provenance(
-        run_id=run_id,
-        settings=vars(settings),
-        given=asked_for(given, resumed.provenance.given if resumed else {}),
-        hardware=runtime.signature,
-        processes=runtime.ranks.count,
-        fingerprint=task.fingerprint,
-        recipe=recipe_to_record(request.recipe, resumed),
-    )
-    return Recorder(
-        task,
-        settings,
-        metric=watched,
-        folder=folder,
-        provenance=provenance,
-        ranks=runtime.ranks,
-        callbacks=request.callbacks,
-    )

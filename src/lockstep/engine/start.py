@@ -3,12 +3,13 @@
 import contextlib
 
 import torch
+import xxhash
 
 from lockstep.config.resolved import Resolved
 from lockstep.console import log
 from lockstep.engine.hardware.precision import precision_name
 from lockstep.engine.hardware.ranks import Ranks
-from lockstep.engine.hardware.runtime import Runtime
+from lockstep.engine.hardware.runtime import Runtime, computing_on
 from lockstep.engine.plan import Plan
 from lockstep.engine.protocol import Outputs, Scorer, Task
 from lockstep.engine.saving.provenance import Resumed
@@ -16,6 +17,12 @@ from lockstep.engine.scoring import Scoring
 from lockstep.engine.state import RunState
 from lockstep.errors import UsageError
 from lockstep.tensors import portable_state
+
+
+def parameters_digest(network: torch.nn.Module) -> str:
+    """The optimizer's state is stored by position, so it would go to other parameters if other ones were trained."""
+    layout = [(name, list(tensor.shape), tensor.requires_grad) for name, tensor in network.named_parameters()]
+    return xxhash.xxh3_64_hexdigest(ascii(layout).encode())
 
 
 def check_continuity(task: Task, plan: Plan, *, resumed: Resumed | None, ranks: Ranks) -> RunState:
@@ -32,6 +39,11 @@ def check_continuity(task: Task, plan: Plan, *, resumed: Resumed | None, ranks: 
             f"The data set (--data) has changed since {resumed.folder} was saved: its files, labels or classes differ. "
             "Restore it, or start a new run from this one's weights with --initial-checkpoint."
         )
+    if resumed.provenance.parameters not in (None, parameters_digest(task.network)):
+        raise UsageError(
+            f"The model has changed since {resumed.folder} was saved: its parameters have other names or shapes, or "
+            "others are frozen. Restore it, or start a new run from this one's weights with --initial-checkpoint."
+        )
     state = RunState.from_json(resumed.progress)
     if state.step > plan.total_steps:
         raise UsageError(
@@ -45,7 +57,13 @@ def _copy_from_main(network: torch.nn.Module, ranks: Ranks) -> None:
     """DDP does this too, but leaves the buffers out, and comes after the average has been copied."""
     own = dict(network.named_parameters()) | dict(network.named_buffers())
     for name, value in ranks.broadcast(portable_state(own) if ranks.is_main else {}).items():
-        own[name].copy_(value)
+        if not torch.equal(own[name].cpu(), value):  # a constant may be an expanded view, which cannot be written
+            own[name].copy_(value)
+
+
+def place_frozen(task: Task, device: torch.device) -> None:
+    for module in task.frozen:
+        module.to(device).eval().requires_grad_(False)
 
 
 def initialize(task: Task, settings: Resolved, runtime: Runtime) -> None:
@@ -54,7 +72,7 @@ def initialize(task: Task, settings: Resolved, runtime: Runtime) -> None:
     def score(scorer: Scorer) -> Outputs:
         network = scorer.network.to(runtime.device).eval()
         scoring = Scoring(scorer, runtime, batch_size=settings.val_batch_size, workers=settings.workers)
-        with contextlib.closing(scoring):
+        with contextlib.closing(scoring), computing_on(runtime.device, settings.threads):
             return scoring.run(network, "initializing").outputs
 
     task.initialize(score)

@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import save_file
 
 from lockstep.config.settings import DEFAULT_TASK
+from lockstep.config.task_kinds import task_kind
 from lockstep.errors import UsageError
 from lockstep.files import read_json, require_version, write_json
 
-FORMAT_VERSION = 1
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
 CARD = "README.md"
@@ -34,14 +34,15 @@ def read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / CONFIG)
     if not isinstance(config, dict) or not isinstance(config.get("architecture"), str):
         raise UsageError(f"{folder / CONFIG} names no architecture. Give a folder that Lockstep or timm saved.")
-    config.setdefault("format_version", FORMAT_VERSION)
-    require_version(config["format_version"], FORMAT_VERSION, folder / CONFIG)
-    config.setdefault("task", DEFAULT_TASK)  # timm's folders name none
+    # timm's folders have neither key.
+    config.setdefault("task", DEFAULT_TASK)
+    config.setdefault("format_version", 1)
+    require_version(config["format_version"], task_kind(str(config["task"])).model_format, folder / CONFIG)
     return config
 
 
 def write_model(folder: Path, state: Mapping[str, torch.Tensor], *, config: Mapping[str, Any], card: str) -> None:
     save_file(dict(state), folder / WEIGHTS, metadata={"format": "pt"})
     (folder / CARD).write_text(card, encoding="utf-8")
-    write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, **config})
+    write_json(folder / CONFIG, {"format_version": task_kind(config["task"]).model_format, **config})
     (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)  # safetensors writes for the owner alone

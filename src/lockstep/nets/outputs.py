@@ -16,21 +16,33 @@ def heads(output: Any) -> list[torch.Tensor]:
     return [output] if isinstance(output, torch.Tensor) else [head for head in output if head is not None]
 
 
-def check_output(network: nn.Module, name: str, *, channels: int, size: int, width: int) -> None:
-    """Tries two blank images, and leaves the network in evaluation mode."""
+def _remedy(output: Any, count: int, width: int) -> str:
+    if not isinstance(output, torch.Tensor):
+        return "Return the logits alone, or first in a tuple."
+    if output.ndim != 2 or len(output) != count:
+        return "Keep one row an image, as x.flatten(1) does, and check --img-size."
+    return (
+        f"Give it a head with {width} outputs. If the data has fewer classes than that, its labels are numbers that "
+        "do not count from 0: list them with --class-map."
+    )
+
+
+def check_output(network: nn.Module, name: str, *, channels: int, size: int, width: int, count: int = 2) -> None:
+    """Tries `count` blank images, and leaves the network in evaluation mode."""
+    shape = [count, channels, size, size]
     try:
         with torch.no_grad():
-            output = network.eval()(torch.zeros(2, channels, size, size))
-    except (RuntimeError, AssertionError, ValueError, TypeError) as error:
+            output = network.eval()(torch.zeros(shape))
+    except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
         raise UsageError(
-            f"{name} cannot take images of {size} px, as a batch of shape {[2, channels, size, size]}: {brief(error)}. "
+            f"{name} cannot take images of {size} px, as a batch of shape {shape}: {brief(error)}. "
             "Change --img-size or --in-chans."
         ) from error
     main = output[0] if isinstance(output, tuple | list) and output else output
-    if not isinstance(main, torch.Tensor) or main.shape != (2, width):
+    if not isinstance(main, torch.Tensor) or main.shape != (count, width):
         raise UsageError(
-            f"{name} must give {width} logits an image, so a Tensor with the shape [2, {width}] for two images. "
-            f"It gave {described(main)}. Give it a head with {width} outputs."
+            f"{name} must give {width} logits an image, so a Tensor with the shape {[count, width]} for a batch of "
+            f"{count}. It gave {described(main)}. {_remedy(main, count, width)}"
         )
 
 

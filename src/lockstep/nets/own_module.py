@@ -16,8 +16,10 @@ def copy_of(module: Any) -> nn.Module:
     """In fp32 on the CPU, and without any wrapper of DataParallel or torch.compile."""
     if not isinstance(module, nn.Module):
         raise UsageError(f"model= takes a name, a path or an nn.Module, and got {described(module)}.")
-    if next(module.parameters(), None) is None:
-        raise UsageError(f"model= needs a module with parameters, and this {type(module).__name__} has none.")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UsageError(
+            "model= takes a plain nn.Module, and got a TorchScript one. Give the module that it was made from."
+        )
     try:
         copied = copy.deepcopy(extract_model_from_parallel(module, keep_torch_compile=False))
     except Exception as error:
@@ -27,8 +29,16 @@ def copy_of(module: Any) -> nn.Module:
     return copied.cpu().float()
 
 
+def require_trainable(module: nn.Module) -> None:
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise UsageError(
+            f"model= needs a module with parameters that require a gradient, and this {type(module).__name__} has none."
+        )
+
+
 def _contiguous_inputs(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-    return tuple(tensor.contiguous() for tensor in inputs)
+    # Not `contiguous()`: that leaves one channel's strides as they are, and a convolution then goes by them.
+    return tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs)
 
 
 def settle_memory_order(network: nn.Module, channels: int, size: int) -> bool:

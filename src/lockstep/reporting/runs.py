@@ -51,7 +51,7 @@ class RunRecord:
     name: str
     settings: dict[str, str]
     metrics: list[dict[str, Any]]
-    findings: dict[str, Any]  # empty until the run has finished
+    findings: dict[str, Any]  # empty until the run has finished, or a callback has stopped it
     scores: list[Score]
     watched: Score  # the one that best/ follows
     template: str  # of its task
@@ -90,6 +90,10 @@ class RunRecord:
         _, averaged = self.series("val", f"ema_{self.watched.name}")
         best = max if self.watched.higher_is_better else min
         return best(raw + averaged, default=None)
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.findings) and self.findings.get("is_complete", True)
 
     @property
     def steps(self) -> int:

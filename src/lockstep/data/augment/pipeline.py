@@ -7,7 +7,7 @@ So that step's numbers become the model's, and it is undone here: batches always
 import copy
 import dataclasses
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ from PIL import Image
 from torchvision import tv_tensors
 
 from lockstep.config.objects import described
-from lockstep.data.in_memory import channels_last
+from lockstep.data.in_memory import channels_last, steps_of
 from lockstep.errors import UsageError, brief
 from lockstep.generators import seed_host_generators
 
@@ -34,13 +34,9 @@ class Normalization:
     std: tuple[float, ...]
 
 
-def _steps(transform: Any) -> Iterator[Any]:
-    children = transform if isinstance(transform, torch.nn.Sequential) else getattr(transform, "transforms", None)
-    if children is None:
-        yield transform
-        return
-    for child in children:
-        yield from _steps(child)
+def _steps_called(transform: Any, *names: str) -> list[Any]:
+    """By the names of their classes, which torchvision's two versions and albumentations share."""
+    return [step for step in steps_of(transform) if any(kind.__name__ in names for kind in type(step).__mro__)]
 
 
 def _is_from(package: str, value: Any) -> bool:
@@ -48,7 +44,7 @@ def _is_from(package: str, value: Any) -> bool:
 
 
 def _normalization(transform: Any) -> Normalization | None:
-    found = [step for step in _steps(transform) if any(kind.__name__ == "Normalize" for kind in type(step).__mro__)]
+    found = _steps_called(transform, "Normalize", "ImageClassification")  # the latter is `weights.transforms()`
     if not found:
         return None
     step = found[0]
@@ -68,13 +64,24 @@ def _normalization(transform: Any) -> Normalization | None:
     return Normalization(per_channel(step.mean), per_channel(step.std))
 
 
+def _squashed_side(transform: Any) -> int | None:
+    """The side of the square that `Resize((side, side))` stretches every image to, if the pipeline begins with that."""
+    first = next(iter(_steps_called(transform, "Resize", "RandomResizedCrop", "CenterCrop", "RandomCrop")), None)
+    if first is None or first not in _steps_called(transform, "Resize"):
+        return None
+    sides = np.ravel([first.height, first.width] if hasattr(first, "height") else first.size)
+    return int(sides[0]) if len(sides) == 2 and sides[0] == sides[1] else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
     transform: Any
     convention: Convention  # how it is called
     normalization: Normalization | None
     size: int | None = None  # of its outputs, if that is the same for any input
+    squashed_side: int | None = None
     dtype: torch.dtype = torch.uint8
+    drops_colour: bool = False  # it turned every coloured example grey
 
     def _call(self, pixels: np.ndarray, seed: int) -> Any:
         """Draws from the global generators, so it never runs on several threads."""
@@ -144,6 +151,10 @@ def _require_pixels(results: Sequence[np.ndarray]) -> None:
         )
 
 
+def _is_grey(pixels: np.ndarray) -> bool:
+    return bool(np.ptp(pixels, axis=2).max() < 1)
+
+
 def examined(transform: Any, examples: Sequence[np.ndarray]) -> Pipeline:
     """Finds out how to call a copy of `transform`, and what it gives, by trying it on some training images."""
     pipeline = _callable_pipeline(copy.deepcopy(transform), examples[0])
@@ -156,5 +167,9 @@ def examined(transform: Any, examples: Sequence[np.ndarray]) -> Pipeline:
         raise UsageError(f"transform= must give square images, and gives {width} x {height} px. Change its size.")
     gives_bytes = all(result.dtype == np.uint8 for result in results)
     return dataclasses.replace(
-        pipeline, size=height if len(shapes) == 1 else None, dtype=torch.uint8 if gives_bytes else torch.float32
+        pipeline,
+        size=height if len(shapes) == 1 else None,
+        squashed_side=_squashed_side(transform) if len(shapes) == 1 else None,
+        dtype=torch.uint8 if gives_bytes else torch.float32,
+        drops_colour=all(map(_is_grey, results)) and not all(map(_is_grey, examples)),
     )

@@ -25,9 +25,6 @@ _MAX_FINELY_DECODED_SIDE = 64  # a crop this small would show the repeated colou
 _PIECE_PIXELS = 2**16
 _MAX_PIECE_IMAGES = 256  # also keeps their stack under the 32,767 rows that cv2.remap takes
 
-# Parallelism comes from workers and decoding threads. OpenCV's own pool also hangs after a fork.
-cv2.setNumThreads(0)
-
 
 def random_boxes(
     widths: np.ndarray, heights: np.ndarray, draws: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float]

@@ -13,8 +13,10 @@ from lockstep.config.settings import SourceSettings
 from lockstep.data.labels import LabelKind
 from lockstep.data.samples import WHOLE, Samples, Splits
 from lockstep.data.sources.arrow import arrow_samples
+from lockstep.data.sources.cells import CellStore
+from lockstep.data.sources.columns import header_key
 from lockstep.data.sources.frames import frame_splits
-from lockstep.data.sources.own_dataset import dataset_samples
+from lockstep.data.sources.own_dataset import IMAGE_KEYS, dataset_samples
 from lockstep.errors import UsageError
 
 
@@ -34,9 +36,22 @@ def _require_map_style(given: Any, keyword: str) -> None:
         )
 
 
+def _is_plain_table(dataset: Any, image_column: str | None) -> bool:
+    """Whether a datasets.Dataset's Arrow table can be read directly: it holds files or paths, and has no transform."""
+    import pyarrow as pa
+
+    if dataset.format["type"] == "custom":
+        return False
+    wanted = [header_key(image_column)] if image_column else IMAGE_KEYS
+    columns = [column for column in dataset.features.arrow_schema if header_key(column.name) in wanted]
+    holds_pixels = [
+        isinstance(column.type, pa.ListType | pa.FixedSizeListType | pa.ExtensionType) for column in columns
+    ]
+    return not (columns and all(holds_pixels))
+
+
 def _samples(given: Any, location: str, *, options: SourceSettings, kind: LabelKind) -> Samples:
-    # Reading the Arrow table directly would leave out a transform that was set on the data set.
-    if _is_a(given, "datasets", "Dataset") and given.format["type"] != "custom":
+    if _is_a(given, "datasets", "Dataset") and _is_plain_table(given, options.image_column):
         samples = arrow_samples(given, ".", location, options=options, label_kind=kind)
         samples.store.can_be_cached = False  # after `select` or `map`, its files no longer tell what it holds
         return samples
@@ -52,3 +67,21 @@ def object_splits(given: Any, keyword: str, *, options: SourceSettings, kind: La
         return {str(name): functools.partial(read, split, f"{keyword}/{name}") for name, split in given.items()}
     _require_map_style(given, keyword)
     return {WHOLE: functools.partial(read, given, keyword)}
+
+
+def refuse_unclear_numbers(bare: Samples, named: Samples, *, named_by_caller: bool) -> None:
+    """A Dataset with no `classes` gives bare numbers. Beside named classes, they must have one reading.
+
+    ImageFolder sorts its folders as text, so its class 2 is the folder "10" if there are eleven or more.
+    """
+    if not (isinstance(bare.store, CellStore) and bare.numbered) or named.numbered:
+        return
+    names = named.classes
+    readings = [names] if named_by_caller else [names, sorted(names)]
+    for index, name in enumerate(names):
+        is_another_number = name.isdecimal() and int(name) != index
+        if is_another_number or any(reading[index] != name for reading in readings):
+            raise UsageError(
+                f"The labels of {bare.store.location} are bare numbers, and it is not clear which of them is the class "
+                f"{name!r} of {named.store.location}. Give that Dataset a `classes` list with the name of each number."
+            )

@@ -2,25 +2,23 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset
-from torchvision.datasets import DatasetFolder
-from torchvision.datasets.folder import default_loader
 
 from lockstep.config.objects import described
 from lockstep.config.settings import SourceSettings
 from lockstep.console import Progress, log
-from lockstep.data.labels import LabelKind
+from lockstep.data.labels import CLASS_LABELS, LabelKind
 from lockstep.data.samples import FileStore, Samples
 from lockstep.data.sources.cells import CellStore, labelled
 from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, find_column, header_key
+from lockstep.data.sources.wrappers import Part, Place, places
 from lockstep.errors import UsageError, brief
 
-_IMAGE_KEYS = (*IMAGE_HEADERS, "pixelvalues")
+IMAGE_KEYS = (*IMAGE_HEADERS, "pixelvalues")
 
 
 @dataclass(frozen=True)
@@ -48,12 +46,8 @@ class _Items:
     def image(self, row: int) -> Any:
         return self._item(row)[self.image_key]
 
-    def labels(self) -> Iterator[Any]:
-        """Reads every item, since an attribute such as `targets` need not be what `__getitem__` gives."""
-        with Progress(f"Reading the labels of {self.location}", len(self.dataset)) as progress:
-            for row in range(len(self.dataset)):
-                yield self._item(row)[self.label_key]
-                progress.advance()
+    def label(self, row: int) -> Any:
+        return self._item(row)[self.label_key]
 
 
 def _key(item: Mapping, wanted: str | None, *, usual: Sequence[str], flag: str, location: str) -> str | None:
@@ -67,67 +61,86 @@ def _items(dataset: Any, location: str, options: SourceSettings) -> _Items:
     first = dataset[0]
     if not isinstance(first, Mapping):
         return _Items(dataset, location)
-    image = _key(first, options.image_column, usual=_IMAGE_KEYS, flag="--image-column", location=location)
+    image = _key(first, options.image_column, usual=IMAGE_KEYS, flag="--image-column", location=location)
     label = _key(first, options.label_column, usual=LABEL_HEADERS, flag="--label-column", location=location)
     return _Items(dataset, location, image_key=image or "image", label_key=label or "label")
 
 
-def _beneath_subsets(dataset: Any) -> tuple[Any, list[int]]:
-    """The Dataset that holds the items, and the row in it of each."""
-    rows = list(range(len(dataset)))
-    while type(dataset) is Subset:
-        rows = [int(dataset.indices[row]) for row in rows]
-        dataset = dataset.dataset
-    return dataset, rows
+def _labels(items: _Items, rows: Sequence[Place]) -> Iterator[Any]:
+    """Reads the items of all but an ImageFolder: an attribute such as `targets` need not be what they hold."""
+    with Progress(f"Reading the labels of {items.location}", len(rows)) as progress:
+        for row, (part, own_row) in enumerate(rows):
+            yield part.dataset.samples[own_row][1] if part.lists_its_labels else items.label(row)
+            progress.advance()
 
 
-def _lists_its_labels(dataset: Any) -> bool:
-    """As torchvision's ImageFolder does, unless a subclass or a transform changes them."""
-    return type(dataset).__getitem__ is DatasetFolder.__getitem__ and dataset.target_transform is None
-
-
-def _file_store(folder: Any, rows: Sequence[int]) -> FileStore:
+def _file_store(folder: Any, rows: Sequence[Place]) -> FileStore:
     root = os.path.abspath(folder.root)
     store = FileStore(root, root)
-    for row in rows:
-        store.append(os.path.relpath(folder.samples[row][0], root))
+    for _, own_row in rows:
+        store.append(os.path.relpath(folder.samples[own_row][0], root))
     return store
 
 
-def _class_names(dataset: Any, label_key: Any) -> list[str]:
-    if getattr(dataset, "target_transform", None) is not None:
-        return []  # the names belong to the labels before it
-    features = getattr(dataset, "features", None)  # those of a datasets.Dataset
-    names = getattr(features.get(label_key), "names", None) if isinstance(features, Mapping) else None
-    names = names or getattr(dataset, "classes", None)
-    return [str(name) for name in names] if isinstance(names, list | tuple | np.ndarray) else []
+def _joined_names(names_by_part: Mapping[Part, list[str]], location: str) -> list[str]:
+    distinct = {tuple(names) for names in names_by_part.values() if names}
+    if len(distinct) <= 1:
+        return list(next(iter(distinct), ()))
+    if not all(names_by_part.values()):
+        raise UsageError(
+            f"The parts of {location} have different classes, and one has no names for its own. Give each part a "
+            "`classes` list, so that they can be matched by name."
+        )
+    return sorted({name for names in distinct for name in names})  # as one ImageFolder of them all would have
 
 
-def _with_names(samples: Samples, names: list[str]) -> Samples:
-    """Labels keep their numbers, so that a class's index is the one that the caller's loss expects."""
-    if not samples.numbered or samples.lacks_label.any() or len(set(names)) < len(names):
+def _with_names(samples: Samples, rows: Sequence[Place], names_by_part: Mapping[Part, list[str]]) -> Samples:
+    """A class's index is its place in the Dataset's `classes`, which is what the caller's loss expects."""
+    location = samples.store.location
+    names = _joined_names(names_by_part, location)
+    if not names or samples.kind is not CLASS_LABELS or samples.lacks_label.any():
         return samples
-    indices = np.array([int(number) for number in samples.classes])
-    if indices.min() < 0 or indices.max() >= len(names):
+    index_of = {name: index for index, name in enumerate(names)}
+    lookups = {}  # by part: from a label as it is spelled, to its index in `names`
+    for part, own_names in names_by_part.items():
+        by_number = {str(number): index_of[name] for number, name in enumerate(own_names or names)}
+        lookups[part] = by_number if samples.numbered else index_of
+    labels = [lookups[part].get(samples.classes[code]) for (part, _), code in zip(rows, samples.labels, strict=True)]
+    if None in labels or len(index_of) < len(names):
+        log.warning(
+            f"The labels of {location} do not index its `classes`, or those repeat a name, so the names are not used. "
+            "Labels count from 0."
+        )
         return samples
-    return dataclasses.replace(samples, labels=indices[samples.labels].astype(np.int32), classes=names, numbered=False)
+    return dataclasses.replace(samples, labels=np.array(labels, np.int32), classes=names, numbered=False)
+
+
+def _warn_of_transforms(store: CellStore, parts: Collection[Part], count: int) -> None:
+    if store.look_for_randomness(count):
+        log.warning(
+            f"{store.location} gives another image each time that a row is read. Such draws cannot be seeded, so a run "
+            "does not repeat or resume bit for bit. Give augmentation as transform=, and none inside a Dataset."
+        )
+    elif any(part.changes_its_images for part in parts):
+        log.warning(
+            f"{store.location} has a transform of its own, which is not saved with the model. Apply it to the images "
+            "that you give to predict(), or leave resizing to Lockstep and remove it."
+        )
 
 
 def _read(dataset: Any, location: str, *, options: SourceSettings, kind: LabelKind) -> Samples:
-    base, rows = _beneath_subsets(dataset)
-    listed = [base.samples[row][1] for row in rows] if _lists_its_labels(base) else None
-    if listed and base.transform is None and base.loader is default_loader:
-        # It only opens files, which our decoder does faster, and which can be cached.
-        return _with_names(labelled(_file_store(base, rows), listed, kind), _class_names(base, label_key=1))
-    items = _Items(dataset, location) if listed else _items(dataset, location, options)
-    store = CellStore(items.image, location, options.image_root)
-    samples = labelled(store, listed or items.labels(), kind)
-    if store.look_for_randomness(len(samples)):
-        log.warning(
-            f"{location} gives another image each time that a row is read. Such draws cannot be seeded, so a run does "
-            "not repeat or resume bit for bit. Give augmentation as transform=, and none inside a Dataset."
-        )
-    return _with_names(samples, _class_names(base, items.label_key))
+    rows = places(dataset)
+    parts = list(dict.fromkeys(part for part, _ in rows))
+    all_list_labels = all(part.lists_its_labels for part in parts)
+    items = _Items(dataset, location) if all_list_labels else _items(dataset, location, options)
+    if len(parts) == 1 and parts[0].only_opens_files:
+        # Our decoder is faster, and files can be cached.
+        samples = labelled(_file_store(parts[0].dataset, rows), _labels(items, rows), kind)
+    else:
+        store = CellStore(items.image, location, options.image_root)
+        samples = labelled(store, _labels(items, rows), kind)
+        _warn_of_transforms(store, parts, len(samples))
+    return _with_names(samples, rows, {part: part.class_names(items.label_key) for part in parts})
 
 
 def dataset_samples(dataset: Any, location: str, *, options: SourceSettings, kind: LabelKind) -> Samples:

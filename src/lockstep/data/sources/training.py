@@ -10,7 +10,7 @@ from lockstep.console import log
 from lockstep.data.labels import CLASS_LABELS, LabelKind
 from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, Samples, Splits
 from lockstep.data.sources.builtin import DIGITS
-from lockstep.data.sources.objects import object_splits
+from lockstep.data.sources.objects import object_splits, refuse_unclear_numbers
 from lockstep.data.sources.opening import open_source
 from lockstep.data.sources.splits import find_split, named_split, require_labels, validation_split
 from lockstep.data.subsets import capped, held_out
@@ -102,6 +102,8 @@ def open_training_data(
     holdout = None
     if val is not None:
         require_labels(val)
+        refuse_unclear_numbers(val, train, named_by_caller=objects.data is not None)
+        refuse_unclear_numbers(train, val, named_by_caller=objects.val_data is not None)
     else:
         holdout = Holdout(train.fingerprint, split.val_fraction or DEFAULT_VAL_FRACTION, seed)
         train, val = held_out(train, holdout.fraction, seed)

@@ -7,6 +7,7 @@ import platform
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import cv2
 import torch
 from accelerate import PartialState
 from accelerate.state import AcceleratorState, GradientState
@@ -131,7 +132,7 @@ def _refuse_other_engines() -> None:
 
 @contextlib.contextmanager
 def joined(log_to_stderr: bool = False) -> Iterator[Runtime]:
-    """Afterwards the thread count, the devices' generators and a process group of the caller's are as they were."""
+    """Afterwards the thread counts, the devices' generators and a process group of the caller's are as they were."""
     _refuse_other_engines()
     is_one_of_several = int(os.environ.get("WORLD_SIZE", 1)) > 1
     has_card = has_usable_card(int(os.environ.get("LOCAL_RANK", 0)) if is_one_of_several else 0)
@@ -140,6 +141,7 @@ def joined(log_to_stderr: bool = False) -> Iterator[Runtime]:
     caller_has_group = distributed.is_initialized()
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(cv2.setNumThreads, cv2.getNumThreads())  # a loader turns its pool off
         if is_one_of_several and "OMP_NUM_THREADS" not in os.environ:
             stack.enter_context(patch_environment(OMP_NUM_THREADS=1))  # or Accelerate chooses the threads, and warns
         if cpu:

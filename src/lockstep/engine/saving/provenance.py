@@ -24,6 +24,7 @@ class Provenance:
     hardware: str
     processes: int
     fingerprint: str  # of the data
+    parameters: str | None  # a digest of the network as the task built it; version 0.1.0 stored none
     recipe: str | None  # the bundled one whose values were applied
 
     @classmethod
@@ -35,6 +36,7 @@ class Provenance:
             hardware=stored["hardware"],
             processes=stored["processes"],
             fingerprint=stored["fingerprint"],
+            parameters=stored.get("parameters"),
             recipe=stored.get("recipe", UNRECORDED),
         )
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lockstep.config.fields import OnResume, settings_of
+from lockstep.config.fields import Formerly, OnResume, settings_of
 from lockstep.config.merging import require_code_flag
 from lockstep.config.settings import TrainSettings
 from lockstep.config.task_kinds import task_kind
@@ -60,7 +60,10 @@ def _stored_settings(resumed: Resumed) -> dict[str, Any]:
     stored = resumed.provenance.settings
     if unknown := sorted(stored.keys() - _SETTINGS.keys()):
         raise UsageError(f"{resumed.folder} has the setting {unknown[0]}, which is unknown here. Upgrade Lockstep.")
-    return {**task_kind(stored["task"]).former_values, **stored}
+    kind = task_kind(stored["task"])
+    # A former value that was once filled in for another task's setting would now be refused as a flag is.
+    own = {name: value for name, value in stored.items() if kind.takes(name) or not _SETTINGS[name].mark(Formerly)}
+    return kind.former_values | own
 
 
 def reconciled(given: Mapping[str, Any], resumed: Resumed, *, is_branch: bool, hardware: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from lockstep.config.commands import InferenceSettings
 from lockstep.config.fields import settings_of
 from lockstep.config.resolved import Augmentation
 from lockstep.config.settings import AugmentSettings, TrainSettings
+from lockstep.console import log
 from lockstep.data.augment.pipeline import Pipeline
 from lockstep.data.augment.policies import create_policy
 from lockstep.data.batches import SMALL_SIDE
@@ -69,6 +70,14 @@ def _as_pipeline_gives(preprocessing: Preprocessing, pipeline: Pipeline, asked: 
                 f"{keyword}= is {getattr(asked, keyword)}, and transform= has {value}. Make them agree. A new run "
                 f"needs no {keyword}= beside this transform."
             )
+    if pipeline.size and pipeline.squashed_side:  # a centre crop would lose the ends that training sees
+        own["crop_mode"] = "squash"
+        own["crop_pct"] = asked.crop_pct or pipeline.size / pipeline.squashed_side
+    if pipeline.drops_colour and asked.in_chans == 3:
+        log.warning(
+            "transform= turns every image grey, but validation and prediction keep the colour, which the model will "
+            "not have seen. Give in_chans=1 in place of that step."
+        )
     return dataclasses.replace(preprocessing, **own)
 
 

@@ -13,6 +13,7 @@ from lockstep.errors import UsageError
 from lockstep.nets.classifiers import Architecture, build_classifier
 from lockstep.nets.folder import WEIGHTS, find_model_folder
 from lockstep.nets.outputs import check_output
+from lockstep.nets.own_module import require_trainable
 from lockstep.nets.weights import fit_weights, read_state
 
 
@@ -55,6 +56,7 @@ def create_network(
     """`own_copy` is the copy of a caller's module. If `resuming`, no weights are read: a checkpoint's follow."""
     torch.manual_seed(asked.seed)
     if own_copy is not None:
+        require_trainable(own_copy)
         network = own_copy
     else:
         network = build_classifier(architecture, width, pretrained=asked.pretrained and not resuming)
@@ -63,6 +65,8 @@ def create_network(
     name = asked.model if own_copy is None else architecture.name
     for each_size in filter(None, (asked.progressive_size, size)):
         check_output(network, name, channels=asked.in_chans, size=each_size, width=width)
+    if own_copy is not None:  # a last batch or a prediction may have one image, and `squeeze()` would drop its row
+        check_output(network, name, channels=asked.in_chans, size=size, width=width, count=1)
     if asked.aux_factor and not getattr(network, "aux_logits", False):
         raise UsageError(f"{name} has no auxiliary head. Remove --aux-factor.")
     if asked.initial_checkpoint and not resuming:

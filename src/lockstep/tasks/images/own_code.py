@@ -9,17 +9,25 @@ import torch
 from torch import nn
 
 from lockstep.config.objects import described
-from lockstep.engine.protocol import Metric, Outputs
+from lockstep.engine.protocol import Metric, MetricFailure, Outputs
 from lockstep.errors import UsageError, brief
 from lockstep.tasks.images.objective import Objective
 
 _KEYS_OF_RECORDS = ("split", "step", "epoch", "samples", "skipped", "seconds", "lr", "images_per_s", "data_wait")
 
 
+def _refusal(outputs: torch.Tensor, targets: torch.Tensor, error: Exception) -> str:
+    return (
+        f"must take the outputs, {described(outputs)}, and then the targets, {described(targets)}. "
+        f"It raised {type(error).__name__}: {brief(error)}"
+    )
+
+
 class OwnLoss:
     """Takes the objective's targets, and hands them on in the form that the caller expects."""
 
-    def __init__(self, function: Any, objective: Objective, is_mixed: bool) -> None:
+    def __init__(self, function: Any, objective: Objective, *, is_mixed: bool, on_gpu: bool) -> None:
+        self._device = torch.device("cuda" if on_gpu else "cpu")
         self._objective = objective
         self._is_mixed = is_mixed
         self._function = function
@@ -34,21 +42,22 @@ class OwnLoss:
             self.modules.append(self._function)
 
     def __call__(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        if logits.is_cpu and not self.modules:
+            # A GPU run's trial pass is on the CPU, and a plain function may hold tensors that are on the GPU.
+            logits = logits.to(self._device)
+            targets = targets.to(self._device)
         return self._function(logits, self._objective.targets_for_caller(targets, self._is_mixed)).reshape(())
 
-    def check(self, labels: torch.Tensor, device: torch.device) -> None:
+    def check(self, labels: torch.Tensor) -> None:
         """Tries it on the device that will train, since a function may hold tensors that are there already."""
-        function = copy.deepcopy(self._function).to(device) if self.modules else self._function
-        targets = self._objective.targets(labels.to(device))
+        function = copy.deepcopy(self._function).to(self._device) if self.modules else self._function
+        targets = self._objective.targets(labels.to(self._device))
         logits = torch.zeros_like(targets, requires_grad=True)
         given = self._objective.targets_for_caller(targets, self._is_mixed)
         try:
             loss = function(logits, given)
         except Exception as error:
-            raise UsageError(
-                f"loss= must take the outputs, {described(logits)}, and the targets, {described(given)}. "
-                f"It raised {type(error).__name__}: {brief(error)}"
-            ) from error
+            raise UsageError(f"loss= {_refusal(logits, given, error)}") from error
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise UsageError(f"loss= must give a Tensor of one number, the batch's mean. It gave {described(loss)}.")
         if not loss.requires_grad:
@@ -58,11 +67,16 @@ class OwnLoss:
 
 
 def _computed(name: str, function: Callable[..., Any], outputs: Outputs) -> float:
-    score = function(torch.tensor(outputs["logits"]), torch.tensor(outputs["label"]))
+    logits = torch.tensor(outputs["logits"])
+    labels = torch.tensor(outputs["label"])
+    try:
+        score = function(logits, labels)
+    except Exception as error:
+        raise MetricFailure(f"metrics[{name!r}] {_refusal(logits, labels, error)}") from error
     try:
         return float(score)
     except (TypeError, ValueError, RuntimeError):
-        raise UsageError(f"metrics[{name!r}] must give one number, and gave {described(score)}.") from None
+        raise MetricFailure(f"metrics[{name!r}] must give one number, and gave {described(score)}.") from None
 
 
 def own_metrics(functions: Mapping[str, Callable[..., Any]], built_in: Sequence[Metric]) -> list[Metric]:

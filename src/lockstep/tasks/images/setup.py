@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from lockstep.config.objects import Objects
@@ -105,8 +104,8 @@ def _open_caches(
 def _own_loss(function: Any, objective: Objective, *, train: Samples, is_mixed: bool, on_gpu: bool) -> OwnLoss | None:
     if function is None:
         return None
-    own_loss = OwnLoss(function, objective, is_mixed)
-    own_loss.check(label_tensor(train.labels[train.spread(_EXAMPLES)]), torch.device("cuda" if on_gpu else "cpu"))
+    own_loss = OwnLoss(function, objective, is_mixed=is_mixed, on_gpu=on_gpu)
+    own_loss.check(label_tensor(train.labels[train.spread(_EXAMPLES)]))
     return own_loss
 
 
