@@ -31,6 +31,8 @@ _RATE_FACTORS = {
 }
 _LIKE_SGD = ("sgd", "momentum", "nesterov", "lars", "larc")
 _DECOUPLED = ("lion", "lamb", "muon", "adamp", "adabelief", "adafactor", "laprop", "mars", "adamc", "adamwlegacy")
+# For an optimizer that is made outside a run, from settings whose rates are still open.
+_TYPICAL = Needs(batch_size=128, adamw_lr=1e-3, sgd_lr=0.05)
 
 
 @dataclass(frozen=True)
@@ -96,14 +98,9 @@ def freeze(network: nn.Module, patterns: Sequence[str]) -> None:
 
 
 def _optimizer_arguments(settings: OptimizerSettings) -> dict[str, Any]:
-    """What is None is left to timm."""
     info = timm.optim.get_optimizer_info(_base_name(settings.opt))
-    given = {
-        "lr": settings.lr,
-        "weight_decay": settings.weight_decay,
-        "eps": settings.opt_eps,
-        "betas": settings.opt_betas,
-    }
+    rates = choose_rates(settings, _TYPICAL, _TYPICAL.batch_size)
+    given = {**vars(rates), "eps": settings.opt_eps, "betas": settings.opt_betas}
     for key, has_it in (("eps", info.has_eps), ("betas", info.has_betas)):
         if given[key] is not None and not has_it:  # timm would drop it without a word
             raise UsageError(f"--opt {settings.opt} has no {key}. Remove --opt-{key}.")

@@ -114,3 +114,9 @@ def test_an_endless_row_is_never_held(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**21
+
+
+def test_a_table_of_remarks_alone_is_named(tmp_path):
+    (tmp_path / "t.csv").write_text("#gone.jpg,cat\n")
+    with pytest.raises(UsageError, match=r"t\.csv has only remarks"):
+        table_splits(tmp_path / "t.csv", None, None, None)

@@ -262,6 +262,8 @@ class _Table:
                     first_lines.append(number)
                 label_codes.append(spellings[label])
                 split_codes.append(splits.setdefault(split, len(splits)))
+        if not len(store):
+            raise UsageError(f"{self.path} has only remarks. Remove the # from its rows, or check --image-root.")
         if "" in splits:
             raise UsageError(f"{self.path} has rows with nothing in the split column. Fill them in, or remove them.")
         interpreted = kind.interpret(list(spellings), lambda code: f"{self.path}, line {first_lines[code]}")
