@@ -21,7 +21,8 @@ import train_speed
 from harness import ROOT, find_data, finish, linked_folders, median_ratio, parser, photo_rows
 
 RELEASE = "c0bf370"
-LOADER_CASES = ("files", "jpeg_cache", "raw_cache", "large_photos", "cifar", "jitter")
+TURNS = {"b0_64": 44, "b0_224": 12, "resnet18_224": 12}
+TURNS |= {"files": 30, "jpeg_cache": 50, "raw_cache": 60, "large_photos": 50, "cifar": 80, "jitter": 16}
 
 
 def unpacked(commit: str, folder: Path) -> Path:
@@ -64,7 +65,7 @@ def ratio(case: dict[str, Any], *, release: Path, turns: int, cache: Path) -> fl
 
 def training_case(name: str, photos: list[Path], *, turns: int, scratch: Path) -> dict[str, Any]:
     model, size, batch, _ = train_speed.CASES[name]
-    updates = 4 if size < 224 else 1  # that are timed in a turn, after as many that are not
+    updates = 2 if size < 224 else 1  # that are timed in a turn, after as many that are not
     steps = 2 * updates * (turns + 2)
     linked_folders(scratch / name / "train", photos, batch * steps)
     linked_folders(scratch / name / "val", photos, 10)
@@ -92,11 +93,11 @@ def loading_case(name: str, photos: list[Path], *, data: Path, scratch: Path) ->
 
 
 def main() -> None:
-    names = [*train_speed.CASES, *LOADER_CASES]
+    names = list(TURNS)
     flags = parser(__doc__)
     flags.add_argument("--release", default=RELEASE, help="a commit")
     flags.add_argument("--cases", nargs="+", choices=names, default=names)
-    flags.add_argument("--turns", type=int, default=12)
+    flags.add_argument("--turns", type=int, help="default: as many as take each case a few minutes at most")
     args = flags.parse_args()
     photos = [path for path, _ in photo_rows(find_data(args.data, "imagenet", "list.txt"))]
     figures = {}
@@ -104,12 +105,13 @@ def main() -> None:
         scratch = Path(folder)
         release = unpacked(args.release, scratch / "release")
         for name in args.cases:
+            turns = args.turns or TURNS[name]
             if name in train_speed.CASES:
-                case = training_case(name, photos, turns=args.turns, scratch=scratch)
+                case = training_case(name, photos, turns=turns, scratch=scratch)
             else:
                 case = loading_case(name, photos, data=args.data, scratch=scratch)
             print(name, "images/s, now/release:", end=" ", flush=True)
-            figures[name] = ratio(case, release=release, turns=args.turns, cache=scratch / "cache")
+            figures[name] = ratio(case, release=release, turns=turns, cache=scratch / "cache")
     finish(figures, args.json)
 
 

@@ -15,7 +15,7 @@ import train_speed
 import lockstep
 from lockstep.engine.learner import Learner
 
-LOADING_TURN_S = 0.6
+LOADING_TURN_S = 0.2
 
 
 def training_turns(updates: int, batch_size: int, answers: IO[str]) -> Iterator[None]:
@@ -48,7 +48,7 @@ def load(case: dict[str, Any], answers: IO[str]) -> None:
     torch.set_num_threads(1)
     batches = loader_speed.ours(Path(data), size, options)
     for _ in sys.stdin:
-        for _ in range(4):  # those that the worker made while it was not this one's turn
+        for _ in range(3):  # those that the worker made while it was not this one's turn
             next(batches)
         started = time.perf_counter()
         count = 0
@@ -56,7 +56,7 @@ def load(case: dict[str, Any], answers: IO[str]) -> None:
             touch(next(batches))
             count += loader_speed.BATCH
         rate = count / (time.perf_counter() - started)
-        time.sleep(0.5)  # lets the worker fill its queue, and fall idle
+        time.sleep(2.5 * loader_speed.BATCH / rate)  # lets the worker fill its queue, and fall idle
         print(rate, file=answers, flush=True)
 
 
