@@ -33,7 +33,9 @@ def fit(photos, output, **changes):
 if __name__ == "__main__":
     photos, output, *options = sys.argv[1:]
     rank = int(os.environ["RANK"])
-    own = network(seed=0 if "alike" in options else rank)  # a script that sets no seed builds different ones
+    seed = 0 if "alike" in options else rank  # a script that sets no seed builds different ones
+    own = network(seed)
+    own[1].running_mean.fill_(seed)  # DDP leaves buffers as they are
     own.register_buffer("grid", torch.arange(4.0).expand(3, -1), persistent=False)  # which cannot be written to
     seen = []
     settings = {"model": own, "loss": focal_loss, "model_ema": True, "lr": 0.05, "epochs": 4}

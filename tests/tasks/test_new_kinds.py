@@ -76,8 +76,8 @@ def test_an_objective_for_numbers_trains_mixes_evaluates_and_predicts(tmp_path):
         Image.new("RGB", (16, 16), (round(255 * amount),) * 3).save(tmp_path / f"{index}.png")
     table = tmp_path / "amounts.csv"
     table.write_text("path,label\n" + "".join(f"{index}.png,{amount}\n" for index, amount in enumerate(amounts)))
-    flags = "--task amount --model preact_resnet20 --model-kwargs blocks=1 --img-size 16 --batch-size 8 --epochs 8"
-    flags += " --mixup 0.2 --crop center --lr 0.01 --val-fraction 0.25 --threads 1 --no-report"
+    flags = "--task amount --model preact_resnet20 --model-kwargs blocks=1 --img-size 16 --batch-size 12 --epochs 24"
+    flags += " --mixup 0.2 --crop center --lr 0.01 --val-fraction 0.25 --checkpoint-epochs 24 --threads 1 --no-report"
     run("train.py", *flags.split(), "--data", table, "--output", tmp_path / "run", prelude=ROWS).ok()
     logged = min(record["rmse"] for record in records(tmp_path / "run", "val"))
     assert logged < amounts.std() / 2
