@@ -85,7 +85,7 @@ def test_crops_are_distributed_as_torchvisions(width, height):
 
 @pytest.mark.parametrize(("size", "tolerance"), [(224, 1), (64, 2)])
 def test_the_fast_path_matches_pillow(imagenet, size, tolerance):
-    """The tolerance that docs/data.md states."""
+    """The tolerance that docs/images.md states."""
     errors, out = [], np.empty((size, size, 3), np.uint8)
     for index, path in enumerate(sorted((imagenet / "images").iterdir())):
         picture, draws = (

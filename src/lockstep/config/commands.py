@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from tyro.conf import Positional
 
-from lockstep.config.fields import NOT_NEGATIVE, ONE_OR_MORE, POSITIVE, TWO_OR_MORE, ZERO_TO_ONE
+from lockstep.config.fields import NOT_NEGATIVE, ONE_OR_MORE, POSITIVE, TWO_OR_MORE, ZERO_TO_ONE, Mark
 from lockstep.config.settings import (
     CROP_SHARES,
     SEEDS,
@@ -21,15 +21,15 @@ from lockstep.config.settings import (
 class InferenceSettings:
     """Model"""
 
-    checkpoint: str | None = None
+    checkpoint: Annotated[str | None, Mark.PATH] = None
     """A run folder (its best/), or a model folder. With --model, a weights file."""
-    model: str | None = None
+    model: Annotated[str | None, Mark.NAME_OR_PATH] = None
     """A model by name, with --pretrained or a weights file as --checkpoint."""
     pretrained: bool = False
     """Use the published weights of --model."""
     num_classes: Annotated[int | None, TWO_OR_MORE] = None
     """The width of the head in a weights file. Default: the model's."""
-    class_map: str | None = None
+    class_map: Annotated[str | None, Mark.PATH] = None
     """The names of the model's classes, one a line, in index order."""
     img_size: Annotated[int | None, ONE_OR_MORE] = None
     """Input side in pixels. Default: the model's."""
@@ -41,6 +41,8 @@ class InferenceSettings:
     """The share of the short side that is kept. Default: the model's."""
     interpolation: Interpolation | None = None
     """The resize filter. Default: the model's."""
+    intensity_range: Annotated[tuple[float, float] | None, Mark.BOUNDS] = None
+    """The values that become black and white in images of over 8 bits. Default: the model's."""
     tta: Literal["auto", "on", "off"] = "auto"
     """Average each image with its mirror image. 'auto' does as the run's validation did."""
     mixed_precision: Literal["auto", "no", "bf16", "fp16"] = "auto"
@@ -65,9 +67,9 @@ class ScoringSettings:
     """Score at most this many images, spread over the classes."""
     exif: bool = True
     """Turn photos upright by their EXIF tag. --no-exif scores a classifier as timm's validate.py does."""
-    json: str | None = None
+    json: Annotated[str | None, Mark.WRITTEN] = None
     """Write the scores to this file."""
-    predictions: str | None = None
+    predictions: Annotated[str | None, Mark.WRITTEN] = None
     """Write each image's prediction to this .csv or .jsonl file."""
 
 
@@ -80,17 +82,17 @@ class EvaluateSettings(InferenceSettings, SourceSettings, ScoringSettings, CodeS
 class PredictionSettings:
     """Prediction"""
 
-    paths: Positional[tuple[str, ...]] = ()
+    paths: Positional[Annotated[tuple[str, ...], Mark.PATH]] = ()
     """Images, folders or any data source. For grounding: a photo, or an annotation file."""
     split: tuple[str, ...] = ()
     """The splits to label. Default: all of them."""
     top_k: Annotated[int, ONE_OR_MORE] = 3
     """How many classes to give for each image."""
-    output: str | None = None
+    output: Annotated[str | None, Mark.WRITTEN] = None
     """Write a .csv or .jsonl file in place of the table. For an annotation file: the .json to write."""
     text: str | None = None
     """Grounding: the phrase to find in the photo."""
-    draw: str | None = None
+    draw: Annotated[str | None, Mark.WRITTEN] = None
     """Grounding: write the photo with its box to this image file."""
 
 
@@ -110,7 +112,7 @@ class AuditSettings:
 
     seed: Annotated[int, SEEDS] = 42
     """The training run's seed, which decides --val-fraction and --max-samples."""
-    json: str | None = None
+    json: Annotated[str | None, Mark.WRITTEN] = None
     """Write the findings, with every faulty file, to this file."""
 
 
@@ -123,9 +125,9 @@ class CheckSettings(SourceSettings, SplitSettings, AuditSettings):
 class ReportingSettings:
     """Report"""
 
-    runs: Positional[tuple[str, ...]] = ()
+    runs: Positional[Annotated[tuple[str, ...], Mark.PATH]] = ()
     """Run folders. Several are overlaid."""
-    output: str | None = None
+    output: Annotated[str | None, Mark.WRITTEN] = None
     """The file to write. Default: RUN/report.html for one run, ./report.html for several."""
 
 
@@ -138,9 +140,9 @@ class ReportSettings(ReportingSettings):
 class OnnxSettings:
     """Export"""
 
-    checkpoint: str | None = None
+    checkpoint: Annotated[str | None, Mark.PATH] = None
     """A run folder (its best/), or a model folder."""
-    output: str | None = None
+    output: Annotated[str | None, Mark.WRITTEN] = None
     """The file to write. Default: model.onnx in --checkpoint."""
 
 

@@ -46,8 +46,9 @@ class OnResume(enum.Enum):
 
 
 class Mark(enum.Enum):
-    PATH = enum.auto()  # stored as an absolute path, if it exists
+    PATH = enum.auto()  # something to read; a run stores it as an absolute path, if it exists
     NAME_OR_PATH = enum.auto()  # likewise, but a bare word is a name unless it is a file
+    WRITTEN = enum.auto()  # a file that the command writes
     BOUNDS = enum.auto()  # a lower bound and an upper one
     FREE_TEXT = enum.auto()  # a URL in it is not checked for credentials
 

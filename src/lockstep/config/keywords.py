@@ -57,6 +57,8 @@ class FitKeywords(TypedDict, total=False):
     """The share of the short side that validation keeps. Default: the model's; 1 for small images."""
     interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"] | None
     """Validation's resize filter. Default: the model's."""
+    intensity_range: Sequence[float] | None
+    """The values that become black and white in images of over 8 bits. Default: from the training images."""
     tta: bool | None
     """Score with the mean logits of each image and its mirror image."""
     image_root: str | PathLike[str] | None
@@ -64,7 +66,21 @@ class FitKeywords(TypedDict, total=False):
     image_column: str | None
     """The column with the images or their paths. Default: detected."""
     label_column: str | None
-    """The column with the labels. Default: detected."""
+    """The column with the labels, by its header or its position from 1; or 'one-hot'. Default: detected."""
+    split_column: str | None
+    """The column that assigns rows to splits, or 'none'. Default: detected."""
+    class_depth: int | Sequence[int] | None
+    """The depth of the folders that name the classes. Default: 1. With several, their names are joined."""
+    first_label: int | None
+    """Read numbers as places among the classes, counted from this. Default: 0, unless classes are named by numbers."""
+    literal_labels: bool | None
+    """Take each label as a class as it is written, even if it looks like a missing value, a measurement or a list."""
+    layout: Literal["auto", "classes", "splits", "table", "arrow"] | None
+    """For a folder with two readings: it holds class folders, split folders, a table of labels, or Parquet or Arrow."""
+    reading: Literal["checked", "legacy"] | None
+    """'legacy' reads tables, folders, class maps and deep images as the first release did, for its stored runs."""
+    max_unreadable: float | None
+    """The share of the scored images that may be unreadable. 1 also accepts a class with no readable image."""
     cache_dir: str | PathLike[str] | None
     """For caches, downloads and staged data. Default: $LOCKSTEP_CACHE, or ~/.cache/lockstep."""
     endpoint_url: str | None
@@ -82,9 +98,13 @@ class FitKeywords(TypedDict, total=False):
     val_split: str | None
     """The split to validate on. Default: the first of val, valid, validation and test."""
     val_fraction: float | None
-    """Validate on this seeded, stratified share of the training images. Default: 0.1 if there is no split."""
+    """Validate on this share of each class of the training images. Default: 0.1 if there is no split."""
+    holdout: Literal["hash", "shuffle"] | None
+    """Choose those images by a hash of their names, or by a shuffle as the first release did."""
+    holdout_seed: int | None
+    """Decides which images those are. Default: that of --initial-checkpoint's run, else --seed."""
     class_map: str | PathLike[str] | None
-    """A text file with one class name a line, in index order."""
+    """A file with one class name a line in index order, or with an id and a name a line."""
     max_samples: int | None
     """Use at most this many images of each split, spread over the classes."""
     crop: Literal["resized", "pad", "center"] | None

@@ -93,6 +93,8 @@ class ModelSettings:
     """The share of the short side that validation keeps. Default: the model's; 1 for small images."""
     interpolation: Interpolation | None = None
     """Validation's resize filter. Default: the model's."""
+    intensity_range: Annotated[tuple[float, float] | None, Mark.BOUNDS] = None
+    """The values that become black and white in images of over 8 bits. Default: from the training images."""
     tta: bool = False
     """Score with the mean logits of each image and its mirror image."""
 
@@ -108,7 +110,21 @@ class SourceSettings:
     image_column: str | None = None
     """The column with the images or their paths. Default: detected."""
     label_column: str | None = None
-    """The column with the labels. Default: detected."""
+    """The column with the labels, by its header or its position from 1; or 'one-hot'. Default: detected."""
+    split_column: str | None = None
+    """The column that assigns rows to splits, or 'none'. Default: detected."""
+    class_depth: Annotated[tuple[int, ...], Range("from 1 to 16", lambda depth: 1 <= depth <= 16)] = ()
+    """The depth of the folders that name the classes. Default: 1. With several, their names are joined."""
+    first_label: Annotated[int | None, Range("0 or 1", lambda label: label in (0, 1))] = None
+    """Read numbers as places among the classes, counted from this. Default: 0, unless classes are named by numbers."""
+    literal_labels: bool = False
+    """Take each label as a class as it is written, even if it looks like a missing value, a measurement or a list."""
+    layout: Literal["auto", "classes", "splits", "table", "arrow"] = "auto"
+    """For a folder with two readings: it holds class folders, split folders, a table of labels, or Parquet or Arrow."""
+    reading: Annotated[Literal["checked", "legacy"], Formerly("legacy")] = "checked"
+    """'legacy' reads tables, folders, class maps and deep images as the first release did, for its stored runs."""
+    max_unreadable: Annotated[float, ZERO_TO_ONE, OnResume.FREE, Formerly(1.0)] = 0.1
+    """The share of the scored images that may be unreadable. 1 also accepts a class with no readable image."""
     cache_dir: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """For caches, downloads and staged data. Default: $LOCKSTEP_CACHE, or ~/.cache/lockstep."""
     endpoint_url: Annotated[str | None, OnResume.LOCATION] = None
@@ -139,9 +155,13 @@ class SplitSettings:
         Follows("data"),
         YieldsTo(("val_data", "val_list", "val_split")),
     ] = None
-    """Validate on this seeded, stratified share of the training images. Default: 0.1 if there is no split."""
+    """Validate on this share of each class of the training images. Default: 0.1 if there is no split."""
+    holdout: Annotated[Literal["hash", "shuffle"], Formerly("shuffle")] = "hash"
+    """Choose those images by a hash of their names, or by a shuffle as the first release did."""
+    holdout_seed: Annotated[int | None, SEEDS] = None
+    """Decides which images those are. Default: that of --initial-checkpoint's run, else --seed."""
     class_map: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
-    """A text file with one class name a line, in index order."""
+    """A file with one class name a line in index order, or with an id and a name a line."""
     max_samples: Annotated[int | None, ONE_OR_MORE] = None
     """Use at most this many images of each split, spread over the classes."""
 

@@ -53,7 +53,8 @@ def _flags(*groups: type) -> frozenset[str]:
 
 
 IMAGE_FLAGS = _flags(ModelSettings, AugmentSettings, LossSettings, SplitSettings)
-IMAGE_FLAGS |= {"image_column", "label_column", "cache_size"}
+IMAGE_FLAGS |= {"image_column", "label_column", "split_column", "class_depth", "first_label", "literal_labels"}
+IMAGE_FLAGS |= {"layout", "reading", "cache_size"}
 
 TASK_KINDS = {
     "classification": TaskKind(

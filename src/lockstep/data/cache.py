@@ -7,6 +7,7 @@ An unreadable one has a length of 0, and its fault is in the footer.
 
 import json
 import mmap
+import os
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -146,7 +147,8 @@ def _open_current(path: Path, samples: Samples) -> ImageCache | None:
 
 def open_cache(samples: Samples, prepare: Prepare, recipe: str, cache_dir: str | None) -> ImageCache:
     """The images of `samples` after `prepare`, which `recipe` describes. A stale cache is replaced in place."""
-    identity = ascii((samples.store.location, recipe)).encode() + samples.rows.tobytes()
+    store = samples.store
+    identity = ascii((store.location, os.path.realpath(store.root), recipe)).encode() + samples.rows.tobytes()
     path = cache_folder(cache_dir, "images") / f"{xxhash.xxh3_64_hexdigest(identity)}.cache"
     with writing(path, "Give --cache-dir a folder with more room, or --cache off."), locked(path.with_suffix(".lock")):
         if cache := _open_current(path, samples):

@@ -2,37 +2,28 @@
 
 import dataclasses
 import re
-import unicodedata
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from lockstep.console import log
+from lockstep.data.class_map import ClassMap, read_class_map
+from lockstep.data.reading import doubt
 from lockstep.data.samples import Samples
 from lockstep.errors import UsageError, some, suggestion
-from lockstep.files import open_text
 
 MAX_CLASSES = 1_000_000
 _INTEGER = re.compile(r"-?[0-9]+")
+_ENOUGH_TO_JUDGE = 20  # distinct labels, to tell measurements by their never repeating
 
 
-def numbered_classes(count: int) -> list[str]:
-    return [str(index) for index in range(count)]
+def numbered_classes(count: int, first: int = 0) -> list[str]:
+    return [str(index) for index in range(first, first + count)]
 
 
 def present_classes(samples: Samples) -> list[str]:
     return [samples.classes[code] for code in np.unique(samples.labels)]
-
-
-def read_class_map(path: str) -> list[str]:
-    with open_text(Path(path)) as file:
-        names = [unicodedata.normalize("NFC", line.strip()) for line in file if line.strip()]
-    if len(names) < 2:
-        raise UsageError(f"--class-map {path} names fewer than two classes. Write one class name a line.")
-    if len(set(names)) < len(names):
-        twice = next(name for place, name in enumerate(names) if name in names[:place])
-        raise UsageError(f"--class-map {path} names the class {twice!r} twice. Keep one.")
-    return names
 
 
 def _example(samples: Samples, name: str) -> str:
@@ -40,75 +31,186 @@ def _example(samples: Samples, name: str) -> str:
     return samples.name(int(np.argmax(samples.labels == samples.classes.index(name))))
 
 
-def _relabelled(samples: Samples, index_of: dict[str, int], classes: list[str]) -> Samples:
-    lookup = np.array([index_of.get(name, -1) for name in samples.classes], np.int32)  # -1: a class with no image
-    return dataclasses.replace(samples, labels=lookup[samples.labels], classes=classes, numbered=False)
+@dataclass(frozen=True)
+class _Match:
+    index_of: dict[str, int]  # each of the data's names that has a class
+    how: str = ""  # said where the names are not simply the same
+    ids: tuple[str, ...] | None = None
 
 
-def _match_classes(present: list[str], classes: list[str], numbered: bool) -> dict[str, int]:
-    """The index in `classes` of each name that has one."""
+def _by_place(present: list[str], count: int, first: int) -> _Match:
+    index_of = {name: int(name) - first for name in present if 0 <= int(name) - first < count}
+    ids = tuple(numbered_classes(count, first)) if first else None
+    return _Match(index_of, f"numbers count the classes from {first}", ids)
+
+
+def _warn_of_places(samples: Samples, by_name: dict[str, int], classes: list[str]) -> None:
+    """Labels such as 1 and 2 are both names and indices of the classes 1, 2 and 3."""
+    present = present_classes(samples)
+    differing = [name for name in present if by_name.get(name) != int(name)]
+    if samples.numbered and differing and all(0 <= int(name) < len(classes) for name in present):
+        name = differing[0]
+        log.warning(
+            f"The label {name} of {samples.store.location} is taken as the class named {name}. If the labels are "
+            f"indices, so that it is the class named {classes[int(name)]}, give --first-label 0."
+        )
+
+
+def _may_be_places(samples: Samples) -> bool:
+    return samples.numbered or samples.reading.has_class_folders
+
+
+def _match_numbers(samples: Samples, classes: list[str], ids: Sequence[str] | None) -> _Match:
+    present = present_classes(samples)
+    numbers = {int(name) for name in present}
+    if samples.reading.first_label is not None:
+        return _by_place(present, len(classes), samples.reading.first_label)
     by_name = {name: index for index, name in enumerate(classes)}
     by_number = {int(name): index for index, name in enumerate(classes) if _INTEGER.fullmatch(name)}
-    all_match_by_name = by_name.keys() >= set(present)
-    if all_match_by_name or not all(_INTEGER.fullmatch(name) for name in present):
-        return by_name
-    if by_number:  # the folder 007 is the label 7
-        return {name: by_number[int(name)] for name in present if int(name) in by_number} | by_name
-    if numbered:
-        return {name: int(name) for name in present if 0 <= int(name) < len(classes)}
-    return by_name
+    if by_name.keys() >= set(present) or (by_number and not ids):  # the folder 007 is the label 7
+        index_of = {name: by_number[int(name)] for name in present if int(name) in by_number} | by_name
+        if index_of.keys() >= set(present):
+            _warn_of_places(samples, index_of, classes)
+        return _Match(index_of, "numbers are the names of classes")
+    if ids:
+        by_id = {identifier: index for index, identifier in enumerate(ids)}
+        if _INTEGER.fullmatch(ids[0]):
+            index_of = {name: by_id[str(int(name))] for name in present if str(int(name)) in by_id}
+            return _Match(index_of, "numbers are the ids of classes", tuple(ids))
+    if not _may_be_places(samples):
+        return _Match(by_name)
+    may_count_from_one = min(numbers) >= 1 and max(numbers) < len(classes)
+    may_be_own_numbers = max(numbers) + 1 == len(numbers) < len(classes)  # as the digits 0 to 9 are
+    if not samples.numbered and (may_count_from_one or may_be_own_numbers):
+        raise UsageError(
+            f"The class folders of {samples.store.location} are numbers ({some(present)}), which are not the names of "
+            f"these classes: {some(classes, 3)}. If they are places in that list, say where they count from: "
+            "--first-label 0 or --first-label 1. If not, rename the folders."
+        )
+    if may_count_from_one and len(numbers) == max(numbers):
+        log.warning(
+            f"The labels of {samples.store.location} run from 1 to {max(numbers)}, and 1 is taken as {classes[1]!r}. "
+            f"If 1 is {classes[0]!r}, give --first-label 1."
+        )
+    return _by_place(present, len(classes), first=0)
 
 
-def in_classes(samples: Samples, classes: list[str], owner: str) -> Samples:
+def _match(samples: Samples, classes: list[str], ids: Sequence[str] | None) -> _Match:
+    present = present_classes(samples)
+    if present and all(_INTEGER.fullmatch(name) for name in present):
+        return _match_numbers(samples, classes, ids)
+    by_name = {name: index for index, name in enumerate(classes)}
+    if ids and set(ids) >= set(present) and not by_name.keys() >= set(present):
+        return _Match({name: index for index, name in enumerate(ids)}, "labels are the ids of classes", tuple(ids))
+    return _Match(by_name)
+
+
+def _unknown_classes(samples: Samples, unknown: list[str], classes: list[str], owner: str) -> UsageError:
+    location = samples.store.location
+    example = _example(samples, unknown[0])
+    present = present_classes(samples)
+    are_numbers = all(_INTEGER.fullmatch(name) for name in present)
+    if not are_numbers or not _may_be_places(samples) or (not samples.numbered and _INTEGER.fullmatch(classes[0])):
+        return UsageError(
+            f"{location} has classes that {owner} lacks: {some([repr(name) for name in unknown])}, as in {example}."
+            f"{suggestion(unknown[0], classes)} Rename or remove them. {samples.reading.hint}".rstrip()
+        )
+    numbers = [int(name) for name in present]
+    fits_from_one = min(numbers) >= 1 and max(numbers) == len(classes)
+    if samples.reading.first_label == 1 and min(numbers) == 0:
+        remedy = "Its labels do not start at 1: remove --first-label."
+    elif samples.reading.first_label is None and fits_from_one and not _INTEGER.fullmatch(classes[0]):
+        remedy = "If its labels start at 1, give --first-label 1."
+    elif owner == "the training data":
+        remedy = f"Mend {location}, or give --num-classes if it is a class with no training image."
+    else:
+        remedy = f"Mend {location}."
+    return UsageError(
+        f"The label {unknown[0]} of {example} is out of range for the {len(classes):,} classes of {owner}. {remedy}"
+    )
+
+
+def in_classes(samples: Samples, classes: list[str], owner: str, ids: Sequence[str] | None = None) -> Samples:
     """`samples` with labels that index `classes`. Names match by name; numbers are indices unless they are names."""
     present = present_classes(samples)
-    index_of = _match_classes(present, classes, numbered=samples.numbered)
-    if unknown := [name for name in present if name not in index_of]:
-        example = _example(samples, unknown[0])
-        if samples.numbered:
-            raise UsageError(
-                f"The label {unknown[0]} of {example} is out of range for the {len(classes):,} classes of {owner}. "
-                f"Mend {samples.store.location}, or give --num-classes or --class-map."
-            )
-        raise UsageError(
-            f"{samples.store.location} has classes that {owner} lacks: {some([repr(name) for name in unknown])}, as in "
-            f"{example}.{suggestion(unknown[0], classes)} Rename or remove them, or list every class with --class-map."
+    match = _match(samples, classes, ids)
+    if unknown := [name for name in present if name not in match.index_of]:
+        raise _unknown_classes(samples, unknown, classes, owner)
+    reading = dataclasses.replace(samples.reading, label_ids=match.ids)
+    if match.how:
+        meanings = [f"{name} is {classes[match.index_of[name]]!r}" for name in present]
+        reading = reading.with_facts(f"{match.how} ({some(meanings, 3)})")
+    lookup = np.array([match.index_of.get(name, -1) for name in samples.classes], np.int32)  # -1: it has no image
+    return dataclasses.replace(samples, labels=lookup[samples.labels], classes=classes, numbered=False, reading=reading)
+
+
+def _doubt_measurements(train: Samples, width: int) -> None:
+    """Class indices leave few gaps, and repeat."""
+    _, counts = np.unique(train.labels, return_counts=True)
+    seldom_repeat = len(counts) >= _ENOUGH_TO_JUDGE and np.median(counts) == 1
+    if 2 * len(counts) < width and (train.reading.label_header or seldom_repeat):
+        column = f" in the column {train.reading.label_header!r}" if train.reading.label_header else ""
+        doubt(
+            f"The labels{column} of {train.store.location} look like measurements ({some(present_classes(train))}): as "
+            f"indices they make {width:,} classes, of which {len(counts):,} have an image. Name the column of classes "
+            "with --label-column, or give --literal-labels to make each value a class.",
+            is_legacy=train.reading.is_legacy,
         )
-    return _relabelled(samples, index_of, classes)
 
 
-def training_classes(train: Samples, class_map: str | None, num_classes: int | None) -> list[str]:
+def _classes_of_numbers(train: Samples, num_classes: int | None) -> list[str]:
+    first = train.reading.first_label or 0
+    largest = max(present_classes(train), key=int)
+    if int(largest) >= MAX_CLASSES:
+        raise UsageError(
+            f"The label {largest} of {_example(train, largest)} is out of range for a class index. "
+            "If the labels are identifiers, give --literal-labels, or list them with --class-map."
+        )
+    if num_classes is None:
+        _doubt_measurements(train, width=int(largest) + 1 - first)
+    return numbered_classes(num_classes or int(largest) + 1 - first, first)
+
+
+def _training_classes(train: Samples, class_map: str | None, num_classes: int | None) -> ClassMap:
+    present = present_classes(train)
+    counts_from_flag = train.reading.first_label is not None and all(map(_INTEGER.fullmatch, present))
     if class_map:
-        classes = read_class_map(class_map)
-    elif train.numbered:
-        largest = max(present_classes(train), key=int)
-        if int(largest) >= MAX_CLASSES:
-            raise UsageError(
-                f"The label {largest} of {_example(train, largest)} is out of range for a class index. "
-                "If the labels are identifiers, list them with --class-map."
-            )
-        classes = numbered_classes(num_classes or int(largest) + 1)
+        found = read_class_map(class_map, known=set(present), is_legacy=train.reading.is_legacy)
+    elif train.numbered or counts_from_flag:
+        found = ClassMap(_classes_of_numbers(train, num_classes))
     else:
-        classes = list(train.classes)
+        found = ClassMap(list(train.classes))
+    classes = found.names
     if num_classes is not None and num_classes < len(classes):
         raise UsageError(f"--num-classes is {num_classes}, and the data has {len(classes)} classes. Remove the flag.")
     if len(classes) < 2:
+        remedy = train.reading.hint or "Give the folder that holds the class folders, or a list file."
         raise UsageError(
-            f"{train.store.location} has only the class {some(classes)}, and a classifier needs two. "
-            "Give the folder that holds the class folders, or a list file."
+            f"{train.store.location} has only the class {some(classes)}, and a classifier needs two. {remedy}"
         )
     if num_classes and num_classes > len(classes):
         log.warning(f"--num-classes is {num_classes}, and the data has {len(classes)}: the other outputs stay unused.")
-    return classes + [f"(unused {index})" for index in range(len(classes), num_classes or 0)]
+    return ClassMap(classes + [f"(unused {index})" for index in range(len(classes), num_classes or 0)], found.ids)
+
+
+def _warn_of_empty_classes(empty: list[str], classes: list[str], *, are_places: bool, class_map: str | None) -> None:
+    advice = ""
+    if are_places and empty[0] == classes[0]:
+        advice = " If the labels start at 1, give --first-label 1."
+    elif are_places and class_map and empty == classes[-1:]:
+        advice = f" If {classes[0]!r} is a heading of {class_map}, remove it: it shifts every name."
+    log.warning(f"These classes are empty, with no image in training or validation: {some(empty)}.{advice}")
 
 
 def matched_splits(
     train: Samples, val: Samples, class_map: str | None, num_classes: int | None
 ) -> tuple[Samples, Samples]:
-    classes = training_classes(train, class_map, num_classes)
+    found = _training_classes(train, class_map, num_classes)
+    classes = found.names
+    are_places = train.numbered and train.reading.first_label is None
     owner = "--class-map" if class_map else "the training data"
-    train = in_classes(train, classes, owner)
-    val = in_classes(val, classes, owner)
+    train = in_classes(train, classes, owner, found.ids)
+    val = in_classes(val, classes, owner, found.ids)
     trained = set(present_classes(train))
     scored = set(present_classes(val))
     if untrained := sorted(scored - trained):
@@ -120,4 +222,7 @@ def matched_splits(
         log.warning(message)
     if unscored := sorted(trained - scored):
         log.warning(f"These classes have no validation image, so the scores say nothing of them: {some(unscored)}.")
+    seen = trained | scored
+    if empty := [name for name in classes if name not in seen and not name.startswith("(unused ")]:
+        _warn_of_empty_classes(empty, classes, are_places=are_places, class_map=class_map)
     return train, val

@@ -47,7 +47,7 @@ def natural_order(name: str) -> tuple[list[int | str], str]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())], name
 
 
-def _whole_number(text: str) -> int | None:
+def whole_number(text: str) -> int | None:
     """Also as spreadsheets and NumPy write one. 1.000 is not taken, since it may be a thousand."""
     text = unicodedata.normalize("NFKC", text)
     if match := _WHOLE_NUMBER.fullmatch(text):
@@ -79,7 +79,7 @@ class ClassLabels(LabelKind):
 
     def interpret(self, spellings: list[str], where: Where) -> Interpreted:
         texts = [unicodedata.normalize("NFC", text) for text in spellings]
-        numbers = [_whole_number(text) for text in texts]
+        numbers = [whole_number(text) for text in texts]
         named = [index for index, text in enumerate(texts) if text and numbers[index] is None]
         if named:
             _check_names(texts, named, where)

@@ -9,7 +9,7 @@ import functools
 import os
 import unicodedata
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,15 +17,26 @@ import numpy as np
 import xxhash
 
 from lockstep.data.labels import CLASS_LABELS, UNLABELLED, Interpreted, LabelKind
+from lockstep.data.reading import NOTHING_TO_SAY, Reading
 from lockstep.machine import parallel_map
 
 _SAMPLED_CONTENTS = 64
+
+
+def file_version(path: str) -> tuple[int, bytes]:
+    """Its size, and what any edit or replacement changes. An archive can set only the modification time."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return -1, b"missing "
+    return status.st_size, b"%d %d %d " % (status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
 
 
 class Store(Protocol):
     """Holds images by row. Subclass this, to inherit the parts that have a default."""
 
     location: str
+    root: str = ""  # the folder that its paths start from
     can_be_cached: bool = True  # false if `digests` cannot see an edit
 
     def name(self, row: int) -> str:
@@ -40,6 +51,10 @@ class Store(Protocol):
     def content(self, row: int) -> bytes:
         """What a fingerprint covers of a row. It must be the same in every launch."""
         return bytes(self.read(row))
+
+    def paths(self, rows: np.ndarray) -> Iterator[str] | None:
+        """Each image's path or file name, as the source gives it. None if its images have no names of their own."""
+        return None
 
 
 class FileStore(Store):
@@ -65,6 +80,9 @@ class FileStore(Store):
     def name(self, row: int) -> str:
         return os.path.join(self.root, self.relative_path(row))
 
+    def paths(self, rows: np.ndarray) -> Iterator[str]:
+        return map(self.relative_path, rows)
+
     def read(self, row: int) -> bytes:
         path = self.name(row)
         if not path.isascii() and not os.path.exists(path):
@@ -76,20 +94,13 @@ class FileStore(Store):
             return file.read()
 
     def _status(self, row: int) -> tuple[bytes, bytes]:
-        """A file's part in each of the digests: its path and size, and when it was changed."""
-        try:
-            status = os.stat(self.name(row))
-            size = status.st_size
-            changed_ns = status.st_mtime_ns
-        except OSError:
-            size = -1
-            changed_ns = -1
-        identity = f"{self.relative_path(row)}\0{size}\0".encode("utf-8", "surrogateescape")
-        return identity, b"%d " % changed_ns
+        """A file's part in each of the digests."""
+        size, version = file_version(self.name(row))
+        return f"{self.relative_path(row)}\0{size}\0".encode("utf-8", "surrogateescape"), version
 
     def digests(self, rows: np.ndarray) -> tuple[str, str]:
         portable = xxhash.xxh3_128()
-        local = xxhash.xxh3_128()
+        local = xxhash.xxh3_128(os.fsencode(os.path.realpath(self.root)))
         # Threads hide the latency of a network file system.
         for identity, changed in parallel_map(self._status, rows, threads=4, chunk=1024):
             portable.update(identity)
@@ -131,6 +142,7 @@ class Samples:
     classes: list[str]
     numbered: bool = False
     kind: LabelKind = CLASS_LABELS
+    reading: Reading = NOTHING_TO_SAY
 
     @classmethod
     def of(cls, store: Store, labels: "np.ndarray | array[int]", classes: list[str]) -> "Samples":

@@ -145,6 +145,10 @@ class Task(Scorer, Protocol):
     @property
     def train_data(self) -> TrainData: ...
 
+    def review_data(self, before: Mapping[str, str]) -> Mapping[str, str]:
+        """What checkpoints keep, to see edits that the fingerprint misses. Warns of any since `before` was returned."""
+        return {}
+
     def initialize(self, score: Callable[[Scorer], Outputs]) -> None:
         """Sets the weights that a fresh run starts from. The first process's result is given to all.
 

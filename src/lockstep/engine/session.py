@@ -69,6 +69,7 @@ def run_training(request: Request) -> Outcome:
         settings = resolve(asked, task, runtime)
         plan = Plan.of(settings, samples=len(task.train_data), processes=ranks.count)
         state = check_continuity(task, plan, resumed=resumed, ranks=ranks)
+        data_review = ranks.on_main(lambda: task.review_data(resumed.provenance.data_review if resumed else {}))
         parameters = parameters_digest(task.network)  # before --freeze, as `check_continuity` sees it
 
         stack.enter_context(training_kernels(runtime.device, settings.deterministic))
@@ -91,6 +92,7 @@ def run_training(request: Request) -> Outcome:
             hardware=runtime.signature,
             processes=ranks.count,
             fingerprint=task.fingerprint,
+            data_review=data_review,
             parameters=parameters,
             recipe=recipe_to_record(request.recipe, resumed),
         )

@@ -16,9 +16,10 @@ import xxhash
 from lockstep.config.settings import SourceSettings
 from lockstep.console import log
 from lockstep.data.labels import CLASS_LABELS, UNLABELLED, LabelKind
-from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, Samples, Splits, Store
-from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, find_column, header_key
+from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, Samples, Splits, Store, file_version
+from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, find_column
 from lockstep.data.sources.hub import HubSet
+from lockstep.data.text import header_key
 from lockstep.errors import LockstepError, UsageError, brief, some
 from lockstep.files import cache_folder
 
@@ -32,7 +33,7 @@ class ArrowStore(Store):
 
     def __init__(self, dataset: Any, column: str, root: str, location: str) -> None:
         self.location = location
-        self._root = root
+        self.root = root
         self._dataset = dataset.select_columns([column]).with_format("arrow")
         self._column = column
 
@@ -48,14 +49,25 @@ class ArrowStore(Store):
     def read(self, row: int) -> bytes:
         value = self._value(row)
         if isinstance(value, str):  # an image folder's rows hold only paths
-            return Path(self._root, value).read_bytes()
+            return Path(self.root, value).read_bytes()
         return value or b""
+
+    def paths(self, rows: np.ndarray) -> Iterator[str] | None:
+        import pyarrow as pa
+        import pyarrow.compute
+
+        cells = self._dataset[self._column]
+        if pa.types.is_struct(cells.type) and "path" in cells.type.names:
+            cells = pyarrow.compute.struct_field(cells, "path")
+        if not (pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)) or cells.null_count:
+            return None
+        return iter(cells.take(rows).to_pylist())
 
     def digests(self, rows: np.ndarray) -> tuple[str, str]:
         files = [file["filename"] for file in self._dataset.cache_files]
         if len(rows) and isinstance(self._value(rows[0]), str):
-            files += [os.path.join(self._root, str(self._value(row))) for row in rows]
-        changes = [(file, os.stat(file).st_size, os.stat(file).st_mtime_ns) for file in files if os.path.exists(file)]
+            files += [os.path.join(self.root, str(self._value(row))) for row in rows]
+        changes = [(os.path.abspath(file), file_version(file)) for file in files]
         local = xxhash.xxh3_128_hexdigest(ascii((self._column, changes)).encode())
         return xxhash.xxh3_128_hexdigest(rows.tobytes()), local
 

@@ -1,8 +1,8 @@
 """Finds the image and label columns of a table."""
 
-import re
 from collections.abc import Sequence
 
+from lockstep.data.text import header_key
 from lockstep.errors import UsageError, suggestion
 
 IMAGE_HEADERS = ("image", "img", "path", "imagepath", "imgpath", "filepath", "filename", "file", "imagename", "imageid")
@@ -10,10 +10,6 @@ IMAGE_HEADERS = ("image", "img", "path", "imagepath", "imgpath", "filepath", "fi
 LABEL_HEADERS = ("label", "finelabel", "labels", "class", "classname", "classid", "category", "target", "y")
 SPLIT_HEADERS = ("split", "subset", "set")
 NO_COLUMN = ""  # in place of a column's name, says that none is to be used
-
-
-def header_key(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name).casefold()
 
 
 def find_column(

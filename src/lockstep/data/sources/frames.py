@@ -13,7 +13,8 @@ from lockstep.data.decode import has_image_extension
 from lockstep.data.labels import LabelKind
 from lockstep.data.samples import WHOLE, FileStore, Samples, Splits, Store
 from lockstep.data.sources.cells import CellStore, labelled
-from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, SPLIT_HEADERS, find_column, header_key
+from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, SPLIT_HEADERS, find_column
+from lockstep.data.text import header_key
 from lockstep.errors import UsageError
 
 _ROWS_LOOKED_AT = 16

@@ -14,9 +14,9 @@ from lockstep.data.labels import LabelKind
 from lockstep.data.samples import WHOLE, Samples, Splits
 from lockstep.data.sources.arrow import arrow_samples
 from lockstep.data.sources.cells import CellStore
-from lockstep.data.sources.columns import header_key
 from lockstep.data.sources.frames import frame_splits
 from lockstep.data.sources.own_dataset import IMAGE_KEYS, dataset_samples
+from lockstep.data.text import header_key
 from lockstep.errors import UsageError
 
 

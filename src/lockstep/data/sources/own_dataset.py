@@ -14,8 +14,9 @@ from lockstep.console import Progress, log
 from lockstep.data.labels import CLASS_LABELS, LabelKind
 from lockstep.data.samples import FileStore, Samples
 from lockstep.data.sources.cells import CellStore, labelled
-from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, find_column, header_key
+from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, find_column
 from lockstep.data.sources.wrappers import Part, Place, places
+from lockstep.data.text import header_key
 from lockstep.errors import UsageError, brief
 
 IMAGE_KEYS = (*IMAGE_HEADERS, "pixelvalues")

@@ -17,7 +17,8 @@ from lockstep.console import log
 from lockstep.data.decode import EXTENSIONS, has_image_extension
 from lockstep.data.labels import CLASS_LABELS, LabelKind
 from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, FileStore, Samples, Splits
-from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, SPLIT_HEADERS, find_column, header_key
+from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, SPLIT_HEADERS, find_column
+from lockstep.data.text import header_key
 from lockstep.errors import UsageError, some
 from lockstep.files import open_text
 

@@ -24,6 +24,7 @@ class Provenance:
     hardware: str
     processes: int
     fingerprint: str  # of the data
+    data_review: Mapping[str, str]  # as the task's `review_data` gave it; version 0.1.0 stored none
     parameters: str | None  # a digest of the network as the task built it; version 0.1.0 stored none
     recipe: str | None  # the bundled one whose values were applied
 
@@ -36,6 +37,7 @@ class Provenance:
             hardware=stored["hardware"],
             processes=stored["processes"],
             fingerprint=stored["fingerprint"],
+            data_review=stored.get("data_review", {}),
             parameters=stored.get("parameters"),
             recipe=stored.get("recipe", UNRECORDED),
         )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lockstep.data.changes import reviewed
 from lockstep.data.decode import read_picture
 from lockstep.engine.protocol import Batch, Forward, Gather, Inputs, Needs, Outputs, Task, Validation
 from lockstep.nets.folder import write_model
@@ -58,6 +59,9 @@ class Grounding(GroundingScorer, Task):
     @property
     def train_data(self) -> TrainPhrases:
         return self._train_phrases
+
+    def review_data(self, before: Mapping[str, str]) -> Mapping[str, str]:
+        return reviewed([self.train_data.referrals.photos, self.val_data.referrals.photos], before)
 
     def inputs(self, batch: Batch) -> Inputs:
         return {"detections": self.model.detections(batch), "tokens": batch["tokens"], "photo_ids": batch["photo_ids"]}

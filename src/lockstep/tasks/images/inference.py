@@ -15,6 +15,7 @@ from lockstep.data.sources.builtin import DIGITS
 from lockstep.data.sources.opening import open_images, open_source
 from lockstep.data.sources.splits import named_split, require_labels, validation_split
 from lockstep.data.subsets import capped, held_out
+from lockstep.data.understanding import log_understanding
 from lockstep.engine.protocol import Batch, Forward, Metric, Outputs, Runner, Scorer
 from lockstep.errors import UsageError
 from lockstep.nets.outputs import count_flops
@@ -110,6 +111,7 @@ class SavedImageModel(SavedModel):
         evaluations = {}
         for name, samples in found.items():
             chosen = model.objective.matched(capped(require_labels(samples), settings.max_samples, seed=0))
+            log_understanding({name: chosen})
             evaluations[name] = ImageEvaluation(model, EvalImages(chosen, model.preprocessing, exif=settings.exif))
         return evaluations
 
@@ -126,6 +128,8 @@ class SavedImageModel(SavedModel):
         sources = [samples for samples in opened if len(samples)]
         if not sources:
             raise UsageError(f"There are no images in {' or '.join(settings.sources)}. Check the path.")
+        for samples in sources:
+            log_understanding({"to label": samples})
         done = 0
         skipped = 0
         with self._writer(sources, settings.output) if runner.writes else contextlib.nullcontext() as write:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from lockstep.config.commands import InferenceSettings
-from lockstep.data.classes import read_class_map
+from lockstep.data.class_map import read_class_map
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sources.training import Holdout
 from lockstep.errors import UsageError, some
@@ -51,16 +51,20 @@ def _load_exactly(network: nn.Module, file: Path) -> None:
     network.load_state_dict(read_tensors(file))
 
 
-def _objective(kind: type[Objective], architecture: Architecture, class_map: str | None) -> Objective:
+def _objective(
+    kind: type[Objective], architecture: Architecture, class_map: str | None, saved: dict[str, Any]
+) -> Objective:
+    own_classes, own_names = published_classes(architecture)
     if not class_map:
-        return kind(*published_classes(architecture))
-    classes = read_class_map(class_map)
+        return kind(own_classes, own_names, saved.get("label_ids"))
+    found = read_class_map(class_map, known=set(own_classes), count=architecture.num_classes)
+    classes = found.names
     if len(classes) != architecture.num_classes:
         raise UsageError(
             f"--class-map {class_map} names {len(classes)} classes, and the model has "
             f"{architecture.num_classes}. List them all, in index order."
         )
-    return kind(classes, classes)
+    return kind(classes, classes, found.ids)
 
 
 def load_image_model(
@@ -85,7 +89,7 @@ def load_image_model(
     return ImageModel(
         network=network,
         preprocessing=preprocessing,
-        objective=_objective(kind, architecture, settings.class_map),
+        objective=_objective(kind, architecture, settings.class_map, saved),
         tta=saved.get("tta", False) if settings.tta == "auto" else settings.tta == "on",
         holdout=Holdout(**saved["holdout"]) if saved.get("holdout") else None,
         takes_channels_last=takes_channels_last,

@@ -34,10 +34,12 @@ class Objective(Protocol):
     metrics: ClassVar[Sequence[Metric]]
     classes: list[str]  # one for each output of the network, as data sets name them
     names: list[str]  # as people read them; these differ only for ImageNet's synsets
+    label_ids: Sequence[str] | None  # what the training data called each, if neither its name nor its index
 
-    def __init__(self, classes: list[str], names: list[str]) -> None:
+    def __init__(self, classes: list[str], names: list[str], label_ids: Sequence[str] | None = None) -> None:
         self.classes = classes
         self.names = names
+        self.label_ids = label_ids
 
     @classmethod
     def for_training(cls, train: Samples, val: Samples, settings: TrainSettings) -> tuple[Self, Samples, Samples]:

@@ -22,6 +22,7 @@ from lockstep.data.sampler import GROUP
 from lockstep.data.samples import Samples
 from lockstep.data.sources.builtin import DIGITS
 from lockstep.data.sources.training import open_training_data, training_source
+from lockstep.data.understanding import log_understanding
 from lockstep.engine.protocol import Needs
 from lockstep.errors import UsageError
 from lockstep.nets.classifiers import Architecture, find_architecture
@@ -149,6 +150,7 @@ def create_image_task(
     asked = _with_default_data(asked)
     data = open_training_data(asked, asked, asked.seed, objects=objects, kind=kind.label_kind)
     objective, train, val = kind.for_training(data.train, data.val, asked)
+    log_understanding({"train": train, "val": val}, unused=data.unused)
     width = len(objective.classes)
 
     survey = _surveyed(train, val)

@@ -38,10 +38,10 @@ class SingleLabel(Objective):
     @classmethod
     def for_training(cls, train: Samples, val: Samples, settings: TrainSettings) -> tuple[Self, Samples, Samples]:
         train, val = matched_splits(train, val, class_map=settings.class_map, num_classes=settings.num_classes)
-        return cls(train.classes, train.classes), train, val
+        return cls(train.classes, train.classes, train.reading.label_ids), train, val
 
     def matched(self, samples: Samples) -> Samples:
-        return in_classes(samples, self.classes, "the model")
+        return in_classes(samples, self.classes, "the model", self.label_ids)
 
     def targets(self, labels: torch.Tensor) -> torch.Tensor:
         shares = torch.zeros(len(labels), len(self.classes), dtype=torch.float32, device=labels.device)

@@ -12,6 +12,7 @@ import torch
 
 from lockstep.data.augment.device_stage import network_inputs
 from lockstep.data.batches import EvalImages, TrainImages
+from lockstep.data.changes import reviewed
 from lockstep.engine.protocol import Batch, Forward, Gather, Inputs, Metric, Needs, Outputs, Scorer, Task, Validation
 from lockstep.errors import some
 from lockstep.nets.classifiers import OWN_MODULE, Architecture
@@ -65,6 +66,9 @@ class ImageTask(Task):
     @property
     def val_data(self) -> EvalImages:
         return self.validation_images
+
+    def review_data(self, before: Mapping[str, str]) -> Mapping[str, str]:
+        return reviewed([self.train_data.samples, self.val_data.samples], before)
 
     def initialize(self, score: Callable[[Scorer], Outputs]) -> None:
         """Some networks, such as FastNet, derive their first layer from the images."""
@@ -125,6 +129,7 @@ class ImageTask(Task):
             "task": model.objective.task,
             **dataclasses.asdict(validation),
             "tta": model.tta,
+            "label_ids": model.objective.label_ids,
             "holdout": dataclasses.asdict(model.holdout) if model.holdout else None,
             **self.architecture.to_config(model.preprocessing.to_timm(), classes),
         }

@@ -1,0 +1,45 @@
+"""What a source says of how it was read."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from lockstep.console import log
+from lockstep.errors import UsageError
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    count: int
+    what: str  # follows the count, and gives the reason: "files in formats that are not read"
+    warns: bool = False  # the user may well have meant these to be used
+
+    def __str__(self) -> str:
+        return f"{self.count:,} {self.what}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    facts: tuple[str, ...] = ()  # phrases, such as "labels in the column 'species'"
+    left_out: tuple[LeftOut, ...] = ()
+    hint: str = ""  # a sentence on another reading, for an error if this one gives nothing to train on
+    is_legacy: bool = False
+    has_class_folders: bool = False  # whose names may be indices, unlike those that a data set declares
+    first_label: int | None = None  # as the flag gave it
+    label_header: str = ""  # of the label column, if neither that header nor the user says that it holds classes
+    label_ids: tuple[str, ...] | None = None  # the number that stood for each class, unless that was its index
+
+    def with_facts(self, *facts: str) -> "Reading":
+        return dataclasses.replace(self, facts=(*self.facts, *facts))
+
+    def leaving_out(self, *left_out: LeftOut) -> "Reading":
+        return dataclasses.replace(self, left_out=(*self.left_out, *(part for part in left_out if part.count)))
+
+
+NOTHING_TO_SAY = Reading()
+
+
+def doubt(message: str, *, is_legacy: bool) -> None:
+    """Stops where the data has a second reading. A stored run was started on the first, so it is only warned."""
+    if not is_legacy:
+        raise UsageError(message)
+    log.warning(f"With --reading legacy, this is read as it was before: {message}")
