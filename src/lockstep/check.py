@@ -84,6 +84,7 @@ def _examine(settings: CheckSettings) -> dict[str, Any]:
     from lockstep.data.audit import audit
     from lockstep.data.classes import matched_splits
     from lockstep.data.sources.training import open_training_data
+    from lockstep.data.understanding import log_understanding
 
     data = open_training_data(settings, settings, settings.seed, needs_validation=False)
     splits = {"train": data.train, "val": data.val}
@@ -95,7 +96,9 @@ def _examine(settings: CheckSettings) -> dict[str, Any]:
     unused = {name: load() for name, load in data.unused.items()}
     for name, samples in _only_labelled(unused).items():
         splits[f"{name} (unused)"] = samples
-    return audit(splits) | {"class_faults": class_faults}
+    log_understanding(splits)
+    left_out = {split: list(map(str, samples.reading.left_out)) for split, samples in splits.items()}
+    return audit(splits) | {"class_faults": class_faults, "left_out": left_out}
 
 
 def _command(argv: Sequence[str]) -> int:

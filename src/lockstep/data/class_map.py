@@ -1,21 +1,25 @@
 """Reads --class-map: a name a line, rows of an id and a name, or JSON."""
 
 import csv
+import itertools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from lockstep.console import log
-from lockstep.data.labels import whole_number
-from lockstep.data.text import BLANKS, header_key
+from lockstep.data.text import BLANKS, header_key, whole_number
 from lockstep.errors import UsageError, some
 from lockstep.files import open_text, read_json
 
 MAX_BYTES = 64 << 20
 _SEPARATORS = ("\t", ",", ";", "|", ":", " ")
-_HEADER = re.compile(r"(class|label|category|target|species)?(name|label)?s?|classes|categories")
+_NAME_HEADER = re.compile(r"(class|label|category|target|species)?(name|label)?s?|classes|categories")
+_ID_HEADER = re.compile(r"(class|label|category|target)?(id|index|idx|number|no)|wnid|synset")
+_HEADER = re.compile(f"({_ID_HEADER.pattern})?({_NAME_HEADER.pattern})")
+_MOST_HEADINGS = 3
 _SYNSET = re.compile(r"n[0-9]{8}")
 
 
@@ -23,6 +27,12 @@ _SYNSET = re.compile(r"n[0-9]{8}")
 class ClassMap:
     names: list[str]  # in the order of the network's outputs
     ids: tuple[str, ...] | None = None  # what a table calls each class, unless that is its index
+
+
+def told_apart(names: list[str]) -> list[str]:
+    """Classes may share a name, as ImageNet's crane the bird and crane the machine do."""
+    uses = Counter(names)
+    return [name if uses[name] == 1 else f"{name} ({index})" for index, name in enumerate(names)]
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -64,21 +74,38 @@ def _pairs(lines: list[str]) -> list[tuple[str, str]] | None:
             if len(pairs) < max(len(rows) - start, 2):
                 continue
             # Names such as "Boeing 737" and "2 euro" hold a number too, but theirs do not count up.
-            if separator != " " or _can_be_ids([identifier for identifier, _ in pairs], headings=lines[:start]):
+            if separator != " " or _can_be_ids(pairs, headings=lines[:start]):
                 return pairs
     return None
 
 
-def _can_be_ids(cells: list[str], headings: list[str]) -> bool:
+def _two_columns(lines: list[str], path: str) -> list[str]:
+    """Of a table with a header and more columns, only the ids and the names. Anything else is returned as it is."""
+    for (start, line), separator in itertools.product(enumerate(lines[:_MOST_HEADINGS]), _SEPARATORS[:4]):
+        keys = [header_key(cell) for cell in next(csv.reader([line], delimiter=separator))]
+        ids = [column for column, key in enumerate(keys) if _ID_HEADER.fullmatch(key)]
+        if not ids or len(list(filter(None, keys))) < 3:
+            continue
+        names = [column for column, key in enumerate(keys) if key and _NAME_HEADER.fullmatch(key)]
+        if len(ids) > 1 or len(names) != 1:
+            raise UsageError(
+                f"--class-map {path} has several columns that could serve ({line[:80]}). Keep one of ids and one "
+                "of names."
+            )
+        rows = (row + [""] * len(keys) for row in csv.reader(lines[start:], delimiter=separator, skipinitialspace=True))
+        return [*lines[:start], *(f"{row[ids[0]]}\t{row[names[0]]}" for row in rows)]
+    return lines
+
+
+def _can_be_ids(pairs: list[tuple[str, str]], headings: list[str]) -> bool:
+    cells, names = zip(*pairs, strict=True)
+    if 2 * len(set(names)) <= len(names) + 1:
+        return False  # as "stage 1" and "stage 2"
     if any(len(heading.split()) < 2 for heading in headings):
         return False  # a name with no number
     if all(map(_SYNSET.fullmatch, cells)):
         return True
-    return _numbers(cells) in (set(range(len(cells))), set(range(1, len(cells) + 1)))
-
-
-def _numbers(cells: list[str]) -> set[int | None]:
-    return set(map(whole_number, cells))
+    return set(map(whole_number, cells)) in (set(range(len(cells))), set(range(1, len(cells) + 1)))
 
 
 def _from_pairs(pairs: list[tuple[str, str]], path: str) -> ClassMap:
@@ -89,19 +116,26 @@ def _from_pairs(pairs: list[tuple[str, str]], path: str) -> ClassMap:
         numbered = dict(sorted(numbered.items()))
     ids = tuple(map(str, numbered))
     are_indices = ids == tuple(map(str, range(len(ids))))
-    return ClassMap(list(numbered.values()), None if are_indices else ids)
+    return ClassMap(told_apart(list(numbered.values())), None if are_indices else ids)
+
+
+def _json_name(text: str, path: str) -> str:
+    name = unicodedata.normalize("NFC", text).strip(BLANKS)
+    if not name:
+        raise UsageError(f"--class-map {path} has a class with an empty name. Give it one.")
+    return name
 
 
 def _from_json(path: str) -> ClassMap:
     stored = read_json(Path(path))
     if isinstance(stored, list) and all(isinstance(name, str) for name in stored):
-        return ClassMap(stored)
+        return ClassMap([_json_name(name, path) for name in stored])
     if isinstance(stored, dict) and all(isinstance(value, str | int) for value in stored.values()):
         pairs = [(key, str(value)) for key, value in stored.items()]
         if all(isinstance(value, int) for value in stored.values()):
             pairs = [(identifier, name) for name, identifier in pairs]
         if all(_is_id(identifier) for identifier, _ in pairs):
-            return _from_pairs(pairs, path)
+            return _from_pairs([(identifier, _json_name(name, path)) for identifier, name in pairs], path)
     raise UsageError(f'--class-map {path} must hold ["cat", "dog"], {{"0": "cat", ...}} or {{"cat": 0, ...}}.')
 
 
@@ -109,7 +143,7 @@ def _without_headings(names: list[str], known: Collection[str], count: int | Non
     """A heading is the likes of "name" or "Class", and any title above it."""
     if len(names) == count or (str(len(names) - 1) in known and "0" in known):
         return names  # every line is needed
-    for index, name in enumerate(names[:3]):
+    for index, name in enumerate(names[:_MOST_HEADINGS]):
         if name in known:
             break
         is_header = bool(header_key(name)) and _HEADER.fullmatch(header_key(name)) is not None
@@ -126,9 +160,11 @@ def _parsed(lines: list[str], path: str, *, known: Collection[str], count: int |
         and _without_headings(lines, known, count) == lines
     ):
         return ClassMap(lines)  # the data's own names, however odd
-    if lines and lines[0].startswith(("[", "{")) and lines[-1].endswith(("]", "}")):
+    is_bracketed = bool(lines) and lines[0].startswith(("[", "{")) and lines[-1].endswith(("]", "}"))
+    if is_bracketed or (path.lower().endswith(".json") and any(mark in line for line in lines for mark in "[{")):
         return _from_json(path)
     lines = [line for line in lines if _bare(line) and not line.startswith("# ")]
+    lines = _two_columns(lines, path)
     if len(lines) > 1 and (pairs := _pairs(lines)):
         found = _from_pairs(pairs, path)
     else:

@@ -149,7 +149,7 @@ def _doubt_measurements(train: Samples, width: int) -> None:
     _, counts = np.unique(train.labels, return_counts=True)
     seldom_repeat = len(counts) >= _ENOUGH_TO_JUDGE and np.median(counts) == 1
     if 2 * len(counts) < width and (train.reading.label_header or seldom_repeat):
-        column = f" in the column {train.reading.label_header!r}" if train.reading.label_header else ""
+        column = f" in the column {train.reading.label_header}" if train.reading.label_header else ""
         doubt(
             f"The labels{column} of {train.store.location} look like measurements ({some(present_classes(train))}): as "
             f"indices they make {width:,} classes, of which {len(counts):,} have an image. Name the column of classes "

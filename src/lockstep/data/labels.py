@@ -2,23 +2,18 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from lockstep.console import log
-from lockstep.errors import UsageError, some
+from lockstep.data.label_doubts import LITERALLY, Where, doubt_of_names, doubt_of_numbers, warn_of_look_alikes
+from lockstep.data.text import whole_number
+from lockstep.errors import UsageError
 
 UNLABELLED = -1
 
-# Names the first row that has a given spelling, for a message.
-Where = Callable[[int], str]
-
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
-_WHOLE_NUMBER = re.compile(r"'?([+-]?[0-9]{1,18})([.,]0+(?<![.,]000))?")
-_SCIENTIFIC = re.compile(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-5]")
 # These are never the name of a class, while 'none' or '-' in _MISSING may be.
 _NO_VALUE = re.compile(r"#?N/A|NaN|nan|NULL|<NA>|#(REF|VALUE|DIV/0|NUM|NULL)!|#NAME\?|n/a")
 _NUMBERS = re.compile(r"[-+]?[0-9][-+0-9.,eE\s]*%?")
@@ -35,6 +30,14 @@ class LabelKind(Protocol):
     def interpret(self, spellings: list[str], where: Where) -> Interpreted:
         """`spellings` holds each distinct cell once. An empty one has no label."""
 
+    def doubt(self, spellings: list[str], where: Where, header: str) -> str | None:
+        """Why these may not be labels of this kind, and what to do."""
+        return None
+
+    def literally(self) -> "LabelKind":
+        """This kind, for labels that the user vouches for."""
+        return self
+
     def missing(self, labels: np.ndarray) -> np.ndarray:
         """Which rows have no label."""
 
@@ -47,31 +50,26 @@ def natural_order(name: str) -> tuple[list[int | str], str]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())], name
 
 
-def whole_number(text: str) -> int | None:
-    """Also as spreadsheets and NumPy write one. 1.000 is not taken, since it may be a thousand."""
-    text = unicodedata.normalize("NFKC", text)
-    if match := _WHOLE_NUMBER.fullmatch(text):
-        return int(match[1])
-    return int(float(text)) if _SCIENTIFIC.fullmatch(text) and float(text).is_integer() else None
-
-
 def _check_names(texts: list[str], named: list[int], where: Where) -> None:
     """`named` indexes the texts that are neither empty nor a whole number."""
     if all(_NUMBERS.fullmatch(texts[index]) or texts[index].lower() in _MISSING for index in named):
         raise UsageError(
             f"{where(named[0])}: the label {texts[named[0]]!r} is neither one whole number nor a class name. "
-            "Give each image one label."
+            f"Give each image one class, or {LITERALLY}."
         )
     for index in named:
         if _NO_VALUE.fullmatch(texts[index]):
             raise UsageError(
                 f"{where(index)}: the label {texts[index]!r} marks a missing value. Label or remove the row."
             )
-    by_case: dict[str, set[str]] = {}
-    for text in texts:
-        by_case.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), set()).add(text)
-    if twins := [" / ".join(sorted(group)) for group in by_case.values() if len(group) > 1]:
-        log.warning(f"These labels look alike, and count as different classes: {some(twins)}.")
+    warn_of_look_alikes(texts, "labels")
+
+
+def _as_classes(texts: list[str], *, numbered: bool) -> Interpreted:
+    classes = sorted(set(texts) - {""}, key=natural_order)
+    index_of = {name: index for index, name in enumerate(classes)}
+    labels = np.array([index_of.get(text, UNLABELLED) for text in texts], np.int32)
+    return Interpreted(labels, classes, numbered=numbered)
 
 
 class ClassLabels(LabelKind):
@@ -80,21 +78,32 @@ class ClassLabels(LabelKind):
     def interpret(self, spellings: list[str], where: Where) -> Interpreted:
         texts = [unicodedata.normalize("NFC", text) for text in spellings]
         numbers = [whole_number(text) for text in texts]
-        named = [index for index, text in enumerate(texts) if text and numbers[index] is None]
-        if named:
+        if named := [index for index, text in enumerate(texts) if text and numbers[index] is None]:
             _check_names(texts, named, where)
-        else:
-            texts = ["" if number in (None, UNLABELLED) else str(number) for number in numbers]
-        classes = sorted(set(texts) - {""}, key=natural_order)
-        index_of = {name: index for index, name in enumerate(classes)}
-        labels = np.array([index_of.get(text, UNLABELLED) for text in texts], np.int32)
-        return Interpreted(labels, classes, numbered=not named)
+            return _as_classes(texts, numbered=False)
+        return _as_classes(["" if number in (None, UNLABELLED) else str(number) for number in numbers], numbered=True)
+
+    def doubt(self, spellings: list[str], where: Where, header: str) -> str | None:
+        if all(whole_number(text) is not None for text in spellings if text):
+            return doubt_of_numbers(spellings, where, header)
+        return doubt_of_names(spellings, where)
+
+    def literally(self) -> LabelKind:
+        return _LiteralLabels()
 
     def missing(self, labels: np.ndarray) -> np.ndarray:
         return labels == UNLABELLED
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
         return labels
+
+
+class _LiteralLabels(ClassLabels):
+    def interpret(self, spellings: list[str], where: Where) -> Interpreted:
+        return _as_classes([unicodedata.normalize("NFC", text) for text in spellings], numbered=False)
+
+    def doubt(self, spellings: list[str], where: Where, header: str) -> str | None:
+        return None
 
 
 CLASS_LABELS = ClassLabels()

@@ -13,8 +13,8 @@ import xxhash
 
 from lockstep.config.objects import described
 from lockstep.data.in_memory import pixels_of
-from lockstep.data.labels import LabelKind
-from lockstep.data.samples import Samples, Store
+from lockstep.data.samples import Store
+from lockstep.data.sources.coded import Coded
 from lockstep.errors import UsageError
 from lockstep.generators import host_generators_kept, seed_host_generators
 
@@ -82,12 +82,6 @@ def _spelling(label: Any, where: Callable[[], str]) -> str:
     return str(label).strip()
 
 
-def labelled(store: Store, labels: Iterable[Any], kind: LabelKind) -> Samples:
-    """Every row of `store`, given each one's label."""
-    code_of: dict[str, int] = {}
-    codes = []
-    for row, label in enumerate(labels):
-        spelling = _spelling(label, lambda: store.name(row))  # noqa: B023 - called at once, if at all
-        codes.append(code_of.setdefault(spelling, len(code_of)))
-    interpreted = kind.interpret(list(code_of), lambda code: store.name(codes.index(code)))
-    return Samples.coded(store, np.array(codes, np.int32), interpreted=interpreted, kind=kind)
+def coded_labels(labels: Iterable[Any], store: Store) -> Coded:
+    # Each lambda is called at once, if at all.
+    return Coded.of(_spelling(label, lambda: store.name(row)) for row, label in enumerate(labels))  # noqa: B023

@@ -1,15 +1,29 @@
-"""Finds the image and label columns of a table."""
+"""Finds the image, label and split columns of any table, from its headers and its first rows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
-from lockstep.data.text import header_key
-from lockstep.errors import UsageError, suggestion
+from lockstep.config.settings import SourceSettings
+from lockstep.data.reading import Reading, doubt
+from lockstep.data.samples import Store
+from lockstep.data.sources.coded import Coded
+from lockstep.data.sources.split_column import IGNORED, PLAIN_HEADERS, looks_for_splits, may_be_splits
+from lockstep.data.text import header_key, truth, whole_number
+from lockstep.errors import UsageError, some, suggestion
 
 IMAGE_HEADERS = ("image", "img", "path", "imagepath", "imgpath", "filepath", "filename", "file", "imagename", "imageid")
 # The first two win over the rest, as in CIFAR-100's fine_label beside coarse_label.
 LABEL_HEADERS = ("label", "finelabel", "labels", "class", "classname", "classid", "category", "target", "y")
-SPLIT_HEADERS = ("split", "subset", "set")
-NO_COLUMN = ""  # in place of a column's name, says that none is to be used
+NO_COLUMN = ""  # in place of a column's name, says that none is needed
+ONE_HOT = "one-hot"  # as --label-column
+ONE_HOT_FILE = "_classes.csv"  # as Roboflow names it
+_ROW_NUMBER_HEADERS = ("", "id", "index", "idx", "unnamed0")
+_CLASS_HEADER_ENDS = ("id", "idx", "index", "label", "class", "code")
+_MOST_LISTED = 12
+
+
+def _listing(names: Sequence[str], columns: Sequence[int]) -> str:
+    return some([names[column] or f"number {column + 1}" for column in columns], _MOST_LISTED)
 
 
 def find_column(
@@ -17,15 +31,17 @@ def find_column(
 ) -> int | None:
     """The column that the user named, or else the only one of `possible` with a `usual` header, or the only one."""
     keys = [header_key(name) for name in names]
-    listing = ", ".join(name or "(no header)" for name in names)
     if wanted == NO_COLUMN:
         return None
     if wanted is not None:
-        if header_key(wanted) not in keys:
-            raise UsageError(f"{flag} {wanted} is not in {source}.{suggestion(wanted, names)} It has: {listing}.")
         if wanted in names:  # the exact spelling wins, since two headers may have one key
             return names.index(wanted)
-        return keys.index(header_key(wanted))
+        if header_key(wanted) in keys:
+            return keys.index(header_key(wanted))
+        if (position := whole_number(wanted)) and 1 <= position <= len(names):
+            return position - 1
+        listing = _listing(names, range(len(names)))
+        raise UsageError(f"{flag} {wanted} is not in {source}.{suggestion(wanted, names)} It has: {listing}.")
     preferred = usual[:2]
     for headers in (preferred, usual):
         named = [column for column in possible if keys[column] in headers]
@@ -33,7 +49,186 @@ def find_column(
             return named[0]
     if len(possible) > 1:
         raise UsageError(
-            f"{source} has several columns that could serve ({listing}). Name one with {flag}, "
-            "after adding a header row if there is none."
+            f"{source} has several columns that could serve ({_listing(names, possible)}). Name one with {flag}, by "
+            "its header or its position from 1."
         )
     return possible[0] if possible else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roles:
+    names: Sequence[str]  # of all columns; empty for one with no header
+    image: int
+    labels: Sequence[int]  # none, one, or the several of a one-hot table
+    splits: Sequence[int]  # those that may turn out to hold splits
+    is_vouched: bool  # the user, a header or a type says that the labels are classes
+
+    def title(self, column: int) -> str:
+        """As a flag would name it."""
+        return self.names[column] or str(column + 1)
+
+    @property
+    def label_header(self) -> str:
+        return self.names[self.labels[0]] if len(self.labels) == 1 else ""
+
+    @property
+    def reading(self) -> Reading:
+        hint = ""
+        if self.splits and not self.labels:
+            title = self.title(self.splits[0])
+            hint = f"The column {title} looks like a split. If it does hold the classes, give --label-column {title}."
+        return Reading(facts=tuple(self._facts), hint=hint, label_header="" if self.is_vouched else self.label_header)
+
+    @property
+    def _facts(self) -> list[str]:
+        facts = [f"images in the column {self.title(self.image)}"]
+        if len(self.labels) > 1:
+            facts.append(f"one-hot labels in the columns {_listing(self.names, self.labels)}")
+        elif self.labels:
+            facts.append(f"labels in the column {self.title(self.labels[0])}")
+        used = {self.image, *self.labels, *self.splits}
+        if self.labels and (others := [index for index, name in enumerate(self.names) if name and index not in used]):
+            facts.append(f"no use for {_listing(self.names, others)}")
+        return facts
+
+    def one_hot_label(self, cells: Sequence[str], where: str) -> str:
+        """`cells` are those of the label columns. Several ones give the label a|b, which is then doubted as any is."""
+        answers = [truth(cell or "0") for cell in cells]
+        if None in answers:
+            place = answers.index(None)
+            raise UsageError(
+                f"{where}: the one-hot column {self.title(self.labels[place])} holds {cells[place][:40]!r}. "
+                "Write 0 or 1."
+            )
+        return "|".join(self.names[column] for column, is_hot in zip(self.labels, answers, strict=True) if is_hot)
+
+    def joined_labels(self, columns: Sequence[Coded], store: Store) -> Coded:
+        """Of a table in memory, given its label columns."""
+        if len(columns) == 1:
+            return columns[0]
+        rows = zip(*([column.spellings[code] for code in column.codes] for column in columns), strict=True)
+        return Coded.of(self.one_hot_label(cells, store.name(row)) for row, cells in enumerate(rows))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """The top of a table."""
+
+    source: str
+    names: Sequence[str]
+    cells: Sequence[Sequence[str]]  # by column, as text
+    options: SourceSettings
+    declared: Collection[int] = ()  # the columns whose type says that they hold classes
+
+    def _key(self, column: int) -> str:
+        return header_key(self.names[column])
+
+    def _says_label(self, column: int) -> bool:
+        return column in self.declared or self._key(column) in LABEL_HEADERS
+
+    def _is_binary(self, column: int) -> bool:
+        """A stray word, such as n/a, is refused later with its line."""
+        strays = [cell for cell in self.cells[column] if truth(cell or "0") is None]
+        return 4 * len(strays) < len(self.cells[column]) and not any(cell[-1].isdigit() for cell in strays)
+
+    def _numbers_rows(self, column: int) -> bool:
+        has_headers = any(self.names)
+        is_distinct = len(set(self.cells[column])) == len(self.cells[column])
+        return has_headers and self._key(column) in _ROW_NUMBER_HEADERS and is_distinct
+
+    def _find(self, wanted: str | None, usual: Sequence[str], possible: Sequence[int], flag: str) -> int | None:
+        return find_column(self.names, wanted, usual=usual, possible=possible, flag=flag, source=self.source)
+
+    def _split_columns(self, possible: Sequence[int]) -> list[int]:
+        wanted = self.options.split_column
+        if wanted and wanted.lower() != IGNORED:
+            found = self._find(wanted, usual=(), possible=(), flag="--split-column")
+            return [] if found is None else [found]
+        if not wanted and not looks_for_splits(self.options):
+            return [column for column in possible if self._key(column) in PLAIN_HEADERS][:1]
+        may_be = [column for column in possible if may_be_splits(self.names[column], self.cells[column])]
+        return [column for column in may_be if self._key(column) not in LABEL_HEADERS]
+
+    def _one_hot(self, possible: Sequence[int], splits: Sequence[int]) -> list[int]:
+        """Empty if these columns are not one-hot."""
+        binary = [column for column in possible if self._is_binary(column) and not self._numbers_rows(column)]
+        # Beside aeroplane and bicycle, a column called train is a class. One called is_train never is.
+        classes = [column for column in binary if column not in splits or self._key(column) == "train"]
+        if self.options.label_column == ONE_HOT:
+            if len(classes) < 2 or not all(self.names[column] for column in classes):
+                raise UsageError(f"{self.source} needs columns of 0 and 1, with class names as headers, to be one-hot.")
+            return classes
+        if len(self.cells[0]) < 2 and not self.source.endswith(ONE_HOT_FILE):
+            return []  # one row shows no pattern
+        if "train" in map(self._key, classes) and not self._is_exact(classes):
+            classes = [column for column in classes if column not in splits]
+        labelled = [column for column in possible if self._says_label(column)]
+        # Beside the letters a to z, y is a class too.
+        are_classes = len(classes) > 2 and all(
+            column in classes and self._key(column) != "label" for column in labelled
+        )
+        if len(classes) < 2 or (labelled and not (are_classes and self._is_exact(classes))):
+            return []
+        if not all(self.names[column] for column in classes):
+            raise UsageError(
+                f"{self.source} has several columns of 0 and 1, and no header. If they are one-hot, add a header row "
+                "that names their classes. To learn one of them alone, give its position as --label-column."
+            )
+        taken = {*classes, *splits}
+        others = [column for column in possible if column not in taken and not self._numbers_rows(column)]
+        if others and self._is_exact(classes):
+            raise UsageError(
+                f"The labels of {self.source} may be one-hot ({_listing(self.names, classes)}) or in another column "
+                f"({_listing(self.names, others)}). Give --label-column {ONE_HOT}, or the other column's name."
+            )
+        return [] if others else classes
+
+    def _is_exact(self, columns: Sequence[int]) -> bool:
+        rows = zip(*(self.cells[column] for column in columns), strict=True)
+        return all(sum(truth(cell) is True for cell in row) == 1 for row in rows)
+
+    def _doubt_y(self, label: int, possible: Sequence[int]) -> None:
+        """y is a label beside x the image, and a coordinate beside x the number."""
+        rivals = [
+            column
+            for column in possible
+            if column != label
+            and (self._key(column) == "x" or not any(cell[-1:].isdigit() for cell in self.cells[column]))
+        ]
+        if self._key(label) == "y" and rivals:
+            doubt(
+                f"{self.source} has several columns that could hold the labels "
+                f"({_listing(self.names, sorted([label, *rivals]))}). Name one with --label-column.",
+                is_legacy=self.options.reading == "legacy",
+            )
+
+    def _label_column(self, possible: Sequence[int], splits: Sequence[int]) -> int | None:
+        others = [column for column in possible if column not in splits]
+        likely = [column for column in others if self._says_label(column)]
+        telling = [column for column in others if not self._numbers_rows(column)]
+        label = self._find(self.options.label_column, LABEL_HEADERS, likely or telling or others, "--label-column")
+        if label is not None and self.options.label_column is None:
+            self._doubt_y(label, telling)
+        return label
+
+    def roles(self, image: int, possible: Sequence[int]) -> Roles:
+        """`possible` are the other columns that hold anything."""
+        wanted = self.options.label_column
+        splits = self._split_columns(possible)
+        labels = []
+        if wanted == ONE_HOT or (wanted is None and self.options.reading != "legacy"):
+            labels = self._one_hot(possible, splits)
+        if not labels and (label := self._label_column(possible, splits)) is not None:
+            labels = [label]
+        if image in labels:
+            raise UsageError(f"--label-column {wanted} is the column of images in {self.source}. Give another.")
+        is_vouched = len(labels) != 1 or wanted is not None or labels[0] in self.declared
+        is_vouched = is_vouched or self._key(labels[0]).endswith((*_CLASS_HEADER_ENDS, "labels", "category"))
+        is_ignored = (self.options.split_column or "").lower() == IGNORED
+        return Roles(
+            names=self.names,
+            image=image,
+            labels=labels,
+            splits=[] if is_ignored else [column for column in splits if column not in labels],
+            is_vouched=is_vouched,
+        )

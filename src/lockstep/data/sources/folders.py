@@ -1,130 +1,123 @@
-"""Images in folders, with the folder as the label."""
+"""Images in folders, with a folder's name as the label."""
 
-import functools
-import os
+import dataclasses
 import unicodedata
 from array import array
-from collections.abc import Iterator
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from lockstep.console import log
-from lockstep.data.decode import has_image_extension, looks_like_image
+from lockstep.data.label_doubts import warn_of_look_alikes
 from lockstep.data.labels import natural_order
-from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, FileStore, Samples, Splits
-from lockstep.errors import UsageError, some
+from lockstep.data.reading import LeftOut, Reading, doubt
+from lockstep.data.samples import FileStore, Samples
+from lockstep.data.sources.split_words import is_held_out, is_training, names_a_split
+from lockstep.data.sources.walking import Walk, is_folder, lineage
+from lockstep.errors import some
 
-_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
-_SIDECARS = (".txt", ".json", ".xml", ".csv", ".md", ".yaml", ".npy")  # known not to be images, so never opened
-_MAX_UNUSUAL_SPLITS = 5  # more folders than this are taken for classes
-
-
-def _entries(folder: str) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as found:
-            visible = [
-                entry for entry in found if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER
-            ]
-    except OSError as error:
-        raise UsageError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
-    return sorted(visible, key=lambda entry: entry.name)
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # a link to itself
-        return False
-
-
-def _holds_folders(entry: os.DirEntry[str]) -> bool:
-    return any(map(_is_folder, _entries(entry.path)))
-
-
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    if has_image_extension(entry.name):
-        return True
-    try:
-        if entry.name.endswith(_SIDECARS) or not entry.is_file():
-            return False
-        with open(entry.path, "rb") as file:
-            return looks_like_image(file.read(16))
-    except OSError:
-        return False
-
-
-def _lineage(folder: str) -> frozenset[str]:
-    """The real paths of `folder` and of every folder that it is in."""
-    real = Path(folder).resolve()
-    return frozenset(map(str, (real, *real.parents)))
-
-
-def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
-    """Follows links, except those that lead to a folder that this one is in."""
-    if os.path.realpath(folder) in above:
-        return
-    above |= _lineage(folder)
-    for entry in _entries(folder):
-        if _is_folder(entry):
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", above)
-        elif _is_image(entry):
-            yield prefix + entry.name
+_NO_CLASSES = ("images", "imgs", "img", "jpegimages")  # as the only folder, one of these just holds the images
 
 
 def unlabelled_folder(folder: str) -> Samples:
     store = FileStore(root=folder, location=folder)
-    for path in _walk(folder, prefix="", above=frozenset()):
+    walk = Walk()
+    for path in walk.images(folder):
         store.append(path)
-    return Samples.unlabelled(store, len(store))
+    return dataclasses.replace(Samples.unlabelled(store, len(store)), reading=Reading().leaving_out(*walk.left_out))
 
 
-def class_folders(folder: str) -> Samples:
-    entries = _entries(folder)
-    store = FileStore(root=folder, location=folder)
-    labels = array("i")
-    classes: list[str] = []
-    empty = []
-    for entry in sorted(filter(_is_folder, entries), key=lambda entry: natural_order(entry.name)):
-        before = len(store)
-        for path in _walk(entry.path, prefix=entry.name + "/", above=_lineage(folder)):
-            store.append(path)
-        count = len(store) - before
-        if not count:
-            empty.append(entry.name)
-            continue
-        labels.extend([len(classes)] * count)
-        classes.append(unicodedata.normalize("NFC", entry.name))
-    if not classes:
-        return unlabelled_folder(folder)
-    if empty:
-        log.warning(f"These folders of {folder} hold no images, and are not classes: {some(empty)}.")
-    if loose := [entry.name for entry in entries if not _is_folder(entry) and has_image_extension(entry.name)]:
-        log.warning(f"These images in {folder} are in no class folder, and are left out: {some(loose)}.")
-    return Samples.of(store, labels, classes)
+class _ClassFolders:
+    def __init__(self, folder: str, depths: Sequence[int]) -> None:
+        self.store = FileStore(root=folder, location=folder)
+        self.labels = array("i")
+        self.folders_of: dict[str, list[str]] = {}  # by class, in the order of the labels
+        self.inner: dict[str, set[str]] = defaultdict(set)  # the folders with images in each class folder
+        self._folder = folder
+        self._depths = depths
+        self._walk = Walk()
+        self._loose: list[str] = []
+        self._empty: list[str] = []
+        index_of: dict[str, int] = {}
+        for levels, path in self._folders(folder, levels=()):
+            if count := self._add_images("/".join(levels), path):
+                name = unicodedata.normalize("NFC", "/".join(levels[depth - 1] for depth in depths))
+                self.folders_of.setdefault(name, []).append("/".join(levels))
+                self.labels.extend([index_of.setdefault(name, len(index_of))] * count)
+
+    def _folders(self, folder: str, levels: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+        """Those at the deepest of the depths, each with the names that lead to it."""
+        if len(levels) == max(self._depths):
+            yield levels, folder
+            return
+        found = self._walk.entries(folder)
+        self._loose += ["/".join((*levels, entry.name)) for entry in found if not is_folder(entry)]
+        for entry in sorted(filter(is_folder, found), key=lambda entry: natural_order(entry.name)):
+            yield from self._folders(entry.path, (*levels, entry.name))
+
+    def _add_images(self, relative: str, path: str) -> int:
+        before = len(self.store)
+        for inside in self._walk.images(path, above=lineage(self._folder)):
+            self.store.append(f"{relative}/{inside}")
+            if "/" in inside:
+                self.inner[relative].add(inside.partition("/")[0])
+        if len(self.store) == before:
+            self._empty.append(relative)
+        return len(self.store) - before
+
+    @property
+    def left_out(self) -> list[LeftOut]:
+        return [
+            LeftOut(len(self._loose), f"images in no class folder ({some(self._loose, 3)})", warns=True),
+            LeftOut(
+                len(self._empty), f"folders that hold no images, and are not classes ({some(self._empty)})", warns=True
+            ),
+            *self._walk.left_out,
+        ]
 
 
-def _are_unusual_splits(children: list[os.DirEntry[str]]) -> bool:
-    """Recognises the likes of training_set/ and test_set/. As classes, they would teach a model to tell them apart."""
-    mentions_training = any(word in entry.name.lower() for entry in children for word in TRAIN_NAMES)
-    return mentions_training and len(children) <= _MAX_UNUSUAL_SPLITS and all(map(_holds_folders, children))
+def _question_nesting(found: _ClassFolders, folder: str, *, is_chosen: bool, is_legacy: bool) -> None:
+    nested = {outer: sorted(inner) for outer, inner in found.inner.items() if len(inner) > 1}
+    if not nested or is_chosen:
+        return
+    for outer, inner in nested.items():
+        splits = list(filter(names_a_split, inner))
+        if any(map(is_training, splits)) and any(map(is_held_out, splits)):
+            doubt(
+                f"The folders {some(splits)} in {folder}/{outer} look like splits, and would be trained on together. "
+                f"Arrange them as {splits[0]}/{outer}/, or give --class-depth 1 to merge them.",
+                is_legacy=is_legacy,
+            )
+            return
+    outer, inner = next(iter(nested.items()))
+    log.warning(
+        f"The classes of {folder} are read at depth 1, so the subfolders of each are merged, as {some(inner, 3)} "
+        f"are into {outer}. If those are the classes, give --class-depth 2. --class-depth 1 silences this."
+    )
 
 
-def _each_as_split(children: list[os.DirEntry[str]]) -> Splits:
-    return {entry.name: functools.partial(class_folders, entry.path) for entry in children}
-
-
-def folder_splits(folder: str) -> Splits:
-    children = [entry for entry in _entries(folder) if _is_folder(entry)]
-    named_as_splits = [entry for entry in children if entry.name.lower() in (*TRAIN_NAMES, *VAL_NAMES)]
-    if not named_as_splits and _are_unusual_splits(children):
-        return _each_as_split(children)
-    # CIFAR-100 has a class called train: beside other names, a split's counts only where it holds folders itself.
-    is_nested = any(map(_holds_folders, named_as_splits))
-    has_only_splits = 0 < len(named_as_splits) == len(children)
-    if not is_nested and not has_only_splits:
-        return {WHOLE: functools.partial(class_folders, folder)}
-    splits = [entry.name.lower() for entry in named_as_splits]
-    if len(set(splits)) < len(splits):
-        raise UsageError(f"{folder} has split folders that differ only in letter case. Keep one of each.")
-    if unusual := [entry.name for entry in children if entry.name.lower() not in splits]:
-        log.info(f"{folder} also has the folders {some(unusual)}, which are used only if a flag names them as splits.")
-    return _each_as_split(children)
+def class_folders(folder: str, depths: Sequence[int] = (), *, is_legacy: bool = False) -> Samples:
+    """With no `depths`, the classes are the first level, and deeper ones are pointed out."""
+    found = _ClassFolders(folder, depths or (1,))
+    classes = list(found.folders_of)
+    if not classes or (len(classes) == 1 and classes[0].lower() in _NO_CLASSES):
+        samples = unlabelled_folder(folder)
+        hint = f"It has no folder of images at --class-depth {max(depths)}." if depths else ""
+        return dataclasses.replace(samples, reading=dataclasses.replace(samples.reading, hint=hint))
+    _question_nesting(found, folder, is_chosen=bool(depths), is_legacy=is_legacy)
+    warn_of_look_alikes(classes, f"folders of {folder}")
+    if max(depths, default=1) > 1 and (shared := [own for own in found.folders_of.values() if len(own) > 1]):
+        levels = " ".join(map(str, range(1, max(depths) + 1)))
+        log.warning(
+            f"Folders of one name are one class, as {some(shared[0], 3)} are. To keep them apart, give --class-depth "
+            f"{levels}."
+        )
+    labels = np.asarray(found.labels)
+    if max(depths, default=1) > 1:
+        place_of = {name: place for place, name in enumerate(sorted(classes, key=natural_order))}
+        labels = np.array([place_of[name] for name in classes])[labels]
+        classes = list(place_of)
+    fact = f"class folders at depth {' and '.join(map(str, depths or (1,)))}"
+    reading = Reading(facts=(fact,), has_class_folders=True).leaving_out(*found.left_out)
+    return dataclasses.replace(Samples.of(found.store, labels, classes), reading=reading)

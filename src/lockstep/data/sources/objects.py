@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from lockstep.config.objects import described
 from lockstep.config.settings import SourceSettings
 from lockstep.data.labels import LabelKind
 from lockstep.data.samples import WHOLE, Samples, Splits
-from lockstep.data.sources.arrow import arrow_samples
+from lockstep.data.sources.arrow import at_hand, tables_as_splits
 from lockstep.data.sources.cells import CellStore
 from lockstep.data.sources.frames import frame_splits
 from lockstep.data.sources.own_dataset import IMAGE_KEYS, dataset_samples
+from lockstep.data.sources.splits import read_under
 from lockstep.data.text import header_key
 from lockstep.errors import UsageError
 
@@ -50,23 +51,35 @@ def _is_plain_table(dataset: Any, image_column: str | None) -> bool:
     return not (columns and all(holds_pixels))
 
 
-def _samples(given: Any, location: str, *, options: SourceSettings, kind: LabelKind) -> Samples:
-    if _is_a(given, "datasets", "Dataset") and _is_plain_table(given, options.image_column):
-        samples = arrow_samples(given, ".", location, options=options, label_kind=kind)
-        samples.store.can_be_cached = False  # after `select` or `map`, its files no longer tell what it holds
-        return samples
-    return dataset_samples(given, location, options=options, kind=kind)
+def _uncached(load: Callable[[], Samples]) -> Samples:
+    samples = load()
+    samples.store.can_be_cached = False  # after `select` or `map`, its files no longer tell what it holds
+    return samples
+
+
+def _splits(given: Any, keyword: str, *, options: SourceSettings, kind: LabelKind) -> Splits:
+    if _is_a(given, "pandas", "DataFrame"):
+        return frame_splits(given, keyword, options=options, kind=kind)
+    if _is_a(given, "datasets", "DatasetDict"):
+        parts = given
+    else:
+        _require_map_style(given, keyword)
+        parts = {WHOLE: given}
+    if all(
+        _is_a(part, "datasets", "Dataset") and _is_plain_table(part, options.image_column) for part in parts.values()
+    ):
+        tables = tables_as_splits(at_hand(parts), ".", keyword, options=options, kind=kind)
+        return {name: functools.partial(_uncached, load) for name, load in tables.items()}
+    places = {name: keyword if name == WHOLE else f"{keyword}/{name}" for name in parts}
+    return {
+        str(name): functools.partial(dataset_samples, part, places[name], options=options, kind=kind)
+        for name, part in parts.items()
+    }
 
 
 def object_splits(given: Any, keyword: str, *, options: SourceSettings, kind: LabelKind) -> Splits:
     """`keyword` is the one that `given` came as."""
-    if _is_a(given, "pandas", "DataFrame"):
-        return frame_splits(given, keyword, options=options, kind=kind)
-    read = functools.partial(_samples, options=options, kind=kind)
-    if _is_a(given, "datasets", "DatasetDict"):
-        return {str(name): functools.partial(read, split, f"{keyword}/{name}") for name, split in given.items()}
-    _require_map_style(given, keyword)
-    return {WHOLE: functools.partial(read, given, keyword)}
+    return read_under(options, _splits(given, keyword, options=options, kind=kind))
 
 
 def refuse_unclear_numbers(bare: Samples, named: Samples, *, named_by_caller: bool) -> None:

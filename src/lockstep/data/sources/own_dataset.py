@@ -12,8 +12,9 @@ from lockstep.config.objects import described
 from lockstep.config.settings import SourceSettings
 from lockstep.console import Progress, log
 from lockstep.data.labels import CLASS_LABELS, LabelKind
-from lockstep.data.samples import FileStore, Samples
-from lockstep.data.sources.cells import CellStore, labelled
+from lockstep.data.samples import FileStore, Samples, Store
+from lockstep.data.sources.cells import CellStore, coded_labels
+from lockstep.data.sources.coded import labelled
 from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, find_column
 from lockstep.data.sources.wrappers import Part, Place, places
 from lockstep.data.text import header_key
@@ -136,10 +137,11 @@ def _read(dataset: Any, location: str, *, options: SourceSettings, kind: LabelKi
     items = _Items(dataset, location) if all_list_labels else _items(dataset, location, options)
     if len(parts) == 1 and parts[0].only_opens_files:
         # Our decoder is faster, and files can be cached.
-        samples = labelled(_file_store(parts[0].dataset, rows), _labels(items, rows), kind)
+        store: Store = _file_store(parts[0].dataset, rows)
     else:
         store = CellStore(items.image, location, options.image_root)
-        samples = labelled(store, _labels(items, rows), kind)
+    samples = labelled(store, coded_labels(_labels(items, rows), store), options=options, kind=kind)
+    if isinstance(store, CellStore):
         _warn_of_transforms(store, parts, len(samples))
     return _with_names(samples, rows, {part: part.class_names(items.label_key) for part in parts})
 

@@ -1,12 +1,27 @@
 """Finds a source's splits by name."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from lockstep.config.settings import SourceSettings
 from lockstep.console import log
 from lockstep.data.samples import VAL_NAMES, Samples, Splits
 from lockstep.errors import UsageError, suggestion
+
+
+def _load_under(options: SourceSettings, load: Callable[[], Samples]) -> Samples:
+    samples = load()
+    is_legacy = options.reading == "legacy"
+    reading = dataclasses.replace(samples.reading, first_label=options.first_label, is_legacy=is_legacy)
+    return dataclasses.replace(samples, reading=reading)
+
+
+def read_under(options: SourceSettings, splits: Splits) -> Splits:
+    """Has each split carry the options that apply later, when its labels are matched to classes."""
+    return {name: functools.partial(_load_under, options, load) for name, load in splits.items()}
 
 
 def find_split(splits: Splits, names: Sequence[str]) -> str | None:
@@ -30,10 +45,16 @@ def named_split(splits: Splits, name: str, *, flag: str, location: str) -> Sampl
 def require_labels(samples: Samples) -> Samples:
     location = samples.store.location
     if not len(samples):
-        raise UsageError(f"{location} holds no images. Put them in one folder a class, or list them in a file.")
+        passed_over = "".join(f", only {part}" for part in samples.reading.left_out if part.warns)
+        raise UsageError(
+            f"{location} holds no images{passed_over}. Put them in one folder a class, or list them in a file."
+        )
     missing = np.flatnonzero(samples.lacks_label)
     if len(missing) == len(samples):
-        raise UsageError(f"{location} has no labels. Put its images in one folder a class, or add a label to each row.")
+        raise UsageError(
+            f"{location} has no labels. Put its images in one folder a class, or add a label to each row. "
+            f"{samples.reading.hint}".rstrip()
+        )
     if len(missing):
         raise UsageError(
             f"{len(missing):,} images of {location} have no label, such as {samples.name(missing[0])}. "

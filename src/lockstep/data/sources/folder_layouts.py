@@ -1,0 +1,122 @@
+"""Tells what the folders in a folder are: splits, classes, or mere holders of the images that a table labels."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Sequence
+
+from lockstep.config.settings import SourceSettings
+from lockstep.data.labels import LabelKind
+from lockstep.data.reading import doubt
+from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, Samples, Splits
+from lockstep.data.sources.folders import class_folders
+from lockstep.data.sources.label_files import NAMES, label_files, listed_folder
+from lockstep.data.sources.split_column import IGNORED
+from lockstep.data.sources.split_words import is_held_out, is_training, names_a_split, other_words, split_word
+from lockstep.data.sources.walking import Entry, entries, holds_images, is_folder
+from lockstep.errors import UsageError, some
+
+_MAX_UNUSUAL_SPLITS = 5  # more folders than this are taken for classes
+_MAX_DOUBTED_FOLDERS = 20  # among more, one called test is a word of a vocabulary
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
+
+
+def _holds_folders(entry: Entry) -> bool:
+    return any(map(is_folder, entries(entry.path)))
+
+
+def _hint(folders: Sequence[str]) -> str:
+    """Names the tables that may label a folder which has no labels itself."""
+    names = [entry.path for folder in folders for entry in entries(folder) if entry.name.endswith(_TABLE_SUFFIXES)]
+    tables = [name for name in names if not any(word in name.lower() for word in ("readme", "licen", "submission"))]
+    if not tables:
+        return ""
+    return f"If a table such as {some(tables, 3)} holds the labels, give that file in place of the folder."
+
+
+def _classes(folder: str, options: SourceSettings, around: Sequence[str]) -> Samples:
+    if options.layout == "table":
+        raise UsageError(f"--layout table needs one of {', '.join(NAMES)} in {folder}. Give another table as --data.")
+    samples = class_folders(folder, options.class_depth, is_legacy=options.reading == "legacy")
+    if len(samples.classes) > 1 or samples.reading.hint:
+        return samples
+    return dataclasses.replace(samples, reading=dataclasses.replace(samples.reading, hint=_hint(around)))
+
+
+def _split(folder: str, options: SourceSettings, kind: LabelKind) -> Samples:
+    listed = listed_folder(folder, dataclasses.replace(options, split_column=IGNORED), kind)
+    if listed is not None and len(listed) == 1:
+        return next(iter(listed.values()))()
+    if listed is not None:
+        raise UsageError(f"The split {folder} has the splits {', '.join(listed)} in it. Give that folder as --data.")
+    return _classes(folder, options, around=[folder, os.path.dirname(folder)])
+
+
+def _are_unusual_splits(children: list[Entry]) -> bool:
+    """Recognises the likes of training_set/ and test_set/. As classes, they would teach a model to tell them apart."""
+    mentions_training = any(word in entry.name.lower() for entry in children for word in TRAIN_NAMES)
+    if not mentions_training or len(children) > _MAX_UNUSUAL_SPLITS:
+        return False
+    return all(_holds_folders(entry) or label_files(entry.path) for entry in children)
+
+
+def _are_splits(folder: str, children: list[Entry], options: SourceSettings) -> bool:
+    named = [entry for entry in children if entry.name.lower() in (*TRAIN_NAMES, *VAL_NAMES)]
+    names = [entry.name.lower() for entry in named]
+    has_both = not set(names).isdisjoint(TRAIN_NAMES) and not set(names).isdisjoint(VAL_NAMES)
+    if options.layout == "classes" and not has_both:
+        return False
+    if not named:
+        return _are_unusual_splits(children)
+    # CIFAR-100 has a class called train: beside other names, a split's counts only where it holds folders itself.
+    if len(named) < len(children) and not any(_holds_folders(entry) or label_files(entry.path) for entry in named):
+        return False
+    if len(set(names)) < len(names):
+        raise UsageError(f"{folder} has split folders that differ only in letter case. Keep one of each.")
+    flat = [entry.name for entry in children if not split_word(entry.name) and holds_images(entry.path)]
+    if len(named) == 1 and len(flat) > 1:
+        doubt(
+            f"The folder {named[0].name} of {folder} may be a split, which leaves out {some(flat)}, or a class beside "
+            "them. Give --layout splits or --layout classes.",
+            is_legacy=options.reading == "legacy",
+        )
+    return True
+
+
+def _looking_like_splits(names: Sequence[str]) -> list[str]:
+    """Of folders that would be classes. One called train may be a class, and valid may stand beside invalid."""
+    training = [other_words(name) for name in names if is_training(name)]
+    paired = [other_words(name) for name in names if is_held_out(name) and other_words(name) in training]
+    if paired:  # as train2017 and val2017, or train_cats and test_cats
+        return [name for name in names if split_word(name) and other_words(name) in paired]
+    return [name for name in names if names_a_split(name) and is_held_out(name) and split_word(name) != "valid"]
+
+
+def _doubt_classes(folder: str, children: list[Entry], options: SourceSettings) -> None:
+    if options.layout == "classes" or options.class_depth or len(children) > _MAX_DOUBTED_FOLDERS:
+        return
+    is_legacy = options.reading == "legacy"
+    names = [entry.name for entry in children]
+    if len(names) > 1 and (splits := _looking_like_splits(names)):
+        doubt(
+            f"In {folder}, {some(splits)} would be classes, and look like splits. Put each split's images in one "
+            "folder a class, or list them with their labels in a table. If they are classes, give --layout classes. "
+            f"{_hint([folder])}".rstrip(),
+            is_legacy=is_legacy,
+        )
+    elif listing := [entry.name for entry in children if label_files(entry.path)]:
+        doubt(
+            f"In {folder}, {some(listing)} would be classes, and hold files of labels. To read each as a split, give "
+            "--layout splits and --train-split. If they are classes, give --layout classes.",
+            is_legacy=is_legacy,
+        )
+
+
+def folder_splits(folder: str, options: SourceSettings, kind: LabelKind) -> Splits:
+    if options.layout != "splits" and (listed := listed_folder(folder, options, kind)) is not None:
+        return listed
+    children = [entry for entry in entries(folder) if is_folder(entry)]
+    if children and (options.layout == "splits" or _are_splits(folder, children, options)):
+        return {entry.name: functools.partial(_split, entry.path, options, kind) for entry in children}
+    _doubt_classes(folder, children, options)
+    return {WHOLE: functools.partial(_classes, folder, options, around=[folder])}
