@@ -7,6 +7,7 @@ from jobs import ROOT
 
 PACKAGE = ROOT / "src/lockstep"
 BASICS = {"config", "console", "errors", "files", "generators", "kernels", "machine", "resources", "rows", "tensors"}
+BASICS |= {"delivery", "outputs", "ownership", "recognition"}
 # What each folder may import beside itself and the basics. A subfolder that is listed is a layer of its own.
 ALLOWED = {
     "config": set(),

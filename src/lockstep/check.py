@@ -10,9 +10,9 @@ from lockstep.config.checks import check_values
 from lockstep.config.commands import CheckSettings
 from lockstep.config.flags import parse_flags
 from lockstep.console import log, print_table
+from lockstep.delivery import write_json_output
 from lockstep.errors import UsageError
-from lockstep.files import write_json
-from lockstep.rows import check_output
+from lockstep.outputs import check_outputs
 
 if TYPE_CHECKING:
     from lockstep.data.samples import Samples
@@ -104,8 +104,7 @@ def _examine(settings: CheckSettings) -> dict[str, Any]:
 def _command(argv: Sequence[str]) -> int:
     settings = CheckSettings(**parse_flags(CheckSettings, argv, "check"))
     check_values(settings)
-    inputs = [settings.data, settings.val_data, settings.train_list, settings.val_list]
-    check_output(settings.json, "--json", inputs=inputs)
+    check_outputs(settings)
     if not (settings.data or settings.train_list):
         raise UsageError("There is nothing to check. Give --data.")
     console.configure()
@@ -114,7 +113,7 @@ def _command(argv: Sequence[str]) -> int:
     faults = _print_faults(findings)
     _print_verdict(faults)
     if settings.json:
-        write_json(Path(settings.json), findings | {"faults": faults})
+        write_json_output(Path(settings.json), findings | {"faults": faults})
     return int(faults > 0)
 
 

@@ -1,5 +1,6 @@
 """The `lockstep` command, and the exit codes that every script shares."""
 
+import errno
 import io
 import os
 import signal
@@ -20,6 +21,23 @@ COMMANDS = {
     "report": "Write an HTML report on one run or several",
     "export": "Write a classifier as ONNX",
 }
+_FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+def _print_error(message: object) -> None:
+    print(printable(f"error: {message}"), file=sys.stderr, flush=True)
+
+
+def _after_last_output(code: int) -> int:
+    """Python flushes the stream at exit, where a write that has failed would fail again and print a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if code == 0 and not isinstance(error, BrokenPipeError):
+            _print_error(f"Could not write standard output: {error.strerror}. Make room, or send it elsewhere.")
+            return 1
+    return code
 
 
 def run_command(command: Callable[[Sequence[str]], int], argv: Sequence[str] | None) -> NoReturn:
@@ -32,15 +50,18 @@ def run_command(command: Callable[[Sequence[str]], int], argv: Sequence[str] | N
     try:
         code = command(argv)
     except LockstepError as error:
-        print(printable(f"error: {error}"), file=sys.stderr, flush=True)
+        _print_error(error)
         code = error.exit_code
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT
     except BrokenPipeError:  # `lockstep predict ... | head`
-        # Python flushes the stream at exit, which would fail again and print a traceback.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = 128 + signal.SIGPIPE
-    sys.exit(code)
+    except OSError as error:  # a write in another library, such as to its own cache
+        if error.errno not in _FAILED_WRITES:
+            raise
+        _print_error(f"Could not write {error.filename or 'the output'}: {error.strerror}. Make room, and try again.")
+        code = 1
+    sys.exit(_after_last_output(code))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

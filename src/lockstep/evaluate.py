@@ -10,8 +10,9 @@ from lockstep.config.checks import check_values
 from lockstep.config.commands import EvaluateSettings
 from lockstep.config.flags import parse_flags
 from lockstep.console import log
-from lockstep.files import write_json
-from lockstep.rows import check_output, row_writer
+from lockstep.delivery import write_json_output
+from lockstep.outputs import check_ending, check_outputs
+from lockstep.rows import row_writer
 
 if TYPE_CHECKING:
     from lockstep.engine.protocol import Scored
@@ -65,15 +66,15 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
         if has_several_splits:
             summary["splits"] = results
         if settings.json and runner.writes:
-            write_json(Path(settings.json), summary)
+            write_json_output(Path(settings.json), summary)
     return summary
 
 
 def _command(argv: Sequence[str]) -> int:
     settings = EvaluateSettings(**parse_flags(EvaluateSettings, argv, "evaluate"))
     check_values(settings)
-    check_output(settings.json, "--json", inputs=[settings.data])
-    check_output(settings.predictions, "--predictions", suffixes=(".csv", ".jsonl"), inputs=[settings.data])
+    check_ending(settings.predictions, "--predictions", (".csv", ".jsonl"))
+    check_outputs(settings)
     evaluate(settings)
     return 0
 

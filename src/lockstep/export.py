@@ -1,5 +1,6 @@
 """`lockstep export`."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,15 +8,15 @@ from lockstep.cli import run_command
 from lockstep.config.commands import ExportSettings, InferenceSettings
 from lockstep.config.flags import parse_flags
 from lockstep.errors import UsageError
-from lockstep.rows import check_output
+from lockstep.outputs import check_ending, check_outputs, default_output
+from lockstep.ownership import IDENTITY
+from lockstep.recognition import Output
 
 
-def _default_output(checkpoint: Path) -> Path:
+def _default_file(checkpoint: Path) -> Path:
     folder = checkpoint.resolve()
-    if (folder.parent / "run.json").exists():
-        return folder.with_name(
-            f"{folder.name}.onnx"
-        )  # not inside a run's best/ or last/, which a resume replaces whole
+    if (folder.parent / IDENTITY).exists():  # inside best/ or last/, it would outlive the weights that it was made of
+        return folder.with_name(f"{folder.name}.onnx")
     return checkpoint / "model.onnx"
 
 
@@ -23,12 +24,16 @@ def _command(argv: Sequence[str]) -> int:
     settings = ExportSettings(**parse_flags(ExportSettings, argv, "export"))
     if settings.checkpoint is None:
         raise UsageError("Give the run or model folder to export as --checkpoint.")
-    check_output(settings.output, "--output", suffixes=(".onnx",))
+    check_ending(settings.output, "--output", (".onnx",))
+    check_outputs(settings)
     from lockstep.tasks.opening import open_model
 
     model = open_model(InferenceSettings(checkpoint=settings.checkpoint), settings.model_code)
-    output = Path(settings.output or _default_output(Path(settings.checkpoint)))
-    difference = model.export(output)
+    output = settings.output
+    if output is None:  # only now is --checkpoint known to be a folder
+        output = default_output(_default_file(Path(settings.checkpoint)), Output.ONNX)
+        check_outputs(dataclasses.replace(settings, output=output))
+    difference = model.export(Path(output))
     print(f"Wrote {output}. Under onnxruntime, its logits are within {difference:.1e} of PyTorch's.")
     return 0
 

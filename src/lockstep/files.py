@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,6 +18,7 @@ from lockstep.errors import RunError, UsageError, brief
 # Linux's constants for renameat2, which Python does not wrap.
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_LONGEST_STEM_BYTES = 200  # a name has at most 255
 
 
 def sync(path: Path) -> None:
@@ -39,13 +40,22 @@ def aside(path: Path) -> Path:
 @contextlib.contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which replaces `path` if the block succeeds."""
-    partial = aside(path.with_name(f"{path.name}.{os.getpid()}"))
+    stem = path.name
+    if len(os.fsencode(stem)) > _LONGEST_STEM_BYTES:
+        stem = hashlib.sha256(os.fsencode(stem)).hexdigest()
+    partial = aside(path.with_name(f"{stem}.{os.getpid()}"))
     try:
         yield partial
         sync(partial)
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # on a read-only disk, even removing what is not there fails
+            partial.unlink()
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic_file(path) as partial:
+        partial.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -57,8 +67,16 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
 
 
+def discard(path: Path) -> None:
+    """Deletes a file, a folder, or a link and not what it leads to."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def fresh_folder(path: Path) -> Path:
-    shutil.rmtree(path, ignore_errors=True)
+    discard(path)
     path.mkdir(parents=True)
     return path
 
@@ -75,54 +93,53 @@ def _displaced(path: Path) -> Path:
     return path.with_name(f".{path.name}.old")
 
 
-def publish_folder(partial: Path, path: Path) -> None:
-    """Syncs the files of `partial` and puts it in the place of `path`."""
+def _replace_folder(partial: Path, path: Path) -> None:
+    """Leaves the old folder under its displaced name. It never has `partial`'s, so a partial one is always scrap."""
+    old = _displaced(path)
+    partial.rename(old)
+    if not _exchange(old, path):
+        old.rename(partial)
+        # Without an atomic exchange, a crash between these renames is mended by `recover_folders`.
+        path.rename(old)
+        partial.rename(path)
+
+
+def publish_folder(partial: Path, path: Path, dispose: Callable[[Path], None] = discard) -> None:
+    """Syncs the files of `partial` and puts it in the place of `path`. `dispose` is given what was there."""
     for file in partial.iterdir():
         sync(file)
     sync(partial)
-    if not path.exists():
-        partial.rename(path)
-    elif not _exchange(partial, path):
-        # Without an atomic exchange, a crash between these renames is mended by `recover_folders`.
-        shutil.rmtree(_displaced(path), ignore_errors=True)
-        path.rename(_displaced(path))
+    if os.path.lexists(path):
+        _replace_folder(partial, path)
+    else:
         partial.rename(path)
     sync(path.parent)
-    shutil.rmtree(partial, ignore_errors=True)
-    shutil.rmtree(_displaced(path), ignore_errors=True)
+    if os.path.lexists(_displaced(path)):
+        dispose(_displaced(path))
 
 
 @contextlib.contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path, publish: Callable[[Path, Path], None] = publish_folder) -> Iterator[Path]:
     """Yields an empty folder to fill, which replaces `path` if the block succeeds."""
     partial = fresh_folder(aside(path))
     try:
         yield partial
-        publish_folder(partial, path)
+        publish(partial, path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def remove_folder(path: Path) -> None:
-    """Renames first, so that a crash leaves no half-deleted folder under the real name."""
-    if path.exists():
-        shutil.rmtree(aside(path), ignore_errors=True)
-        shutil.rmtree(path.rename(aside(path)), ignore_errors=True)
-
-
-def recover_folders(parent: Path, names: Iterable[str]) -> None:
-    """Clears up after writes to `names`, which are patterns, that a crash cut short. The caller holds the lock."""
+def recover_folders(parent: Path, names: Iterable[str], dispose: Callable[[Path], None] = discard) -> None:
+    """Clears up after writes to `names` that a crash cut short. The caller holds the lock."""
     for name in names:
-        for old in parent.glob(f".{name}.old"):
-            original = parent / old.name.removeprefix(".").removesuffix(".old")
-            if not original.exists():
-                old.rename(original)
-            shutil.rmtree(old, ignore_errors=True)
-        for partial in parent.glob(f".{name}.partial"):
-            if partial.is_dir():
-                shutil.rmtree(partial)
+        path = parent / name
+        old = _displaced(path)
+        if os.path.lexists(old):
+            if os.path.lexists(path):
+                dispose(old)
             else:
-                partial.unlink()
+                old.rename(path)
+        discard(aside(path))
 
 
 @contextlib.contextmanager
@@ -147,6 +164,8 @@ def writing(what: object, remedy: str) -> Iterator[None]:
     """Turns a failed write into a plain error. torch and safetensors report one with types of their own."""
     try:
         yield
+    except BrokenPipeError:  # the reader has left, as `head` does, which is no failure
+        raise
     except Exception as error:
         if not isinstance(error, OSError | RuntimeError) and type(error).__name__ != "SafetensorError":
             raise
@@ -198,7 +217,7 @@ def read_json(path: Path) -> Any:
         raise UsageError(f"{path} is not valid JSON: {brief(error)}. Mend or replace the file.") from error
 
 
-def require_version(found: object, known: object, path: Path) -> None:
+def require_version(found: object, known: object, path: Path | str) -> None:
     if found != known:
         raise UsageError(
             f"{path} has format version {found}, and this Lockstep reads version {known}. Upgrade Lockstep."

@@ -7,6 +7,7 @@ from lockstep.config.checks import check_values
 from lockstep.config.commands import PredictSettings
 from lockstep.config.flags import parse_flags
 from lockstep.errors import UsageError
+from lockstep.outputs import check_outputs
 
 
 def _command(argv: Sequence[str]) -> int:
@@ -14,6 +15,7 @@ def _command(argv: Sequence[str]) -> int:
     check_values(settings)
     if not settings.sources:
         raise UsageError("There is nothing to label. Give images, folders or a data source after the flags.")
+    check_outputs(settings)
     from lockstep.engine.hardware.runtime import joined
     from lockstep.engine.inference import Inference
     from lockstep.tasks.opening import open_model

@@ -1,5 +1,7 @@
 """`lockstep report`."""
 
+import dataclasses
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,20 +9,26 @@ from lockstep.cli import run_command
 from lockstep.config.commands import ReportSettings
 from lockstep.config.flags import parse_flags
 from lockstep.errors import UsageError
-from lockstep.rows import check_output
+from lockstep.outputs import check_ending, check_outputs, default_output
+from lockstep.ownership import REPORT
+from lockstep.recognition import Output
 
 
 def _command(argv: Sequence[str]) -> int:
     settings = ReportSettings(**parse_flags(ReportSettings, argv, "report"))
     if not settings.runs:
         raise UsageError("There is nothing to report on. Give one run folder or more.")
-    check_output(settings.output, "--output", suffixes=(".html", ".htm"))
+    check_ending(settings.output, "--output", (".html", ".htm"))
+    folders = [Path(run) for run in settings.runs]
+    for folder in folders:
+        if not os.path.isdir(folder):  # or checking the default output would make it
+            raise UsageError(f"{folder} is not a run folder. Give the --output of a run.")
+    default = folders[0] / REPORT if len(folders) == 1 else Path(REPORT)
+    output = settings.output or default_output(default, Output.REPORT)
+    check_outputs(dataclasses.replace(settings, output=output))
     from lockstep.reporting.page import write_report
 
-    output = Path(
-        settings.output or (Path(settings.runs[0], "report.html") if len(settings.runs) == 1 else "report.html")
-    )
-    write_report([Path(run) for run in settings.runs], output)
+    write_report(folders, Path(output))
     print(f"Wrote {output}.")
     return 0
 

@@ -3,34 +3,15 @@
 import contextlib
 import csv
 import json
-import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 from lockstep.console import printable
-from lockstep.errors import UsageError
-from lockstep.files import atomic_file, writing
+from lockstep.delivery import output_file, writing_output
 
 Write = Callable[[Mapping[str, Any]], None]
-
-
-def check_output(
-    path: str | None, flag: str, *, suffixes: tuple[str, ...] = (), inputs: Iterable[str | None] = ()
-) -> None:
-    """Refuses a file that cannot be written. Call it before the work, so that none is lost."""
-    if path is None:
-        return
-    file = Path(path)
-    if suffixes and file.suffix.lower() not in suffixes:
-        raise UsageError(f"{flag} {path} must end in {' or '.join(suffixes)}.")
-    if any(source and Path(source).resolve() == file.resolve() for source in inputs):
-        raise UsageError(f"{flag} {path} is also an input, and would be overwritten. Give another file.")
-    with contextlib.suppress(OSError):
-        file.parent.mkdir(parents=True, exist_ok=True)
-    if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
-        raise UsageError(f"Cannot write {flag} {path}. Give a file in a folder that you can write to.")
 
 
 def _as_text(value: Any) -> Any:
@@ -87,21 +68,30 @@ def _table_writer(path_width: int, label_width: int) -> Write:
     return write
 
 
+def _explained(write_row: Write, target: str) -> Write:
+    def write(row: Mapping[str, Any]) -> None:
+        with writing_output(target):
+            write_row(row)
+
+    return write
+
+
 @contextlib.contextmanager
 def row_writer(path: str | None, path_width: int = 0, label_width: int = 0) -> Iterator[Write]:
     """With no path, a table on standard output. A file appears only once it is whole."""
     if path is None:
-        yield _table_writer(path_width, label_width)
+        yield _explained(_table_writer(path_width, label_width), "standard output")
+        with writing_output("standard output"):
+            sys.stdout.flush()
         return
-    with (
-        atomic_file(Path(path)) as partial,
-        open(partial, "w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        is_csv = path.lower().endswith(".csv")
-        write_to_file = _csv_writer(file) if is_csv else _jsonl_writer(file)
-
-        def write(row: Mapping[str, Any]) -> None:
-            with writing(path, "Make room, or give another file."):
-                write_to_file(row)
-
-        yield write
+    with output_file(Path(path)) as partial:
+        with writing_output(path):
+            file = partial.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+        try:
+            is_csv = path.lower().endswith(".csv")
+            yield _explained(_csv_writer(file) if is_csv else _jsonl_writer(file), path)
+            with writing_output(path):
+                file.close()
+        finally:
+            with contextlib.suppress(OSError):  # after a failed write, closing fails too
+                file.close()

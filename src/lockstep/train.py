@@ -16,6 +16,9 @@ from lockstep.config.task_kinds import task_kind
 from lockstep.console import log
 from lockstep.errors import brief
 from lockstep.machine import process_start
+from lockstep.outputs import is_free_for
+from lockstep.ownership import REPORT
+from lockstep.recognition import Output
 
 if TYPE_CHECKING:
     from lockstep.engine.session import Outcome
@@ -27,12 +30,15 @@ def _write_report(settings: Resolved) -> None:
     from lockstep.reporting.page import write_report
 
     folder = Path(settings.output)
+    if not is_free_for(folder / REPORT, Output.REPORT):
+        log.warning(f"{folder / REPORT} is not Lockstep's, so it stays. Get a report with `lockstep report --output`.")
+        return
     try:
-        write_report([folder], folder / "report.html")
+        write_report([folder], folder / REPORT)
     except Exception as error:  # the model is saved; a plot must not turn that into a failed job
         log.warning(f"Could not write the report: {brief(error)}. Try again with `lockstep report`.")
     else:
-        log.info(f"Report: {folder / 'report.html'}")
+        log.info(f"Report: {folder / REPORT}")
 
 
 def train(given: Mapping[str, Any], started: float, objects: Objects = NO_OBJECTS) -> "Outcome":

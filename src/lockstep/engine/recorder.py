@@ -23,6 +23,7 @@ from lockstep.engine.saving.run_folder import RunFolder
 from lockstep.engine.saving.tracking import Trackers
 from lockstep.engine.state import RunState
 from lockstep.errors import RunError
+from lockstep.ownership import LOG
 from lockstep.tensors import State
 
 Record = dict[str, Any]  # a line of metrics.jsonl
@@ -71,16 +72,16 @@ class Recorder:
     @contextlib.contextmanager
     def logging(self) -> Iterator[None]:
         """Copies the log to the run folder."""
-        with console.copied_to(self.folder.path / "log.txt") if self._ranks.is_main else contextlib.nullcontext():
+        with console.copied_to(self.folder.path / LOG) if self._ranks.is_main else contextlib.nullcontext():
             yield
 
     @contextlib.contextmanager
-    def _uploading(self) -> Iterator[None]:
+    def _uploading(self, step: int) -> Iterator[None]:
         mirror = open_mirror(self._settings, self.folder) if self._ranks.is_main else None
         if mirror is None:
             yield
             return
-        with mirror.running(self._settings.keep_checkpoints, self._settings.keep_policy):
+        with mirror.running(self._settings.keep_checkpoints, self._settings.keep_policy, first_step=step):
             yield
         if mirror.error:
             failure = f"The upload to {mirror.url} failed: {mirror.error}. The run is whole in {self.folder.path}"
@@ -88,13 +89,17 @@ class Recorder:
                 raise RunError(f"{failure}; the same command with --resume auto uploads it.")
             log.warning(f"{failure}.")
 
+    def _start_trackers(self, step: int) -> None:
+        with self.folder.claiming_new_events():
+            self._trackers.start(self._settings, self.folder.path, run_id=self._provenance.run_id, step=step)
+
     @contextlib.contextmanager
     def sending(self, step: int) -> Iterator[None]:
         """Runs the trackers and the upload. Set `exit_code` before the block ends."""
-        with self._uploading():
+        with self._uploading(step):
             try:
                 if self._ranks.is_main:
-                    self._trackers.start(self._settings, self.folder.path, run_id=self._provenance.run_id, step=step)
+                    self._start_trackers(step)
                 yield
             finally:
                 self._trackers.close(self.exit_code)

@@ -27,10 +27,11 @@ from lockstep.engine.resolve import resolve
 from lockstep.engine.saving.kept_recipe import BundledRecipe, recipe_to_record, without_own_recipe
 from lockstep.engine.saving.provenance import Provenance, Resumed
 from lockstep.engine.saving.reconcile import asked_for, locations, reconciled
-from lockstep.engine.saving.resume import claimed_folder, find_checkpoint
-from lockstep.engine.saving.run_folder import CONFIG, RunFolder
+from lockstep.engine.saving.resume import claimed_folder, find_checkpoint, refuse_taken_mirror
+from lockstep.engine.saving.run_folder import RunFolder
 from lockstep.engine.start import check_continuity, initialize, log_summary, parameters_digest, place_frozen
 from lockstep.errors import UsageError
+from lockstep.ownership import CONFIG
 
 
 class CreateTask(Protocol):
@@ -63,6 +64,7 @@ def run_training(request: Request) -> Outcome:
         resumed = find_checkpoint(folder, this_launch, ranks)
         given = without_own_recipe(request.given, request.recipe, resumed)
         asked = _asked_settings(given, resumed, folder=folder, runtime=runtime)
+        ranks.on_main(lambda: refuse_taken_mirror(asked, folder, resumed))
 
         on_gpu = runtime.device.type == "cuda"
         task = ranks.node_main_first(lambda: request.create_task(asked, on_gpu=on_gpu, resuming=resumed is not None))
@@ -95,6 +97,7 @@ def run_training(request: Request) -> Outcome:
             data_review=data_review,
             parameters=parameters,
             recipe=recipe_to_record(request.recipe, resumed),
+            folder=str(folder.path.resolve()),
         )
         recorder = Recorder(
             task,
@@ -137,7 +140,8 @@ def _asked_on_main(
     if (precision := requested_precision(given.get("mixed_precision", "auto"), runtime.device)) != "auto":
         values["mixed_precision"] = precision
     if resumed:
-        values = reconciled(values, resumed, is_branch=not folder.owns(resumed.folder), hardware=runtime.signature)
+        is_branch = not folder.owns(resumed.folder)
+        values = reconciled(values, resumed, folder=folder.path, is_branch=is_branch, hardware=runtime.signature)
     elif (folder.path / CONFIG).exists() and not given.keys() & {"model", "data", "train_list"}:
         # A bare `--resume auto` after a launch that was killed before its first checkpoint.
         values = with_recipe(TrainSettings, {"max_time": None, **values, "config": str(folder.path / CONFIG)})

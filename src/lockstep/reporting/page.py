@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 
 from lockstep.console import duration
-from lockstep.files import write_text, writing
+from lockstep.delivery import write_output
 from lockstep.reporting import plots
 from lockstep.reporting.runs import RunRecord
 
@@ -36,5 +36,4 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
         runs=runs,
         differing=[key for key in keys if len({run.settings.get(key) for run in runs}) > 1],
     )
-    with writing(output, "Give another --output."):
-        write_text(output, page)
+    write_output(output, page)

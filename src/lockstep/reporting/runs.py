@@ -43,7 +43,10 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 
 
 def _read_if_there(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}
+    found = read_json(path) if path.is_file() else {}
+    if not isinstance(found, dict):
+        raise UsageError(f"{path} is not a file that Lockstep wrote. Move it, or give another run.")
+    return found
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,15 @@
 """The checkpoint folder: sealing one, verifying one, and choosing which to keep."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from lockstep.errors import UsageError
-from lockstep.files import publish_folder, require_version, sha256, sync
+from lockstep.files import require_version, sha256, sync
+from lockstep.ownership import CHECKPOINT_FILES, json_object, read_if_file
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -28,19 +30,40 @@ def step_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def _is_checkpoint(folder: Path) -> bool:
+    """Whole or not. A folder of the same name may hold only somebody's notes, which outlived the checkpoint."""
+    return any(os.path.exists(folder / name) for name in (MANIFEST, STATE, "buffers.safetensors"))
+
+
 def list_checkpoints(parent: Path) -> dict[int, Path]:
     """Oldest first."""
     steps = ((step_of(path.name), path) for path in parent.glob("step-*"))
-    return dict(sorted((step, path) for step, path in steps if step is not None))
+    return dict(sorted((step, path) for step, path in steps if step is not None and _is_checkpoint(path)))
 
 
-def seal(partial: Path, final: Path, step: int, score: float | None) -> None:
+def run_of(folder: Path) -> str | None:
+    """The id of the run that saved it, if that can be read."""
+    return json_object(read_if_file(folder / STATE)).get("run_id")
+
+
+def named_files(manifest_text: bytes | None) -> list[str]:
+    """The files that a checkpoint consists of, its manifest among them."""
+    listed = json_object(manifest_text).get("files")
+    if not isinstance(listed, dict):
+        return list(CHECKPOINT_FILES)
+    return sorted({MANIFEST, *(Path(name).name for name in listed)})
+
+
+def files_of(folder: Path) -> list[str]:
+    return [name for name in named_files(read_if_file(folder / MANIFEST)) if (folder / name).is_file()]
+
+
+def seal(partial: Path, step: int, score: float | None) -> None:
     files = {file.name: {"bytes": file.stat().st_size, "sha256": sha256(file)} for file in sorted(partial.iterdir())}
     for name in files:
         sync(partial / name)
     manifest = {"format_version": FORMAT_VERSION, "step": step, "score": score, "files": files}
     (partial / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
-    publish_folder(partial, final)
 
 
 def parse_manifest(text: bytes) -> dict[str, Any]:

@@ -1,29 +1,48 @@
 """`--upload-to`: keeps a remote copy of the run folder, and fetches a checkpoint from it."""
 
 import contextlib
-import json
 import os
 import shutil
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
 from lockstep.engine.saving import checkpoints
 from lockstep.engine.saving.checkpoints import MANIFEST, Damaged
-from lockstep.engine.saving.run_folder import IDENTITY, RunFolder
-from lockstep.files import atomic_folder, fresh_folder
+from lockstep.engine.saving.own_files import UPLOAD_SCRATCH
+from lockstep.engine.saving.remote_files import Listing, RemoteFiles, joined
+from lockstep.engine.saving.run_folder import RunFolder
+from lockstep.errors import UsageError, some
+from lockstep.files import aside, fresh_folder, write_bytes
+from lockstep.ownership import (
+    CHECKPOINTS,
+    FINDINGS,
+    IDENTITY,
+    LOG,
+    METRICS,
+    MODEL_FOLDERS,
+    NEEDED_NAMES,
+    REPORT,
+    TENSORBOARD,
+    TOP,
+    json_object,
+    read_if_file,
+)
+from lockstep.recognition import kind_of
 from lockstep.storage import remote
 from lockstep.storage.staging import download
 
 _RETRY_AFTER_S = 5.0
+_MODEL_SEAL = "config.json"
+_OF_OTHER_COMMANDS = (REPORT, "model.onnx", "best.onnx", "last.onnx")
 
 
-class OtherRun(Exception):
-    pass
+class Taken(Exception):
+    """Says what is at the mirror that is not this run's."""
 
 
 class _FileStamp(NamedTuple):
@@ -49,85 +68,109 @@ def _link(source: Path, target: Path, names: list[str]) -> None:
             shutil.copy2(source / name, target / name)
 
 
+def _folder_of(step: int) -> str:
+    return f"{CHECKPOINTS}/{checkpoints.checkpoint_name(step)}"
+
+
 class Mirror:
     """Each pass compares the folder with what was sent, so a failed pass needs no queue: the next one makes it up."""
 
     def __init__(self, url: str, endpoint_url: str | None, folder: RunFolder) -> None:
         self.url = url
         self._folder = folder
-        self._filesystem, self._root = remote.open_url(url, endpoint_url)
+        self._remote = RemoteFiles(url, endpoint_url)
         self._sent: dict[str, list[_FileStamp]] = {}
         self._changed = threading.Event()
         self._closing = threading.Event()
         self._keep = 0
         self._policy = "latest"
+        self._first_step = 0
+        self._has_begun = False
+        self._in_the_way: list[str] = []  # in this pass
         self.error: str | None = None
+        self._refuse_own_folder()
 
-    def _read(self, name: str) -> bytes | None:
-        try:
-            return self._filesystem.cat_file(f"{self._root}/{name}")
-        except FileNotFoundError:
-            return None
+    def _refuse_own_folder(self) -> None:
+        root = self._remote.local_root
+        run = self._folder.path.resolve()
+        if root and (root == run or any(root.is_relative_to((run / name).resolve()) for name in NEEDED_NAMES)):
+            raise UsageError(f"--upload-to {self.url} is the run folder, or a part of it. Give a place for a copy.")
 
     def remote_run_id(self) -> str | None:
-        text = self._read(IDENTITY)
-        return json.loads(text)["id"] if text else None
+        return self._remote.run_id()
 
-    def _remote_checkpoints(self) -> dict[int, dict[str, dict[str, Any]]]:
-        """fsspec's details of each file, by step and file name."""
-        found: dict[int, dict[str, dict[str, Any]]] = {}
-        for name, info in remote.list_files(self._filesystem, f"{self._root}/checkpoints").items():
-            folder, _, file = name.partition("/")
-            step = checkpoints.step_of(folder)
-            is_plain_name = "/" not in file and file not in ("", ".", "..")
-            if step is not None and is_plain_name:
+    def obstacle(self, run_id: str | None) -> str | None:
+        """Why the run with this id may not write there, with the remedy."""
+        remote_id = self.remote_run_id()
+        if remote_id is None and (names := self._remote.in_the_way()):
+            return f"holds files that are not this run's: {some(names, 9)}. Move them, or change --upload-to"
+        if remote_id not in (None, run_id):
+            return "already holds a run. Continue it with --resume auto, or change --upload-to"
+        self._remote.record.folders()  # reads it, which refuses that of a newer Lockstep
+        return None
+
+    def _remote_checkpoints(self) -> dict[int, Listing]:
+        """The run's own files there, by step."""
+        found: dict[int, Listing] = {}
+        for path, info in self._remote.list_files(CHECKPOINTS).items():
+            name, _, file = path.partition("/")
+            step = checkpoints.step_of(name)
+            if step is not None and self._remote.record.has(f"{CHECKPOINTS}/{name}", file):
                 found.setdefault(step, {})[file] = info
         return found
+
+    def _was_left_behind(self, step: int) -> bool:
+        """Whether the mirror's checkpoint is one that the run has since gone back from."""
+        kept = self._folder.checkpoints.glob(f"{checkpoints.checkpoint_name(step)}.superseded*")
+        manifests = [text for folder in kept if (text := read_if_file(folder / MANIFEST))]
+        return bool(manifests) and self._remote.read(f"{_folder_of(step)}/{MANIFEST}") in manifests
 
     def fetch_newer_than(self, local_step: int) -> bool:
         """Downloads the newest whole checkpoint past `local_step`. False if there are some, and all are damaged."""
         found = remote.with_retries(self._remote_checkpoints)
-        steps = sorted((step for step, files in found.items() if step > local_step and MANIFEST in files), reverse=True)
-        if found and not steps and local_step < 0:
+        newer = [step for step, files in found.items() if step > local_step and MANIFEST in files]
+        steps = sorted((step for step in newer if not self._was_left_behind(step)), reverse=True)
+        if found and not newer and local_step < 0:
             log.warning(f"{self.url} holds only part of a checkpoint, whose upload was cut short.")
+        self._fetch_log()
         for step in steps:
-            name = checkpoints.checkpoint_name(step)
-            log.info(f"Downloading {self.url}/checkpoints/{name}.")
+            log.info(f"Downloading {self.url}/{_folder_of(step)}.")
             try:
-                with atomic_folder(self._folder.checkpoints / name) as folder:
+                with self._folder.files.replacing(self._folder.path / _folder_of(step)) as folder:
                     for file, info in found[step].items():
-                        download(self._filesystem, info["name"], size=info["size"], target=folder / file)
+                        download(self._remote.filesystem, info["name"], size=info["size"], target=folder / file)
                     checkpoints.verify(folder)
             except Damaged as damage:
-                log.warning(f"{self.url}/checkpoints/{name} is damaged: {damage}. Trying the one before.")
+                log.warning(f"{self.url}/{_folder_of(step)} is damaged: {damage}. Trying the one before.")
                 continue
-            self._fetch_log()
             return True
         return not steps
 
     def _fetch_log(self) -> None:
         """Without it, the next upload would replace the run's history with this launch's."""
-        path = self._folder.path / "log.txt"
-        if not path.exists() and (text := self._read("log.txt")):
-            path.write_bytes(text)
+        path = self._folder.path / LOG
+        if not path.exists() and (text := self._remote.read(LOG)):
+            self._folder.files.take(LOG)
+            write_bytes(path, text)
 
-    def _remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._filesystem.rm_file(f"{self._root}/{name}")
-
-    def _send_file(self, name: str) -> None:
-        signature = _signature(self._folder.path, [name])
-        if self._sent.get(name) != signature:
+    def _send_file(self, folder: str, name: str) -> None:
+        path = joined(folder, name)
+        signature = _signature(self._folder.path, [path])
+        if self._sent.get(path) == signature:
+            return
+        if not self._remote.take(folder, [name]):
             # Read whole first: the log grows while it is being sent.
-            self._filesystem.pipe_file(f"{self._root}/{name}", (self._folder.path / name).read_bytes())
-            self._sent[name] = signature
+            self._remote.send(folder, name, (self._folder.path / path).read_bytes())
+        elif path not in self._sent:
+            log.warning(f"{self.url}/{path} is not this run's, so it stays, and the run's own is not uploaded.")
+        self._sent[path] = signature
 
-    def _send_folder(self, name: str, seal: str) -> bool:
+    def _send_folder(self, name: str, files: list[str], seal: str) -> bool:
         """`seal` goes last, so a remote folder that has it is whole. False if the folder is gone."""
         folder = self._folder.path / name
-        snapshot = self._folder.path / ".upload.partial"
+        snapshot = aside(self._folder.path / UPLOAD_SCRATCH)
+        files = [file for file in files if file != seal and (folder / file).is_file()]
         try:
-            files = sorted(file.name for file in folder.iterdir() if file.is_file() and file.name != seal)
             signature = _signature(folder, [*files, seal])
             if self._sent.get(name) == signature:
                 return True
@@ -138,13 +181,18 @@ class Mirror:
         except FileNotFoundError:
             return False
         sealing = (snapshot / seal).read_bytes()
+        if seal == MANIFEST and set(checkpoints.named_files(sealing)) - {*files, seal}:  # it was being pruned
+            return False
         # A manifest holds every file's checksum, so an equal one means that the whole checkpoint is there.
-        is_there = seal == MANIFEST and self._read(f"{name}/{seal}") == sealing
+        is_there = seal == MANIFEST and self._remote.read(f"{name}/{seal}") == sealing
         if not is_there:
-            self._remove(f"{name}/{seal}")
+            if taken := self._remote.take(name, [*files, seal]):
+                self._in_the_way.append(f"{name}/{taken[0]}")
+                return False
+            self._remote.delete(name, seal)
             for file in files:
-                self._filesystem.put_file(str(snapshot / file), f"{self._root}/{name}/{file}")
-            self._filesystem.pipe_file(f"{self._root}/{name}/{seal}", sealing)
+                self._remote.send(name, file, snapshot / file)
+            self._remote.send(name, seal, sealing)
         self._sent[name] = signature
         shutil.rmtree(snapshot)
         return True
@@ -153,7 +201,7 @@ class Mirror:
         """Leaves out the checkpoints that have no readable manifest."""
         scores = {}
         for step in steps:
-            if text := self._read(f"checkpoints/{checkpoints.checkpoint_name(step)}/{MANIFEST}"):
+            if text := self._remote.read(f"{_folder_of(step)}/{MANIFEST}"):
                 with contextlib.suppress(Damaged):
                     scores[step] = checkpoints.parse_manifest(text).get("score")
         return scores
@@ -163,33 +211,74 @@ class Mirror:
         scores = self._remote_scores([step for step in found if step <= newest])
         # The two newest stay: a step that is saved again, after its validation, is unsealed while it is sent.
         unwanted = set(checkpoints.surplus(scores, self._keep, self._policy)) - set(sorted(scores)[-2:])
-        for step, files in found.items():
-            name = checkpoints.checkpoint_name(step)
-            is_rewound = step > newest and any(self._folder.checkpoints.glob(f"{name}.superseded*"))
+        for step in found:
             is_incomplete = step < newest and step not in scores
-            if step in unwanted or is_rewound or is_incomplete:
-                # The manifest goes first, so that what is left never looks whole.
-                for file in sorted(files, key=lambda file: file != MANIFEST):
-                    self._remove(f"checkpoints/{name}/{file}")
+            if step in unwanted or is_incomplete:
+                self._remote.remove(_folder_of(step), MANIFEST)
+
+    def _set_aside(self, folder: str, seal: str) -> None:
+        kept = self._remote.set_aside(folder, seal)
+        log.info(f"{self.url}/{folder} is not continued from. It is kept as {kept}.")
+
+    def _holds_later_model(self, name: str) -> bool:
+        if not self._remote.record.has(name, _MODEL_SEAL):
+            return False
+        return json_object(self._remote.read(f"{name}/{_MODEL_SEAL}")).get("step", 0) > self._first_step
+
+    def _is_of_another_history(self, step: int) -> bool:
+        """As when a copy of the run folder has gone its own way."""
+        state = f"{_folder_of(step)}/{checkpoints.STATE}"
+        here = json_object(read_if_file(self._folder.path / state))
+        if here and here.get("folder") != json_object(self._remote.read(state)).get("folder"):
+            return True
+        return self._was_left_behind(step)
+
+    def _leave_behind(self) -> None:
+        """Sets aside what lies past the place where this launch started, before anything is sent over it."""
+        whole = [step for step, files in self._remote_checkpoints().items() if MANIFEST in files]
+        later = [step for step in whole if step > self._first_step or self._is_of_another_history(step)]
+        if later or self._first_step == 0 or self._remote.record.has(TOP, FINDINGS):
+            models = [name for name in MODEL_FOLDERS if self._holds_later_model(name)]
+            if models:
+                self._remote.copy_aside(METRICS)
+            for name in models:
+                self._set_aside(name, _MODEL_SEAL)
+        for step in later:
+            self._set_aside(_folder_of(step), MANIFEST)
+
+    def _begin(self) -> None:
+        if obstacle := self.obstacle(self._folder.run_id):
+            raise Taken(f"it {obstacle}")
+        self._send_file(TOP, IDENTITY)
+        self._leave_behind()
+        self._has_begun = True
+
+    def _send_single_files(self) -> None:
+        record = self._folder.files.record
+        outputs = [name for name in _OF_OTHER_COMMANDS if kind_of(self._folder.path / name)]
+        names = sorted({*record.names(TOP), *outputs})
+        for folder, files in ((TOP, names), (TENSORBOARD, record.names(TENSORBOARD))):
+            for name in files:
+                with contextlib.suppress(FileNotFoundError):
+                    self._send_file(folder, name)
 
     def _pass(self) -> None:
-        if IDENTITY not in self._sent and self.remote_run_id() not in (None, self._folder.run_id):
-            raise OtherRun("it holds another run")
-        self._send_file(IDENTITY)
-        local = checkpoints.list_checkpoints(self._folder.checkpoints)
+        if not self._has_begun:
+            self._begin()
+        self._in_the_way = []
         # The newest goes first: it is the one that a resume needs.
         sent = []
-        for step in reversed(local):
-            if self._send_folder(f"checkpoints/{local[step].name}", seal=MANIFEST):
+        for step, path in reversed(self._folder.run_checkpoints().items()):
+            if self._send_folder(_folder_of(step), checkpoints.files_of(path), seal=MANIFEST):
                 sent.append(step)
-        for name in ("best", "last"):
-            self._send_folder(name, seal="config.json")
-        for path in sorted([*self._folder.path.glob("[!.]*"), *self._folder.path.glob("tensorboard/events.*")]):
-            if path.is_file():
-                with contextlib.suppress(FileNotFoundError):
-                    self._send_file(str(path.relative_to(self._folder.path)))
+        for name in MODEL_FOLDERS:
+            if files := self._folder.files.record.names(name):
+                self._send_folder(name, files, seal=_MODEL_SEAL)
+        self._send_single_files()
         if sent:
             self._prune(newest=sent[0])
+        if self._in_the_way:
+            raise Taken(f"it holds files that are not this run's, which must be moved: {some(self._in_the_way)}")
 
     def _attempt(self) -> bool:
         try:
@@ -213,10 +302,11 @@ class Mirror:
                 self._changed.set()
 
     @contextlib.contextmanager
-    def running(self, keep: int, policy: str) -> Iterator[None]:
+    def running(self, keep: int, policy: str, first_step: int) -> Iterator[None]:
         """Afterwards, `error` is None only if everything arrived."""
         self._keep = keep
         self._policy = policy
+        self._first_step = first_step
         self._folder.on_change = self._changed.set
         worker = threading.Thread(target=self._work, daemon=True)
         self._changed.set()

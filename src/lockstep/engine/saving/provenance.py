@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.engine.saving import checkpoints
+from lockstep.ownership import is_run_folder
 
 # Stands for the recipe of a run whose checkpoints name none, not even as None. Version 0.1.0 wrote such ones.
 UNRECORDED = "(unrecorded)"
@@ -27,6 +28,7 @@ class Provenance:
     data_review: Mapping[str, str]  # as the task's `review_data` gave it; version 0.1.0 stored none
     parameters: str | None  # a digest of the network as the task built it; version 0.1.0 stored none
     recipe: str | None  # the bundled one whose values were applied
+    folder: str | None  # the real path of the run folder that it was saved in; version 0.1.0 stored none
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Provenance":
@@ -40,7 +42,18 @@ class Provenance:
             data_review=stored.get("data_review", {}),
             parameters=stored.get("parameters"),
             recipe=stored.get("recipe", UNRECORDED),
+            folder=stored.get("folder"),
         )
+
+    def was_saved_in(self, folder: Path) -> bool:
+        """False in a copy of the run folder, or one that has moved."""
+        here = folder.resolve()
+        there = Path(self.folder or self.settings["output"])
+        if there.is_absolute() or is_run_folder(there):
+            return there.resolve() == here
+        # From a working folder that was not stored, so only the end of the path is known.
+        ending = tuple(part for part in there.parts if part != "..")
+        return here.parts[len(here.parts) - len(ending) :] == ending
 
     def to_json(self) -> dict[str, Any]:
         stored = dict(vars(self))

@@ -66,7 +66,18 @@ def _stored_settings(resumed: Resumed) -> dict[str, Any]:
     return kind.former_values | own
 
 
-def reconciled(given: Mapping[str, Any], resumed: Resumed, *, is_branch: bool, hardware: str) -> dict[str, Any]:
+def _leave_mirror_behind(values: dict[str, Any], given: Mapping[str, Any], folder: Path) -> None:
+    """A copy of a run must not write over the mirror of the original, which may go on too."""
+    if values.get("upload_to") and not given.get("upload_to"):
+        log.warning(
+            f"The run was copied or moved to {folder}, so it no longer uploads to {values.pop('upload_to')}. "
+            "Give --upload-to to upload it there or elsewhere."
+        )
+
+
+def reconciled(
+    given: Mapping[str, Any], resumed: Resumed, *, folder: Path, is_branch: bool, hardware: str
+) -> dict[str, Any]:
     """The run's own settings, with those changes that are safe. A setting that is not given keeps its value."""
     before = resumed.provenance
     stored = _stored_settings(resumed)
@@ -77,6 +88,8 @@ def reconciled(given: Mapping[str, Any], resumed: Resumed, *, is_branch: bool, h
             f"The hardware changed from {before.hardware} to {hardware}, so the weights will not be bit-identical."
         )
     values = _inherited(stored, resumed, is_branch=is_branch, on_new_hardware=on_new_hardware)
+    if not before.was_saved_in(folder):
+        _leave_mirror_behind(values, given, folder)
 
     # A split that was derived for this hardware stays. Otherwise 'auto' derives one, as after running out of memory.
     split_was_derived_here = before.given.get("grad_accum_steps") == "auto" and not on_new_hardware

@@ -1,9 +1,10 @@
 """Claims the run folder, and finds the checkpoint to continue from."""
 
 import contextlib
+import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from lockstep.config.settings import SourceSettings, TrainSettings
@@ -15,15 +16,20 @@ from lockstep.engine.saving.checkpoints import MANIFEST, Damaged
 from lockstep.engine.saving.mirror import Mirror, open_mirror
 from lockstep.engine.saving.provenance import Resumed
 from lockstep.engine.saving.run_folder import RunFolder
-from lockstep.errors import LockstepError, UsageError
-from lockstep.files import fresh_folder, publish_folder
+from lockstep.errors import LockstepError, UsageError, some
+from lockstep.files import aside, fresh_folder
+from lockstep.outputs import is_free_for
+from lockstep.ownership import REPORT
+from lockstep.recognition import Output
 from lockstep.storage.remote import describe, is_url, with_retries
 from lockstep.storage.staging import staged
+
+_LONGEST_SUBJECT = 100
 
 
 def _new_output(asked: TrainSettings) -> Path:
     subject = Path(getattr(asked, task_kind(asked.task).named_after) or asked.task).name
-    name = time.strftime("%Y%m%d-%H%M%S-") + re.sub(r"[^\w.-]+", "_", subject)
+    name = time.strftime("%Y%m%d-%H%M%S-") + re.sub(r"[^\w.-]+", "_", subject)[:_LONGEST_SUBJECT]
     paths = [Path("runs", name), *(Path("runs", f"{name}-{number}") for number in range(2, 1000))]
     return next(path for path in paths if not path.exists())
 
@@ -37,11 +43,22 @@ def _choose_output(asked: TrainSettings) -> Path:
         raise UsageError("--resume auto continues the run in --output, which is missing. Give it.")
     if asked.resume:
         resume = Path(asked.resume)
-        if (resume / "checkpoints").is_dir():
+        if os.path.isdir(resume / "checkpoints"):
             return resume
-        if resume.is_dir() and resume.resolve().parent.name == "checkpoints":
+        if os.path.isdir(resume) and resume.resolve().parent.name == "checkpoints":
             return resume.resolve().parents[1]
     return _new_output(asked)
+
+
+def _refuse_taken_folder(folder: RunFolder, asked: TrainSettings) -> None:
+    names = folder.in_the_way()
+    if asked.report and not folder.holds_run and not is_free_for(folder.path / REPORT, Output.REPORT):
+        names.append(REPORT)
+    if names:
+        raise UsageError(
+            f"{folder.path} holds files that no Lockstep run wrote there, or another run's: {some(names, 9)}. "
+            "Training would write over them. Move them, or give another --output."
+        )
 
 
 @contextlib.contextmanager
@@ -51,12 +68,21 @@ def claimed_folder(asked: TrainSettings, ranks: Ranks) -> Iterator[RunFolder]:
     folder = RunFolder(Path(asked.output).expanduser() if asked.output else main_output)  # nodes may name their own
     with contextlib.ExitStack() as stack:
         ranks.on_main(lambda: stack.enter_context(folder.claimed()))
+        ranks.on_main(lambda: _refuse_taken_folder(folder, asked))
         yield folder
+
+
+def _to_continue(folder: RunFolder) -> dict[int, Path]:
+    """Another run's checkpoints count only where there are no others, as when they were put there to continue from."""
+    found = checkpoints.list_checkpoints(folder.checkpoints)
+    run_id = folder.run_id
+    own = {step: path for step, path in found.items() if checkpoints.run_of(path) in (run_id, None)}
+    return own if own and run_id else found
 
 
 def _adopt_from_other_nodes(folder: RunFolder, ranks: Ranks) -> None:
     """With no shared disk, an elastic restart can make another node the main one. It is sent the newest checkpoint."""
-    found = checkpoints.list_checkpoints(folder.checkpoints) if ranks.is_node_main else {}
+    found = _to_continue(folder) if ranks.is_node_main else {}
     newest_steps = ranks.gather(max(found, default=-1))
     run_ids = ranks.gather(folder.run_id if ranks.is_node_main else None)
     # A main node with no checkpoint may have drawn an id of its own, in a launch that got nowhere.
@@ -67,24 +93,24 @@ def _adopt_from_other_nodes(folder: RunFolder, ranks: Ranks) -> None:
     step = newest_steps[donor]
     is_donor = ranks.rank == donor
     log.info(f"Fetching the checkpoint of step {step} from the node of process {donor}.")
-    partial = folder.checkpoints / ".step-adopted.partial"
+    final = folder.checkpoints / checkpoints.checkpoint_name(step)
+    partial = aside(final)
     if ranks.is_main:
+        if donor_id := run_ids[donor]:
+            folder.identify(donor_id)
         fresh_folder(partial)
-    names = sorted(file.name for file in found[step].iterdir()) if is_donor else []
-    for name in ranks.broadcast(names, donor):
+    for name in ranks.broadcast(checkpoints.files_of(found[step]) if is_donor else [], donor):
         content = ranks.broadcast((found[step] / name).read_bytes() if is_donor else b"", donor)
         if ranks.is_main:
             (partial / name).write_bytes(content)
     if ranks.is_main:
-        publish_folder(partial, folder.checkpoints / checkpoints.checkpoint_name(step))
-        if donor_id := run_ids[donor]:
-            folder.identify(donor_id)
+        folder.files.publish(partial, final)
 
 
-def _newest_whole(parent: Path) -> tuple[Resumed | None, bool]:
+def _newest_whole(found: Mapping[int, Path]) -> tuple[Resumed | None, bool]:
     """Also says whether any was damaged."""
     damaged = False
-    for path in reversed(checkpoints.list_checkpoints(parent).values()):
+    for path in reversed(list(found.values())):
         try:
             return Resumed.read(path), damaged
         except Damaged as damage:
@@ -95,9 +121,9 @@ def _newest_whole(parent: Path) -> tuple[Resumed | None, bool]:
 
 def _named(location: str, options: SourceSettings) -> Resumed:
     path = Path(staged(location, options)).expanduser()
-    if (path / "checkpoints").is_dir() and (newest := _newest_whole(path / "checkpoints")[0]):
+    if os.path.isdir(path / "checkpoints") and (newest := _newest_whole(_to_continue(RunFolder(path)))[0]):
         return newest
-    if not (path / MANIFEST).exists():
+    if not os.path.exists(path / MANIFEST):
         raise UsageError(
             f"--resume {location} is not a Lockstep checkpoint. Give RUN/checkpoints/step-N, or 'auto' with --output. "
             "Another tool's file gives weights only, through --initial-checkpoint."
@@ -109,16 +135,17 @@ def _named(location: str, options: SourceSettings) -> Resumed:
 
 
 def _latest(folder: RunFolder, mirror: Mirror | None) -> Resumed | None:
-    resumed, damaged = _newest_whole(folder.checkpoints)
+    resumed, damaged = _newest_whole(_to_continue(folder))
     if mirror:
         local_step = resumed.progress["step"] if resumed else -1
         try:
             remote_id = with_retries(mirror.remote_run_id)
-            if remote_id and folder.run_id not in (None, remote_id):
+            own_id = folder.run_id or (resumed.provenance.run_id if resumed else None)
+            if remote_id and own_id not in (None, remote_id):
                 raise UsageError(f"{mirror.url} and {folder.path} hold different runs. Change --upload-to or --output.")
-            damaged |= not mirror.fetch_newer_than(local_step)
             if remote_id:
                 folder.identify(remote_id)
+                damaged |= not mirror.fetch_newer_than(local_step)
         except LockstepError:
             raise
         except Exception as error:
@@ -128,14 +155,12 @@ def _latest(folder: RunFolder, mirror: Mirror | None) -> Resumed | None:
                     "run: check --endpoint-url and the credentials, and try again."
                 ) from None
             log.warning(f"Cannot look for a newer checkpoint at {mirror.url}: {describe(error)}.")
-        if max(checkpoints.list_checkpoints(folder.checkpoints), default=-1) > local_step:
-            resumed = _newest_whole(folder.checkpoints)[0]
+        if max(_to_continue(folder), default=-1) > local_step:
+            resumed = _newest_whole(_to_continue(folder))[0]
     if resumed is None and damaged:
         raise UsageError(
             f"Every checkpoint of {folder.path} is damaged. Restore one, or start again in another --output."
         )
-    if resumed is None and folder.holds_run and folder.run_id is None:
-        raise UsageError(f"{folder.path} holds files that no Lockstep run wrote. Give another --output.")
     if resumed is None and folder.has_finished:
         raise UsageError(
             f"{folder.path} holds a finished run with no checkpoint, and starting again would overwrite it. Give "
@@ -144,30 +169,33 @@ def _latest(folder: RunFolder, mirror: Mirror | None) -> Resumed | None:
     return resumed
 
 
-def _refuse_taken_mirror(mirror: Mirror, folder: RunFolder) -> None:
+def refuse_taken_mirror(asked: TrainSettings, folder: RunFolder, resumed: Resumed | None) -> None:
+    """`asked` has the run's own --upload-to, if this launch gave none."""
+    mirror = open_mirror(asked, folder)
+    if mirror is None:
+        return
     try:
-        is_taken = mirror.remote_run_id() not in (None, folder.run_id)
+        obstacle = mirror.obstacle(folder.id_after(resumed))
+    except LockstepError:
+        raise
     except Exception:  # the upload reports it, and looks again before it writes
         return
-    if is_taken:
-        raise UsageError(f"{mirror.url} already holds a run. Continue it with --resume auto, or change --upload-to.")
+    if obstacle:
+        raise UsageError(f"{mirror.url} {obstacle}.")
 
 
 def _find_on_main(folder: RunFolder, asked: TrainSettings) -> Resumed | None:
-    mirror = open_mirror(asked, folder)
     if asked.resume == "auto":
-        return _latest(folder, mirror)
+        return _latest(folder, open_mirror(asked, folder))
     resumed = _named(asked.resume, asked) if asked.resume else None
     if resumed is None and folder.holds_run:
         raise UsageError(
             f"{folder.path} already holds a run. Continue it with --resume auto, or give another --output."
         )
-    if resumed and folder.holds_run and not folder.owns(resumed.folder):
+    if resumed and folder.holds_run and (folder.run_id or not folder.owns(resumed.folder)):
         is_related = resumed.provenance.run_id in (folder.run_id, folder.identity.get("parent"))
         if not is_related:
             raise UsageError(f"{folder.path} holds another run than {asked.resume}. Give another --output.")
-    if mirror:
-        _refuse_taken_mirror(mirror, folder)
     return resumed
 
 

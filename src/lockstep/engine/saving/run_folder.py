@@ -1,9 +1,12 @@
 """Everything that a run writes. Only the main process does, and the slow part happens in the background."""
 
 import contextlib
-import itertools
+import functools
+import glob
 import json
+import os
 import shutil
+import stat
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,29 +15,35 @@ from typing import Any
 
 from lockstep.config.recipe import write_recipe
 from lockstep.console import log
-from lockstep.engine.saving import checkpoints
+from lockstep.engine.saving import adoption, checkpoints
+from lockstep.engine.saving.own_files import OwnFiles
 from lockstep.engine.saving.provenance import Resumed
 from lockstep.errors import UsageError
-from lockstep.files import (
-    aside,
-    atomic_file,
-    atomic_folder,
-    fresh_folder,
-    locked,
-    read_json,
-    recover_folders,
-    remove_folder,
-    require_version,
-    write_json,
-    writing,
+from lockstep.files import aside, fresh_folder, locked, read_json, require_version, write_bytes, write_json, writing
+from lockstep.ownership import (
+    BEST_PREFIX,
+    CARD,
+    CHECKPOINTS,
+    CONFIG,
+    FINDINGS,
+    IDENTITY,
+    LAYERS,
+    LOCK,
+    LOG,
+    METRICS,
+    MODEL_FOLDERS,
+    NEEDED_NAMES,
+    RECORD,
+    TENSORBOARD,
+    TOP,
+    Record,
+    is_run_folder,
+    json_object,
+    parse_claims,
+    read_if_file,
 )
 
 FORMAT_VERSION = 1
-IDENTITY = "run.json"
-CONFIG = "config.yaml"
-METRICS = "metrics.jsonl"
-FINDINGS = "findings.json"
-_BEST_PREFIX = "best."
 _REMEDY = "Earlier checkpoints are whole: make room, then continue with --resume auto."
 
 
@@ -42,25 +51,50 @@ def _new_id() -> str:
     return uuid.uuid4().hex[:12]
 
 
+def _is_being_logged_to(file: Path) -> bool:
+    """A shell, `tee` or SLURM may have made log.txt for this job's own output."""
+    if not file.is_file():
+        return False
+    if file.stat().st_size == 0:
+        return True
+    real = os.path.realpath(file)
+    for descriptor in glob.iglob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            if os.readlink(descriptor) == real and os.lstat(descriptor).st_mode & stat.S_IWUSR:
+                return True
+    return False
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoints = path / "checkpoints"
+        self.checkpoints = path / CHECKPOINTS
         self.on_change: Callable[[], None] = lambda: None
         self._background = ThreadPoolExecutor(1)  # one thread, so that writes land in the order given
         self._jobs: list[Future[None]] = []
 
+    @functools.cached_property
+    def files(self) -> OwnFiles:
+        """A record counts only beside its run.json: `rm RUN/*` leaves a hidden file behind."""
+        file = self.path / RECORD
+        claims = None
+        if is_run_folder(self.path):
+            claims = parse_claims(read_if_file(file), str(file))
+        if claims is None and (is_run_folder(self.path) or adoption.has_lost_its_identity(self.path)):
+            claims = adoption.local_claims(self.path, self.run_id)
+        return OwnFiles(self.path, Record(claims or {}, functools.partial(write_bytes, file)))
+
     @property
     def holds_run(self) -> bool:
-        return any((self.path / name).exists() for name in (IDENTITY, CONFIG, METRICS, "checkpoints", "best", "last"))
+        return any((self.path / name).exists() for name in (IDENTITY, CONFIG, METRICS, CHECKPOINTS, *MODEL_FOLDERS))
 
     @property
     def identity(self) -> dict[str, Any]:
         """The run's "id", the "metrics" that it logs, and for a branch its "parent"'s id."""
-        if not (self.path / IDENTITY).exists():
+        if not is_run_folder(self.path):
             return {}
         identity = read_json(self.path / IDENTITY)
-        require_version(identity.get("format_version"), FORMAT_VERSION, self.path / IDENTITY)
+        require_version(identity["format_version"], FORMAT_VERSION, self.path / IDENTITY)
         return identity
 
     @property
@@ -70,23 +104,50 @@ class RunFolder:
     def owns(self, checkpoint: Path) -> bool:
         return checkpoint.resolve().parent == self.checkpoints.resolve()
 
+    def run_checkpoints(self) -> dict[int, Path]:
+        """Oldest first, and without other runs'. One that the user put back is among them, but is never pruned."""
+        run_id = self.run_id
+        return {
+            step: path
+            for step, path in checkpoints.list_checkpoints(self.checkpoints).items()
+            if self.files.has_checkpoint(path) or checkpoints.run_of(path) == run_id
+        }
+
     @property
     def has_finished(self) -> bool:
-        return (self.path / FINDINGS).exists()
+        return self.files.record.has(TOP, FINDINGS) and (self.path / FINDINGS).exists()
+
+    def _is_in_the_way(self, name: str) -> bool:
+        path = self.path / name
+        if self.files.may_write(name) or (name == LOG and _is_being_logged_to(path)):
+            return False
+        if name not in (CHECKPOINTS, *MODEL_FOLDERS):
+            return True
+        if self.files.record.names(TOP):  # in a run's folders, other files are carried along
+            return name == CHECKPOINTS and not path.is_dir()
+        # Checkpoints alone restore a run.
+        return name != CHECKPOINTS or not any(map(checkpoints.run_of, checkpoints.list_checkpoints(path).values()))
+
+    def in_the_way(self) -> list[str]:
+        """What the run did not write, under the names that it needs."""
+        return [name for name in NEEDED_NAMES if self._is_in_the_way(name)]
 
     def identify(self, run_id: str, **more: Any) -> None:
-        write_json(self.path / IDENTITY, self.identity | {"format_version": FORMAT_VERSION, "id": run_id, **more})
+        with writing(self.path / IDENTITY, _REMEDY):
+            self.files.take(IDENTITY)
+            write_json(self.path / IDENTITY, self.identity | {"format_version": FORMAT_VERSION, "id": run_id, **more})
 
     def _recover(self) -> None:
-        """Only of Lockstep's own names: the folder may be somebody's home."""
-        files = (f"{name}.[0-9]*" for name in (IDENTITY, CONFIG, METRICS, FINDINGS, "report.html"))
-        recover_folders(self.path, ("best", "last", "upload", *files))
-        recover_folders(self.checkpoints, ["step-*"])
+        """Only in a run's folder: any other may be somebody's home."""
+        if is_run_folder(self.path):
+            with writing(self.path, _REMEDY):
+                self.files.recover()
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        lock = self.path / ".lock"
-        is_new = not self.path.exists()
+        lock = self.path / LOCK
+        is_new = not os.path.exists(self.path)
+        had_lock = os.path.lexists(lock)
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -103,47 +164,83 @@ class RunFolder:
             finally:
                 self._background.shutdown()
                 self._recover()
-                if is_new and list(self.path.iterdir()) == [lock]:  # refused before it began
-                    shutil.rmtree(self.path)
+                if not had_lock and not is_run_folder(self.path):  # refused before it began
+                    lock.unlink(missing_ok=True)
+                    if is_new:
+                        with contextlib.suppress(OSError):
+                            self.path.rmdir()
 
-    def _identity_for(self, resumed: Resumed | None) -> tuple[str, dict[str, str]]:
-        """The run's id, and what else run.json says of where it comes from."""
-        if resumed is None:
-            return self.run_id or _new_id(), {}
-        if self.owns(resumed.folder):
-            return resumed.provenance.run_id, {}
-        # A branch is a run of its own, so that it cannot write over its parent in W&B or at --upload-to.
-        return self.run_id or _new_id(), {"parent": resumed.provenance.run_id}
+    def id_after(self, resumed: Resumed | None) -> str | None:
+        """The id that a launch from `resumed` gives the run. None if it draws a new one."""
+        if resumed and self.owns(resumed.folder):
+            return resumed.provenance.run_id
+        return self.run_id
 
-    def _rewind(self, checkpoint: Path | None, step: int) -> None:
+    def _holds_model(self, name: str, past_step: int) -> bool:
+        if not any((self.path / name / file).exists() for file in self.files.record.names(name)):
+            return False
+        step = json_object(read_if_file(self.path / name / "config.json")).get("step")
+        return not isinstance(step, int) or step > past_step
+
+    def _set_models_aside(self, past_step: int) -> None:
+        names = [name for name in MODEL_FOLDERS if self._holds_model(name, past_step)]
+        if names and (self.path / METRICS).exists():
+            self.files.set_file_aside(METRICS)
+        for name in names:
+            kept = self.files.set_aside(name, self.files.record.names(name))
+            log.warning(f"{self.path / name} holds a model that is not continued from. It is kept as {kept.name}.")
+
+    def _leave_behind(self, resumed: Resumed | None) -> None:
+        """Sets aside all that lies past the place where this launch starts."""
+        step = resumed.progress["step"] if resumed else 0
+        later = [path for saved_step, path in self.run_checkpoints().items() if saved_step > step]
+        if resumed is None or resumed.provenance.run_id != self.run_id or not self.owns(resumed.folder):
+            self._set_models_aside(past_step=-1)
+        elif later or self.has_finished:  # otherwise a kill came after a validation, which is repeated to the bit
+            self._set_models_aside(past_step=step)
+        for path in later:
+            kept = self.files.set_aside(f"{CHECKPOINTS}/{path.name}", checkpoints.files_of(path))
+            log.info(f"{path.name} is not continued from. It is kept as {kept.name}.")
+
+    def _restore(self, checkpoint: Path | None) -> None:
         """Puts the records and best/ back to where `checkpoint` has them, or to nothing."""
-        with atomic_file(self.path / METRICS) as partial:
-            partial.write_bytes((checkpoint / METRICS).read_bytes() if checkpoint else b"")
-        best_files = sorted(checkpoint.glob(f"{_BEST_PREFIX}*")) if checkpoint else []
-        if best_files:
-            with atomic_folder(self.path / "best") as folder:
-                for file in best_files:
-                    shutil.copyfile(file, folder / file.name.removeprefix(_BEST_PREFIX))
+        write_bytes(self.path / METRICS, (checkpoint / METRICS).read_bytes() if checkpoint else b"")
+        names = checkpoints.files_of(checkpoint) if checkpoint else []
+        best_names = [name for name in names if name.startswith(BEST_PREFIX)]
+        if checkpoint and best_names:
+            with self.files.replacing(self.path / "best") as folder:
+                for name in best_names:
+                    shutil.copyfile(checkpoint / name, folder / name.removeprefix(BEST_PREFIX))
         else:
-            remove_folder(self.path / "best")
-            remove_folder(self.path / "last")
-        (self.path / FINDINGS).unlink(missing_ok=True)
-        for saved_step, path in checkpoints.list_checkpoints(self.checkpoints).items():
-            if saved_step > step:
-                log.info(f"{path.name} is not continued from. It is kept as {self._set_aside(path).name}.")
+            for name in MODEL_FOLDERS:
+                self.files.remove(name)
+        self.files.remove_file(FINDINGS)
 
     def begin(self, settings: Mapping[str, Any], metrics: Mapping[str, Any], resumed: Resumed | None) -> str:
         """Starts a launch, and returns the run's id. `metrics` describes the scores, for the report."""
-        run_id, origin = self._identity_for(resumed)
+        run_id = self.id_after(resumed) or _new_id()
+        # A branch is a run of its own, so that it cannot write over its parent in W&B or at --upload-to.
+        origin = {"parent": resumed.provenance.run_id} if resumed and not self.owns(resumed.folder) else {}
         recipe = {name: value for name, value in settings.items() if name not in ("output", "resume", "config")}
         with writing(self.path, _REMEDY):
+            self.files.release_missing()
+            if self.files.record.names(TOP):
+                self._leave_behind(resumed)
             self.identify(run_id, **origin, **metrics)
+            self.files.take(CONFIG, METRICS)
+            self.files.record.claim(TOP, [LOG])  # it is only ever added to
             write_recipe(self.path / CONFIG, recipe)
-            if resumed:
-                self._rewind(resumed.folder, resumed.progress["step"])
-            else:
-                self._rewind(checkpoint=None, step=0)
+            self._restore(resumed.folder if resumed else None)
         return run_id
+
+    @contextlib.contextmanager
+    def claiming_new_events(self) -> Iterator[None]:
+        """TensorBoard names its own files."""
+        folder = self.path / TENSORBOARD
+        before = set(folder.glob("events.*"))
+        yield
+        with writing(self.path / RECORD, _REMEDY):
+            self.files.record.claim(TENSORBOARD, [file.name for file in set(folder.glob("events.*")) - before])
 
     def record(self, values: Mapping[str, Any]) -> None:
         with writing(self.path / METRICS, _REMEDY), open(self.path / METRICS, "a") as file:
@@ -151,6 +248,7 @@ class RunFolder:
 
     def save_findings(self, findings: Mapping[str, Any]) -> None:
         with writing(self.path / FINDINGS, _REMEDY):
+            self.files.take(FINDINGS)
             write_json(self.path / FINDINGS, {"format_version": FORMAT_VERSION, **findings})
 
     def _later(self, what: Path, job: Callable[[], None]) -> None:
@@ -172,10 +270,12 @@ class RunFolder:
 
     def save_model(self, name: str, write: Callable[[Path], None]) -> None:
         def job() -> None:
-            with atomic_folder(self.path / name) as folder:
+            with self.files.replacing(self.path / name) as folder:
                 write(folder)
-            for layers in (self.path / name).glob("model.config"):  # TF-NAS's tools look for it beside the log
-                shutil.copyfile(layers, self.path / layers.name)
+            # TF-NAS's tools look for it beside the log.
+            if self.files.record.has(name, LAYERS) and self.files.may_write(LAYERS):
+                self.files.take(LAYERS)
+                write_bytes(self.path / LAYERS, (self.path / name / LAYERS).read_bytes())
 
         self._later(self.path / name, job)
 
@@ -195,26 +295,30 @@ class RunFolder:
 
         def job() -> None:
             with _removed_on_failure(partial):
-                for name in ("model.safetensors", "config.json", "README.md", "model.config"):
-                    if (self.path / "best" / name).exists():
-                        shutil.copyfile(self.path / "best" / name, partial / f"{_BEST_PREFIX}{name}")
-                checkpoints.seal(partial, final, step=step, score=score)
+                self._copy_best(partial)
+                checkpoints.seal(partial, step=step, score=score)
+                self.files.publish(partial, final)
             self._prune(keep, policy)
 
         self._later(final, job)
+
+    def _copy_best(self, checkpoint: Path) -> None:
+        for name in self.files.record.names("best"):
+            file = self.path / "best" / name
+            # An edited card is the user's. Restored from a checkpoint, it would pass for the run's.
+            is_edited = name == CARD and not self.files.record.vouches_for("best", file)
+            if file.exists() and not is_edited:
+                shutil.copyfile(file, checkpoint / f"{BEST_PREFIX}{name}")
 
     def _prune(self, keep: int, policy: str) -> None:
         found = checkpoints.list_checkpoints(self.checkpoints)
         scores = {}
         for step, folder in found.items():
-            with contextlib.suppress(checkpoints.Damaged):
-                scores[step] = checkpoints.read_manifest(folder).get("score")
+            if self.files.has_checkpoint(folder):
+                with contextlib.suppress(checkpoints.Damaged):
+                    scores[step] = checkpoints.read_manifest(folder).get("score")
         for step in checkpoints.surplus(scores, keep, policy):
-            remove_folder(found[step])
-
-    def _set_aside(self, checkpoint: Path) -> Path:
-        names = (f"{checkpoint.name}.superseded{number or ''}" for number in itertools.count())
-        return checkpoint.rename(next(path for name in names if not (path := self.checkpoints / name).exists()))
+            self.files.remove(f"{CHECKPOINTS}/{found[step].name}")
 
 
 @contextlib.contextmanager

@@ -4,16 +4,18 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
 from lockstep.config.commands import EvaluateSettings, PredictSettings
 from lockstep.console import log
 from lockstep.data.decode import read_photo
+from lockstep.delivery import output_file, write_output, writing_output
 from lockstep.engine.protocol import Outputs, Runner
 from lockstep.errors import UsageError
-from lockstep.files import write_text, writing
-from lockstep.rows import check_output
+from lockstep.outputs import check_ending
+from lockstep.recognition import EXIF_SOFTWARE, SOFTWARE
 from lockstep.tasks.grounding.data.phrase_batches import EvalPhrases
 from lockstep.tasks.grounding.data.referring import Referrals
 from lockstep.tasks.grounding.grounder import Grounder, locate
@@ -22,6 +24,15 @@ from lockstep.tasks.grounding.scorer import GroundingScorer
 from lockstep.tasks.grounding.sources import open_annotations, open_caches
 from lockstep.tasks.opening import SavedModel
 from lockstep.tasks.pictures import PREDICTED, with_boxes
+
+_DRAWING_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG", ".webp": "WEBP"}
+
+
+def _write_drawing(pixels: np.ndarray, path: Path) -> None:
+    exif = Image.Exif()
+    exif[EXIF_SOFTWARE] = SOFTWARE  # tells it from a photo, so that the same command may replace it
+    with output_file(path) as partial, writing_output(path):
+        Image.fromarray(pixels).save(partial, _DRAWING_FORMATS.get(path.suffix.lower(), "PNG"), exif=exif)
 
 
 def _pseudo_labels(scorer: GroundingScorer, entries: list[Any], outputs: Outputs) -> list[dict[str, Any]]:
@@ -65,8 +76,8 @@ class SavedGroundingModel(SavedModel):
     def _find_phrase(self, settings: PredictSettings, runner: Runner) -> None:
         if settings.text is None:
             raise UsageError('A grounding model needs a phrase, such as --text "the dog on the left", or a .json file.')
-        check_output(settings.draw, "--draw", suffixes=(".jpg", ".jpeg", ".png", ".webp"), inputs=settings.sources)
-        check_output(settings.output, "--output", suffixes=(".json", ".jsonl"))
+        check_ending(settings.draw, "--draw", tuple(_DRAWING_FORMATS))
+        check_ending(settings.output, "--output", (".json", ".jsonl"))
         if settings.draw and len(settings.sources) > 1:
             raise UsageError("--draw takes one photo. Give one at a time.")
         if not runner.writes:
@@ -78,17 +89,16 @@ class SavedGroundingModel(SavedModel):
             lines.append(json.dumps({"path": path, "text": settings.text, "bbox": as_bbox(box)}))
             print(lines[-1])
             if settings.draw:
-                with writing(settings.draw, "Give another --draw."):
-                    Image.fromarray(with_boxes(photo, {PREDICTED: box}, settings.text)).save(settings.draw)
+                _write_drawing(with_boxes(photo, {PREDICTED: box}, settings.text), Path(settings.draw))
         if settings.output:
-            write_text(Path(settings.output), "\n".join(lines) + "\n")
+            write_output(Path(settings.output), "\n".join(lines) + "\n")
 
     def _write_pseudo_labels(self, settings: PredictSettings, runner: Runner) -> None:
         if settings.output is None or len(settings.sources) > 1 or settings.text or settings.draw:
             raise UsageError(
                 "Pseudo-labels take one annotation file, and another as --output, with no --text or --draw."
             )
-        check_output(settings.output, "--output", suffixes=(".json",), inputs=settings.sources)
+        check_ending(settings.output, "--output", (".json",))
         annotations = runner.prepare(lambda: open_annotations(settings.sources[0], settings))
         labelled = {}
         for split in settings.split or [name for name in annotations.splits if annotations.content[name]]:
@@ -99,7 +109,7 @@ class SavedGroundingModel(SavedModel):
             entries = [entry for _, entry in annotations.entries(split, "--split")]
             labelled[split] = _pseudo_labels(scorer, entries, scored.outputs)
         if runner.writes:
-            write_text(Path(settings.output), json.dumps(labelled) + "\n")
+            write_output(Path(settings.output), json.dumps(labelled) + "\n")
         log.info(f"Wrote {sum(map(len, labelled.values())):,} model-labelled boxes to {settings.output}.")
 
     def export(self, output: Path) -> float:

@@ -19,7 +19,8 @@ from lockstep.data.understanding import log_understanding
 from lockstep.engine.protocol import Batch, Forward, Metric, Outputs, Runner, Scorer
 from lockstep.errors import UsageError
 from lockstep.nets.outputs import count_flops
-from lockstep.rows import Write, check_output, row_writer
+from lockstep.outputs import check_ending
+from lockstep.rows import Write, row_writer
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.onnx_export import export_onnx
 from lockstep.tasks.opening import Evaluation, SavedModel
@@ -123,7 +124,7 @@ class SavedImageModel(SavedModel):
     def predict(self, settings: PredictSettings, runner: Runner) -> None:
         if settings.text or settings.draw:
             raise UsageError("--text and --draw are for grounding models, and this is a classifier. Remove them.")
-        check_output(settings.output, "--output", suffixes=(".csv", ".jsonl"), inputs=settings.sources)
+        check_ending(settings.output, "--output", (".csv", ".jsonl"))
         opened = runner.prepare(lambda: open_images(settings.sources, settings, settings.split))
         sources = [samples for samples in opened if len(samples)]
         if not sources:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from lockstep.delivery import output_file, writing_output
 from lockstep.errors import RunError, brief, missing_extra
-from lockstep.files import atomic_file, writing
 from lockstep.tasks.images.model import ImageModel
 
 FORMAT_VERSION = 1
@@ -69,8 +69,8 @@ def export_onnx(model: ImageModel, output: Path) -> float:
     }
     onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
 
-    with atomic_file(output) as partial:
-        with writing(output, "Give another --output."):
+    with output_file(output) as partial:
+        with writing_output(output):
             partial.write_bytes(proto.SerializeToString())
         largest = 0.0
         for batch in (inputs[:1], inputs):  # neither is the size that was traced
