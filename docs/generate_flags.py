@@ -6,7 +6,8 @@ from types import NoneType, UnionType
 from typing import Any
 
 from lockstep.config import commands
-from lockstep.config.fields import Mark, Setting, flag, meanings, settings_of
+from lockstep.config.fields import Setting, flag, meanings, settings_of
+from lockstep.config.ranges import Range
 from lockstep.config.settings import TrainSettings
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -22,6 +23,11 @@ INTRODUCTION = """# Flags
 
 Generated from the settings by `docs/generate_flags.py`. Underscores work in place of hyphens, and each switch has a
 `--no-` form. A recipe's keys and the keywords of `lockstep.fit` have the same names.
+
+- A number must lie in its range, and so must each number of a list. NaN and infinity lie in none. A number in range is
+  still refused if the run would not fit in memory, or if its schedule would overflow.
+- An empty or blank value is refused, except for `--note`. A run's own `config.yaml` may hold one.
+- `~` at the start of a path is your home folder: in `--json=~/scores.json`, in quotes, in recipes and in Python.
 
 | Exit code | Meaning |
 | --- | --- |
@@ -65,14 +71,16 @@ def _default(value: Any) -> str:
 
 
 def _table(group: type) -> list[str]:
-    lines = ["| Flag | Default | Meaning |", "| --- | --- | --- |"]
+    lines = ["| Flag | Default | Range | Meaning |", "| --- | --- | --- | --- |"]
     for name, meaning in meanings(group).items():
         setting = settings_of(group)[name]
         if not (setting.is_flag or setting.is_positional):
             continue
         spelling = f"{name.upper()}..." if setting.is_positional else flag(name)
         choices = ", ".join(f"`{choice}`" for choice in setting.choices)
-        lines.append(f"| `{spelling}` | {_default(setting.default)} | {meaning}{choices and f' Of: {choices}.'} |")
+        allowed = setting.mark(Range)
+        cells = [f"`{spelling}`", _default(setting.default), allowed.wording if allowed else "", meaning]
+        lines.append(f"| {' | '.join(cells)}{choices and f' Of: {choices}.'} |")
     return lines
 
 
@@ -105,7 +113,7 @@ def _annotation(kind: Any) -> str:
 
 def _keyword_type(setting: Setting) -> str:
     annotation = _annotation(setting.kind)
-    if Mark.PATH in setting.marks or setting.name in ("config", "output", "resume"):
+    if setting.is_path:
         return f"{annotation} | PathLike[str]"
     return f"{annotation} | {WIDER[setting.name]}" if setting.name in WIDER else annotation
 

@@ -13,11 +13,12 @@ from typing import Any, Unpack
 import torch
 from torch import nn
 
-from lockstep.config.commands import InferenceSettings
+from lockstep.config.commands import EvaluateSettings, InferenceSettings
 from lockstep.config.fields import meanings, settings_of
 from lockstep.config.keywords import FitKeywords
-from lockstep.config.objects import Callback, Objects
+from lockstep.config.objects import Callback, Objects, described, shown
 from lockstep.config.settings import TrainSettings
+from lockstep.config.texts import checked_text
 from lockstep.config.values import parse_mapping
 from lockstep.engine.hardware.gpu import has_usable_card
 from lockstep.engine.hardware.stopping import OUT_OF_TIME
@@ -134,8 +135,19 @@ def _device(name: str | None) -> torch.device:
         return torch.device("cuda" if has_usable_card() else "cpu")
     try:
         return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise UsageError(f"device={name!r} cannot be used: {brief(error)}. Give 'cpu', 'cuda' or none.") from error
+    except (RuntimeError, AssertionError, TypeError, ValueError, ImportError) as error:
+        raise UsageError(f"device={shown(name)} cannot be used: {brief(error)}. Give 'cpu', 'cuda' or none.") from error
+
+
+def _path(value: object, name: str) -> str:
+    """As the flag `name` of `lockstep evaluate` takes it."""
+    setting = settings_of(EvaluateSettings)[name]
+    try:
+        if not isinstance(value, str | os.PathLike):
+            raise UsageError(f"{setting.spelling} takes a path, and got {described(value)}.")
+        return checked_text(os.fsdecode(value), setting)
+    except UsageError as error:
+        raise UsageError(f"load(): {error}") from None
 
 
 def load(
@@ -150,7 +162,8 @@ def load(
     `model_code` is the Python file of a model that was trained with --model-code. `model` is the module that was given
     to `fit`, or one that is built the same way. A copy of it takes the weights.
     """
-    settings = InferenceSettings(checkpoint=os.fspath(run))
+    settings = InferenceSettings(checkpoint=_path(run, "checkpoint"))
+    code = None if model_code is None else _path(model_code, "model_code")
     with host_generators_kept():  # building a network draws its first weights
-        saved = open_model(settings, os.fspath(model_code) if model_code else None, own_module=model)
+        saved = open_model(settings, code, own_module=model)
     return saved.for_python(_device(device))

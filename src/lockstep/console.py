@@ -15,6 +15,7 @@ log.setLevel(logging.INFO)
 
 _PLAIN_LINE_INTERVAL_S = 15.0
 _REDRAW_INTERVAL_S = 0.1
+_LONGEST_DURATION_S = timedelta(days=timedelta.max.days).total_seconds()
 _PIPED_TABLE_WIDTH = 160
 
 
@@ -83,7 +84,7 @@ def copied_to(file: Path) -> Iterator[None]:
 
 
 def duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
+    return str(timedelta(seconds=round(min(seconds, _LONGEST_DURATION_S))))
 
 
 def _cell_text(value: object) -> str:

@@ -4,8 +4,11 @@ import math
 from typing import Any
 from urllib.parse import urlsplit
 
-from lockstep.config.fields import Mark, Range, Setting, flag, settings_of
+from lockstep.config.fields import Mark, Setting, flag, settings_of
 from lockstep.config.literals import literal_arguments, parse_duration
+from lockstep.config.memory import require_room_for_image
+from lockstep.config.objects import shown
+from lockstep.config.ranges import Range
 from lockstep.config.settings import TrainSettings
 from lockstep.config.task_kinds import TASK_KINDS, task_kind
 from lockstep.errors import UsageError
@@ -29,8 +32,8 @@ def _check_item(item: Any, setting: Setting) -> None:
             )
         return
     allowed = setting.mark(Range)
-    if allowed and item is not None and not (math.isfinite(item) and allowed.accepts(item)):
-        raise UsageError(f"{setting.spelling} must be {allowed.wording}, and is {item}.")
+    if allowed and item is not None and not allowed.accepts(item):
+        raise UsageError(f"{setting.spelling} must be {allowed.demand(item)}, and is {shown(item)}.")
 
 
 def check_values(settings: Any) -> None:
@@ -42,6 +45,8 @@ def check_values(settings: Any) -> None:
             _check_item(item, setting)
         if Mark.BOUNDS in setting.marks and value and value[0] > value[1]:
             raise UsageError(f"{setting.spelling} takes the lower bound first.")
+    if size := getattr(settings, "img_size", None):
+        require_room_for_image(size)
 
 
 def _foreign_setting(setting: Setting, task: str) -> UsageError:
@@ -84,9 +89,9 @@ def _check_schedule(settings: TrainSettings) -> None:
 def _check_destinations(settings: TrainSettings) -> None:
     if (settings.log_images or settings.log_histograms) and not settings.log_with:
         raise UsageError("--log-images and --log-histograms need --log-with wandb or tensorboard.")
-    names_wandb = settings.wandb_artifact or settings.wandb_entity or settings.wandb_name or settings.wandb_tags
-    if names_wandb and "wandb" not in settings.log_with:
-        raise UsageError("The --wandb-* flags need --log-with wandb.")
+    for name in ("wandb_artifact", "wandb_entity", "wandb_name", "wandb_tags"):
+        if getattr(settings, name) and "wandb" not in settings.log_with:
+            raise UsageError(f"{flag(name)} needs --log-with wandb.")
     if settings.upload_to and "://" not in settings.upload_to:
         raise UsageError("--upload-to takes a URL, such as s3://bucket/run or file:///mnt/backup/run.")
 

@@ -5,16 +5,21 @@ from typing import Annotated, Literal
 
 from tyro.conf import Positional
 
-from lockstep.config.fields import NOT_NEGATIVE, ONE_OR_MORE, POSITIVE, TWO_OR_MORE, ZERO_TO_ONE, Mark
-from lockstep.config.settings import (
+from lockstep.config.fields import Mark
+from lockstep.config.ranges import (
+    AMOUNT,
+    ANY_FP32,
+    CLASS_COUNTS,
     CROP_SHARES,
+    DIVISOR,
+    ONE_OR_MORE,
     SEEDS,
-    CodeSettings,
-    GroundingSettings,
-    Interpolation,
-    SourceSettings,
-    SplitSettings,
+    SIDES,
+    THREAD_COUNTS,
+    WORKER_COUNTS,
+    ZERO_TO_ONE,
 )
+from lockstep.config.settings import CodeSettings, GroundingSettings, Interpolation, SourceSettings, SplitSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,21 +32,21 @@ class InferenceSettings:
     """A model by name, with --pretrained or a weights file as --checkpoint."""
     pretrained: bool = False
     """Use the published weights of --model."""
-    num_classes: Annotated[int | None, TWO_OR_MORE] = None
+    num_classes: Annotated[int | None, CLASS_COUNTS] = None
     """The width of the head in a weights file. Default: the model's."""
     class_map: Annotated[str | None, Mark.PATH] = None
     """The names of the model's classes, one a line, in index order."""
-    img_size: Annotated[int | None, ONE_OR_MORE] = None
+    img_size: Annotated[int | None, SIDES] = None
     """Input side in pixels. Default: the model's."""
     mean: Annotated[tuple[float, ...] | None, ZERO_TO_ONE] = None
     """Channel means, from 0 to 1. Default: the model's."""
-    std: Annotated[tuple[float, ...] | None, POSITIVE] = None
+    std: Annotated[tuple[float, ...] | None, DIVISOR] = None
     """Channel deviations. Default: the model's."""
     crop_pct: Annotated[float | None, CROP_SHARES] = None
     """The share of the short side that is kept. Default: the model's."""
     interpolation: Interpolation | None = None
     """The resize filter. Default: the model's."""
-    intensity_range: Annotated[tuple[float, float] | None, Mark.BOUNDS] = None
+    intensity_range: Annotated[tuple[float, float] | None, ANY_FP32, Mark.BOUNDS] = None
     """The values that become black and white in images of over 8 bits. Default: the model's."""
     tta: Literal["auto", "on", "off"] = "auto"
     """Average each image with its mirror image. 'auto' does as the run's validation did."""
@@ -49,11 +54,11 @@ class InferenceSettings:
     """'auto' takes the launcher's bf16 or fp16, else fp32, in which training validates."""
     val_batch_size: Annotated[int | None, ONE_OR_MORE] = None
     """Images per pass on each process."""
-    workers: Annotated[int | None, NOT_NEGATIVE] = None
+    workers: Annotated[int | None, WORKER_COUNTS] = None
     """Loader processes for each process. Default: from the cores and the device."""
-    threads: Annotated[int | None, ONE_OR_MORE] = None
+    threads: Annotated[int | None, THREAD_COUNTS] = None
     """Compute threads for each process. Default: from the cores."""
-    detector_cache_gb: Annotated[float, NOT_NEGATIVE] = GroundingSettings.detector_cache_gb
+    detector_cache_gb: Annotated[float, AMOUNT] = GroundingSettings.detector_cache_gb
     """Grounding: disk budget for the detector's outputs, for each split. 0 stores none."""
 
 

@@ -7,30 +7,13 @@ import functools
 import inspect
 import itertools
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 from tyro.conf import Positional, Suppress
 
 M = TypeVar("M")
-
-
-@dataclass(frozen=True)
-class Range:
-    """Holds for the value, or for each number of a tuple."""
-
-    wording: str
-    accepts: Callable[[float], bool]
-
-
-ONE_OR_MORE = Range("1 or more", lambda number: number >= 1)
-TWO_OR_MORE = Range("2 or more", lambda number: number >= 2)
-NOT_NEGATIVE = Range("0 or more", lambda number: number >= 0)
-POSITIVE = Range("above 0", lambda number: number > 0)
-ZERO_TO_ONE = Range("from 0 to 1", lambda number: 0 <= number <= 1)
-BELOW_ONE = Range("from 0 to below 1", lambda number: 0 <= number < 1)
-SHARE = Range("above 0 and at most 1", lambda number: 0 < number <= 1)
 
 
 class OnResume(enum.Enum):
@@ -49,8 +32,9 @@ class Mark(enum.Enum):
     PATH = enum.auto()  # something to read; a run stores it as an absolute path, if it exists
     NAME_OR_PATH = enum.auto()  # likewise, but a bare word is a name unless it is a file
     WRITTEN = enum.auto()  # a file that the command writes
+    LAUNCH_PATH = enum.auto()  # a path or a word such as 'auto', which a run does not store
     BOUNDS = enum.auto()  # a lower bound and an upper one
-    FREE_TEXT = enum.auto()  # a URL in it is not checked for credentials
+    FREE_TEXT = enum.auto()  # may be empty, and a URL in it is not checked for credentials
 
 
 @dataclass(frozen=True)
@@ -105,6 +89,10 @@ class Setting:
         return self.kind in (bool, bool | None)
 
     @property
+    def is_path(self) -> bool:
+        return any(mark in self.marks for mark in (Mark.PATH, Mark.NAME_OR_PATH, Mark.WRITTEN, Mark.LAUNCH_PATH))
+
+    @property
     def is_positional(self) -> bool:
         return Positional in self.marks
 
@@ -114,7 +102,9 @@ class Setting:
 
     @property
     def spelling(self) -> str:
-        """For messages: as a flag, or else as a keyword of `fit`."""
+        """For messages: as --help has it, or else as a keyword of `fit`."""
+        if self.is_positional:
+            return self.name.upper()
         return flag(self.name) if self.is_flag else f"{self.name}="
 
     @property

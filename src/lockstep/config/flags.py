@@ -11,10 +11,13 @@ import tyro
 
 from lockstep.config.fields import Setting, flag, settings_of
 from lockstep.config.legacy import ALIASES, EXPANSIONS, REPLACED
+from lockstep.config.objects import shown
+from lockstep.config.texts import with_checked_texts
 from lockstep.errors import UsageError, suggestion
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_FLAG = re.compile(r"--?[A-Za-z][\w-]*(=.*)?", re.DOTALL)
+_FLAG = re.compile(r"(?!-(?i:inf|infinity|nan)$)--?[A-Za-z][\w-]*(=.*)?", re.DOTALL)
+_LONGEST_CAUSE = 400
 _WRONG_TYPE = re.compile(r"Error parsing (\S+): no type matching (?:\{None\}\|)?(.+?) could be \w+ from \[(.*?)\]")
 
 
@@ -38,6 +41,10 @@ def _plain_switch(name: str, value: str, setting: Setting) -> str:
     return flag(setting.name if is_on else f"no_{setting.name}")
 
 
+def _not_for_switch(name: str, value: str) -> UsageError:
+    return UsageError(f"{name} takes true, false or no value, and got {shown(value)}.")
+
+
 def _respelled(token: str, known: Mapping[str, Setting]) -> Sequence[str]:
     """One flag, with any `=value`, in today's spelling."""
     name, equals, value = token.partition("=")
@@ -52,6 +59,8 @@ def _respelled(token: str, known: Mapping[str, Setting]) -> Sequence[str]:
         raise UsageError(f"Unknown flag {name}.{suggestion(name, known)} --help lists the flags.")
     if _is_switch_and_value(name, value, known):
         return [_plain_switch(name, value, known[name])]
+    if equals and known[name].is_switch and not (value == "None" and known[name].default is None):
+        raise _not_for_switch(name, value)
     return [name + equals + value]
 
 
@@ -64,6 +73,8 @@ def _current_tokens(argv: Iterable[str], known: Mapping[str, Setting]) -> list[s
             tokens += _respelled(token, known)
         elif tokens and _is_switch_and_value(tokens[-1], token, known):
             tokens[-1] = _plain_switch(tokens[-1], token, known[tokens[-1]])
+        elif tokens and tokens[-1] in known and known[tokens[-1]].is_switch and not token.strip():
+            raise _not_for_switch(tokens[-1], token)
         else:
             tokens.append(token)
     return tokens
@@ -83,30 +94,43 @@ def _cause(complaint: str) -> str:
     lines = [line.strip("│ ") for line in plain.splitlines() if line.startswith("│") and "─" not in line]
     cause = " ".join(line for line in lines if "--help" not in line) or plain.strip()
     if match := _WRONG_TYPE.match(cause):
-        return f"{match[1]} takes {match[2]}, and got {match[3] or 'nothing'}."
-    return re.sub(r"'None', |, 'None'(?=\))", "", cause)
+        cause = f"{match[1]} takes {match[2]}, and got {match[3] or 'nothing'}."
+    cause = re.sub(r"'None', |, 'None'(?=\))", "", cause)
+    return cause if len(cause) <= _LONGEST_CAUSE else f"{cause[:100]} ... {cause[-200:]}"
 
 
-def parse_flags(command_settings: type, argv: Iterable[str], command: str) -> dict[str, Any]:
-    """The values that `argv` gives to the fields of `command_settings`, and no defaults."""
-    known = _known_flags(command_settings)
-    tokens = _current_tokens(argv, known)
-    # One sub-parser a group gives --help its sections, while the flags stay flat.
-    groups = {re.sub("[ -]", "_", str(group.__doc__).lower()): group for group in command_settings.__bases__}
+def _by_tyro(fields: list[Any], args: list[str], *, command: str, description: str | None) -> Any:
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
-            parsed: Any = tyro.cli(
-                dataclasses.make_dataclass("Flags", list(groups.items())),
-                args=[_for_tyro(token, known) for token in tokens],
+            return tyro.cli(
+                dataclasses.make_dataclass("Flags", fields),
+                args=args,
                 prog=f"lockstep {command}",
-                description=command_settings.__doc__,
+                description=description,
                 config=(tyro.conf.OmitArgPrefixes,),
             )
     except SystemExit as stop:
         if not stop.code:
             raise
         raise UsageError(f"{_cause(complaint.getvalue())} (--help lists the flags and their values.)") from None
+
+
+def parse_flags(command_settings: type, argv: Iterable[str], command: str) -> dict[str, Any]:
+    """The values that `argv` gives to the fields of `command_settings`, and no defaults."""
+    known = _known_flags(command_settings)
+    tokens = _current_tokens(argv, known)
+    if tokens == ["--help"]:
+        # One sub-parser a group gives --help its sections, while the flags stay flat.
+        groups = [(re.sub("[ -]", "_", str(group.__doc__).lower()), group) for group in command_settings.__bases__]
+        _by_tyro(groups, tokens, command=command, description=command_settings.__doc__)
+    settings = settings_of(command_settings)
     given = {known[name].name for token in tokens if (name := token.partition("=")[0]) in known}
-    given |= {name for name, setting in settings_of(command_settings).items() if setting.is_positional}
-    return {name: value for group in groups for name, value in vars(getattr(parsed, group)).items() if name in given}
+    # tyro's time goes by the fields that it is shown, so it is shown only those that were given.
+    fields = [
+        (field.name, field.type, field.default)
+        for field in dataclasses.fields(command_settings)
+        if field.name in given or settings[field.name].is_positional
+    ]
+    parsed = _by_tyro(fields, [_for_tyro(token, known) for token in tokens], command=command, description=None)
+    return {name: with_checked_texts(value, settings[name]) for name, value in vars(parsed).items()}

@@ -7,8 +7,9 @@ from typing import Any
 
 from lockstep.config.fields import Follows, Mark, ReplacedBy, Setting, YieldsTo, settings_of
 from lockstep.config.objects import names_object
-from lockstep.config.recipe import find_recipe, read_recipe
+from lockstep.config.recipe import find_recipe, open_recipe
 from lockstep.config.settings import TrainSettings
+from lockstep.config.texts import without_empty_texts
 from lockstep.config.values import parse_mapping
 from lockstep.errors import UsageError
 
@@ -42,7 +43,9 @@ def with_recipe(command_settings: type, given: Mapping[str, Any]) -> dict[str, A
     if recipe_name is None:
         return values
     path = find_recipe(recipe_name)
-    recipe = parse_mapping(command_settings, read_recipe(path), str(path))
+    written = open_recipe(path)
+    recipe = parse_mapping(command_settings, written.values, str(path), is_stored=written.was_written_by_a_run)
+    recipe = without_empty_texts(recipe)
     if "config" in recipe:
         raise UsageError(f"{path}: a recipe cannot name another. Copy the settings that you need into it.")
     require_code_flag(recipe.pop("model_code", None), values.get("model_code"), path)
@@ -69,6 +72,6 @@ def with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:
     """Makes config.yaml and checkpoints mean the same from any working folder."""
     values = dict(given)
     for name, value in given.items():
-        if value and _is_path(value, settings_of(TrainSettings)[name]) and os.path.exists(os.path.expanduser(value)):
-            values[name] = os.path.abspath(os.path.expanduser(value))
+        if value and _is_path(value, settings_of(TrainSettings)[name]) and os.path.exists(value):
+            values[name] = os.path.abspath(value)
     return values

@@ -13,6 +13,7 @@ from lockstep.errors import UsageError
 Callback = Callable[[dict[str, Any]], object]
 
 _PREFIX = "python:"
+_LONGEST_SHOWN = 80
 _NAMED = ("model", "data", "val_data", "transform", "loss")  # each has a setting of the same name
 _ALWAYS_OBJECTS = ("transform", "loss")
 
@@ -29,12 +30,21 @@ def name_of(value: object) -> str:
     return value.__name__ if callable(value) and hasattr(value, "__name__") else type(value).__name__
 
 
+def shown(value: object) -> str:
+    """Its repr, short enough for a message."""
+    try:
+        text = repr(value)
+    except ValueError:  # Python refuses to write an integer of over 4,300 digits
+        return "a number of thousands of digits"
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:20]}... ({len(text):,} characters)"
+
+
 def described(value: object) -> str:
     """What came, for a message."""
     if isinstance(value, type):
         return f"the class {value.__name__} itself"
     if value is None or isinstance(value, str | int | float):
-        return f"{value!r:.80}"
+        return shown(value)
     kind = type(value).__name__
     if isinstance(value, Mapping):
         return f"a {kind} with the keys {', '.join(map(repr, value))}"

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,12 @@ MAX_RECIPE_BYTES = 1 << 20
 _ONLY_A_RUN_WRITES = {"format_version", "threads", "val_batch_size"}  # all three at once
 
 Value = str | list[str] | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    values: dict[str, Value]
+    was_written_by_a_run: bool
 
 
 def find_recipe(name: str) -> Path:
@@ -60,8 +67,8 @@ def _value(key: str, node: yaml.Node, where: str) -> Value:
     return _text(node, where)
 
 
-def read_recipe(path: Path) -> dict[str, Value]:
-    """The recipe's values as they are spelled, so that YAML cannot turn `no` into False or `1e-3` into a name."""
+def _spelled_values(path: Path) -> dict[str, Value]:
+    """As they are spelled, so that YAML cannot turn `no` into False or `1e-3` into a name."""
     too_large = UsageError(f"{path} is over the limit of 1 MB for a recipe, aliases expanded. Is it a recipe?")
     with open_text(path) as file:
         if path.stat().st_size > MAX_RECIPE_BYTES:
@@ -82,13 +89,22 @@ def read_recipe(path: Path) -> dict[str, Value]:
         if key in values:
             raise UsageError(f"{where}: {key} is set twice. Keep one.")
         values[key] = _value(key, node, where)
+    return values
+
+
+def open_recipe(path: Path) -> Recipe:
+    values = _spelled_values(path)
     was_written_by_a_run = values.keys() >= _ONLY_A_RUN_WRITES
     require_version(values.pop("format_version", str(FORMAT_VERSION)), str(FORMAT_VERSION), path)
     if not was_written_by_a_run:
-        return values
+        return Recipe(values, was_written_by_a_run=False)
     # It repeats that run, which knew nothing of the settings that were added since.
     former = task_kind(str(values.get("task") or DEFAULT_TASK)).former_values
-    return {name: str(value) for name, value in former.items()} | values
+    return Recipe({name: str(value) for name, value in former.items()} | values, was_written_by_a_run=True)
+
+
+def read_recipe(path: Path) -> dict[str, Value]:
+    return open_recipe(path).values
 
 
 def write_recipe(path: Path, values: Mapping[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """What a user asks of a training run. `None` leaves a setting open: it is derived, printed and stored in config.yaml.
 
-`fields.py` explains the marks in the types. After a change here, run `python docs/generate_flags.py`.
+`fields.py` and `ranges.py` explain the marks in the types. After a change here, run `python docs/generate_flags.py`.
 """
 
 from dataclasses import dataclass
@@ -8,46 +8,50 @@ from typing import Annotated, Literal
 
 from tyro.conf import Suppress
 
-from lockstep.config.fields import (
+from lockstep.config.fields import Follows, Formerly, Mark, OnResume, ReplacedBy, YieldsTo
+from lockstep.config.ranges import (
+    AMOUNT,
+    ANY_FP32,
     BELOW_ONE,
+    CLASS_COUNTS,
+    CROP_SHARES,
+    DIVISOR,
+    MARGINS,
+    MULTIPLIER,
     NOT_NEGATIVE,
     ONE_OR_MORE,
     POSITIVE,
+    REPEATS,
+    SEEDS,
     SHARE,
-    TWO_OR_MORE,
+    SIDES,
+    THREAD_COUNTS,
+    WORKER_COUNTS,
     ZERO_TO_ONE,
-    Follows,
-    Formerly,
-    Mark,
-    OnResume,
     Range,
-    ReplacedBy,
-    YieldsTo,
 )
 
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
 Schedule = Literal["cosine", "constant", "linear", "poly", "step", "multistep", "exponential", "onecycle", "cyclic"]
 
 DEFAULT_TASK = "classification"
-CROP_SHARES = Range("above 0 and at most 2", lambda share: 0 < share <= 2)
-SEEDS = Range("from 0 to 4294967295", lambda seed: 0 <= seed < 2**32)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
     """The run"""
 
-    config: Annotated[str | None, OnResume.THIS_LAUNCH] = None
+    config: Annotated[str | None, Mark.LAUNCH_PATH, OnResume.THIS_LAUNCH] = None
     """A recipe: a name in recipes/, or a YAML file with these flags as keys. Flags beat the recipe."""
     task: str = DEFAULT_TASK
     """What is learned, such as classification or grounding."""
-    output: Annotated[str | None, OnResume.THIS_LAUNCH] = None
+    output: Annotated[str | None, Mark.LAUNCH_PATH, OnResume.THIS_LAUNCH] = None
     """The run folder. Default: runs/TIME-MODEL."""
-    resume: Annotated[str | None, OnResume.THIS_LAUNCH] = None
+    resume: Annotated[str | None, Mark.LAUNCH_PATH, OnResume.THIS_LAUNCH] = None
     """'auto' continues the run in --output, or starts it. Or a checkpoint's path."""
     seed: Annotated[int, SEEDS] = 42
     """Decides the initial weights, the order of samples, augmentation and dropout."""
-    epochs: Annotated[int | None, ONE_OR_MORE, OnResume.FREE] = None
+    epochs: Annotated[int | None, REPEATS, OnResume.FREE] = None
     """Default: 10 when fine-tuning, 20 on the digits, else 100."""
     batch_size: Annotated[int | None, ONE_OR_MORE] = None
     """Samples per update, over all processes and accumulation steps. Default: from the data, model and GPU."""
@@ -75,25 +79,25 @@ class ModelSettings:
     """Start from the weights in a safetensors or torch file, or a run or model folder."""
     model_kwargs: Annotated[tuple[str, ...], ReplacedBy("model")] = ()
     """Extra arguments of the model, as KEY=LITERAL."""
-    num_classes: Annotated[int | None, TWO_OR_MORE, Follows("data")] = None
+    num_classes: Annotated[int | None, CLASS_COUNTS, Follows("data")] = None
     """Default: the classes in the data."""
-    in_chans: Annotated[int, Range("1 or 3", lambda count: count in (1, 3))] = 3
+    in_chans: Annotated[int, Range(1, 3, without=(2,))] = 3
     """1 for greyscale input, or 3."""
     drop: Annotated[float | None, BELOW_ONE, ReplacedBy("model")] = None
     """Dropout before the classifier. Default: the model's."""
     drop_path: Annotated[float | None, BELOW_ONE, ReplacedBy("model")] = None
     """Stochastic depth, also called drop-connect. Default: the model's."""
-    img_size: Annotated[int | None, ONE_OR_MORE] = None
+    img_size: Annotated[int | None, SIDES] = None
     """Input side in pixels. Default: the model's; from scratch, no larger than the images need."""
     mean: Annotated[tuple[float, ...] | None, ZERO_TO_ONE] = None
     """Channel means, from 0 to 1. Default: the model's."""
-    std: Annotated[tuple[float, ...] | None, POSITIVE] = None
+    std: Annotated[tuple[float, ...] | None, DIVISOR] = None
     """Channel deviations. Default: the model's."""
     crop_pct: Annotated[float | None, CROP_SHARES] = None
     """The share of the short side that validation keeps. Default: the model's; 1 for small images."""
     interpolation: Interpolation | None = None
     """Validation's resize filter. Default: the model's."""
-    intensity_range: Annotated[tuple[float, float] | None, Mark.BOUNDS] = None
+    intensity_range: Annotated[tuple[float, float] | None, ANY_FP32, Mark.BOUNDS] = None
     """The values that become black and white in images of over 8 bits. Default: from the training images."""
     tta: bool = False
     """Score with the mean logits of each image and its mirror image."""
@@ -113,9 +117,9 @@ class SourceSettings:
     """The column with the labels, by its header or its position from 1; or 'one-hot'. Default: detected."""
     split_column: str | None = None
     """The column that assigns rows to splits, or 'none'. Default: detected."""
-    class_depth: Annotated[tuple[int, ...], Range("from 1 to 16", lambda depth: 1 <= depth <= 16)] = ()
+    class_depth: Annotated[tuple[int, ...], Range(1, 16)] = ()
     """The depth of the folders that name the classes. Default: 1. With several, their names are joined."""
-    first_label: Annotated[int | None, Range("0 or 1", lambda label: label in (0, 1))] = None
+    first_label: Annotated[int | None, ZERO_TO_ONE] = None
     """Read numbers as places among the classes, counted from this. Default: 0, unless classes are named by numbers."""
     literal_labels: bool = False
     """Take each label as a class as it is written, even if it looks like a missing value, a measurement or a list."""
@@ -151,7 +155,7 @@ class SplitSettings:
     """The split to validate on. Default: the first of val, valid, validation and test."""
     val_fraction: Annotated[
         float | None,
-        Range("between 0 and 1", lambda share: 0 < share < 1),
+        Range(0, 1, without=(0, 1)),
         Follows("data"),
         YieldsTo(("val_data", "val_list", "val_split")),
     ] = None
@@ -174,9 +178,9 @@ class AugmentSettings:
     """Random resized crop, pad and crop, or none. Default: pad for images up to 64 px, else resized."""
     scale: Annotated[tuple[float, float] | None, SHARE, Mark.BOUNDS, Follows("crop"), ReplacedBy("transform")] = None
     """Range of a resized crop's share of the area. Default: 0.08 1 for large images and 100+ epochs, else 0.35 1."""
-    ratio: Annotated[tuple[float, float], POSITIVE, Mark.BOUNDS, ReplacedBy("transform")] = (0.75, 4 / 3)
+    ratio: Annotated[tuple[float, float], DIVISOR, Mark.BOUNDS, ReplacedBy("transform")] = (0.75, 4 / 3)
     """Range of a resized crop's aspect ratio."""
-    pad: Annotated[int | None, NOT_NEGATIVE, Follows("crop"), ReplacedBy("transform")] = None
+    pad: Annotated[int | None, MARGINS, Follows("crop"), ReplacedBy("transform")] = None
     """Largest shift of pad and crop, in pixels. Default: an eighth of the size; a sixteenth up to 20 epochs."""
     pad_mode: Annotated[Literal["zeros", "reflect"], ReplacedBy("transform")] = "zeros"
     """What fills the padding."""
@@ -190,9 +194,9 @@ class AugmentSettings:
         Literal["bilinear", "bicubic", "nearest", "lanczos", "random"] | None, ReplacedBy("transform")
     ] = None
     """Training's resize filter. Default: bilinear; validation's for small images."""
-    color_jitter: Annotated[tuple[float, ...], NOT_NEGATIVE, ReplacedBy("transform")] = ()
+    color_jitter: Annotated[tuple[float, ...], MULTIPLIER, ReplacedBy("transform")] = ()
     """Brightness, contrast and saturation jitter: one number for all, or three."""
-    hue: Annotated[float, Range("from 0 to 0.5", lambda turn: 0 <= turn <= 0.5), ReplacedBy("transform")] = 0.0
+    hue: Annotated[float, Range(0, 0.5), ReplacedBy("transform")] = 0.0
     """Hue jitter, up to 0.5."""
     aa: Annotated[str | None, ReplacedBy("transform")] = None
     """A policy: timm's rand-m9-mstd0.5, augmix-m5-w3, original, originalr, v0, v0r or 3a; or trivial."""
@@ -200,25 +204,25 @@ class AugmentSettings:
     """Chance of random erasing."""
     remode: Annotated[Literal["pixel", "rand", "const"], ReplacedBy("transform")] = "pixel"
     """Erase with noise, one random colour, or --re-value."""
-    recount: Annotated[int, ONE_OR_MORE, ReplacedBy("transform")] = 1
+    recount: Annotated[int, Range(1, 100_000), ReplacedBy("transform")] = 1
     """Most erased regions in one image."""
     re_scale: Annotated[tuple[float, float], SHARE, Mark.BOUNDS, ReplacedBy("transform")] = (0.02, 1 / 3)
     """Range of the erased share of the area."""
-    re_ratio: Annotated[tuple[float, float], POSITIVE, Mark.BOUNDS, ReplacedBy("transform")] = (0.3, 1 / 0.3)
+    re_ratio: Annotated[tuple[float, float], DIVISOR, Mark.BOUNDS, ReplacedBy("transform")] = (0.3, 1 / 0.3)
     """Range of an erased region's aspect ratio."""
-    re_value: Annotated[float, ReplacedBy("transform")] = 0.0
+    re_value: Annotated[float, ANY_FP32, ReplacedBy("transform")] = 0.0
     """The value, after normalizing, of --remode const."""
     re_noise: Annotated[Literal["image", "table"] | None, Formerly("image")] = None
     """Draw erasing's noise for each image, or take it from one table. Default: table on a GPU, else image."""
-    cutout: Annotated[int, NOT_NEGATIVE, ReplacedBy("transform")] = 0
+    cutout: Annotated[int, MARGINS, ReplacedBy("transform")] = 0
     """Side of a square that is set to zero after normalizing."""
-    dual_cutout: Annotated[float | None, NOT_NEGATIVE, ReplacedBy("transform")] = None
+    dual_cutout: Annotated[float | None, MULTIPLIER, ReplacedBy("transform")] = None
     """Train on two cutouts of each image; the value weighs the squared difference of their logits."""
-    mixup: Annotated[float, NOT_NEGATIVE] = 0.0
+    mixup: Annotated[float, MULTIPLIER] = 0.0
     """Mixup's alpha."""
-    cutmix: Annotated[float, NOT_NEGATIVE] = 0.0
+    cutmix: Annotated[float, MULTIPLIER] = 0.0
     """CutMix's alpha."""
-    ricap: Annotated[float, NOT_NEGATIVE] = 0.0
+    ricap: Annotated[float, MULTIPLIER] = 0.0
     """RICAP's beta."""
     mixup_prob: Annotated[float, ZERO_TO_ONE] = 1.0
     """Chance that a group of four samples is mixed."""
@@ -226,9 +230,9 @@ class AugmentSettings:
     """Chance of CutMix, where mixup is on too."""
     mixup_off_epoch: Annotated[int, NOT_NEGATIVE] = 0
     """Stop mixing after this many epochs. 0 never stops."""
-    aug_repeats: Annotated[int, ONE_OR_MORE] = 1
+    aug_repeats: Annotated[int, REPEATS] = 1
     """Draw each chosen image this many times, augmented anew."""
-    progressive_size: Annotated[int | None, ONE_OR_MORE, ReplacedBy("transform")] = None
+    progressive_size: Annotated[int | None, SIDES, ReplacedBy("transform")] = None
     """Start at this size and reach --img-size after three quarters of the epochs."""
     transform: Annotated[str | None, Suppress] = None
     """The name of the pipeline that was given to `fit`."""
@@ -253,7 +257,7 @@ class LossSettings:
     """Binary cross-entropy in place of cross-entropy."""
     class_weights: Annotated[tuple[str, ...], ReplacedBy("loss")] = ()
     """'balanced', or one weight a class in index order."""
-    aux_factor: Annotated[float, NOT_NEGATIVE] = 0.0
+    aux_factor: Annotated[float, MULTIPLIER] = 0.0
     """Build the model's auxiliary heads, and add their losses with this weight."""
     loss: Annotated[str | None, Suppress] = None
     """The name of the function that was given to `fit`."""
@@ -265,13 +269,13 @@ class OptimizerSettings:
 
     opt: str = "adamw"
     """A timm optimizer. 'sgd' is Nesterov, 'momentum' is plain."""
-    lr: Annotated[float | None, NOT_NEGATIVE, OnResume.FREE] = None
+    lr: Annotated[float | None, MULTIPLIER, OnResume.FREE] = None
     """Peak learning rate. Default: from the optimizer, model and batch size."""
-    weight_decay: Annotated[float | None, NOT_NEGATIVE] = None
+    weight_decay: Annotated[float | None, MULTIPLIER] = None
     """Default: 0.05 where the optimizer decouples it, else 1e-4."""
     momentum: Annotated[float, BELOW_ONE] = 0.9
     """For the optimizers that have one."""
-    opt_eps: Annotated[float | None, NOT_NEGATIVE] = None
+    opt_eps: Annotated[float | None, MULTIPLIER] = None
     """Default: the optimizer's."""
     opt_betas: Annotated[tuple[float, ...] | None, BELOW_ONE] = None
     """Default: the optimizer's."""
@@ -285,7 +289,7 @@ class OptimizerSettings:
     """Patterns of parameters that are not trained, such as 'conv1.*' 'layer1.*'."""
     clip_grad: Annotated[float | None, POSITIVE, OnResume.FREE] = None
     """Largest gradient norm."""
-    loss_scale: Annotated[float | None, POSITIVE, OnResume.FREE] = None
+    loss_scale: Annotated[float | None, DIVISOR, OnResume.FREE] = None
     """A static loss scale for fp16. Default: dynamic."""
     model_ema: bool = False
     """Keep and score an average of the weights too."""
@@ -303,13 +307,13 @@ class ScheduleSettings:
     """The shape of the schedule."""
     sched_on_updates: bool = True
     """Change the rate at every update, and not only at every epoch."""
-    warmup_epochs: Annotated[float | None, NOT_NEGATIVE] = None
+    warmup_epochs: Annotated[float | None, AMOUNT] = None
     """Default: a tenth of the run, at most 5 epochs; three tenths for onecycle."""
     warmup_lr: Annotated[float, NOT_NEGATIVE] = 1e-6
     """Where the warm-up starts."""
     warmup_mode: Literal["before", "replace", "scale"] = "before"
     """The warm-up comes before the decay, replaces its start as in timm, or scales it as in TF-NAS."""
-    min_lr: Annotated[float, NOT_NEGATIVE] = 0.0
+    min_lr: Annotated[float, MULTIPLIER] = 0.0
     """The floor after the warm-up."""
     decay_epochs: Annotated[float, POSITIVE] = 30.0
     """Epochs per decay of step and exponential; per half cycle of cyclic."""
@@ -327,9 +331,9 @@ class HardwareSettings:
 
     mixed_precision: Annotated[Literal["auto", "no", "bf16", "fp16"], OnResume.HARDWARE] = "auto"
     """'auto' takes the launcher's bf16 or fp16, else the fastest safe choice."""
-    workers: Annotated[int | None, NOT_NEGATIVE, OnResume.HARDWARE] = None
+    workers: Annotated[int | None, WORKER_COUNTS, OnResume.HARDWARE] = None
     """Loader processes for each training process. Default: from the cores and the device."""
-    threads: Annotated[int | None, ONE_OR_MORE, OnResume.HARDWARE] = None
+    threads: Annotated[int | None, THREAD_COUNTS, OnResume.HARDWARE] = None
     """Compute threads for each training process. Default: from the cores."""
     cache: Literal["auto", "off", "raw", "jpeg"] = "auto"
     """Keep training images in a memory-mapped file, decoded or as small JPEGs."""
@@ -403,15 +407,15 @@ class GroundingSettings:
     """Frozen word vectors in GloVe's text format. Default: learn the embeddings."""
     max_tokens: Annotated[int, ONE_OR_MORE] = 15
     """Phrases are cut to this many words."""
-    candidates: Annotated[int, TWO_OR_MORE] = 17
+    candidates: Annotated[int, Range(2, 1_000_000)] = 17
     """The most confident detections that a phrase chooses from."""
-    text_width: Annotated[int, ONE_OR_MORE] = 512
+    text_width: Annotated[int, Range(8, 65_536)] = 512
     """Width of the text encoder and of the space that phrases and candidates share."""
-    attention_layers: Annotated[int, NOT_NEGATIVE] = 3
+    attention_layers: Annotated[int, Range(0, 10_000)] = 3
     """Self-attention layers of the text encoder."""
     mask_same_image: bool = False
     """Leave out negatives that show the phrase's own photo."""
-    detector_cache_gb: Annotated[float, NOT_NEGATIVE, OnResume.FREE] = 64.0
+    detector_cache_gb: Annotated[float, AMOUNT, OnResume.FREE] = 64.0
     """Disk budget for the detector's outputs. Photos past it are recomputed."""
 
 

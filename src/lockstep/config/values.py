@@ -9,6 +9,8 @@ from typing import Any
 
 from lockstep.config.fields import Setting, flag, settings_of
 from lockstep.config.legacy import ALIASES, REPLACED
+from lockstep.config.objects import shown
+from lockstep.config.texts import with_checked_texts
 from lockstep.errors import UsageError, suggestion
 
 
@@ -58,20 +60,22 @@ def _adapter(kind: Any) -> Any:
     return TypeAdapter(kind)
 
 
-def _checked(value: Any, setting: Setting, origin: str) -> Any:
-    typed = _as_typed(value, setting)
-    if isinstance(typed, str) and str in _alternatives(setting.kind):
-        return typed  # pydantic would refuse a file's name that is not UTF-8
+def _of_own_type(value: Any, setting: Setting) -> Any:
     try:
+        typed = _as_typed(value, setting)
+        if isinstance(typed, str) and str in _alternatives(setting.kind):
+            return typed  # pydantic would refuse a file's name that is not UTF-8
         return _adapter(setting.kind).validate_python(typed)
     except ValueError:
         if setting.is_switch:
-            raise UsageError(f"{origin}: {setting.name} is {value!r}. Write true or false.") from None
-        raise UsageError(f"{origin}: {setting.spelling} takes {_expected(setting.kind)}, and got {value!r}.") from None
+            raise UsageError(f"{setting.name} is {shown(value)}. Write true or false.") from None
+        raise UsageError(f"{setting.spelling} takes {_expected(setting.kind)}, and got {shown(value)}.") from None
 
 
-def parse_mapping(command_settings: type, values: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    """The keys may be aliases, as flags may. A value of None counts as not given."""
+def parse_mapping(
+    command_settings: type, values: Mapping[str, Any], origin: str, *, is_stored: bool = False
+) -> dict[str, Any]:
+    """The keys may be aliases, as flags may. A value of None counts as not given. `is_stored`: a run wrote them."""
     known = settings_of(command_settings)
     parsed = {}
     for key, value in values.items():
@@ -79,6 +83,10 @@ def parse_mapping(command_settings: type, values: Mapping[str, Any], origin: str
         if name not in known:
             remedy = f" {REPLACED[flag(key)]}" if flag(key) in REPLACED else suggestion(key, known)
             raise UsageError(f"{origin}: unknown setting {key!r}.{remedy} The settings are named as the flags.")
-        if value is not None:
-            parsed[name] = _checked(value, known[name], origin)
+        if value is None:
+            continue
+        try:
+            parsed[name] = with_checked_texts(_of_own_type(value, known[name]), known[name], is_stored=is_stored)
+        except UsageError as error:
+            raise UsageError(f"{origin}: {error}") from None
     return parsed

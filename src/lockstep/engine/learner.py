@@ -15,6 +15,7 @@ from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs, pa
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from lockstep.config.memory import smaller_network
 from lockstep.config.resolved import Resolved
 from lockstep.data.draws import Stream, seeds
 from lockstep.engine.average import Average
@@ -24,7 +25,7 @@ from lockstep.engine.hardware.graphs import Graphed, on_stream
 from lockstep.engine.hardware.precision import tune_for_training, twice_differentiable
 from lockstep.engine.hardware.runtime import Runtime
 from lockstep.engine.hardware.stopping import Stopped, StopRequest
-from lockstep.engine.optimization import create_optimizer, freeze, needs_second_derivatives
+from lockstep.engine.optimization import create_optimizer, freeze, needs_second_derivatives, refusals_explained
 from lockstep.engine.plan import Plan
 from lockstep.engine.protocol import Batch, Forward, Inputs, Task, Version
 from lockstep.engine.saving.whole_state import keep_whole
@@ -39,7 +40,7 @@ _AVERAGE = "average.safetensors"
 _SCALER = "scaler.pt"
 _MEMORY_REMEDY = (
     "Raise --grad-accum-steps, or give it as 'auto': it splits the same batch into smaller passes, and may change on "
-    "--resume."
+    "--resume. If the smallest pass does not fit, lower --img-size."
 )
 
 
@@ -87,6 +88,7 @@ class Learner:
         self._stop = stop
         self._ranks = runtime.ranks
         self._device = runtime.device
+        self._network_remedy = smaller_network(settings)
         self._second_order = needs_second_derivatives(settings.opt)
         if self._second_order and (plan.processes > 1 or settings.mixed_precision == "fp16" or settings.compile):
             raise UsageError(
@@ -180,14 +182,15 @@ class Learner:
         self._stop.check_if_alone()
         self._buffers.remember()
         kernels = twice_differentiable(self._settings.opt) if self._second_order else contextlib.nullcontext()
-        with memory_advice(_MEMORY_REMEDY), kernels:
+        with kernels:
             try:
-                with self._stop.interruptible():
+                with memory_advice(_MEMORY_REMEDY), self._stop.interruptible():
                     results = self._passes(step, batches)
             except Stopped:
                 self._buffers.restore()
                 raise
-            overflowed = self._step(step)
+            with refusals_explained(self._settings), memory_advice(self._network_remedy):
+                overflowed = self._step(step)
         values = {name: torch.stack([result[name] for result in results]).mean() for name in results[0]}
         return values if overflowed is None else values | {"overflow": overflowed}
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors.torch import load_file
 
+from lockstep.config.divergence import divergence_remedy
 from lockstep.config.resolved import Resolved
 from lockstep.console import Progress, log
 from lockstep.engine.hardware.runtime import Runtime, release_freed_memory
@@ -103,7 +104,7 @@ class Trainer:
             self.folder.check(wait=True)
             saved = list(list_checkpoints(self.folder.checkpoints).values())
             kept = f"The last finite checkpoint is {saved[-1]}" if saved else "No checkpoint had been saved"
-            raise RunError(f"{cause}. {kept}. Lower --lr, or give --clip-grad.") from None
+            raise RunError(f"{cause}. {kept}. {divergence_remedy(self.settings)}") from None
 
     def _save_and_leave(self, reason: str) -> None:
         self._save_checkpoint()

@@ -1,9 +1,10 @@
 """The optimizer, its default rates, and frozen layers."""
 
+import contextlib
 import fnmatch
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import nn
 from lockstep.config.fields import flag
 from lockstep.config.literals import literal_arguments
 from lockstep.config.settings import OptimizerSettings, TrainSettings
+from lockstep.console import log
 from lockstep.engine.protocol import Needs
 from lockstep.errors import UsageError, brief, some, suggestion
 
@@ -110,6 +112,24 @@ def _optimizer_arguments(settings: OptimizerSettings) -> dict[str, Any]:
     return {key: value for key, value in given.items() if value is not None} | extra
 
 
+def _check_betas(kind: type, settings: OptimizerSettings) -> None:
+    """Most optimizers would find a wrong count only in their first update."""
+    parameter = inspect.signature(kind).parameters.get("betas")
+    if settings.opt_betas is None or parameter is None:
+        return
+    count = len(settings.opt_betas)
+    if not isinstance(parameter.default, tuple):  # Adafactor has no default, and reads the first alone
+        if not count:
+            raise UsageError("--opt-betas has no value. Give one, or remove it.")
+        return
+    usual = " ".join(map(str, parameter.default))
+    mismatch = f"--opt {settings.opt} takes {len(parameter.default)} numbers as --opt-betas, such as {usual}"
+    if count > len(parameter.default) and kind in (torch.optim.Adam, torch.optim.AdamW):
+        log.warning(f"{mismatch}. The others do nothing.")
+    elif count != len(parameter.default):
+        raise UsageError(f"{mismatch}, and got {count}.")
+
+
 def _can_fuse(kind: type, precision: str, device: torch.device) -> bool:
     if kind is torch.optim.SGD and precision == "fp16":
         return False  # if its first update overflows, fused SGD is left with momentum buffers that were never filled
@@ -125,6 +145,7 @@ def create_optimizer(network: nn.Module, settings: TrainSettings, device: torch.
     trained = network if needs_model else [parameter for parameter in network.parameters() if parameter.requires_grad]
     try:
         kind = timm.optim.get_optimizer_class(_base_name(settings.opt), bind_defaults=False)
+        _check_betas(kind, settings)
         is_plain = "foreach" not in arguments and not settings.opt.startswith("lookahead")
         if is_plain and _can_fuse(kind, settings.mixed_precision, device):
             arguments.setdefault("fused", True)
@@ -138,7 +159,7 @@ def create_optimizer(network: nn.Module, settings: TrainSettings, device: torch.
             layer_decay=settings.layer_decay,
             **arguments,
         )
-    except (TypeError, ValueError, AssertionError, ImportError, RuntimeError) as error:
+    except (TypeError, ValueError, AssertionError, ImportError, RuntimeError, LookupError, ArithmeticError) as error:
         raise UsageError(
             f"Cannot create --opt {settings.opt}: {brief(error)}. Check its flags and --opt-kwargs."
         ) from error
@@ -146,3 +167,18 @@ def create_optimizer(network: nn.Module, settings: TrainSettings, device: torch.
         # AdaHessian would replace one that is on another device, in its first step, and so lose that step's seed.
         optimizer.generator = torch.Generator(device)
     return optimizer
+
+
+@contextlib.contextmanager
+def refusals_explained(settings: OptimizerSettings) -> Iterator[None]:
+    """Around an update. An optimizer checks few of its arguments until it computes with them."""
+    try:
+        yield
+    except (TypeError, ValueError, AssertionError, RuntimeError, LookupError, ArithmeticError) as error:
+        if settings.opt_kwargs:
+            remedy = "Check --opt-kwargs."
+        elif isinstance(error, ArithmeticError) or "without overflow" in str(error):
+            remedy = "Give --lr, --weight-decay, --momentum, --opt-eps and --opt-betas values nearer their defaults."
+        else:
+            raise
+        raise UsageError(f"--opt {settings.opt} cannot make an update: {brief(error)}. {remedy}") from error

@@ -7,11 +7,12 @@ from torch import nn
 from torchvision.ops import DeformConv2d
 
 from lockstep.config.checks import idle_settings
+from lockstep.config.memory import require_memory, require_room_for_padding, smaller_network
 from lockstep.config.resolved import Precision, Resolved
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
 from lockstep.engine.batch_split import Limits, split_batch
-from lockstep.engine.capacity import samples_that_fit
+from lockstep.engine.capacity import least_state_bytes, samples_that_fit
 from lockstep.engine.hardware.precision import fastest_precision
 from lockstep.engine.hardware.runtime import Runtime
 from lockstep.engine.optimization import choose_rates, needs_second_derivatives
@@ -79,6 +80,14 @@ def _from_hardware(asked: TrainSettings, task: Task, runtime: Runtime) -> dict[s
     return runtime.ranks.broadcast(dict(own))
 
 
+def _require_room(settings: Resolved, task: Task, runtime: Runtime) -> None:
+    """The kernel would end a process that outgrows the machine, and leave no time for a message."""
+    if runtime.device.type == "cpu":
+        require_memory(least_state_bytes(task.network, settings), "Training this network", smaller_network(settings))
+    pass_size = settings.batch_size // (settings.grad_accum_steps * runtime.ranks.count)
+    require_room_for_padding(settings.pad or 0, size=task.image_size, count=pass_size)
+
+
 def resolve(asked: TrainSettings, task: Task, runtime: Runtime) -> Resolved:
     rehearsal = functools.cache(lambda: rehearse(task, asked.freeze))
     precision = runtime.ranks.broadcast(_precision(asked, task, runtime))
@@ -101,6 +110,7 @@ def resolve(asked: TrainSettings, task: Task, runtime: Runtime) -> Resolved:
     if asked.find_unused_parameters is None and limits.processes > 1:
         choices["find_unused_parameters"] = _may_leave_parameters_unused(task.network, rehearsal)
     settings = Resolved(**{**vars(asked), **task.choices, **choices})
+    _require_room(settings, task, runtime)
     for warning in idle_settings(settings):
         log.warning(warning)
     return settings

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from timm import scheduler as timm_schedulers
 
+from lockstep.config.ranges import LARGEST_FP32
 from lockstep.config.settings import ScheduleSettings
 from lockstep.engine.plan import Plan
 from lockstep.errors import UsageError
@@ -101,6 +102,22 @@ def _timm_has_all_of(settings: ScheduleSettings) -> bool:
     return settings.sched not in ("exponential", "cyclic", "onecycle") and settings.warmup_mode != "scale"
 
 
+def _refuse_overflow(rate: Callable[[int], float], settings: ScheduleSettings, plan: Plan) -> None:
+    """A rate that grows is largest in the last update."""
+    try:
+        last_rate = rate(plan.total_steps - 1)
+    except OverflowError:
+        last_rate = math.inf
+    if last_rate <= LARGEST_FP32:
+        return
+    if settings.decay_rate > 1 and settings.sched in _KEEP_THEIR_EPOCHS:
+        raise UsageError(
+            f"--decay-rate {settings.decay_rate:g} multiplies the learning rate at each decay, until it overflows "
+            f"within --epochs {plan.epochs}. Give a factor below 1, such as 0.1."
+        )
+    raise UsageError(f"--decay-epochs {settings.decay_epochs:g} is too short to compute with. Raise it.")
+
+
 def create_schedule(settings: ScheduleSettings, peak: float, plan: Plan) -> Callable[[int], float]:
     """The rate of the update that follows a given number of finished ones."""
     if settings.min_lr > peak:
@@ -126,4 +143,5 @@ def create_schedule(settings: ScheduleSettings, peak: float, plan: Plan) -> Call
         tick = step if settings.sched_on_updates else step // plan.steps_per_epoch
         return curve(tick) if tick < warmup_ticks else max(curve(tick), settings.min_lr)
 
+    _refuse_overflow(rate, settings, plan)
     return rate

@@ -1,6 +1,7 @@
 """AutoAugment, RandAugment, AugMix and TrivialAugment, seeded for each sample."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from PIL import Image
@@ -11,8 +12,11 @@ from lockstep.generators import seed_host_generators
 
 Policy = Callable[[Image.Image], Image.Image]
 
+_MOST_OPERATIONS = 10_000
+_REMEDY = "Try rand-m9-mstd0.5, augmix-m5-w3, original, v0 or trivial."
 
-def create_policy(name: str, size: int, mean: Sequence[float], interpolation: str) -> Policy:
+
+def _policy_of(name: str, size: int, mean: Sequence[float], interpolation: str) -> Policy:
     from timm.data import auto_augment
     from torchvision import transforms
 
@@ -23,16 +27,32 @@ def create_policy(name: str, size: int, mean: Sequence[float], interpolation: st
     options = {"translate_const": int(size * 0.45), "img_mean": fill}
     if interpolation in ("bilinear", "bicubic", "nearest"):
         options["interpolation"] = FILTERS[interpolation]
+    if name.startswith("rand"):
+        return auto_augment.rand_augment_transform(name, options)
+    if name.startswith("augmix"):
+        return auto_augment.augment_and_mix_transform(name, options | {"translate_pct": 0.3})
+    return auto_augment.auto_augment_transform(name, options)
+
+
+@contextlib.contextmanager
+def _faults_named(name: str) -> Iterator[None]:
     try:
-        if name.startswith("rand"):
-            return auto_augment.rand_augment_transform(name, options)
-        if name.startswith("augmix"):
-            return auto_augment.augment_and_mix_transform(name, options | {"translate_pct": 0.3})
-        return auto_augment.auto_augment_transform(name, options)
-    except (AssertionError, ValueError, KeyError) as error:
-        raise UsageError(
-            f"--aa {name} is not a policy ({brief(error)}). Try rand-m9-mstd0.5, augmix-m5-w3, original, v0 or trivial."
-        ) from error
+        yield
+    except (AssertionError, ValueError, LookupError, ArithmeticError) as error:
+        raise UsageError(f"--aa {name} is not a policy ({brief(error)}). {_REMEDY}") from error
+
+
+def create_policy(name: str, size: int, mean: Sequence[float], interpolation: str) -> Policy:
+    with _faults_named(name):
+        policy = _policy_of(name, size, mean=mean, interpolation=interpolation)
+    if max(getattr(policy, count, 0) for count in ("num_layers", "width", "depth")) > _MOST_OPERATIONS:
+        raise UsageError(f"--aa {name} asks for over {_MOST_OPERATIONS:,} operations an image. {_REMEDY}")
+
+    def apply(image: Image.Image) -> Image.Image:
+        with _faults_named(name):  # timm checks few of a policy's numbers before it draws with them
+            return policy(image)
+
+    return apply
 
 
 def apply_policy(policy: Policy, images: np.ndarray, seeds: Sequence[int]) -> None:

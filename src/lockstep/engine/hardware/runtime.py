@@ -15,6 +15,7 @@ from accelerate.utils import parse_flag_from_env, patch_environment
 from torch import distributed
 
 from lockstep import console
+from lockstep.config.memory import exhaustion_explained
 from lockstep.engine.hardware.crowding import sharing_cores
 from lockstep.engine.hardware.gpu import cards_hidden, has_usable_card, wants_cpu
 from lockstep.engine.hardware.ranks import TIMEOUT, Ranks
@@ -152,7 +153,7 @@ def joined(log_to_stderr: bool = False) -> Iterator[Runtime]:
         runtime = Runtime(Ranks(state.process_index, state.num_processes, state.local_process_index), state.device)
         console.configure(speak=runtime.ranks.is_main, to_stderr=log_to_stderr)
         torch.set_num_threads(runtime.cores)
-        with runtime.ranks.failing_together():
+        with exhaustion_explained(), runtime.ranks.failing_together():
             yield runtime
             runtime.ranks.wait_for_everyone()  # the main process may still be uploading, and may yet fail
         if runtime.ranks.count > 1 and not caller_has_group:

@@ -8,6 +8,7 @@ from lockstep.config.fields import Formerly, OnResume, settings_of
 from lockstep.config.merging import require_code_flag
 from lockstep.config.settings import TrainSettings
 from lockstep.config.task_kinds import task_kind
+from lockstep.config.texts import without_empty_texts
 from lockstep.console import log
 from lockstep.engine.saving.provenance import Resumed
 from lockstep.errors import UsageError
@@ -63,7 +64,7 @@ def _stored_settings(resumed: Resumed) -> dict[str, Any]:
     kind = task_kind(stored["task"])
     # A former value that was once filled in for another task's setting would now be refused as a flag is.
     own = {name: value for name, value in stored.items() if kind.takes(name) or not _SETTINGS[name].mark(Formerly)}
-    return kind.former_values | own
+    return kind.former_values | without_empty_texts(own)
 
 
 def _leave_mirror_behind(values: dict[str, Any], given: Mapping[str, Any], folder: Path) -> None:

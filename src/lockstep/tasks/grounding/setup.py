@@ -10,6 +10,7 @@ import xxhash
 
 from lockstep.config.commands import InferenceSettings
 from lockstep.config.fields import flag, settings_of
+from lockstep.config.memory import require_memory, smaller_network
 from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
@@ -49,12 +50,18 @@ def _word_vectors(asked: TrainSettings, words: list[str]) -> np.ndarray | None:
     return vectors
 
 
+def _least_encoder_bytes(asked: TrainSettings) -> int:
+    """An attention layer has twelve square matrices' worth of weights, and the rest of the encoder over five."""
+    return 4 * asked.text_width**2 * (12 * asked.attention_layers + 5)
+
+
 def create_task(asked: TrainSettings, *, on_gpu: bool, resuming: bool, objects: Objects = NO_OBJECTS) -> Grounding:
     if objects.data is not None or objects.metrics:
         raise UsageError(
             "Grounding takes data= as the path of an annotation file, and no metrics=. Remove the objects."
         )
     assert asked.data and asked.detector  # the table of task kinds requires them
+    require_memory(_least_encoder_bytes(asked), "The text encoder", smaller_network(asked))
     annotations = open_annotations(asked.data, asked)
     train_split = asked.train_split or "train"
     val_split = asked.val_split or "val"

@@ -8,6 +8,7 @@ from torch import nn
 
 from lockstep.config.commands import InferenceSettings
 from lockstep.config.fields import settings_of
+from lockstep.config.memory import require_room_for_crop
 from lockstep.config.resolved import Augmentation
 from lockstep.config.settings import AugmentSettings, TrainSettings
 from lockstep.console import log
@@ -41,6 +42,7 @@ def _per_channel(given: tuple[float, ...], channels: int, flag: str) -> tuple[fl
 
 def overridden(own: Preprocessing, flags: TrainSettings | InferenceSettings, channels: int) -> Preprocessing:
     """A model's own preprocessing, with what the flags say in its place."""
+    require_room_for_crop(flags.img_size or own.size, flags.crop_pct or own.crop_pct)
 
     def statistic(given: tuple[float, ...] | None, default: tuple[float, ...], flag: str) -> tuple[float, ...]:
         if given is not None:
