@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from lockstep.console import Progress
-from lockstep.data.decode import Unreadable, read_picture
+from lockstep.console import Progress, log
+from lockstep.data.decode import Picture, Unreadable, read_picture
+from lockstep.data.intensity import SIXTEEN_BITS
+from lockstep.data.range_finding import DeepImages
+from lockstep.data.remarks import Remark, Tally
 from lockstep.data.samples import Samples
 from lockstep.machine import parallel_map, usable_cores
 
@@ -19,16 +22,31 @@ _HEIGHT = 2
 _Copies = list[dict[str, str]]  # the split, path and label of images that have the same pixels
 
 
-def _inspect(split: str, samples: Samples, unreadable: list[dict[str, str]]) -> np.ndarray:
-    """Rows of (hash of the pixels, width, height). An unreadable image has zeros, and is added to `unreadable`."""
+def _hash(picture: Picture, pixels: np.ndarray) -> int:
+    """Deep images that differ may have the same bytes, so their values count too, unless those are only bytes."""
+    digest = xxhash.xxh3_64(pixels.tobytes())
+    if picture.values is not None:
+        values = picture.values.astype(np.float64)
+        if not np.array_equal(values, SIXTEEN_BITS.to_bytes(picture.values) * 257.0):
+            digest.update(values.tobytes())
+    return digest.intdigest()
+
+
+def _inspect(split: str, samples: Samples, unreadable: list[dict[str, str]], *, remarks: np.ndarray) -> np.ndarray:
+    """Rows of (hash of the pixels, width, height). An unreadable image has zeros, and is added to `unreadable`.
+
+    Fills `remarks` with the decoder's.
+    """
 
     def measure(index: int) -> tuple[int, int, int] | Unreadable:
         try:
-            pixels = read_picture(samples.read, index).pixels()
+            picture = read_picture(samples.read, index, intensity=SIXTEEN_BITS)
+            pixels = picture.pixels()
         except Unreadable as fault:
             return fault
+        remarks[index] = picture.remarks
         height, width = pixels.shape[:2]
-        return xxhash.xxh3_64_intdigest(pixels.tobytes()), width, height
+        return _hash(picture, pixels), width, height
 
     rows = np.zeros((len(samples), 3), np.uint64)
     with Progress(f"Reading {split}", len(samples)) as progress:
@@ -78,9 +96,23 @@ def _differ_in(key: str, group: _Copies) -> bool:
     return len({member[key] for member in group}) > 1
 
 
+def _log_remarks(splits: dict[str, Samples], remarks: dict[str, np.ndarray]) -> None:
+    """Also prints the intensity range that training would find."""
+    has_deep_images = "train" in splits and (remarks["train"] & Remark.DEEP).any()
+    intensity = DeepImages.of(splits["train"]).best_range() if has_deep_images else None
+    if intensity:
+        log.info(f"The training images of over 8 bits have the intensity range {intensity}.")
+    for split, samples in splits.items():
+        # The rest were judged against a stand-in for the range.
+        told = Remark.MORE_FRAMES if intensity else Remark.MORE_FRAMES | Remark.DEEP
+        Tally.of(remarks[split] & told, samples.name).warn(f"images of {split}", intensity)
+
+
 def audit(splits: dict[str, Samples]) -> dict[str, Any]:
     unreadable: list[dict[str, str]] = []
-    rows = {split: _inspect(split, samples, unreadable) for split, samples in splits.items()}
+    remarks = {split: np.zeros(len(samples), np.uint8) for split, samples in splits.items()}
+    rows = {split: _inspect(split, samples, unreadable, remarks=remarks[split]) for split, samples in splits.items()}
+    _log_remarks(splits, remarks)
     counts = {split: _class_counts(samples) for split, samples in splits.items()}
     sizes = {}
     for split in splits:
@@ -95,6 +127,11 @@ def audit(splits: dict[str, Samples]) -> dict[str, Any]:
         "counts": counts,
         "sizes": sizes,
         "unreadable": unreadable,
+        "with_more_frames": [
+            samples.name(index)
+            for split, samples in splits.items()
+            for index in np.flatnonzero(remarks[split] & Remark.MORE_FRAMES).tolist()
+        ],
         "across_splits": leaks,
         "under_different_labels": conflicts,
         "harmless_copies": sum(len(group) - 1 for group in harmless),

@@ -152,7 +152,7 @@ class TrainImages:
 
     def _open(self, index: int, faults: list[Fault]) -> Picture:
         try:
-            return read_picture((self.cache or self.samples).read, index)
+            return read_picture((self.cache or self.samples).read, index, intensity=self.preprocessing.intensity)
         except Unreadable as fault:
             faults.append((self.samples.name(index), str(fault)))
             raise
@@ -322,17 +322,21 @@ class EvalImages:
     def shared_bytes(self, count: int) -> int:
         return ring_bytes(count, self.preprocessing.size)
 
-    def _pixels(self, index: int) -> bytes | np.ndarray | Fault:
+    def _pixels(self, index: int, remarks: dict[int, int]) -> bytes | np.ndarray | Fault:
         try:
             if self.cache:
                 return self.cache.read(index)
-            return self.preprocessing.crop(read_picture(self.samples.read, index, self.exif))
+            picture = read_picture(self.samples.read, index, self.exif, intensity=self.preprocessing.intensity)
+            remarks[index] = picture.remarks
+            return self.preprocessing.crop(picture)
         except Unreadable as fault:
             return (self.samples.name(index), str(fault))
 
     def load(self, indices: np.ndarray) -> Batch:
         threads = 1 if self.cache else decoding_threads()  # the cache holds finished crops
-        results = list(parallel_map(self._pixels, indices.tolist(), threads, chunk=2))
+        remarks: dict[int, int] = {}
+        read = functools.partial(self._pixels, remarks=remarks)
+        results = list(parallel_map(read, indices.tolist(), threads, chunk=2))
         readable = np.array([isinstance(result, np.ndarray) for result in results])
         images = empty_batch(int(readable.sum()), self.preprocessing.size)
         if readable.any():
@@ -341,5 +345,6 @@ class EvalImages:
             "images": images,
             "labels": label_tensor(self.samples.labels[indices[readable]]),
             "indices": indices[readable],
+            "remarks": np.array([remarks.get(index, 0) for index in indices[readable].tolist()], np.uint8),
             "faults": [result for result in results if isinstance(result, tuple)],
         }

@@ -1,6 +1,6 @@
 """A memory-mapped file of images, built once and shared by every worker and process of a node.
 
-The file holds the images, then an index of (offset, length, height, width) rows, then a JSON footer,
+The file holds the images, then an index of (offset, length, height, width, remarks) rows, then a JSON footer,
 then the footer's length and a hash of all that came before. An encoded image has a height and width of 0.
 An unreadable one has a length of 0, and its fault is in the footer.
 """
@@ -21,18 +21,19 @@ import xxhash
 from lockstep.console import Progress, log
 from lockstep.data.augment.resize import shrink, shrunk_shape
 from lockstep.data.decode import Picture, Unreadable, read_picture
+from lockstep.data.intensity import IntensityRange
 from lockstep.data.samples import Samples
 from lockstep.files import atomic_file, cache_folder, locked, writing
 from lockstep.machine import parallel_map, usable_cores
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BUDGET_BYTES = 8 << 30
 JPEG_QUALITY = 90
 _JPEG_BYTES_PER_PIXEL = 0.4
 _SURVEYED_IMAGES = 128
 _HASHED_AT_ONCE_BYTES = 4 << 20
 _INDEX_TYPE = np.dtype("<i8")
-_INDEX_COLUMNS = 4
+_INDEX_COLUMNS = 5
 _TAIL = struct.Struct("<QQ")  # the footer's length, and the hash
 
 Prepare = Callable[[Picture], bytes | np.ndarray]
@@ -72,8 +73,13 @@ class ImageCache:
                 bytes_left -= len(piece)
         return digest.intdigest() == self._hash
 
+    @property
+    def remarks(self) -> np.ndarray:
+        """The decoder's, on each image."""
+        return self._index[:, -1]
+
     def read(self, index: int) -> bytes | np.ndarray:
-        offset, length, height, width = self._index[index].tolist()
+        offset, length, height, width, _ = self._index[index].tolist()
         if not length:
             raise Unreadable(self.footer["faults"][str(index)])
         if not height:
@@ -82,7 +88,7 @@ class ImageCache:
 
     def as_block(self) -> Block | None:
         """None unless the images are raw and of one shape."""
-        offsets, lengths, heights, widths = self._index.T
+        offsets, lengths, heights, widths, _ = self._index.T
         readable = lengths > 0
         if not readable.any():
             return None
@@ -95,14 +101,17 @@ class ImageCache:
         return Block(images, rows=np.where(readable, offsets // lengths.max(), -1))
 
 
-def _build(path: Path, samples: Samples, prepare: Prepare, title: str) -> None:
-    def entry(index: int) -> bytes | np.ndarray | Unreadable:
+def _build(path: Path, samples: Samples, prepare: Prepare, *, intensity: IntensityRange | None, title: str) -> None:
+    index = np.zeros((len(samples), _INDEX_COLUMNS), _INDEX_TYPE)
+
+    def entry(row: int) -> bytes | np.ndarray | Unreadable:
         try:
-            return prepare(read_picture(samples.read, index))
+            picture = read_picture(samples.read, row, intensity=intensity)
+            index[row, -1] = picture.remarks
+            return prepare(picture)
         except Unreadable as fault:
             return fault
 
-    index = np.zeros((len(samples), _INDEX_COLUMNS), _INDEX_TYPE)
     faults = {}
     digest = xxhash.xxh3_64()
     with atomic_file(path) as partial, open(partial, "wb") as file, Progress(title, len(samples)) as progress:
@@ -115,10 +124,10 @@ def _build(path: Path, samples: Samples, prepare: Prepare, title: str) -> None:
             if isinstance(result, Unreadable):
                 faults[row] = str(result)
             elif isinstance(result, bytes):
-                index[row] = (file.tell(), len(result), 0, 0)
+                index[row, :-1] = (file.tell(), len(result), 0, 0)
                 write(result)
             else:
-                index[row] = (file.tell(), result.nbytes, *result.shape[:2])
+                index[row, :-1] = (file.tell(), result.nbytes, *result.shape[:2])
                 write(result.tobytes())
             progress.advance()
         padding = bytes(-file.tell() % _INDEX_TYPE.itemsize)  # aligns the index, which is read in place
@@ -145,21 +154,27 @@ def _open_current(path: Path, samples: Samples) -> ImageCache | None:
     return None
 
 
-def open_cache(samples: Samples, prepare: Prepare, recipe: str, cache_dir: str | None) -> ImageCache:
+def open_cache(
+    samples: Samples, prepare: Prepare, recipe: str, cache_dir: str | None, intensity: IntensityRange | None = None
+) -> ImageCache:
     """The images of `samples` after `prepare`, which `recipe` describes. A stale cache is replaced in place."""
     store = samples.store
-    identity = ascii((store.location, os.path.realpath(store.root), recipe)).encode() + samples.rows.tobytes()
+    identity = (
+        ascii((store.location, os.path.realpath(store.root), recipe, intensity)).encode() + samples.rows.tobytes()
+    )
     path = cache_folder(cache_dir, "images") / f"{xxhash.xxh3_64_hexdigest(identity)}.cache"
     with writing(path, "Give --cache-dir a folder with more room, or --cache off."), locked(path.with_suffix(".lock")):
         if cache := _open_current(path, samples):
             return cache
         for leftover in path.parent.glob(f".{path.name}.*.partial"):
             leftover.unlink()
-        _build(path, samples, prepare, title=f"Caching {samples.store.location}")
+        _build(path, samples, prepare, intensity=intensity, title=f"Caching {samples.store.location}")
         return ImageCache(path)
 
 
-def training_cache(samples: Samples, kind: str, short_side: int, cache_dir: str | None) -> ImageCache:
+def training_cache(
+    samples: Samples, kind: str, short_side: int, cache_dir: str | None, intensity: IntensityRange | None = None
+) -> ImageCache:
     def prepare(picture: Picture) -> bytes | np.ndarray:
         pixels = shrink(picture, short_side)
         if kind == "raw":
@@ -168,7 +183,7 @@ def training_cache(samples: Samples, kind: str, short_side: int, cache_dir: str 
             return picture.source  # encoding it again would only lose detail
         return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), JPEG_QUALITY, colorsubsampling="420")
 
-    return open_cache(samples, prepare, recipe=f"{kind} {short_side}", cache_dir=cache_dir)
+    return open_cache(samples, prepare, recipe=f"{kind} {short_side}", cache_dir=cache_dir, intensity=intensity)
 
 
 @dataclass
@@ -177,20 +192,23 @@ class Survey:
 
     sizes: np.ndarray
     count: int
+    remarks: int = 0  # each that any of them has
 
     @classmethod
-    def of(cls, samples: Samples) -> "Survey":
+    def of(cls, samples: Samples, intensity: IntensityRange | None = None) -> "Survey":
+        remarks = 0
         sizes = []
         faults = []
         for index in samples.spread(_SURVEYED_IMAGES):
             try:
-                picture = read_picture(samples.read, index)
+                picture = read_picture(samples.read, index, intensity=intensity)
+                remarks |= picture.remarks
                 sizes.append((picture.width, picture.height))
             except Unreadable as fault:
                 faults.append(f"{samples.name(index)}: {fault}")
         if not sizes:
             raise Unreadable(faults[0])
-        return cls(np.array(sizes), len(samples))
+        return cls(np.array(sizes), len(samples), remarks)
 
     @property
     def short_side(self) -> int:

@@ -1,16 +1,20 @@
 """The one decoder: any image file to upright RGB bytes."""
 
+import contextlib
 import functools
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import simplejpeg
-from PIL import Image
+from PIL import ExifTags, Image
 
+from lockstep.data.deep_values import deep_tiff_tags, deep_values, grey_values, is_deep, tiff_values
+from lockstep.data.intensity import IntensityRange, typical_values
+from lockstep.data.remarks import Remark
 from lockstep.errors import UsageError, brief
 
 MAX_PIXELS = 256_000_000
@@ -79,6 +83,8 @@ class Picture:
     height: int
     orientation: int = _UPRIGHT
     height_offset: int = 0  # where a baseline JPEG's header holds its height; 0 for any other picture
+    remarks: int = 0  # a sum of Remarks
+    values: np.ndarray | None = None  # those of a deep image before an intensity range made them bytes, without alpha
 
     def largest_reduction(self, at_most: float) -> int:
         """JPEGs decode quickly at a half, a quarter or an eighth of their size."""
@@ -97,10 +103,12 @@ class Picture:
             return self._decode_jpeg(self.source, reduction, rows=rows, fast=fast)
         except ValueError:
             pass  # Pillow accepts more, and says better what is wrong
-        image = _decode_with_pillow(self.source, exif=self.orientation != _UPRIGHT)
-        if reduction > 1:
-            image = image.reduce(reduction)
-        return np.asarray(image)
+        pixels = _decode_file(self.source, exif=self.orientation != _UPRIGHT, intensity=None).pixels()
+        return np.asarray(Image.fromarray(pixels).reduce(reduction)) if reduction > 1 else pixels
+
+    def decoded(self) -> "Picture":
+        """One whose `pixels` cannot fail."""
+        return Picture(self.pixels(), self.width, self.height, remarks=self.remarks)
 
     def _decode_jpeg(self, data: bytes, reduction: int, rows: int | None, fast: bool) -> np.ndarray:
         if self.orientation in _SIDEWAYS:
@@ -138,27 +146,91 @@ def _orientation(read_exif: Callable[[], Image.Exif]) -> int:
     return int(value) if value in range(1, 9) else _UPRIGHT
 
 
-def _decode_with_pillow(data: bytes, exif: bool) -> Image.Image:
-    Image.init()
+def _turned(image: Image.Image, orientation: int) -> Image.Image:
+    return image if orientation == _UPRIGHT else image.transpose(_TURNS[orientation])
+
+
+def _picture_of(image: Image.Image, remarks: int) -> Picture:
+    return Picture(np.asarray(image), image.width, image.height, remarks=remarks)
+
+
+def _scaled(values: np.ndarray, intensity: IntensityRange, orientation: int = _UPRIGHT) -> Picture:
+    """Of a deep image's (H, W), (H, W, 3) or (H, W, 4) values."""
+    has_alpha = values.shape[2:] == (4,)
+    colours = values[..., :3] if has_alpha else values
+    levels = intensity.to_bytes(colours)
+    if has_alpha:
+        levels = np.dstack([levels, (values[..., 3] >> 8).astype(np.uint8)])
+    picture = _picture_of(_turned(_to_rgb(Image.fromarray(levels)), orientation), Remark.DEEP)
+    picture.values = colours
+    typical = typical_values(colours)
+    if intensity.misses(typical):
+        picture.remarks |= Remark.OUTSIDE_RANGE
+    elif intensity.flattens(typical):
+        picture.remarks |= Remark.FLATTENED
+    return picture
+
+
+def _has_more_frames(image: Image.Image) -> bool:
     try:
-        image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
-        _refuse_size(*image.size)
-        if exif:
-            return upright_rgb(image)
-        return _to_rgb(image).copy()  # Pillow decodes lazily: the copy makes a damaged file fail here
+        # The other pictures in a camera's JPEG are previews.
+        return image.format != "MPO" and getattr(image, "is_animated", False)
+    except Exception:  # a GIF is searched for its second frame, and damage there does not spoil the first
+        return False
+
+
+def _decode_opened(image: Image.Image, data: bytes, *, exif: bool, intensity: IntensityRange | None) -> Picture:
+    _refuse_size(*image.size)
+    has_depth = is_deep(image, data)
+    if has_depth and intensity:
+        values = deep_values(image, data)
+        is_to_turn = exif and image.format != "TIFF"
+        read_exif = functools.partial(Image.Image.getexif, image)  # a PNG's own method would decode it again
+        picture = _scaled(values, intensity, _orientation(read_exif) if is_to_turn else _UPRIGHT)
+    else:
+        picture = _picture_of(upright_rgb(image) if exif else _to_rgb(image), Remark.DEEP if has_depth else 0)
+    if _has_more_frames(image):
+        picture.remarks |= Remark.MORE_FRAMES
+    return picture
+
+
+def _decode_other_tiff(data: bytes, intensity: IntensityRange) -> Picture | None:
+    """One that Pillow does not open, such as of 64-bit or coloured floats."""
+    if (tags := deep_tiff_tags(data)) is None:
+        return None
+    _refuse_size(tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength])
+    picture = _scaled(tiff_values(data, tags), intensity)
+    if tags.next:
+        picture.remarks |= Remark.MORE_FRAMES
+    return picture
+
+
+@contextlib.contextmanager
+def _faults_as_unreadable() -> Iterator[None]:
+    try:
+        yield
     except Image.DecompressionBombError as error:
         raise Unreadable("it is over the limit of 256 megapixels") from error
-    except Image.UnidentifiedImageError as error:
-        if not data:
-            raise Unreadable("it is empty") from error
-        raise Unreadable("it is not an image in a supported format") from error
     except (Unreadable, MemoryError):
         raise
     except Exception as error:  # Pillow's plugins raise a dozen types on damaged files
         raise Unreadable(brief(error)) from error
 
 
+def _decode_file(data: bytes, *, exif: bool, intensity: IntensityRange | None) -> Picture:
+    Image.init()
+    with _faults_as_unreadable():
+        try:
+            image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+        except Image.UnidentifiedImageError as error:
+            if intensity and (picture := _decode_other_tiff(data, intensity)):
+                return picture
+            raise Unreadable("it is not an image in a supported format" if data else "it is empty") from error
+        return _decode_opened(image, data, exif=exif, intensity=intensity)
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
+    """A deep image gets here only if there is no intensity range. Stored models depend on this arithmetic."""
     if image.mode == "F":
         values = np.nan_to_num(np.asarray(image))
         scale = 255 if values.max() <= 1 else 1  # floats run to 1 or to 255
@@ -213,34 +285,47 @@ def _refuse_size(width: int, height: int) -> None:
         raise Unreadable(f"{width} x {height} pixels is outside the limit of 256 megapixels")
 
 
-def open_picture(source: bytes | np.ndarray, exif: bool = True) -> Picture:
+def open_picture(source: bytes | np.ndarray, exif: bool = True, intensity: IntensityRange | None = None) -> Picture:
+    """`source` is a file's content, RGB bytes, or a deep image's values. `intensity` applies to deep images only."""
     if isinstance(source, bytes):
         if source[:2] == _START_OF_IMAGE and (picture := _open_jpeg(source, exif)):
             _refuse_size(picture.width, picture.height)
             return picture
-        source = np.asarray(_decode_with_pillow(source, exif))
-    return Picture(source, source.shape[1], source.shape[0])
+        return _decode_file(source, exif=exif, intensity=intensity)
+    if source.dtype == np.uint8:
+        return Picture(source, source.shape[1], source.shape[0])
+    if intensity:
+        return _scaled(source, intensity)
+    return _picture_of(_to_rgb(Image.fromarray(source)), Remark.DEEP)
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     image.load()  # also turns a TIFF upright, and drops its tag
-    orientation = _orientation(image.getexif)
-    rgb = _to_rgb(image)
-    if orientation == _UPRIGHT:
-        return rgb
-    return rgb.transpose(_TURNS[orientation])
+    return _turned(_to_rgb(image), _orientation(image.getexif))
 
 
-def read_photo(path: str) -> np.ndarray:
-    """For a file that the user named, where skipping it is no answer."""
+def upright_values(image: Image.Image) -> np.ndarray:
+    """Of an image in one of Pillow's deep modes."""
+    image.load()
+    return grey_values(_turned(image, _orientation(image.getexif)))
+
+
+def named_picture(path: str, intensity: IntensityRange | None = None) -> Picture:
+    """Decoded. For a file that the user named, where skipping it is no answer."""
     try:
-        return read_picture(lambda _: Path(path).read_bytes(), 0).pixels()
+        return read_picture(lambda _: Path(path).read_bytes(), 0, intensity=intensity).decoded()
     except Unreadable as fault:
         raise UsageError(f"Cannot read {path}: {fault}. Check the path and the file.") from None
 
 
-def read_picture(read: Callable[[int], bytes | np.ndarray], index: int, exif: bool = True) -> Picture:
+def read_photo(path: str) -> np.ndarray:
+    return named_picture(path).pixels()
+
+
+def read_picture(
+    read: Callable[[int], bytes | np.ndarray], index: int, exif: bool = True, *, intensity: IntensityRange | None = None
+) -> Picture:
     try:
-        return open_picture(read(index), exif)
+        return open_picture(read(index), exif, intensity)
     except OSError as error:
         raise Unreadable(error.strerror or brief(error)) from error

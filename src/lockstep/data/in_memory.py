@@ -10,7 +10,9 @@ import torch
 from PIL import Image
 
 from lockstep.config.objects import described
-from lockstep.data.decode import Unreadable, open_picture, read_photo, upright_rgb
+from lockstep.data.decode import Picture, Unreadable, named_picture, open_picture, upright_rgb, upright_values
+from lockstep.data.deep_values import has_deep_mode
+from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange
 from lockstep.errors import UsageError
 
 ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | torch.Tensor
@@ -49,10 +51,7 @@ def _as_bytes(values: np.ndarray, where: str) -> np.ndarray:
     return (values.astype(np.float32) * 255).round().clip(0, 255).astype(np.uint8)
 
 
-def pixels_of(image: Any, where: str) -> np.ndarray:
-    """Upright (H, W, 3) bytes of a Pillow image, an array or a tensor. `where` names it in an error."""
-    if isinstance(image, Image.Image):
-        return np.asarray(upright_rgb(image))
+def _array_of(image: Any, where: str) -> np.ndarray:
     if isinstance(image, list):  # as `datasets` holds an array
         with contextlib.suppress(ValueError):
             image = np.array(image)
@@ -62,18 +61,52 @@ def pixels_of(image: Any, where: str) -> np.ndarray:
             f"{where} must be a path, a Pillow image, or an array or tensor of uint8 or floats with 1, 3 or 4 "
             f"channels. It is {described(image)}."
         )
-    values = _as_bytes(values, where)
+    return values
+
+
+def pixels_of(image: Any, where: str) -> np.ndarray:
+    """Upright (H, W, 3) bytes of a Pillow image, an array or a tensor. `where` names it in an error."""
+    if isinstance(image, Image.Image):
+        return np.asarray(upright_rgb(image))
+    values = _as_bytes(_array_of(image, where), where)
     return np.asarray(upright_rgb(Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)))
 
 
-def photo_of(image: ImageLike) -> np.ndarray:
-    """For one image that the user asks about."""
-    if isinstance(image, str | os.PathLike):
-        return read_photo(os.fspath(image))
-    if not isinstance(image, bytes):
+def source_of(image: Any, where: str) -> np.ndarray:
+    """As `pixels_of`, but a deep Pillow image keeps its values, which `open_picture` scales."""
+    if isinstance(image, Image.Image) and has_deep_mode(image):
+        return upright_values(image)
+    return pixels_of(image, where)
+
+
+def _is_in_units_of(intensity: IntensityRange, values: np.ndarray) -> bool:
+    if values.dtype == np.uint8:
+        return False
+    if intensity != SIXTEEN_BITS or values.dtype == np.uint16:
+        return True
+    # Programs give a model of full 16-bit images what they give any other: floats to 1, or bytes in a wider type.
+    return bool(values.max() > (1 + _ROUNDING if values.dtype.kind == "f" else 255))
+
+
+def _source_for_model(image: Any, intensity: IntensityRange | None) -> np.ndarray:
+    if intensity is None or isinstance(image, Image.Image):
+        return source_of(image, "An image")
+    values = _array_of(image, "An image")
+    if not _is_in_units_of(intensity, values):
         return pixels_of(image, "An image")
+    if values.shape[2] == 4 and values.dtype != np.uint16:
+        raise UsageError(f"An image of {values.dtype} must have 1 or 3 channels, and has 4. Leave out the alpha.")
+    return values[..., 0] if values.shape[2] == 1 else values
+
+
+def picture_of(image: ImageLike, intensity: IntensityRange | None = None) -> Picture:
+    """Decoded. For one image that the user asks about, of a model with this range."""
+    if isinstance(image, str | os.PathLike):
+        return named_picture(os.fspath(image), intensity)
+    if not isinstance(image, bytes):
+        return open_picture(_source_for_model(image, intensity), intensity=intensity)
     try:
-        return open_picture(image).pixels()
+        return open_picture(image, intensity=intensity).decoded()
     except Unreadable as fault:
         raise UsageError(f"Cannot read the bytes that were given as an image: {fault}.") from None
 

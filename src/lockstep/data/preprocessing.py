@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from lockstep.data.decode import Picture
+from lockstep.data.intensity import IntensityRange
 from lockstep.tensors import on_device
 
 _MAX_ASPECT = 50
@@ -25,9 +26,11 @@ class Preprocessing:
     crop_pct: float = 0.875
     interpolation: str = "bilinear"
     crop_mode: str = "center"
+    intensity: IntensityRange | None = None  # for the decoder; timm has no place for it
 
     @classmethod
     def from_timm(cls, config: dict[str, Any]) -> "Preprocessing":
+        bounds = config.get("intensity_range")
         return cls(
             size=max(config["input_size"][1:]),
             mean=tuple(config["mean"]),
@@ -35,6 +38,7 @@ class Preprocessing:
             crop_pct=config.get("crop_pct") or cls.crop_pct,
             interpolation=config.get("interpolation") or cls.interpolation,
             crop_mode=config.get("crop_mode") or cls.crop_mode,
+            intensity=IntensityRange.given(bounds) if bounds else None,
         )
 
     def to_timm(self) -> dict[str, Any]:

@@ -83,19 +83,24 @@ class FileStore(Store):
     def paths(self, rows: np.ndarray) -> Iterator[str]:
         return map(self.relative_path, rows)
 
-    def read(self, row: int) -> bytes:
+    def _path_on_disk(self, row: int) -> str:
         path = self.name(row)
         if not path.isascii() and not os.path.exists(path):
             # macOS spells accents differently from the editors that lists are typed in.
             relative = self.relative_path(row)
             spellings = (os.path.join(self.root, unicodedata.normalize(form, relative)) for form in ("NFC", "NFD"))
             path = next(filter(os.path.exists, spellings), path)
-        with open(path, "rb", buffering=0) as file:
+        return path
+
+    def read(self, row: int) -> bytes:
+        with open(self._path_on_disk(row), "rb", buffering=0) as file:
             return file.read()
 
     def _status(self, row: int) -> tuple[bytes, bytes]:
         """A file's part in each of the digests."""
         size, version = file_version(self.name(row))
+        if size < 0:  # stored fingerprints hold that size even for a file that is found under another spelling
+            _, version = file_version(self._path_on_disk(row))
         return f"{self.relative_path(row)}\0{size}\0".encode("utf-8", "surrogateescape"), version
 
     def digests(self, rows: np.ndarray) -> tuple[str, str]:

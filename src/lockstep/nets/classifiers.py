@@ -9,6 +9,7 @@ from typing import Any
 import timm
 import timm.data
 import yaml
+from timm.models._hub import download_from_hf
 from torch import nn
 
 from lockstep.config.objects import name_of
@@ -16,12 +17,13 @@ from lockstep.config.task_kinds import task_kind
 from lockstep.errors import UsageError, brief, suggestion
 from lockstep.files import open_text, read_json
 from lockstep.nets import torchvision_models
-from lockstep.nets.folder import WEIGHTS, find_model_folder, read_config
+from lockstep.nets.folder import CONFIG, WEIGHTS, find_model_folder, read_config, stored_range
 from lockstep.nets.small import FastNet, PreActResNet
 from lockstep.nets.tfnas import TfNas
 from lockstep.nets.tfnas_config import check_config, config_from_search
 from lockstep.nets.weights import fit_weights, read_state, read_tensors
 from lockstep.resources import bundled
+from lockstep.tensors import State
 
 OWN_MODULE = "python"  # the family of a module that a caller built, and that Lockstep cannot build again
 _SMALL_FAMILIES: dict[str, Callable[..., nn.Module]] = {"preact_resnet": PreActResNet, "fastnet": FastNet}
@@ -56,7 +58,7 @@ class Architecture:
         config = read_config(folder)
         if not task_kind(config["task"]).takes("model"):
             raise UsageError(f"{folder} holds a {config['task']} model, and a classifier is needed.")
-        data_config = _IMAGENET | config.get("pretrained_cfg", config)
+        data_config = _IMAGENET | config.get("pretrained_cfg", config) | stored_range(config, folder / CONFIG)
         family = config.get("family", "timm")
         arguments = config.get("model_args") or {}
         if family == "tfnas":
@@ -149,11 +151,13 @@ def _with_timm_weights(spec: str, name: str, config: dict[str, Any], *, argument
 
 
 def _from_hub(spec: str) -> Architecture:
+    repository = spec.partition(":")[2]
     try:
-        config, name, arguments = timm.models.load_model_config_from_hf(spec.partition(":")[2])
+        config, name, arguments = timm.models.load_model_config_from_hf(repository)
+        whole_config = read_json(Path(download_from_hf(repository, CONFIG)))  # timm drops the keys that are ours
     except Exception as error:
         raise UsageError(f"Cannot download {spec}: {brief(error)}. Check the name and the network.") from error
-    return _with_timm_weights(spec, name, config, arguments=arguments)
+    return _with_timm_weights(spec, name, config | stored_range(whole_config, spec), arguments=arguments)
 
 
 def _from_timm(spec: str) -> Architecture:
@@ -200,18 +204,36 @@ def _construct(architecture: Architecture, num_classes: int, timm_weights: str |
     return _SMALL_FAMILIES[architecture.family](**arguments)
 
 
+def _loaded_by_timm(architecture: Architecture, num_classes: int, timm_weights: str) -> nn.Module | None:
+    """None if the weights are for another input size, and timm's loader does not resample this family's."""
+    try:
+        return _construct(architecture, num_classes, timm_weights)
+    except RuntimeError as error:
+        if "img_size" in architecture.arguments and "size mismatch" in str(error):
+            return None
+        raise
+
+
+def _published_state(source: Any) -> State:
+    if isinstance(source, Path):
+        return read_state(source / WEIGHTS)
+    if isinstance(source, str):
+        return timm.create_model(source, pretrained=True).state_dict()
+    return torchvision_models.download(source)
+
+
 def _construct_and_load(architecture: Architecture, num_classes: int, *, source: Any, whole: bool) -> nn.Module:
     """`source` is a timm name, a model folder, torchvision's weights, or None for random weights."""
-    if isinstance(source, str):
-        return _construct(architecture, num_classes, timm_weights=source)
+    timm_weights = source if isinstance(source, str) else None
     if isinstance(source, Path) and architecture.family == "timm" and not whole:
-        # timm resamples position embeddings to another size, so its own loader reads its folders for training.
-        return _construct(architecture, num_classes, timm_weights=f"local-dir:{source}")
+        timm_weights = f"local-dir:{source}"  # its loader also renames the tensors of older folders
+    if timm_weights and (loaded := _loaded_by_timm(architecture, num_classes, timm_weights)) is not None:
+        return loaded
     network = _construct(architecture, num_classes, timm_weights=None)
-    if isinstance(source, Path):
-        fit_weights(network, read_state(source / WEIGHTS), origin=source / WEIGHTS, whole=whole)
-    elif source is not None:
-        fit_weights(network, torchvision_models.download(source), origin=f"torchvision's {source}", whole=whole)
+    if source is None:
+        return network
+    origin = source / WEIGHTS if isinstance(source, Path) else source
+    fit_weights(network, _published_state(source), origin=origin, whole=whole, width=num_classes)
     return network
 
 

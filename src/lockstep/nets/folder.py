@@ -15,6 +15,8 @@ from lockstep.files import read_json, require_version, write_json
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
 CARD = "README.md"
+INTENSITY_RANGE = "intensity_range"
+RANGED_FORMAT = 2  # of a model that needs its range: the first release would open version 1, and ignore the range
 
 
 def find_model_folder(location: str) -> Path:
@@ -30,6 +32,16 @@ def find_model_folder(location: str) -> Path:
     raise UsageError(f"{location} is neither a run folder nor a model folder with a {CONFIG}. Check the path.")
 
 
+def stored_range(config: Mapping[str, Any], origin: object) -> dict[str, Any]:
+    """The entry of a config.json that holds the intensity range, if it has one."""
+    match config.get(INTENSITY_RANGE):
+        case None:
+            return {}
+        case [int() | float() as low, int() | float() as high] if -1e300 < low < high < 1e300:
+            return {INTENSITY_RANGE: [low, high]}
+    raise UsageError(f"{INTENSITY_RANGE} in {origin} must be a number and a higher one. Mend it.")
+
+
 def read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / CONFIG)
     if not isinstance(config, dict) or not isinstance(config.get("architecture"), str):
@@ -37,7 +49,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     # timm's folders have neither key.
     config.setdefault("task", DEFAULT_TASK)
     config.setdefault("format_version", 1)
-    require_version(config["format_version"], task_kind(str(config["task"])).model_format, folder / CONFIG)
+    known = task_kind(str(config["task"])).model_format
+    if stored_range(config, folder / CONFIG) and config["format_version"] != known:
+        known = RANGED_FORMAT
+    require_version(config["format_version"], known, folder / CONFIG)
     return config
 
 

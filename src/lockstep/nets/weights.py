@@ -11,10 +11,12 @@ from torch import nn
 
 from lockstep.console import log
 from lockstep.errors import UsageError, brief, some
+from lockstep.nets.positions import is_positional, resampled, size_that_fits
 from lockstep.tensors import State
 
 # The keys under which other tools keep a state dict, in order of preference.
 _WRAPPERS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model", "net", "weights")
+_MOST_HEAD_LAYERS = 3
 
 
 def read_tensors(path: Path) -> Any:
@@ -61,35 +63,90 @@ def read_state(path: Path) -> State:
 
 
 def _adapted(state: State, own: State) -> State:
-    """Sums a colour stem for grey input."""
+    """Sums a colour stem for grey input, and spreads a grey one over the colours."""
     stem = next((key for key, value in own.items() if value.ndim == 4 and value.shape[1] == 1), "")
     if stem in state and state[stem].ndim == 4 and state[stem].shape[1] == 3:
         return state | {stem: state[stem].sum(1, keepdim=True)}
+    stem = next((key for key, value in own.items() if value.ndim == 4 and value.shape[1] == 3), "")
+    if stem in state and state[stem].ndim == 4 and state[stem].shape[1] == 1:
+        return state | {stem: state[stem].repeat(1, 3, 1, 1) / 3}
     return state
 
 
-def fit_weights(network: nn.Module, state: State, origin: object, whole: bool = False) -> None:
-    """Loads what matches by name and shape, and says what did not. With `whole`, any gap is an error."""
+def _for_this_size(network: nn.Module, state: State, own: State) -> State:
+    """Replaces the tensors of `state` whose shapes follow from another input size."""
+    parameters = dict(network.named_parameters(remove_duplicate=False))
+    replaced = {}
+    for key, value in own.items():
+        if key not in state or state[key].shape == value.shape:
+            continue
+        if (fitted := resampled(key, state[key], value, network)) is not None:
+            replaced[key] = fitted
+        elif key not in parameters and key.endswith(("_index", "_idxs", "_mask")):
+            replaced[key] = value  # the network works these out when it is built
+    return replaced
+
+
+def _head(own: State, state: State, differing: list[str], width: int | None) -> set[str]:
+    """Those of `differing` that belong to a classifier: they differ by the number of classes, or end the network."""
+    by_classes = {
+        key for key in differing if own[key].shape[:1] == (width,) and own[key].shape[1:] == state[key].shape[1:]
+    }
+    keys = list(own)
+    loaded = [place for place, key in enumerate(keys) if own[key].ndim > 1 and key in state and key not in differing]
+    last = [key for key in keys[loaded[-1] + 1 :] if not is_positional(key)]
+    if sum(own[key].ndim > 1 for key in last) > _MOST_HEAD_LAYERS:
+        return by_classes
+    return by_classes | set(last)
+
+
+def _shapes(keys: list[str], state: State, own: State) -> list[str]:
+    return [f"{key} {list(state[key].shape)} -> {list(own[key].shape)}" for key in keys]
+
+
+def _misfit(network: nn.Module, state: State, keys: list[str], *, origin: object) -> UsageError:
+    cause = f"{origin} does not fit the model: {some(_shapes(keys, state, network.state_dict()), 3)}."
+    if size := size_that_fits(network, state, keys):
+        return UsageError(f"{cause} These cannot be resampled to another input size. Give --img-size {size}.")
+    return UsageError(f"{cause} Give the --model, --model-kwargs and --img-size that it was trained with.")
+
+
+def fit_weights(
+    network: nn.Module, state: State, origin: object, whole: bool = False, *, width: int | None = None
+) -> None:
+    """Loads by name, resamples for another input size, and says what is left new. With `whole`, nothing may be.
+
+    Only a head may have another shape. `width` is its number of outputs, if the network does not say.
+    """
     own = network.state_dict()
     if not whole:
         state = _adapted(state, own)
-    matching = {key: value for key, value in state.items() if key in own and own[key].shape == value.shape}
-    reshaped = [
-        f"{key} {list(state[key].shape)} -> {list(own[key].shape)}"
-        for key in own
-        if key in state and key not in matching
-    ]
+    # Biases and norms can match by chance.
+    if not any(value.ndim > 1 and key in own and own[key].shape == value.shape for key, value in state.items()):
+        raise UsageError(f"Nothing in {origin} matches the model: it holds {some(list(state), 3)}. Check --model.")
+    replaced = _for_this_size(network, state, own)
+    matching = {key: value for key, value in (state | replaced).items() if key in own and own[key].shape == value.shape}
+    differing = [key for key in own if key in state and key not in matching]
     missing = [key for key in own if key not in state and not key.endswith("num_batches_tracked")]
     unused = [key for key in state if key not in own]
-    if not any(value.ndim > 1 for value in matching.values()):  # biases and norms can match by chance
-        raise UsageError(f"Nothing in {origin} matches the model: it holds {some(list(state), 3)}. Check --model.")
+    head = _head(own, state, differing, width or getattr(network, "num_classes", None))
+    if in_body := [key for key in differing if key not in head]:
+        raise _misfit(network, state, in_body, origin=origin)
+    reshaped = _shapes(differing, state, own)
     if whole and (reshaped or missing):
         raise UsageError(
             f"{origin} does not fit the model: {some(reshaped + missing, 3)}. Check --model and --num-classes."
         )
+    if lost := [key for key, _ in network.named_parameters() if key in missing and is_positional(key)]:
+        raise UsageError(
+            f"{origin} lacks the position embedding {some(lost, 3)}, which would be random. Check --model."
+        )
     network.load_state_dict(matching, strict=False)
     if not whole:
         log.info(f"Loaded {len(matching)} of the model's {len(own)} tensors from {origin}.")
+    if replaced:
+        say = log.warning if whole else log.info  # no training follows, and the score may drop
+        say(f"Trained at another input size, so resampled: {some(_shapes(list(replaced), state, own), 3)}.")
     if reshaped:
         log.warning(f"Of another shape, so new: {some(reshaped)}.")
     if missing:

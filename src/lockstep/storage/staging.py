@@ -28,6 +28,11 @@ from lockstep.storage.remote import (
 
 FORMAT_VERSION = 1
 _PARALLEL_COPIES = 16
+# Each file system has its own word for what changes when a file does. Those that follow the content come first.
+_CHANGE_MARKS = (
+    *("ETag", "etag", "blob_id", "sha", "md5Hash", "Content-MD5", "Digest"),
+    *("mtime", "last_modified", "LastModified", "Last-Modified", "modify", "created"),
+)
 _SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "test")
 
 
@@ -43,14 +48,21 @@ class _Source:
 
     @property
     def file_name(self) -> str:
-        """Of a location that is itself a file."""
+        """The first, which is the only one if the location is itself a file."""
         return next(iter(self.files))
 
     @property
     def version(self) -> str:
         """Changes when any file does."""
-        stamps = [(name, info["size"], str(info.get("ETag") or info.get("mtime"))) for name, info in self.files.items()]
-        return _digest(stamps)
+        return _digest([(name, info["size"], str(self.change_mark(name))) for name, info in self.files.items()])
+
+    def change_mark(self, name: str) -> Any:
+        """None if the file system gives none."""
+        info = self.files[name]
+        if not getattr(self.filesystem, "local_file", False):
+            return next((info[key] for key in _CHANGE_MARKS if info.get(key)), None)
+        status = os.stat(info["name"])  # a copy can keep the modification time, but not the other two
+        return status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def _digest(value: object) -> str:
@@ -136,6 +148,10 @@ def _stage(location: str, cache_dir: str | None, endpoint_url: str | None, *, an
     home = cache_folder(cache_dir, "staged") / _digest((location, endpoint_url))
     home.mkdir(exist_ok=True)
     folder = home / version
+    if folder.is_dir() and source.change_mark(source.file_name) is None:
+        log.warning(
+            f"{location} tells only the sizes of its files, so a change may go unseen. To copy it anew, delete {home}."
+        )
     marker = home / "complete.json"
     with locked(home / ".lock"):
         # With the tally in the marker, a copy that has since lost files counts as incomplete.

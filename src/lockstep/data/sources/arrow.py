@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from lockstep.config.settings import SourceSettings
 from lockstep.console import log
 from lockstep.data.labels import LabelKind
 from lockstep.data.reading import doubt
-from lockstep.data.samples import WHOLE, Samples, Splits
+from lockstep.data.samples import WHOLE, Samples, Splits, file_version
 from lockstep.data.sources.arrow_files import count_image_files, files_by_split, was_saved_to_disk
 from lockstep.data.sources.arrow_tables import arrow_samples, table_as_splits
 from lockstep.data.sources.hub import HubSet
@@ -40,7 +42,9 @@ def _load_local(path: Path, options: SourceSettings) -> dict[str, Any]:
     if path.is_dir():
         described = [f"{split} is {some([file.name for file in files], 2)}" for split, files in groups.items()]
         log.info(f"{path}: {'; '.join(described)}")
-    cache_dir = str(cache_folder(options.cache_dir, "arrow"))
+    # `datasets` knows a file by its path and modification time alone, and would serve its copy of a replaced one.
+    versions = [file_version(str(file)) for files in groups.values() for file in files]
+    cache_dir = str(cache_folder(options.cache_dir, "arrow") / xxhash.xxh3_64_hexdigest(ascii(versions).encode()))
     # `datasets` calls any plain list of files "train".
     return {
         split: datasets.load_dataset(

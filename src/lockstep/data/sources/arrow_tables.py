@@ -57,10 +57,24 @@ class ArrowStore(Store):
             return None
         return iter(cells.take(rows).to_pylist())
 
+    def _outside_files(self, rows: np.ndarray) -> list[str]:
+        """The paths of those rows that do not hold their image."""
+        import pyarrow as pa
+        import pyarrow.compute
+
+        cells = self._dataset[self._column]
+        if pa.types.is_struct(cells.type) and "path" in cells.type.names:
+            if "bytes" in cells.type.names:
+                rows = rows[pyarrow.compute.struct_field(cells, "bytes").is_null().to_numpy()[rows]]
+            cells = pyarrow.compute.struct_field(cells, "path")
+        if not (pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)):
+            return []
+        return cells.take(rows).drop_null().to_pylist()
+
     def digests(self, rows: np.ndarray) -> tuple[str, str]:
         files = [file["filename"] for file in self._dataset.cache_files]
-        if len(rows) and isinstance(self._value(rows[0]), str):
-            files += [os.path.join(self.root, str(self._value(row))) for row in rows]
+        if self.can_be_cached:
+            files += [os.path.join(self.root, path) for path in self._outside_files(rows)]
         changes = [(os.path.abspath(file), file_version(file)) for file in files]
         local = xxhash.xxh3_128_hexdigest(ascii((self._column, changes)).encode())
         return xxhash.xxh3_128_hexdigest(rows.tobytes()), local

@@ -12,9 +12,10 @@ import torch
 import xxhash
 
 from lockstep.config.objects import described
-from lockstep.data.in_memory import pixels_of
 from lockstep.data.samples import Store
 from lockstep.data.sources.coded import Coded
+from lockstep.data.decode import open_picture
+from lockstep.data.in_memory import source_of
 from lockstep.errors import UsageError
 from lockstep.generators import host_generators_kept, seed_host_generators
 
@@ -45,13 +46,15 @@ class CellStore(Store):
             if isinstance(cell, bytes):
                 return cell
             if not isinstance(cell, str | os.PathLike):
-                return pixels_of(cell, f"The image of {self.name(row)}")
+                return source_of(cell, f"The image of {self.name(row)}")
         return Path(self._root, cell).read_bytes()
 
     def _seeded_read(self, row: int, seed: int) -> bytes:
         with host_generators_kept():
             seed_host_generators(seed)
-            return bytes(self.read(row))
+            source = self.read(row)
+        # Stored fingerprints cover a deep image's bytes, and not its values.
+        return source if isinstance(source, bytes) else bytes(open_picture(source).pixels())
 
     def look_for_randomness(self, count: int) -> bool:
         """Whether some of the `count` rows give another image when read again. Fingerprints then leave images out."""

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lockstep.data.decode import open_picture
 from lockstep.data.in_memory import ImageLike
-from lockstep.data.sources.photos import each_photo
+from lockstep.data.sources.photos import each_picture
 from lockstep.errors import UsageError
 from lockstep.kernels import tf32
 from lockstep.tasks.images.model import ImageModel
@@ -54,12 +53,14 @@ class Classifier:
     def predict(self, images: ImageLike | Iterable[ImageLike], top_k: int = 3) -> list[Prediction]:
         """One prediction an image, in order. Takes paths, Pillow images, arrays and tensors, or one folder.
 
-        An array or tensor holds RGB pixels, as uint8 or as floats from 0 to 1, and is not normalized. An unreadable
-        file raises UsageError, since a gap would put the results out of step with the images.
+        An array or tensor holds RGB pixels, as uint8 or as floats from 0 to 1, and is not normalized. If the model
+        has an intensity range, any but uint8 holds values as its training files did. An unreadable file raises
+        UsageError, since a gap would put the results out of step with the images.
         """
         if top_k < 1:
             raise UsageError(f"top_k must be 1 or more, and is {top_k}.")
-        crops = (self._model.preprocessing.crop(open_picture(photo)) for photo in each_photo(images))
+        preprocessing = self._model.preprocessing
+        crops = map(preprocessing.crop, each_picture(images, preprocessing.intensity))
         predictions = []
         while batch := list(itertools.islice(crops, _BATCH_SIZE)):
             predictions += self._predict_batch(batch, top_k)

@@ -16,6 +16,7 @@ from lockstep.data.augment.pipeline import Pipeline
 from lockstep.data.augment.policies import create_policy
 from lockstep.data.batches import SMALL_SIDE
 from lockstep.data.cache import Survey
+from lockstep.data.intensity import IntensityRange
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sources.builtin import DIGITS
 from lockstep.errors import UsageError
@@ -56,6 +57,7 @@ def overridden(own: Preprocessing, flags: TrainSettings | InferenceSettings, cha
         std=statistic(flags.std, own.std, "--std"),
         crop_pct=flags.crop_pct or own.crop_pct,
         interpolation=flags.interpolation or own.interpolation,
+        intensity=IntensityRange.given(flags.intensity_range) if flags.intensity_range else own.intensity,
     )
 
 
@@ -84,7 +86,12 @@ def _as_pipeline_gives(preprocessing: Preprocessing, pipeline: Pipeline, asked: 
 
 
 def choose_preprocessing(
-    asked: TrainSettings, architecture: Architecture, *, survey: Survey, pipeline: Pipeline | None
+    asked: TrainSettings,
+    architecture: Architecture,
+    *,
+    survey: Survey,
+    pipeline: Pipeline | None,
+    intensity: IntensityRange | None,
 ) -> Preprocessing:
     own = Preprocessing.from_timm(architecture.data_config)
     if survey.short_side <= SMALL_SIDE:
@@ -92,7 +99,7 @@ def choose_preprocessing(
     if not fine_tunes(asked) and not architecture.needs_its_size and "inception" not in architecture.name:
         # Enlarging adds cost and no detail. 32 is the stride of most networks; Inception needs its own size.
         own = dataclasses.replace(own, size=min(own.size, 32 * math.ceil(survey.short_side / 32)))
-    preprocessing = overridden(own, asked, asked.in_chans)
+    preprocessing = dataclasses.replace(overridden(own, asked, asked.in_chans), intensity=intensity)
     return _as_pipeline_gives(preprocessing, pipeline, asked) if pipeline else preprocessing
 
 

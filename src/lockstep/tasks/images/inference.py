@@ -10,6 +10,7 @@ import torch
 from lockstep.config.commands import EvaluateSettings, PredictSettings
 from lockstep.console import log
 from lockstep.data.batches import EvalImages
+from lockstep.data.remarks import Tally
 from lockstep.data.samples import WHOLE, Samples
 from lockstep.data.sources.builtin import DIGITS
 from lockstep.data.sources.opening import open_images, open_source
@@ -21,6 +22,7 @@ from lockstep.errors import UsageError
 from lockstep.nets.outputs import count_flops
 from lockstep.outputs import check_ending
 from lockstep.rows import Write, row_writer
+from lockstep.tasks.images.depth import log_intensity
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.onnx_export import export_onnx
 from lockstep.tasks.opening import Evaluation, SavedModel
@@ -48,13 +50,16 @@ class ImageEvaluation(_OnImages, Evaluation):
         self.metrics = model.objective.metrics
 
     def score(self, network: Forward, batch: Batch) -> dict[str, torch.Tensor]:
-        return self.model.objective.per_sample(self.model.logits(network, batch["images"]), batch["labels"])
+        outputs = self.model.objective.per_sample(self.model.logits(network, batch["images"]), batch["labels"])
+        return outputs | {"remarks": torch.from_numpy(batch["remarks"])}
 
     def rows(self, outputs: Outputs) -> Iterator[dict[str, Any]]:
         for row, index in enumerate(outputs["indices"]):
             yield {"path": self.val_data.samples.name(index), **self.model.objective.scored_row(outputs, row)}
 
     def details(self, outputs: Outputs) -> dict[str, Any]:
+        tally = Tally.of(outputs["remarks"], self.val_data.samples.name, outputs["indices"])
+        tally.warn("scored images", self.model.preprocessing.intensity)
         flops = count_flops(self.network, self.model.preprocessing.channels, self.image_size)
         return {"flops": flops, **self.model.objective.details(outputs)}
 
@@ -70,7 +75,8 @@ class _Predictions(_OnImages):
         self._top_k = top_k
 
     def score(self, network: Forward, batch: Batch) -> dict[str, torch.Tensor]:
-        return self.model.objective.predictions(self.model.logits(network, batch["images"]), self._top_k)
+        outputs = self.model.objective.predictions(self.model.logits(network, batch["images"]), self._top_k)
+        return outputs | {"remarks": torch.from_numpy(batch["remarks"])}
 
     def rows(self, outputs: Outputs) -> Iterator[dict[str, Any]]:
         for row, index in enumerate(outputs["indices"]):
@@ -101,6 +107,7 @@ class SavedImageModel(SavedModel):
 
     def evaluations(self, settings: EvaluateSettings) -> dict[str, ImageEvaluation]:
         model = self._model
+        log_intensity(model.preprocessing.intensity)
         location = settings.data or DIGITS
         if settings.data is None:
             log.info("Scoring on scikit-learn's handwritten digits. Give --data for your own images.")
@@ -131,6 +138,8 @@ class SavedImageModel(SavedModel):
             raise UsageError(f"There are no images in {' or '.join(settings.sources)}. Check the path.")
         for samples in sources:
             log_understanding({"to label": samples})
+        log_intensity(self._model.preprocessing.intensity)
+        tally = Tally()
         done = 0
         skipped = 0
         with self._writer(sources, settings.output) if runner.writes else contextlib.nullcontext() as write:
@@ -143,11 +152,13 @@ class SavedImageModel(SavedModel):
                     if outputs is None:
                         continue
                     done += len(outputs["indices"])
+                    tally.add(outputs["remarks"], samples.name, outputs["indices"])
                     if write:
                         for row in predictions.rows(outputs):
                             write(row)
             if not done:  # inside the block, so that no empty file is left
                 raise UsageError("None of the images can be read. Check the paths and the files.")
+        tally.warn("labelled images", self._model.preprocessing.intensity)
         if settings.output:
             log.info(f"Labelled {done:,} images, and skipped {skipped:,}. Wrote {settings.output}.")
         elif skipped:

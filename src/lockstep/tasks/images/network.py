@@ -73,6 +73,6 @@ def create_network(
         path = Path(asked.initial_checkpoint)
         if path.is_dir():
             path = find_model_folder(str(path)) / WEIGHTS
-        fit_weights(network, read_state(path), path)
+        fit_weights(network, read_state(path), path, width=width)
         warn_of_input_scaling(architecture)
     return network

@@ -67,6 +67,8 @@ def export_onnx(model: ImageModel, output: Path) -> float:
         "labels": model.objective.names,
         "preprocessing": model.preprocessing.to_timm(),
     }
+    if intensity := model.preprocessing.intensity:
+        metadata["intensity_range"] = intensity.bounds
     onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
 
     with output_file(output) as partial:

@@ -17,6 +17,7 @@ from lockstep.data.augment.pipeline import Pipeline, examined
 from lockstep.data.batches import SMALL_SIDE, EvalImages, PipelineImages, TrainImages, label_tensor
 from lockstep.data.cache import BUDGET_BYTES, ImageCache, Survey, open_cache, training_cache
 from lockstep.data.decode import Unreadable, read_picture
+from lockstep.data.intensity import IntensityRange
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import GROUP
 from lockstep.data.samples import Samples
@@ -27,7 +28,7 @@ from lockstep.engine.protocol import Needs
 from lockstep.errors import UsageError
 from lockstep.nets.classifiers import Architecture, find_architecture
 from lockstep.nets.own_module import copy_of, settle_memory_order
-from lockstep.tasks.images import defaults
+from lockstep.tasks.images import defaults, depth
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.network import create_network, fitted_architecture
 from lockstep.tasks.images.objective import Objective
@@ -52,24 +53,22 @@ def _with_default_data(asked: TrainSettings) -> TrainSettings:
     return dataclasses.replace(asked, data=DIGITS)
 
 
-def _surveyed(train: Samples, val: Samples) -> Survey:
+def _surveyed(samples: Samples, intensity: IntensityRange | None) -> Survey:
     try:
-        survey = Survey.of(train)
-        Survey.of(val.take(val.spread(32)))  # or a wrong path would show only after the first epoch
+        return Survey.of(samples, intensity)
     except Unreadable as fault:
         raise UsageError(
             f"No image that was tried can be read, such as {fault}. Check the paths and the files."
         ) from None
-    return survey
 
 
-def _pipeline(transform: Any, train: Samples) -> Pipeline | None:
+def _pipeline(transform: Any, train: Samples, intensity: IntensityRange | None) -> Pipeline | None:
     if transform is None:
         return None
     examples = []
     for index in train.spread(_EXAMPLES):
         with contextlib.suppress(Unreadable):
-            examples.append(read_picture(train.read, index).pixels())
+            examples.append(read_picture(train.read, index, intensity=intensity).pixels())
     if not examples:
         raise UsageError(f"No image of {train.store.location} that was tried can be decoded. Check the files.")
     return examined(transform, examples)
@@ -94,11 +93,14 @@ def _open_caches(
     kind = _cache_kind(asked, train, survey=survey, short_side=short_side)
     if kind == "off":
         return _Caches(kind)
-    train_cache = training_cache(train, kind, short_side=short_side, cache_dir=asked.cache_dir)
+    intensity = preprocessing.intensity
+    train_cache = training_cache(train, kind, short_side=short_side, cache_dir=asked.cache_dir, intensity=intensity)
     val_cache = None
     if val.store.can_be_cached and len(val) * 3 * preprocessing.size**2 <= BUDGET_BYTES:
         # It holds the finished crops, so that validation sees the same pixels with any cache or none.
-        val_cache = open_cache(val, preprocessing.crop, recipe=repr(preprocessing), cache_dir=asked.cache_dir)
+        val_cache = open_cache(
+            val, preprocessing.crop, recipe=repr(preprocessing), cache_dir=asked.cache_dir, intensity=intensity
+        )
     return _Caches(kind, short_side, train=train_cache, val=val_cache)
 
 
@@ -153,9 +155,13 @@ def create_image_task(
     log_understanding({"train": train, "val": val}, unused=data.unused)
     width = len(objective.classes)
 
-    survey = _surveyed(train, val)
-    pipeline = _pipeline(objects.transform, train)
-    preprocessing = defaults.choose_preprocessing(asked, architecture, survey=survey, pipeline=pipeline)
+    survey = _surveyed(train, depth.trial_range(asked))
+    intensity = depth.choose_intensity(asked, architecture, train=train, survey=survey)
+    val_survey = _surveyed(val.take(val.spread(32)), intensity)  # or a wrong path would show only after the first epoch
+    pipeline = _pipeline(objects.transform, train, intensity)
+    preprocessing = defaults.choose_preprocessing(
+        asked, architecture, survey=survey, pipeline=pipeline, intensity=intensity
+    )
     size = preprocessing.size
     epochs = defaults.choose_epochs(asked)
     augmentation = defaults.choose_augmentation(asked, preprocessing, survey=survey, epochs=epochs, on_gpu=on_gpu)
@@ -169,6 +175,8 @@ def create_image_task(
     added_metrics = own_metrics(objects.metrics, objective.metrics)
 
     caches = _open_caches(asked, train, val, preprocessing=preprocessing, survey=survey)
+    depth.warn_of_remarks(train, "training images", cache=caches.train, survey=survey, intensity=intensity)
+    depth.warn_of_remarks(val, "validation images", cache=caches.val, survey=val_survey, intensity=intensity)
     images = TrainImages(
         samples=train,
         cache=caches.train,
@@ -192,6 +200,7 @@ def create_image_task(
         "std": preprocessing.std,
         "crop_pct": preprocessing.crop_pct,
         "interpolation": preprocessing.interpolation,
+        "intensity_range": intensity.bounds if intensity else None,
         "cache": caches.kind,
         "cache_size": caches.short_side,
         "channels_last": asked.channels_last and takes_channels_last,
@@ -202,6 +211,8 @@ def create_image_task(
         "data": f"{len(train):,} training and {len(val):,} validation samples, {width:,} classes",
         "images": f"{size} px, {_described(augmentation)}, cache {caches.kind}",
     }
+    if intensity:
+        summary["intensity"] = depth.described(intensity)
     if asked.loss:
         summary["loss"] = asked.loss
     return ImageTask(

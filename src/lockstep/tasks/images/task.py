@@ -19,6 +19,7 @@ from lockstep.nets.classifiers import OWN_MODULE, Architecture
 from lockstep.nets.folder import write_model
 from lockstep.nets.tfnas import fitted_config
 from lockstep.tasks.card import model_card
+from lockstep.tasks.images.depth import card_facts, config_entries
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.objective import TrainingLoss
 from lockstep.tasks.images.own_code import OwnLoss
@@ -110,6 +111,7 @@ class ImageTask(Task):
         facts = {
             "Classes": f"{len(classes):,}: {some(classes, 20)}",
             "Input": f"{self.model.preprocessing.channels} x {self.image_size} x {self.image_size}",
+            **card_facts(self.model.preprocessing.intensity),
             "Training images": f"{len(self.train_data):,}",
             "Validation images": f"{len(self.val_data):,}{mirrored}",
         }
@@ -131,6 +133,7 @@ class ImageTask(Task):
             "tta": model.tta,
             "label_ids": model.objective.label_ids,
             "holdout": dataclasses.asdict(model.holdout) if model.holdout else None,
+            **config_entries(model.preprocessing.intensity),
             **self.architecture.to_config(model.preprocessing.to_timm(), classes),
         }
         if self.architecture.family == "tfnas":

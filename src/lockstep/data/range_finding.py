@@ -1,0 +1,139 @@
+"""Finds one intensity range for a whole set, from its training images."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from lockstep.console import log
+from lockstep.data.decode import Unreadable, read_picture
+from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange, is_measured, typical_values, usual_range
+from lockstep.data.samples import Samples
+from lockstep.machine import parallel_map, usable_cores
+
+MEASURED_IMAGES = 512
+_MOST_THREADS = 4  # each holds several copies of an image
+_STRAY_IMAGES = 0.02  # the share at each end that cannot stretch the range far
+_MARGIN = 0.05  # by which a set may overshoot a range and still fit it
+_LEAST_SHARE_USED = 1 / 4  # of a range that is kept: 64 levels
+_LEAST_SHARE_USED_BY_FEW = 1 / 16  # a few deep photos among 8-bit ones may all be dark; 12 bits use less than this
+_DIGITS = 5  # to which a range's width is stored
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """One deep image."""
+
+    typical: np.ndarray
+    darkest: float  # these two ignore lone pixels, and are NaN if it has no measured value
+    brightest: float
+    is_float: bool
+    highest: float  # of the finite values
+    implied: IntensityRange  # by which a model with no range would scale it
+
+
+def _without_lone_pixels(values: np.ndarray, filler: float) -> np.ndarray:
+    """A median filter removes hot pixels and dead columns. Unlike a percentile, it keeps a small bright object."""
+    values = values.astype(np.float64)
+    offsets = np.where(is_measured(values), values - filler, 0).astype(np.float32)
+    padded = cv2.copyMakeBorder(offsets, 1, 1, 1, 1, cv2.BORDER_CONSTANT, value=(0, 0, 0))
+    return cv2.medianBlur(padded, 3)[1:-1, 1:-1].astype(np.float64) + filler
+
+
+def _measure(values: np.ndarray) -> _Measured:
+    typical = typical_values(values)
+    smooth = _without_lone_pixels(values, float(np.median(typical))) if len(typical) else np.array(np.nan)
+    is_float = values.dtype.kind == "f"
+    return _Measured(
+        typical=typical,
+        darkest=float(smooth.min()),
+        brightest=float(smooth.max()),
+        is_float=is_float,
+        highest=float(values.max(where=np.isfinite(values), initial=0)),
+        implied=usual_range(is_float, float(np.nan_to_num(values).max())),
+    )
+
+
+def _rounded(low: float, high: float) -> IntensityRange:
+    """So that the range that is printed is the one that is used."""
+    decimals = max(_DIGITS - math.ceil(math.log10(high - low)), 0)
+    return IntensityRange(round(low, decimals) + 0.0, round(high, decimals) + 0.0)  # the sum turns -0.0 into 0.0
+
+
+def _spanned(images: Sequence[_Measured]) -> IntensityRange | None:
+    """From the lowest value to the highest, without those that lie far from the rest. None if all are one value."""
+    images = [image for image in images if len(image.typical)]
+    if not images:
+        return None
+    darkest = [image.darkest for image in images]
+    brightest = [image.brightest for image in images]
+    values = np.concatenate([darkest, brightest, *(image.typical for image in images)])
+    low = np.quantile(darkest, _STRAY_IMAGES, method="higher")
+    high = np.quantile(brightest, 1 - _STRAY_IMAGES, method="lower")
+    if (width := high - low) > 0:  # otherwise lone pixels are all that there is to see
+        values = values[(values >= low - width) & (values <= high + width)]
+    return _rounded(float(values.min()), float(values.max())) if np.ptp(values) else None
+
+
+def _suits(candidate: IntensityRange, spanned: IntensityRange | None, least_share: float) -> bool:
+    if spanned is None:
+        return True
+    share = (spanned.high - spanned.low) / (candidate.high - candidate.low)
+    return candidate.holds(spanned, _MARGIN) and share >= least_share
+
+
+@dataclass(frozen=True)
+class DeepImages:
+    """The deep ones among evenly spaced images of a set."""
+
+    images: Sequence[_Measured]
+    tried: int
+
+    @classmethod
+    def of(cls, samples: Samples) -> "DeepImages":
+        def measured(index: int) -> _Measured | None:
+            try:
+                values = read_picture(samples.read, index, intensity=SIXTEEN_BITS).values
+            except Unreadable:
+                return None
+            return None if values is None else _measure(values)
+
+        indices = samples.spread(MEASURED_IMAGES)
+        found = parallel_map(measured, indices, min(usable_cores(), _MOST_THREADS))
+        return cls([image for image in found if image], len(indices))
+
+    def _usual(self, images: Sequence[_Measured]) -> IntensityRange | None:
+        """The range of their type, such as 0 to 1 for floats, if they use enough of it."""
+        usual = usual_range(images[0].is_float, max(image.highest for image in images))
+        spanned = _spanned(images)
+        are_few = 2 * len(self.images) < self.tried
+        if spanned is None:  # one value, beside marks that may be white
+            value = max((image.brightest for image in images if len(image.typical)), default=0.0)
+            return usual if usual.holds(IntensityRange(value, value), _MARGIN) else None
+        return usual if _suits(usual, spanned, _LEAST_SHARE_USED_BY_FEW if are_few else _LEAST_SHARE_USED) else None
+
+    def marked(self, intensity: IntensityRange) -> IntensityRange:
+        return dataclasses.replace(intensity, is_implied={image.implied for image in self.images} == {intensity})
+
+    def best_range(self, inherited: IntensityRange | None = None) -> IntensityRange | None:
+        """`inherited` is that of the model that is fine-tuned. None if no range is needed."""
+        floats = [image for image in self.images if image.is_float]
+        whole_numbers = [image for image in self.images if not image.is_float]
+        usual = [self._usual(images) for images in (floats, whole_numbers) if images]
+        if len(usual) != 1 and all(usual):  # none is deep, or both types are there and each fills its own range
+            return None
+        spanned = _spanned(self.images)
+        own = usual[0] if len(usual) == 1 and usual[0] else spanned or SIXTEEN_BITS
+        if inherited is None or inherited == own:
+            return own
+        if _suits(inherited, spanned, _LEAST_SHARE_USED):
+            log.info(f"The intensity range of the initial model, {inherited}, fits these images, and is kept.")
+            return inherited
+        log.warning(
+            f"The initial model has the intensity range {inherited}, and these images run from {spanned}, so they get "
+            f"their own. To keep the model's, give --intensity-range {inherited.low:.10g} {inherited.high:.10g}."
+        )
+        return own

@@ -1,0 +1,99 @@
+"""An image model's intensity range: how a run chooses it, and how it is stored and shown."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lockstep.config.settings import TrainSettings
+from lockstep.console import log
+from lockstep.data.cache import ImageCache, Survey
+from lockstep.data.decode import Unreadable, read_picture
+from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange
+from lockstep.data.preprocessing import Preprocessing
+from lockstep.data.range_finding import DeepImages
+from lockstep.data.remarks import Remark, Tally
+from lockstep.data.samples import Samples
+from lockstep.errors import UsageError
+from lockstep.machine import parallel_map, usable_cores
+from lockstep.nets.classifiers import Architecture
+from lockstep.nets.folder import INTENSITY_RANGE, RANGED_FORMAT, WEIGHTS, find_model_folder, read_config
+
+_MOST_UNCACHED_IMAGES_COUNTED = 2000
+
+
+def trial_range(asked: TrainSettings) -> IntensityRange | None:
+    """For looking at images before the range is known. Some deep files are read only if there is one."""
+    return None if asked.reading == "legacy" and asked.intensity_range is None else SIXTEEN_BITS
+
+
+def _inherited(asked: TrainSettings, architecture: Architecture) -> IntensityRange | None:
+    if not asked.initial_checkpoint:
+        return Preprocessing.from_timm(architecture.data_config).intensity if asked.pretrained else None
+    path = Path(asked.initial_checkpoint)
+    try:
+        config = read_config(path.parent if path.name == WEIGHTS else find_model_folder(str(path)))
+    except UsageError:  # bare weights; any other fault is reported when they are loaded
+        return None
+    return IntensityRange.given(config[INTENSITY_RANGE]) if config.get(INTENSITY_RANGE) else None
+
+
+def choose_intensity(
+    asked: TrainSettings, architecture: Architecture, *, train: Samples, survey: Survey
+) -> IntensityRange | None:
+    """None for 8-bit images, and for a run that scales deep ones as the first release did."""
+    if asked.intensity_range:
+        given = IntensityRange.given(asked.intensity_range)
+        deep = DeepImages.of(train)
+        if not deep.images:
+            log.warning("--intensity-range is for images of over 8 bits, and no training image that was tried is one.")
+        return deep.marked(given)
+    if asked.reading == "legacy" or not survey.remarks & Remark.DEEP:
+        return None
+    deep = DeepImages.of(train)
+    found = deep.best_range(_inherited(asked, architecture))
+    return deep.marked(found) if found else None
+
+
+def warn_of_remarks(
+    samples: Samples, what: str, *, cache: ImageCache | None, survey: Survey, intensity: IntensityRange | None
+) -> None:
+    """A cache has seen every image. Without one, more are read only if the survey has met something."""
+
+    def remarks_on(index: int) -> int:
+        try:
+            return read_picture(samples.read, index, intensity=intensity).remarks
+        except Unreadable:
+            return 0
+
+    if cache:
+        Tally.of(cache.remarks, samples.name).warn(what, intensity)
+    elif survey.remarks:
+        indices = samples.spread(_MOST_UNCACHED_IMAGES_COUNTED)
+        remarks = np.fromiter(parallel_map(remarks_on, indices, usable_cores()), np.uint8)
+        tally = Tally.of(remarks, samples.name, indices)
+        tally.is_sample = len(indices) < len(samples)
+        tally.warn(what, intensity)
+
+
+def described(intensity: IntensityRange) -> str:
+    return f"{intensity} becomes black to white, in every image of over 8 bits"
+
+
+def log_intensity(intensity: IntensityRange | None) -> None:
+    if intensity:
+        log.info(f"Intensity range: {described(intensity)}.")
+
+
+def config_entries(intensity: IntensityRange | None) -> dict[str, Any]:
+    """For config.json. timm refuses a key that it does not know in its own part."""
+    if intensity is None:
+        return {}
+    entries: dict[str, Any] = {INTENSITY_RANGE: list(intensity.bounds)}
+    return entries if intensity.is_implied else entries | {"format_version": RANGED_FORMAT}
+
+
+def card_facts(intensity: IntensityRange | None) -> dict[str, str]:
+    if intensity is None:
+        return {}
+    return {"Intensity range": f"{described(intensity)}. Outside Lockstep, scale and clip such images to bytes first"}
