@@ -19,14 +19,21 @@ if TYPE_CHECKING:
     from lockstep.tasks.opening import Evaluation
 
 
-def _reported(split: str, evaluation: "Evaluation", scored: "Scored", *, with_details: bool) -> dict[str, Any]:
-    """Prints a split's results, and returns them for --json."""
-    from lockstep.engine.protocol import format_scores
+def _review_unreadable(scored: "Scored", limit: float) -> None:
+    from lockstep.engine.unreadable import require_few_unreadable
 
     for name, reason in dict(scored.faults).items():
         log.warning(f"Cannot read {name}: {reason.rstrip('.')}. It is not scored.")
+    require_few_unreadable(scored.faults, skipped=scored.skipped, total=scored.samples + scored.skipped, limit=limit)
+
+
+def _reported(split: str, evaluation: "Evaluation", scored: "Scored", *, with_details: bool) -> dict[str, Any]:
+    """Prints a split's results, and returns them for --json."""
+    from lockstep.engine.protocol import format_marks, format_scores
+
     scores = format_scores(scored.scores, evaluation.metrics)
-    log.info(f"{split}  {scores}  samples {scored.samples}  skipped {scored.skipped}")
+    marks = format_marks(skipped=0, train_overlap=scored.train_overlap)
+    log.info(f"{split}  {scores}  samples {scored.samples}  skipped {scored.skipped}{marks}")
     result: dict[str, Any] = {
         **scored.scores,
         "samples": scored.samples,
@@ -34,6 +41,8 @@ def _reported(split: str, evaluation: "Evaluation", scored: "Scored", *, with_de
         "images_per_s": scored.samples / scored.seconds,
         "parameters": sum(parameter.numel() for parameter in evaluation.network.parameters()),
     }
+    if scored.train_overlap:
+        result["train_overlap"] = scored.train_overlap
     if with_details:
         result |= evaluation.details(scored.outputs)
         evaluation.print_details(result)
@@ -58,6 +67,7 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
         results = {}
         for split, evaluation in evaluations.items():
             scored = runner.run(evaluation, split)
+            _review_unreadable(scored, settings.max_unreadable)
             results[split] = _reported(split, evaluation, scored, with_details=runner.writes)
             if write:
                 for row in evaluation.rows(scored.outputs):

@@ -66,6 +66,9 @@ class FileStore(Store):
         # All paths, end to end. That of a row runs from `_ends[row]` to `_ends[row + 1]`.
         self._text = bytearray()
         self._ends = array("q", [0])
+        # By row, for those that `digests` has seen. An id is the same by any path or link to a file.
+        self.sizes = np.zeros(0, np.uint32)
+        self.file_ids = np.zeros(0, np.uint64)
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -81,7 +84,7 @@ class FileStore(Store):
         return os.path.join(self.root, self.relative_path(row))
 
     def paths(self, rows: np.ndarray) -> Iterator[str]:
-        return map(self.relative_path, rows)
+        return map(self.relative_path, np.ascontiguousarray(rows).data)  # Python's own integers index faster
 
     def _path_on_disk(self, row: int) -> str:
         path = self.name(row)
@@ -101,9 +104,15 @@ class FileStore(Store):
         size, version = file_version(self.name(row))
         if size < 0:  # stored fingerprints hold that size even for a file that is found under another spelling
             _, version = file_version(self._path_on_disk(row))
+        if size > 0:
+            self.sizes[row] = min(size, 2**32 - 1)
+            self.file_ids[row] = xxhash.xxh3_64_intdigest(version, size)
         return f"{self.relative_path(row)}\0{size}\0".encode("utf-8", "surrogateescape"), version
 
     def digests(self, rows: np.ndarray) -> tuple[str, str]:
+        if len(self.sizes) < len(self):
+            self.sizes = np.zeros(len(self), np.uint32)
+            self.file_ids = np.zeros(len(self), np.uint64)
         portable = xxhash.xxh3_128()
         local = xxhash.xxh3_128(os.fsencode(os.path.realpath(self.root)))
         # Threads hide the latency of a network file system.

@@ -1,9 +1,27 @@
 """Seeded, stratified parts of a data set."""
 
-import numpy as np
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
-from lockstep.data.draws import Stream, permutation
-from lockstep.data.samples import Samples
+import numpy as np
+import xxhash
+
+from lockstep.data import identity
+from lockstep.data.draws import Stream, bits, permutation
+from lockstep.data.reading import LeftOut
+from lockstep.data.samples import FileStore, Samples
+
+Method = Literal["hash", "shuffle"]
+
+
+def members_by_stratum(samples: Samples) -> Iterator[np.ndarray]:
+    """The indices of each class, or other stratum, that has any."""
+    strata = samples.kind.strata(samples.labels)
+    groups = np.split(np.argsort(strata, kind="stable"), np.cumsum(np.bincount(strata))[:-1])
+    return filter(len, groups)
 
 
 def _places_in_class(samples: Samples, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -18,12 +36,110 @@ def _places_in_class(samples: Samples, seed: int) -> tuple[np.ndarray, np.ndarra
     return places, counts[strata]
 
 
-def held_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Samples]:
-    """Splits each class. Unlike scikit-learn's split, a class of one image is no error: it stays in training."""
-    places, sizes = _places_in_class(samples, seed)
-    wanted = np.maximum(np.round(sizes * fraction), 1)
-    in_val = places < np.minimum(wanted, sizes - 1)  # every class keeps an image to train on
-    return samples.take(np.flatnonzero(~in_val)), samples.take(np.flatnonzero(in_val))
+def _held_count(sizes: np.ndarray | int, fraction: float) -> np.ndarray:
+    """Unlike in scikit-learn's split, a class of one image is no error: every class keeps an image to train on."""
+    return np.minimum(np.maximum(np.round(sizes * fraction), 1), sizes - 1).astype(np.int64)
+
+
+def _contents_or_rows(samples: Samples) -> np.ndarray:
+    """What stands for the names of images that have none."""
+    rows = samples.rows.astype(np.uint64) + 1
+    if not identity.is_cheap_to_read(samples):
+        return rows
+    contents = identity.content_hashes(samples)
+    return np.where(contents == identity.NO_CONTENT, rows, contents)
+
+
+def _names(samples: Samples) -> np.ndarray:
+    names = identity.name_hashes(samples)
+    return _contents_or_rows(samples) if names is None else names
+
+
+def _distinguished(samples: Samples, names: np.ndarray) -> np.ndarray:
+    """A hash that only the repeats of an image share with it, within its class."""
+    alike = identity.repeated(names + samples.kind.strata(samples.labels).astype(np.uint64))
+    if not len(alike):
+        return names
+    namesakes = samples.take(alike)
+    # Embedded images may all have one name, such as image.jpg, so their paths settle nothing.
+    paths = identity.path_hashes(namesakes) if isinstance(samples.store, FileStore) else None
+    images = names.copy()
+    images[alike] = _contents_or_rows(namesakes) if paths is None else paths
+    return images
+
+
+def _ranks(hashes: np.ndarray, seed: int) -> np.ndarray:
+    return bits(seed, 0, Stream.SUBSET, positions=hashes)[:, 0]
+
+
+def _order_of_namesakes(tied: Samples, images: np.ndarray, seed: int) -> np.ndarray:
+    """Files go by their paths from the folder that they share, which are the same from any root."""
+    if isinstance(tied.store, FileStore):
+        paths = identity.plain_paths(list(tied.store.paths(tied.rows)), tied.store.root)
+        paths = [path.lstrip("/") for path in paths]
+        start = len(os.path.commonpath(paths))
+        images = identity.text_hashes([path[start:].lstrip("/") for path in paths])
+    return np.argsort(_ranks(images, seed), kind="stable")
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """How validation was cut from the training images, so that it can be cut again. Model folders store it."""
+
+    source: str  # stands for the images before the cut
+    fraction: float
+    seed: int
+    method: Method
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        method: Method = "hash" if stored.get("method") == "hash" else "shuffle"  # the first release stored none
+        return cls(stored["source"], float(stored["fraction"]), int(stored["seed"]), method=method)
+
+    @classmethod
+    def cut(cls, samples: Samples, *, fraction: float, seed: int, method: Method) -> tuple[Self, Samples, Samples]:
+        """The holdout, the images to train on, and those held out."""
+        if method == "shuffle":
+            holdout = cls(samples.fingerprint, fraction, seed, method=method)
+            places, sizes = _places_in_class(samples, seed)
+            in_val = places < _held_count(sizes, fraction)
+        else:
+            names = _names(samples)
+            # Never the fingerprint, at which the first release would cut by its shuffle and score trained images.
+            holdout = cls(xxhash.xxh3_128_hexdigest(np.sort(names).data), fraction, seed, method=method)
+            in_val = holdout._lowest_in_class(samples, names, images=_distinguished(samples, names))
+            if not in_val.any():  # each class may be one image many times, which is marked as overlap
+                in_val = holdout._lowest_in_class(samples, names, images=samples.rows)
+        return holdout, *holdout._divided(samples, in_val)
+
+    def cut_again(self, samples: Samples) -> tuple[Samples, Samples] | None:
+        """The images trained on and those held out, or None if `samples` is another set."""
+        holdout, train, val = self.cut(samples, fraction=self.fraction, seed=self.seed, method=self.method)
+        return (train, val) if holdout == self else None
+
+    def _lowest_in_class(self, samples: Samples, names: np.ndarray, images: np.ndarray) -> np.ndarray:
+        in_val = np.zeros(len(samples), bool)
+        for members in members_by_stratum(samples):
+            _, firsts, image_of_member = np.unique(images[members], return_index=True, return_inverse=True)
+            distinct = members[firsts]
+            wanted = int(_held_count(len(distinct), self.fraction))
+            ranks = _ranks(names[distinct], self.seed)
+            first_kept = np.partition(ranks, wanted)[wanted]
+            is_held = ranks < first_kept
+            if lacking := wanted - int(is_held.sum()):
+                tied = np.flatnonzero(ranks == first_kept)
+                order = _order_of_namesakes(samples.take(distinct[tied]), images[distinct[tied]], self.seed)
+                is_held[tied[order[:lacking]]] = True
+            in_val[members] = is_held[image_of_member]
+        return in_val
+
+    def _divided(self, samples: Samples, in_val: np.ndarray) -> tuple[Samples, Samples]:
+        train = samples.take(np.flatnonzero(~in_val))
+        val = samples.take(np.flatnonzero(in_val))
+        flags = f"--val-fraction {self.fraction:g} --holdout {self.method} --holdout-seed {self.seed}"
+        train.reading = samples.reading.leaving_out(LeftOut(len(val), "images that are held out for validation"))
+        val.reading = samples.reading.with_facts(f"a holdout of each class ({flags})")
+        return train, val
 
 
 def capped(samples: Samples, most: int | None, seed: int) -> Samples:
@@ -33,4 +149,5 @@ def capped(samples: Samples, most: int | None, seed: int) -> Samples:
     places, sizes = _places_in_class(samples, seed)
     # The first of every class has the key 0, and the rest follow at a pace that is the class's share.
     kept = np.argsort(places / sizes, kind="stable")[:most]
-    return samples.take(np.sort(kept))
+    reading = samples.reading.leaving_out(LeftOut(len(samples) - most, f"images beyond --max-samples {most}"))
+    return dataclasses.replace(samples.take(np.sort(kept)), reading=reading)

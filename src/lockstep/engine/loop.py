@@ -17,11 +17,21 @@ from lockstep.engine.learner import Learner
 from lockstep.engine.loading import Loader
 from lockstep.engine.meter import Meter, NonFinite
 from lockstep.engine.plan import Plan
-from lockstep.engine.protocol import Batch, MetricFailure, Scored, Task, Validation, Version, format_scores
+from lockstep.engine.protocol import (
+    Batch,
+    MetricFailure,
+    Scored,
+    Task,
+    Validation,
+    Version,
+    format_marks,
+    format_scores,
+)
 from lockstep.engine.recorder import Record, Recorder
 from lockstep.engine.saving.checkpoints import list_checkpoints
 from lockstep.engine.scoring import NonFiniteOutputs, Scoring
 from lockstep.engine.state import RunState
+from lockstep.engine.unreadable import TooManyUnreadable, require_few_unreadable
 from lockstep.errors import RunError
 
 
@@ -92,6 +102,9 @@ class Trainer:
                 return stopped.exit_code
             except MetricFailure:
                 self._save_and_leave("a metric")
+                raise
+            except TooManyUnreadable:
+                self._save_and_leave("unreadable images")
                 raise
         return 0
 
@@ -204,7 +217,18 @@ class Trainer:
             }
         version = max(results, key=lambda version: self._merit(results[version].scores))  # a tie goes to the raw ones
         scored = results[version]
-        validation = Validation(state.step, self.plan.epoch_of(state.step), weights=version, scores=scored.scores)
+        self._meter.name_unreadable("val", scored.faults)
+        total = len(self.task.val_data)
+        require_few_unreadable(scored.faults, skipped=scored.skipped, total=total, limit=self.settings.max_unreadable)
+        validation = Validation(
+            state.step,
+            self.plan.epoch_of(state.step),
+            weights=version,
+            scores=scored.scores,
+            samples=scored.samples,
+            skipped=scored.skipped,
+            train_overlap=scored.train_overlap,
+        )
         is_best = state.best is None or self._merit(validation.scores) > self._merit(state.best.scores)
         record = self._record_validation(results, is_best)
 
@@ -219,19 +243,23 @@ class Trainer:
         self.recorder.show(validation, scored.outputs, self.learner.network)
         return record
 
+    def _marked(self, scores: Mapping[str, float], scored: Scored | Validation) -> str:
+        marks = format_marks(skipped=scored.skipped, train_overlap=scored.train_overlap)
+        return format_scores(scores, self.task.metrics) + marks
+
     def _record_validation(self, results: Mapping[Version, Scored], is_best: bool) -> Record:
         raw = results["raw"]
-        self._meter.name_unreadable("val", raw.faults)
         recorded = dict(raw.scores)
         shown = dict(raw.scores)
         if averaged := results.get("ema"):
             recorded |= {f"ema_{name}": score for name, score in averaged.scores.items()}
             shown[f"ema_{self._metric.name}"] = averaged.scores[self._metric.name]
         seconds = sum(result.seconds for result in results.values())
-        record = self._record("val", recorded | {"samples": raw.samples, "skipped": raw.skipped, "seconds": seconds})
-        words = [f"epoch {record['epoch']}/{self.plan.epochs}", "validation", format_scores(shown, self.task.metrics)]
-        if raw.skipped:
-            words.append(f"skipped {raw.skipped}")
+        recorded |= {"samples": raw.samples, "skipped": raw.skipped, "seconds": seconds}
+        if raw.train_overlap:
+            recorded["train_overlap"] = raw.train_overlap
+        record = self._record("val", recorded)
+        words = [f"epoch {record['epoch']}/{self.plan.epochs}", "validation", self._marked(shown, raw)]
         if is_best:
             words.append("best")
         log.info("  ".join(words))
@@ -276,5 +304,5 @@ class Trainer:
         release_freed_memory()
         self.recorder.save_findings(best, self._best_scored, state=state, is_complete=self.is_complete)
         weights = ", averaged weights" if best.weights == "ema" else ""
-        scores = format_scores(best.scores, self.task.metrics)
+        scores = self._marked(best.scores, self._best_scored if best.samples is None else best)
         log.info(f"Best: {scores} (epoch {best.epoch}{weights}), in {self.folder.path / 'best'}")

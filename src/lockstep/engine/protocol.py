@@ -62,6 +62,12 @@ def format_scores(scores: Mapping[str, float], metrics: Sequence[Metric]) -> str
     return "  ".join(words)
 
 
+def format_marks(*, skipped: int, train_overlap: int) -> str:
+    """What follows a score that was not measured on every image, or not on unseen ones alone."""
+    marks = {"skipped": skipped, "train_overlap": train_overlap}
+    return "".join(f"  {name} {count}" for name, count in marks.items() if count)
+
+
 @dataclass(frozen=True)
 class Validation:
     """How a set of weights scored. Model folders and checkpoints store these fields by name."""
@@ -70,6 +76,9 @@ class Validation:
     epoch: int
     weights: Version
     scores: dict[str, float]
+    samples: int | None = None  # that were scored; version 0.1.0 stored none of these three
+    skipped: int = 0
+    train_overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,7 @@ class Scored:
     scores: dict[str, float]
     faults: list[Fault]
     skipped: int
+    train_overlap: int  # of the scored samples, those that the model has trained on
     seconds: float
 
     @property
@@ -119,6 +129,10 @@ class Scorer(Protocol):
     def score(self, network: Forward, batch: Batch) -> dict[str, torch.Tensor]:
         """Tensors with one row a sample."""
 
+    def train_overlap(self, indices: np.ndarray) -> int:
+        """How many of these samples the network is known to have trained on."""
+        return 0
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -148,6 +162,13 @@ class Task(Scorer, Protocol):
     def review_data(self, before: Mapping[str, str]) -> Mapping[str, str]:
         """What checkpoints keep, to see edits that the fingerprint misses. Warns of any since `before` was returned."""
         return {}
+
+    def inheritance(self, kept: Sequence[Any] | None) -> Sequence[Any]:
+        """What checkpoints keep, as JSON, of the weights that the run began with, whose files may be gone by a resume.
+
+        `kept` is None in a fresh run, and else what was returned then.
+        """
+        return ()
 
     def initialize(self, score: Callable[[Scorer], Outputs]) -> None:
         """Sets the weights that a fresh run starts from. The first process's result is given to all.

@@ -14,7 +14,8 @@ from lockstep.engine.hardware.runtime import Runtime
 from lockstep.engine.hardware.stopping import StopRequest
 from lockstep.engine.loading import Loader
 from lockstep.engine.protocol import Batch, Fault, Metric, Outputs, Scored, Scorer
-from lockstep.errors import RunError, UsageError
+from lockstep.engine.unreadable import nothing_readable
+from lockstep.errors import RunError
 from lockstep.kernels import tf32
 from lockstep.tensors import on_host
 
@@ -132,12 +133,13 @@ class Scoring:
         parts = [outputs for outputs, _ in results if outputs is not None]
         faults = [fault for _, found in results for fault in found]
         if not parts:
-            raise UsageError(f"No validation image can be read, such as {': '.join(faults[0])}. Check the paths.")
+            raise nothing_readable(faults)
         outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return Scored(
             outputs=outputs,
             scores=_scores(self._scorer.metrics, outputs),
             faults=faults,
             skipped=self._share.samples - len(outputs["indices"]),
+            train_overlap=self._scorer.train_overlap(outputs["indices"]),
             seconds=time.monotonic() - started,
         )

@@ -15,6 +15,7 @@ from lockstep.engine.protocol import Outputs, Scorer, Task
 from lockstep.engine.saving.provenance import Resumed
 from lockstep.engine.scoring import Scoring
 from lockstep.engine.state import RunState
+from lockstep.engine.unreadable import try_reading
 from lockstep.errors import UsageError
 from lockstep.tensors import portable_state
 
@@ -33,7 +34,7 @@ def check_continuity(task: Task, plan: Plan, *, resumed: Resumed | None, ranks: 
             "that your script makes."
         )
     if resumed is None:
-        return RunState()
+        return RunState(inheritance=list(task.inheritance(kept=None)))
     if task.fingerprint != resumed.provenance.fingerprint:
         raise UsageError(
             f"The data set (--data) has changed since {resumed.folder} was saved: its files, labels or classes differ. "
@@ -49,6 +50,7 @@ def check_continuity(task: Task, plan: Plan, *, resumed: Resumed | None, ranks: 
         raise UsageError(
             f"--epochs {plan.epochs} is less than the run has done. Give {plan.epoch_of(state.step)} or more."
         )
+    task.inheritance(kept=state.inheritance)
     return state
 
 
@@ -75,6 +77,7 @@ def initialize(task: Task, settings: Resolved, runtime: Runtime) -> None:
         with contextlib.closing(scoring), computing_on(runtime.device, settings.threads):
             return scoring.run(network, "initializing").outputs
 
+    runtime.ranks.on_main(lambda: try_reading(task.val_data, settings.max_unreadable))
     task.initialize(score)
     if runtime.ranks.count > 1:
         _copy_from_main(task.network, runtime.ranks)

@@ -95,6 +95,20 @@ class RunRecord:
         return best(raw + averaged, default=None)
 
     @property
+    def marks(self) -> str:
+        """What must be said beside the best score: the samples that it leaves out, and those that were trained on."""
+        records = [record for record in self.metrics if record["split"] == "val"]
+        names = (self.watched.name, f"ema_{self.watched.name}")
+        score = self.best_score
+        best = next((record for record in records if score in map(record.get, names)), {})
+        marks = []
+        if best.get("train_overlap"):
+            marks.append(f"{best['train_overlap']:,} of {best['samples']:,} validation samples overlap training")
+        if best.get("skipped"):
+            marks.append(f"{best['skipped']:,} unreadable, skipped")
+        return "; ".join(marks)
+
+    @property
     def is_complete(self) -> bool:
         return bool(self.findings) and self.findings.get("is_complete", True)
 

@@ -22,10 +22,17 @@ def model_card(
     weights = "averaged (EMA)" if validation.weights == "ema" else "raw"
     rows = {**facts, "Weights": f"{weights}, after {validation.step:,} updates"}
     rows |= {f"Validation {name}": f"{value:.4g}" for name, value in validation.scores.items()}
+    cautions = ["These scores come from the split that the run was watched on, so they lean high."]
+    if validation.skipped:
+        rows["Validation samples skipped"] = f"{validation.skipped:,}, as unreadable"
+        cautions.append(f"They leave out {validation.skipped:,} unreadable samples, and cover {validation.samples:,}.")
+    if validation.train_overlap:
+        rows["Validation overlap with training"] = f"{validation.train_overlap:,} of {validation.samples:,} samples"
+        cautions.append("**The model trained on validation images, so they do not show how it does on new ones.**")
     table = "\n".join(f"| {as_text(name)} | {as_text(value)} |" for name, value in rows.items())
     return (
         f"---\n{yaml.safe_dump(dict(metadata))}---\n\n# {as_text(title)}\n\nTrained with Lockstep.\n\n"
         f"| | |\n| --- | --- |\n{table}\n\n"
-        "These scores come from the split that the run was watched on, so they lean high.\n\n"
+        f"{' '.join(cautions)}\n\n"
         f"## Use\n\n{use}\n"
     )

@@ -13,8 +13,9 @@ from lockstep.config.settings import DEFAULT_TASK, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.engine.protocol import Outputs, Runner, Scorer, Task
 from lockstep.errors import UsageError
-from lockstep.nets.folder import find_model_folder, read_config
+from lockstep.nets.folder import WEIGHTS, find_model_folder, read_config
 from lockstep.nets.user_code import import_user_code
+from lockstep.tasks.weights_file import describing_folder
 
 
 class Evaluation(Scorer, Protocol):
@@ -63,7 +64,10 @@ def _model_folder(settings: InferenceSettings) -> Path | None:
         return None
     if settings.checkpoint is None:
         raise UsageError("Give a run or model folder as --checkpoint, or --model NAME --pretrained.")
-    if Path(settings.checkpoint).is_file():
+    path = Path(settings.checkpoint)
+    if path.name == WEIGHTS and path.is_file() and describing_folder(path) == path.parent:
+        return path.parent
+    if path.is_file():
         raise UsageError(f"{settings.checkpoint} is a file. Give its folder, or name its architecture with --model.")
     return find_model_folder(settings.checkpoint)
 

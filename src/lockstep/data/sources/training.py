@@ -2,30 +2,22 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.settings import SourceSettings, SplitSettings
-from lockstep.console import log
+from lockstep.data.history import NamedSplit
 from lockstep.data.labels import CLASS_LABELS, LabelKind
 from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, Samples, Splits
 from lockstep.data.sources.builtin import DIGITS
 from lockstep.data.sources.objects import object_splits, refuse_unclear_numbers
 from lockstep.data.sources.opening import open_source
 from lockstep.data.sources.splits import find_split, named_split, require_labels, validation_split
-from lockstep.data.subsets import capped, held_out
+from lockstep.data.subsets import Holdout, capped
 from lockstep.errors import UsageError
 
 DEFAULT_VAL_FRACTION = 0.1
-
-
-@dataclass(frozen=True)
-class Holdout:
-    """How validation was cut from the training images, so that it can be cut again. Model folders store it."""
-
-    source: str  # the fingerprint of the images before the cut
-    fraction: float
-    seed: int
 
 
 @dataclass(frozen=True)
@@ -34,6 +26,8 @@ class TrainingData:
     val: Samples
     unused: Splits
     holdout: Holdout | None
+    train_split: NamedSplit
+    val_split: NamedSplit  # with a holdout, the same
 
 
 def _one_of(first: str | None, second: str | None, flags: str) -> str | None:
@@ -55,14 +49,27 @@ def _check_flags(split: SplitSettings, location: str, val_location: str | None) 
         raise UsageError("--val-root is the folder of --val-list, which is missing. Give both.")
 
 
-def _separate_validation(splits: Splits, name: str | None, location: str) -> Samples:
+def _named(splits: Splits, name: str, *, flag: str, location: str) -> NamedSplit:
+    samples = named_split(splits, name, flag=flag, location=location)
+    return NamedSplit(find_split(splits, [name]) or name, samples)
+
+
+def _usual_validation(splits: Splits, names: Sequence[str] = VAL_NAMES) -> NamedSplit | None:
+    """It is taken out of `splits`."""
+    before = set(splits)
+    samples = validation_split(splits, names)
+    return None if samples is None else NamedSplit((before - splits.keys()).pop(), samples)
+
+
+def _separate_validation(splits: Splits, name: str | None, location: str) -> NamedSplit:
     if name:
-        return named_split(splits, name, flag="--val-split", location=location)
-    if (samples := validation_split(splits)) is not None:
-        return samples
+        return _named(splits, name, flag="--val-split", location=location)
+    if usual := _usual_validation(splits):
+        return usual
     if len(splits) > 1:
         raise UsageError(f"{location} has the splits {', '.join(splits)}. Name one with --val-split.")
-    return next(iter(splits.values()))()
+    ((name, load),) = splits.items()
+    return NamedSplit(name, load())
 
 
 def open_training_data(
@@ -87,32 +94,43 @@ def open_training_data(
     train_name = split.train_split or find_split(splits, (*TRAIN_NAMES, WHOLE))
     if train_name is None:
         raise UsageError(f"{location} has no train split, only {', '.join(splits)}. Name one with --train-split.")
-    train = require_labels(named_split(splits, train_name, flag="--train-split", location=location))
-    used = {find_split(splits, [train_name])}
+    train_split = _named(splits, train_name, flag="--train-split", location=location)
+    train = require_labels(train_split.samples)
+    used = {train_split.name}
 
-    val = None
+    val_split = None
     if val_location:
-        val = _separate_validation(opened(val_location, split.val_root, "val_data"), split.val_split, val_location)
+        is_same_object = objects.val_data is not None and objects.val_data is objects.data
+        if is_same_object and list(splits) == [WHOLE]:
+            val_splits: Splits = {WHOLE: lambda: train_split.samples}  # in one store, the overlap shows by row
+        else:
+            val_splits = opened(val_location, split.val_root, "val_data")
+        val_split = _separate_validation(val_splits, split.val_split, val_location)
     elif split.val_split:
-        val = named_split(splits, split.val_split, flag="--val-split", location=location)
-        used.add(find_split(splits, [split.val_split]))
+        val_split = _named(splits, split.val_split, flag="--val-split", location=location)
+        used.add(val_split.name)
     elif not split.val_fraction:
-        val = validation_split(splits, [name for name in VAL_NAMES if name != train_name.lower()])
+        val_split = _usual_validation(splits, [name for name in VAL_NAMES if name != train_name.lower()])
 
     holdout = None
-    if val is not None:
-        require_labels(val)
+    if val_split:
+        val = require_labels(val_split.samples)
         refuse_unclear_numbers(val, train, named_by_caller=objects.data is not None)
         refuse_unclear_numbers(train, val, named_by_caller=objects.val_data is not None)
     else:
-        holdout = Holdout(train.fingerprint, split.val_fraction or DEFAULT_VAL_FRACTION, seed)
-        train, val = held_out(train, holdout.fraction, seed)
+        holdout, train, val = Holdout.cut(
+            train,
+            fraction=split.val_fraction or DEFAULT_VAL_FRACTION,
+            seed=seed if split.holdout_seed is None else split.holdout_seed,
+            method=split.holdout,
+        )
         if needs_validation and not val:
             raise UsageError(f"No class of {location} has two images, so none can be held out. Give --val-data.")
-        log.info(f"Holding out {len(val):,} training images for validation (--val-fraction {holdout.fraction:g}).")
     return TrainingData(
         train=capped(train, split.max_samples, seed),
         val=capped(val, split.max_samples, seed=0),  # so that runs with different seeds are scored alike
         unused={name: load for name, load in splits.items() if name not in used},
         holdout=holdout,
+        train_split=train_split,
+        val_split=val_split or train_split,
     )

@@ -12,6 +12,7 @@ from lockstep.config.commands import EvaluateSettings, PredictSettings
 from lockstep.console import log
 from lockstep.data.decode import read_photo
 from lockstep.delivery import output_file, write_output, writing_output
+from lockstep.data.history import History
 from lockstep.engine.protocol import Outputs, Runner
 from lockstep.errors import UsageError
 from lockstep.outputs import check_ending
@@ -21,7 +22,7 @@ from lockstep.tasks.grounding.data.referring import Referrals
 from lockstep.tasks.grounding.grounder import Grounder, locate
 from lockstep.tasks.grounding.model import GroundingModel, as_bbox
 from lockstep.tasks.grounding.scorer import GroundingScorer
-from lockstep.tasks.grounding.sources import open_annotations, open_caches
+from lockstep.tasks.grounding.sources import default_split, open_annotations, open_caches
 from lockstep.tasks.opening import SavedModel
 from lockstep.tasks.pictures import PREDICTED, with_boxes
 
@@ -45,14 +46,16 @@ def _pseudo_labels(scorer: GroundingScorer, entries: list[Any], outputs: Outputs
 
 
 class SavedGroundingModel(SavedModel):
-    def __init__(self, model: GroundingModel) -> None:
+    def __init__(self, model: GroundingModel, history: History) -> None:
         self._model = model
+        self._history = history
 
     def _scorer(self, referrals: Referrals, settings: EvaluateSettings | PredictSettings) -> GroundingScorer:
         (cache,) = open_caches(
             self._model, [len(referrals.photos)], budget_gb=settings.detector_cache_gb, cache_dir=settings.cache_dir
         )
-        return GroundingScorer(self._model, EvalPhrases(referrals, self._model.vocabulary, cache))
+        trained = self._history.overlap(referrals.photos) if isinstance(settings, EvaluateSettings) else None
+        return GroundingScorer(self._model, EvalPhrases(referrals, self._model.vocabulary, cache), trained)
 
     def evaluations(self, settings: EvaluateSettings) -> dict[str, GroundingScorer]:
         if not settings.exif:
@@ -64,7 +67,7 @@ class SavedGroundingModel(SavedModel):
             split: self._scorer(
                 annotations.read(split, "--split", with_boxes=True, most=settings.max_samples), settings
             )
-            for split in settings.split or ("val",)
+            for split in settings.split or [default_split(annotations, self._history)]
         }
 
     def predict(self, settings: PredictSettings, runner: Runner) -> None:

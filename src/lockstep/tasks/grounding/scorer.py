@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
+from lockstep.data.overlap import Overlap
 from lockstep.engine.protocol import Batch, Forward, Metric, Outputs
 from lockstep.tasks.grounding.data.phrase_batches import EvalPhrases
 from lockstep.tasks.grounding.model import GroundingModel, as_bbox, choose
@@ -29,15 +31,22 @@ class GroundingScorer(Evaluation):
         Metric.mean("oracle_iou50", "The best possible one", unit="%", has_curve=False),
     )
 
-    def __init__(self, model: GroundingModel, phrases: EvalPhrases) -> None:
+    def __init__(self, model: GroundingModel, phrases: EvalPhrases, trained: Overlap | None = None) -> None:
+        """`trained` says which of the photos the model has trained on."""
         self.model = model
         self.network = model.network
         self.image_size = model.blueprint.detector.get("size", 224)
         self._phrases = phrases
+        self._trained = trained
 
     @property
     def val_data(self) -> EvalPhrases:
         return self._phrases
+
+    def train_overlap(self, indices: np.ndarray) -> int:
+        if self._trained is None:
+            return 0
+        return self._trained.count(self.val_data.referrals.photo_of[self.val_data.entry_of(indices)])
 
     def score(self, network: Forward, batch: Batch) -> dict[str, torch.Tensor]:
         detections = self.model.detections(batch)

@@ -14,8 +14,9 @@ from lockstep.config.memory import require_memory, smaller_network
 from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
+from lockstep.data.history import History
 from lockstep.errors import UsageError, some
-from lockstep.nets.folder import WEIGHTS, read_config
+from lockstep.nets.folder import CONFIG, WEIGHTS, read_config
 from lockstep.nets.weights import fit_weights, read_state
 from lockstep.storage.staging import staged
 from lockstep.tasks.grounding.data.phrase_batches import EvalPhrases, TrainPhrases
@@ -131,4 +132,5 @@ def open_model(settings: InferenceSettings, folder: Path, own_module: Any) -> Sa
         detector.load_state_dict(detector_state)
     except RuntimeError as error:
         raise UsageError(f"The detector in {folder} does not fit its code. Use the versions that saved it.") from error
-    return SavedGroundingModel(GroundingModel(network, detector, blueprint))
+    history = History.from_config(read_config(folder), folder / CONFIG)
+    return SavedGroundingModel(GroundingModel(network, detector, blueprint), history)

@@ -1,11 +1,15 @@
 """Opens an annotation file, and the caches of the detector's outputs for its photos."""
 
+import contextlib
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from lockstep.config.settings import SourceSettings
 from lockstep.console import log
+from lockstep.data.history import History
+from lockstep.errors import UsageError
 from lockstep.files import cache_folder
 from lockstep.storage.staging import staged
 from lockstep.tasks.grounding.data.detections import DetectionCache
@@ -15,6 +19,17 @@ from lockstep.tasks.grounding.model import BLANK_PHOTO, GroundingModel
 
 def open_annotations(location: str, options: SourceSettings) -> Annotations:
     return Annotations(Path(staged(location, options)), options.image_root and staged(options.image_root, options))
+
+
+def default_split(annotations: Annotations, history: History) -> str:
+    """The one that the run validated on, if this file has it with the same photos."""
+    if history.val and history.val.name != "val":
+        with contextlib.suppress(UsageError):
+            photos = annotations.read(history.val.name, "--split", with_boxes=True).photos
+            # The run's photos come first: --max-samples takes the first entries.
+            if history.val.is_found_in(photos.take(np.arange(min(history.val.images, len(photos))))):
+                return history.val.name
+    return "val"
 
 
 def open_caches(

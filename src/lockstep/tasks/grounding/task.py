@@ -10,6 +10,7 @@ import torch
 
 from lockstep.data.changes import reviewed
 from lockstep.data.decode import read_picture
+from lockstep.data.history import NamedSplit, RunHistory
 from lockstep.engine.protocol import Batch, Forward, Gather, Inputs, Needs, Outputs, Task, Validation
 from lockstep.nets.folder import write_model
 from lockstep.tasks.card import model_card
@@ -46,7 +47,10 @@ class Grounding(GroundingScorer, Task):
         choices: Mapping[str, Any],
     ) -> None:
         """`detector_state` is a copy on the CPU, since `save` may not compute."""
-        super().__init__(model, val_phrases)
+        train = NamedSplit(choices["train_split"], train_phrases.referrals.photos)
+        val = NamedSplit(choices["val_split"], val_phrases.referrals.photos)
+        self._history = RunHistory(train.samples, val.samples, train_split=train, val_split=val)
+        super().__init__(model, val_phrases, self._history.overlap)
         self.summary = summary
         self.choices = choices
         self.frozen = [model.detector]
@@ -81,6 +85,7 @@ class Grounding(GroundingScorer, Task):
     def save(self, folder: Path, state: Mapping[str, torch.Tensor], validation: Validation) -> None:
         blueprint = self.model.blueprint
         config = {"task": "grounding", "architecture": "refclip", **dataclasses.asdict(validation), **vars(blueprint)}
+        config |= self._history.record.to_config()
         card = model_card(
             "RefCLIP",
             metadata={

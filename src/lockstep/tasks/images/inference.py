@@ -1,21 +1,25 @@
 """What `evaluate`, `predict`, `export` and `lockstep.load` do with an image model."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from lockstep.config.commands import EvaluateSettings, PredictSettings
 from lockstep.console import log
 from lockstep.data.batches import EvalImages
 from lockstep.data.remarks import Tally
-from lockstep.data.samples import WHOLE, Samples
+from lockstep.data.faults import doubt_two_labels
+from lockstep.data.overlap import Overlap
+from lockstep.data.samples import Samples
 from lockstep.data.sources.builtin import DIGITS
-from lockstep.data.sources.opening import open_images, open_source
-from lockstep.data.sources.splits import named_split, require_labels, validation_split
-from lockstep.data.subsets import capped, held_out
+from lockstep.data.sources.opening import open_images
+from lockstep.data.sources.scored import splits_to_score
+from lockstep.data.subsets import capped
 from lockstep.data.understanding import log_understanding
 from lockstep.engine.protocol import Batch, Forward, Metric, Outputs, Runner, Scorer
 from lockstep.errors import UsageError
@@ -45,9 +49,13 @@ class _OnImages(Scorer):
 
 
 class ImageEvaluation(_OnImages, Evaluation):
-    def __init__(self, model: ImageModel, images: EvalImages) -> None:
+    def __init__(self, model: ImageModel, images: EvalImages, overlap: Overlap) -> None:
         super().__init__(model, images)
         self.metrics = model.objective.metrics
+        self._overlap = overlap
+
+    def train_overlap(self, indices: np.ndarray) -> int:
+        return self._overlap.count(indices)
 
     def score(self, network: Forward, batch: Batch) -> dict[str, torch.Tensor]:
         outputs = self.model.objective.per_sample(self.model.logits(network, batch["images"]), batch["labels"])
@@ -87,23 +95,13 @@ class SavedImageModel(SavedModel):
     def __init__(self, model: ImageModel) -> None:
         self._model = model
 
-    def _default_split(self, location: str, settings: EvaluateSettings) -> Samples:
-        holdout = self._model.holdout
-        splits = open_source(location, settings, self._model.objective.label_kind)
-        if (samples := validation_split(splits)) is not None:
-            return samples
-        labelled = [samples for load in splits.values() if (samples := load()).classes]
-        for samples in labelled:
-            if holdout and samples.fingerprint == holdout.source:
-                log.info("This is the data that the model trained on, so only the images that it held out are scored.")
-                return held_out(samples, holdout.fraction, holdout.seed)[1]
-        if list(splits) != [WHOLE]:
-            raise UsageError(f"{location} has no validation split, only {', '.join(splits)}. Name one with --split.")
-        if holdout:
-            log.warning(
-                f"Scoring all of {location}. If the model trained on any of these images, the score is too high."
-            )
-        return labelled[0] if labelled else splits[WHOLE]()
+    def _log_input(self) -> None:
+        taken = self._model.preprocessing
+        mean, std = (" ".join(f"{number:.4g}" for number in numbers) for numbers in (taken.mean, taken.std))
+        log.info(
+            f"input: {taken.size} x {taken.size} px, crop {taken.crop_pct:.4g}, {taken.interpolation}, "
+            f"mean {mean}, std {std}"
+        )
 
     def evaluations(self, settings: EvaluateSettings) -> dict[str, ImageEvaluation]:
         model = self._model
@@ -111,16 +109,16 @@ class SavedImageModel(SavedModel):
         location = settings.data or DIGITS
         if settings.data is None:
             log.info("Scoring on scikit-learn's handwritten digits. Give --data for your own images.")
-        if settings.split:
-            splits = open_source(location, settings, model.objective.label_kind)
-            found = {name: named_split(splits, name, flag="--split", location=location) for name in settings.split}
-        else:
-            found = {"val": self._default_split(location, settings)}
+        self._log_input()
+        found, history = splits_to_score(location, settings, kind=model.objective.label_kind, history=model.history)
         evaluations = {}
         for name, samples in found.items():
-            chosen = model.objective.matched(capped(require_labels(samples), settings.max_samples, seed=0))
+            chosen = model.objective.matched(capped(samples, settings.max_samples, seed=0))
             log_understanding({name: chosen})
-            evaluations[name] = ImageEvaluation(model, EvalImages(chosen, model.preprocessing, exif=settings.exif))
+            doubt_two_labels(chosen, is_legacy=chosen.reading.is_legacy or settings.reading == "legacy")
+            whole = functools.partial(model.objective.matched, samples) if len(chosen) < len(samples) else None
+            images = EvalImages(chosen, model.preprocessing, exif=settings.exif)
+            evaluations[name] = ImageEvaluation(model, images, history.overlap(chosen, whole))
         return evaluations
 
     def _writer(self, sources: Sequence[Samples], output: str | None) -> contextlib.AbstractContextManager[Write]:
@@ -136,6 +134,7 @@ class SavedImageModel(SavedModel):
         sources = [samples for samples in opened if len(samples)]
         if not sources:
             raise UsageError(f"There are no images in {' or '.join(settings.sources)}. Check the path.")
+        self._log_input()
         for samples in sources:
             log_understanding({"to label": samples})
         log_intensity(self._model.preprocessing.intensity)

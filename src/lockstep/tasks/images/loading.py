@@ -1,18 +1,20 @@
 """Opens a trained or published image model."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from lockstep.config.commands import InferenceSettings
-from lockstep.data.class_map import read_class_map
+from lockstep.console import log
+from lockstep.data.class_map import ClassMap, read_class_map
+from lockstep.data.history import History
 from lockstep.data.preprocessing import Preprocessing
-from lockstep.data.sources.training import Holdout
 from lockstep.errors import UsageError, some
 from lockstep.nets.classifiers import Architecture, build_classifier, find_architecture, published_classes
-from lockstep.nets.folder import WEIGHTS, read_config
+from lockstep.nets.folder import CONFIG, WEIGHTS, read_config
 from lockstep.nets.outputs import check_output
 from lockstep.nets.own_module import copy_of, settle_memory_order
 from lockstep.nets.weights import fit_weights, read_state, read_tensors
@@ -20,6 +22,7 @@ from lockstep.tasks.images.defaults import overridden
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.network import warn_of_input_scaling
 from lockstep.tasks.images.objective import Objective
+from lockstep.tasks.weights_file import describing_folder
 
 
 def _with_given_width(architecture: Architecture, num_classes: int | None, has_weights_file: bool) -> Architecture:
@@ -28,6 +31,30 @@ def _with_given_width(architecture: Architecture, num_classes: int | None, has_w
     if not has_weights_file:
         raise UsageError(f"--num-classes is {num_classes}, and the model has {architecture.num_classes}. Remove it.")
     return dataclasses.replace(architecture, num_classes=num_classes, classes=None)
+
+
+def _as_config_describes(named: Architecture, weights_file: Path, num_classes: int | None) -> Architecture:
+    """`named` is what --model gives. A config.json beside the file says more, unless it is of another model."""
+    folder = describing_folder(weights_file)
+    if folder is None:
+        return named
+    try:
+        described = Architecture.from_folder(folder)
+    except UsageError as error:
+        log.warning(f"The preprocessing and the classes of {folder / CONFIG} are not used: {error}")
+        return named
+    is_same_architecture = (described.family, described.name) == (named.family, named.name)
+    if num_classes not in (None, described.num_classes) or not (is_same_architecture or weights_file.name == WEIGHTS):
+        log.warning(
+            f"{folder / CONFIG} describes another model ({described.name}, {described.num_classes:,} classes), so its "
+            f"preprocessing and classes are not used for {weights_file}."
+        )
+        return named
+    log.info(f"The preprocessing and the classes are those of {folder / CONFIG}.")
+    if is_same_architecture:
+        return described
+    sized = named.fitted(max(described.data_config["input_size"][1:]), pretrained=False)
+    return dataclasses.replace(described, family=sized.family, name=sized.name, arguments=sized.arguments)
 
 
 def _built(architecture: Architecture, weights_file: str | None) -> nn.Module:
@@ -51,9 +78,32 @@ def _load_exactly(network: nn.Module, file: Path) -> None:
     network.load_state_dict(read_tensors(file))
 
 
+def _moved_class(listed: Sequence[str], own: Sequence[str]) -> tuple[int, int] | None:
+    """The place of a name in `listed`, and its other place among the model's `own`. Letter case aside."""
+    listed = [name.casefold() for name in listed]
+    own = [name.casefold() for name in own]
+    if all(name.isdecimal() for name in own) and set(listed) != set(own):
+        return None  # numbers may be renamed, even to other numbers
+    place_of = {name: place for place, name in enumerate(own)}
+    moved = (place for place, name in enumerate(listed) if name != own[place] and name in place_of)
+    return next(((place, place_of[listed[place]]) for place in moved), None)
+
+
+def _refuse_other_order(found: ClassMap, own: list[str], class_map: str) -> None:
+    for listed in (found.names, found.ids or ()):
+        if moved := _moved_class(listed, own):
+            place, own_place = moved
+            raise UsageError(
+                f"--class-map {class_map} makes {listed[place]!r} the model's output {place}, and the model learned it "
+                f"as output {own_place}. Its order is {some(own)}. Remove the flag, or list the classes in that order. "
+                "If the data's numbers follow this file, write class names in their place."
+            )
+
+
 def _objective(
-    kind: type[Objective], architecture: Architecture, class_map: str | None, saved: dict[str, Any]
+    kind: type[Objective], architecture: Architecture, settings: InferenceSettings, saved: dict[str, Any]
 ) -> Objective:
+    class_map = settings.class_map
     own_classes, own_names = published_classes(architecture)
     if not class_map:
         return kind(own_classes, own_names, saved.get("label_ids"))
@@ -64,6 +114,8 @@ def _objective(
             f"--class-map {class_map} names {len(classes)} classes, and the model has "
             f"{architecture.num_classes}. List them all, in index order."
         )
+    if architecture.classes or settings.pretrained:  # for other weights, the names are a guess from their number
+        _refuse_other_order(found, own_classes, class_map)
     return kind(classes, classes, found.ids)
 
 
@@ -72,8 +124,10 @@ def load_image_model(
 ) -> ImageModel:
     """With no `folder`, the model is the one that `settings` names."""
     architecture = Architecture.from_folder(folder) if folder else find_architecture(str(settings.model))
-    saved = read_config(architecture.source) if isinstance(architecture.source, Path) else {}
     weights_file = None if folder else settings.checkpoint
+    if weights_file:
+        architecture = _as_config_describes(architecture, Path(weights_file), settings.num_classes)
+    saved = read_config(architecture.source) if isinstance(architecture.source, Path) else {}
     channels = architecture.data_config["input_size"][0]
     preprocessing = overridden(Preprocessing.from_timm(architecture.data_config), settings, channels)
     size = preprocessing.size
@@ -89,8 +143,8 @@ def load_image_model(
     return ImageModel(
         network=network,
         preprocessing=preprocessing,
-        objective=_objective(kind, architecture, settings.class_map, saved),
+        objective=_objective(kind, architecture, settings, saved),
         tta=saved.get("tta", False) if settings.tta == "auto" else settings.tta == "on",
-        holdout=Holdout(**saved["holdout"]) if saved.get("holdout") else None,
+        history=History.from_config(saved, f"{architecture.source}/{CONFIG}"),
         takes_channels_last=takes_channels_last,
     )

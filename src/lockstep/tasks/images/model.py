@@ -1,12 +1,12 @@
 """An image network, with what it takes and what its outputs mean."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
+from lockstep.data.history import History
 from lockstep.data.preprocessing import Preprocessing
-from lockstep.data.sources.training import Holdout
 from lockstep.engine.protocol import Forward
 from lockstep.nets.outputs import heads
 from lockstep.tasks.images.objective import Objective
@@ -18,7 +18,7 @@ class ImageModel:
     preprocessing: Preprocessing
     objective: Objective
     tta: bool = False  # averages each image with its mirror image
-    holdout: Holdout | None = None
+    history: History = field(default_factory=History)  # of a saved model; a run in training has its own
     takes_channels_last: bool = True
 
     def logits(self, network: Forward, images: torch.Tensor) -> torch.Tensor:

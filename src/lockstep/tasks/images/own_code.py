@@ -13,7 +13,10 @@ from lockstep.engine.protocol import Metric, MetricFailure, Outputs
 from lockstep.errors import UsageError, brief
 from lockstep.tasks.images.objective import Objective
 
-_KEYS_OF_RECORDS = ("split", "step", "epoch", "samples", "skipped", "seconds", "lr", "images_per_s", "data_wait")
+_KEYS_OF_RECORDS = (
+    *("split", "step", "epoch", "lr", "images_per_s", "data_wait"),
+    *("samples", "skipped", "train_overlap", "seconds"),
+)
 
 
 def _refusal(outputs: torch.Tensor, targets: torch.Tensor, error: Exception) -> str:

@@ -29,6 +29,7 @@ from lockstep.errors import UsageError
 from lockstep.nets.classifiers import Architecture, find_architecture
 from lockstep.nets.own_module import copy_of, settle_memory_order
 from lockstep.tasks.images import defaults, depth
+from lockstep.tasks.images.history import InitialModel, reviewed_splits
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.network import create_network, fitted_architecture
 from lockstep.tasks.images.objective import Objective
@@ -150,7 +151,10 @@ def create_image_task(
     own_copy = None if objects.model is None else copy_of(objects.model)
     architecture = find_architecture(asked.model) if own_copy is None else Architecture.of_module(own_copy)
     asked = _with_default_data(asked)
-    data = open_training_data(asked, asked, asked.seed, objects=objects, kind=kind.label_kind)
+    initial = InitialModel.of(asked, architecture, resuming=resuming)
+    data = open_training_data(
+        asked, initial.with_holdout_seed(asked), asked.seed, objects=objects, kind=kind.label_kind
+    )
     objective, train, val = kind.for_training(data.train, data.val, asked)
     log_understanding({"train": train, "val": val}, unused=data.unused)
     width = len(objective.classes)
@@ -158,6 +162,7 @@ def create_image_task(
     survey = _surveyed(train, depth.trial_range(asked))
     intensity = depth.choose_intensity(asked, architecture, train=train, survey=survey)
     val_survey = _surveyed(val.take(val.spread(32)), intensity)  # or a wrong path would show only after the first epoch
+    history = reviewed_splits(data, asked, train=train, val=val, initial=initial)
     pipeline = _pipeline(objects.transform, train, intensity)
     preprocessing = defaults.choose_preprocessing(
         asked, architecture, survey=survey, pipeline=pipeline, intensity=intensity
@@ -195,6 +200,7 @@ def create_image_task(
         "data": asked.data,
         "num_classes": width,
         "val_fraction": data.holdout.fraction if data.holdout else None,
+        "holdout_seed": data.holdout.seed if data.holdout else asked.holdout_seed,
         "img_size": size,
         "mean": preprocessing.mean,
         "std": preprocessing.std,
@@ -216,9 +222,8 @@ def create_image_task(
     if asked.loss:
         summary["loss"] = asked.loss
     return ImageTask(
-        model=ImageModel(
-            network=network, preprocessing=preprocessing, objective=objective, tta=asked.tta, holdout=data.holdout
-        ),
+        model=ImageModel(network=network, preprocessing=preprocessing, objective=objective, tta=asked.tta),
+        history=history,
         architecture=architecture,
         training_images=images,
         validation_images=EvalImages(val, preprocessing, caches.val),

@@ -13,6 +13,8 @@ import torch
 from lockstep.data.augment.device_stage import network_inputs
 from lockstep.data.batches import EvalImages, TrainImages
 from lockstep.data.changes import reviewed
+from lockstep.data.history import RunHistory
+from lockstep.data.overlap import Sketch
 from lockstep.engine.protocol import Batch, Forward, Gather, Inputs, Metric, Needs, Outputs, Scorer, Task, Validation
 from lockstep.errors import some
 from lockstep.nets.classifiers import OWN_MODULE, Architecture
@@ -43,6 +45,7 @@ _USE_WITH_OWN_MODULE = '```python\nlockstep.load("FOLDER", model=your_module).pr
 class ImageTask(Task):
     model: ImageModel
     architecture: Architecture
+    history: RunHistory
     training_images: TrainImages
     validation_images: EvalImages
     training_loss: TrainingLoss
@@ -70,6 +73,14 @@ class ImageTask(Task):
 
     def review_data(self, before: Mapping[str, str]) -> Mapping[str, str]:
         return reviewed([self.train_data.samples, self.val_data.samples], before)
+
+    def inheritance(self, kept: Sequence[Any] | None) -> Sequence[Any]:
+        if kept:
+            self.history.inherit(tuple(map(Sketch.from_json, kept)))
+        return self.history.inherited
+
+    def train_overlap(self, indices: np.ndarray) -> int:
+        return self.history.overlap.count(indices)
 
     def initialize(self, score: Callable[[Scorer], Outputs]) -> None:
         """Some networks, such as FastNet, derive their first layer from the images."""
@@ -113,7 +124,7 @@ class ImageTask(Task):
             "Input": f"{self.model.preprocessing.channels} x {self.image_size} x {self.image_size}",
             **card_facts(self.model.preprocessing.intensity),
             "Training images": f"{len(self.train_data):,}",
-            "Validation images": f"{len(self.val_data):,}{mirrored}",
+            "Validation images": f"{len(self.val_data) - validation.skipped:,}{mirrored}",
         }
         metadata = {"pipeline_tag": "image-classification", "tags": ["image-classification", "lockstep"]}
         use = _USE
@@ -132,9 +143,9 @@ class ImageTask(Task):
             **dataclasses.asdict(validation),
             "tta": model.tta,
             "label_ids": model.objective.label_ids,
-            "holdout": dataclasses.asdict(model.holdout) if model.holdout else None,
             **config_entries(model.preprocessing.intensity),
             **self.architecture.to_config(model.preprocessing.to_timm(), classes),
+            **self.history.record.to_config(),
         }
         if self.architecture.family == "tfnas":
             layers = fitted_config(self.architecture.arguments["config"], len(classes), model.preprocessing.channels)

@@ -1,0 +1,179 @@
+"""What a model folder records of the images that its model trained and validated on."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from lockstep.config.fields import settings_of
+from lockstep.config.settings import SourceSettings
+from lockstep.config.values import parse_mapping
+from lockstep.console import log
+from lockstep.data import identity
+from lockstep.data.overlap import Overlap, Sketch, decoded, encoded, overlap_with, shared_images, short_hashes
+from lockstep.data.samples import Samples
+from lockstep.data.subsets import Holdout
+from lockstep.errors import UsageError, brief
+
+FORMAT_VERSION = 1
+TOO_HIGH = "The score is too high, and is marked with train_overlap."
+# The settings that decide how a source is read. None is a path.
+READING_OPTIONS = (
+    "image_column",
+    "label_column",
+    "split_column",
+    "class_depth",
+    "first_label",
+    "literal_labels",
+    "layout",
+    "reading",
+)
+_LANDMARKS = 16
+
+
+def given_options(settings: SourceSettings) -> dict[str, Any]:
+    defaults = settings_of(SourceSettings)
+    values = {name: getattr(settings, name) for name in READING_OPTIONS}
+    return {name: value for name, value in values.items() if value != defaults[name].default}
+
+
+def _landmarks(samples: Samples) -> np.ndarray:
+    """The contents of a few images, which stay the same few when rows are added or put in another order."""
+    names = identity.name_hashes(samples)
+    chosen = np.arange(min(_LANDMARKS, len(samples)))
+    if names is not None and len(samples) > _LANDMARKS:
+        lowest = np.flatnonzero(names <= np.partition(names, _LANDMARKS)[_LANDMARKS])
+        chosen = lowest[np.argsort(names[lowest], kind="stable")[:_LANDMARKS]]
+    return short_hashes(samples.take(chosen))
+
+
+@dataclass(frozen=True)
+class NamedSplit:
+    """A whole split of a source, before any holdout or cap."""
+
+    name: str
+    samples: Samples
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitRecord:
+    name: str  # in its source; for a holdout, that of the split that it was cut from
+    landmarks: str  # of that whole split
+    images: int  # that the run used
+    fingerprint: str  # of those
+
+    @classmethod
+    def of(cls, split: NamedSplit, used: Samples, landmarks: str | None = None) -> Self:
+        landmarks = landmarks or encoded(_landmarks(split.samples))
+        return cls(name=split.name, landmarks=landmarks, images=len(used), fingerprint=used.fingerprint)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        decoded(stored["landmarks"])  # so that damage shows now
+        return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})
+
+    def is_exactly(self, samples: Samples) -> bool:
+        return len(samples) == self.images and samples.fingerprint == self.fingerprint
+
+    def is_found_in(self, samples: Samples) -> bool:
+        """Whether `samples` is this split, give or take some images, wherever it lies and however it is labelled."""
+        known = decoded(self.landmarks)
+        return 2 * int(identity.is_among(known, _landmarks(samples)).sum()) >= max(int(np.count_nonzero(known)), 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class History:
+    """Of a published model, nothing is known. Of the first release's, only the holdout."""
+
+    is_unrecorded: bool = False  # the first release trained it
+    holdout: Holdout | None = None
+    train: SplitRecord | None = None
+    val: SplitRecord | None = None
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    trained: tuple[Sketch, ...] = ()  # the run's own images, then those of the models that it started from
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], where: object) -> Self:
+        if "scores" not in config:  # another tool wrote it, and may use the same keys for something else
+            return cls()
+        try:
+            holdout = Holdout.from_json(config["holdout"]) if config.get("holdout") else None
+            splits = config.get("splits")
+            if not splits:
+                return cls(is_unrecorded=True, holdout=holdout)
+            if splits["format_version"] > FORMAT_VERSION:
+                raise UsageError(f"{where} records its splits in a newer format. Upgrade Lockstep.")
+            options = {name: splits["options"][name] for name in READING_OPTIONS if name in splits["options"]}
+            return cls(
+                holdout=holdout,
+                train=SplitRecord.from_json(splits["train"]),
+                val=SplitRecord.from_json(splits["val"]),
+                options=parse_mapping(SourceSettings, options, str(where)) if options else {},
+                trained=tuple(map(Sketch.from_json, splits["trained"])),
+            )
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"The holdout or the splits in {where} are damaged: {brief(error)}. Restore the file, or remove those "
+                "two keys."
+            ) from error
+
+    def to_config(self) -> dict[str, Any]:
+        stored = dataclasses.asdict(self)
+        del stored["is_unrecorded"]
+        return {"holdout": stored.pop("holdout"), "splits": {"format_version": FORMAT_VERSION, **stored}}
+
+    def overlap(self, scored: Samples, whole: Callable[[], Samples] | None = None) -> Overlap:
+        """Warns if there is any. `whole` gives the split that `scored` was cut from, if it was."""
+        # A few images of a large set may all be missing from its sketch.
+        may_be_missed = not all(sketch.is_whole for sketch in self.trained)
+        if whole and may_be_missed and self.train and self.train.is_exactly(whole()):
+            found = Overlap(np.ones(len(scored), bool))
+        else:
+            found = overlap_with(self.trained, scored)
+        if described := found.described(scored):
+            log.warning(f"{described} are images that the model trained on. {TOO_HIGH}")
+        return found
+
+
+class RunHistory:
+    """The history of a run in training, and the overlap of its validation images with it."""
+
+    def __init__(
+        self,
+        train: Samples,
+        val: Samples,
+        *,
+        train_split: NamedSplit,
+        val_split: NamedSplit,
+        holdout: Holdout | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        sketch = Sketch.of(train)
+        train_record = SplitRecord.of(train_split, train)
+        val_record = SplitRecord.of(val_split, val, train_record.landmarks if holdout else None)
+        self.record = History(
+            holdout=holdout, train=train_record, val=val_record, options=options or {}, trained=(sketch,)
+        )
+        self.overlap = shared_images(train, val, sketch)
+        self.inherited: list[dict[str, Any]] = []
+        self._val = val
+        if described := self.overlap.described(val):
+            log.warning(
+                f"Validation overlaps training: {described} are also training images. {TOO_HIGH} For a fair one, "
+                "validate on other images."
+            )
+
+    def inherit(self, sketches: tuple[Sketch, ...], remedy: str = "") -> None:
+        """Adds what the weights that the run began with had trained on."""
+        new = tuple(sketch for sketch in sketches if sketch not in self.record.trained)
+        found = overlap_with(new, self._val)
+        if described := found.described(self._val):
+            log.warning(
+                f"Validation overlaps earlier training: {described} are images that the initial model trained on. "
+                f"{TOO_HIGH} {remedy}".rstrip()
+            )
+        self.overlap |= found
+        self.inherited += map(dataclasses.asdict, new)
+        self.record = dataclasses.replace(self.record, trained=self.record.trained + new)

@@ -1,0 +1,148 @@
+"""Tells images apart by name, path, file or content. Each answer is an array with one 64-bit hash a sample.
+
+Holdouts and model folders depend on the hashes of names and contents: never change how they are made.
+"""
+
+import itertools
+import os
+import unicodedata
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import xxhash
+
+from lockstep.console import Progress
+from lockstep.data.samples import FileStore, Samples, Store
+from lockstep.machine import parallel_map
+
+NO_CONTENT = 0  # in place of the hash of an image that is missing or empty
+MOST_BYTES = 1 << 30
+MOST_IMAGES = 100_000
+_WEIGHED_IMAGES = 16
+_ROWS_AT_ONCE = 8192
+_LEAST_BYTES_FOR_THREADS = 16_384  # smaller files are read faster than threads can take turns
+
+# By row, so that no image is read twice for its hash.
+_contents: weakref.WeakKeyDictionary[Store, np.ndarray] = weakref.WeakKeyDictionary()
+
+
+def text_hashes(texts: list[str]) -> np.ndarray:
+    """The same for either spelling of an accent."""
+    spelled: Iterable[bytes] = map(str.encode, texts)
+    if not "".join(texts).isascii():
+        spelled = (unicodedata.normalize("NFC", text).encode("utf-8", "surrogatepass") for text in texts)
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, spelled), np.uint64, len(texts))
+
+
+def _hashed(samples: Samples, spell: Callable[[list[str]], list[str]]) -> np.ndarray | None:
+    paths = samples.store.paths(samples.rows)
+    if paths is None:
+        return None
+    hashes = np.empty(len(samples), np.uint64)
+    for start in range(0, len(samples), _ROWS_AT_ONCE):
+        group = list(itertools.islice(paths, _ROWS_AT_ONCE))
+        hashes[start : start + len(group)] = text_hashes(spell(group))
+    return hashes
+
+
+def name_hashes(samples: Samples) -> np.ndarray | None:
+    """Of each file's name without its folders. None if the images have no names."""
+    return _hashed(samples, lambda paths: [path.rpartition("/")[2] for path in paths])
+
+
+def plain_paths(paths: list[str], root: str) -> list[str]:
+    """One spelling for the likes of a/b.jpg, ./a//b.jpg and ROOT/a/b.jpg."""
+    text = "\n" + "\n".join(paths)
+    if "../" in text:
+        start = os.path.abspath(root)
+        paths = [f"{start}/{path}" if path.startswith(".") else path for path in paths]
+    elif "./" not in text and "//" not in text and "\n/" not in text:
+        return paths
+    prefix = os.path.abspath(root).rstrip("/") + "/"
+    return [os.path.normpath(path).removeprefix(prefix) for path in paths]
+
+
+def path_hashes(samples: Samples) -> np.ndarray | None:
+    """They compare only within one store. None if the images have no names."""
+    return _hashed(samples, lambda paths: plain_paths(paths, samples.store.root))
+
+
+def _file_store(samples: Samples) -> FileStore:
+    assert isinstance(samples.store, FileStore)
+    _ = samples.stamp  # asks for each file's status, unless the fingerprint has; the store keeps the answers
+    return samples.store
+
+
+def file_sizes(samples: Samples) -> np.ndarray:
+    """Zero for a missing file."""
+    return _file_store(samples).sizes[samples.rows]
+
+
+def file_ids(samples: Samples) -> np.ndarray:
+    """The same by any path or link to a file. Zero for a missing one."""
+    return _file_store(samples).file_ids[samples.rows]
+
+
+def _content(store: Store, row: int) -> bytes:
+    try:
+        return store.content(row)
+    except OSError:
+        return b""
+
+
+def _mean_bytes(samples: Samples) -> float:
+    rows = samples.rows[samples.spread(_WEIGHED_IMAGES)].tolist()
+    return sum(len(_content(samples.store, row)) for row in rows) / max(len(rows), 1)
+
+
+def affordable_count(samples: Samples) -> int:
+    """How many such images can be read without holding up the start."""
+    return min(MOST_IMAGES, int(MOST_BYTES / max(_mean_bytes(samples), 1)))
+
+
+def is_cheap_to_read(samples: Samples) -> bool:
+    return len(samples) <= MOST_IMAGES and len(samples) <= affordable_count(samples)
+
+
+def _read_hashes(samples: Samples) -> Iterator[int]:
+    def hashed(row: int) -> int:
+        content = _content(samples.store, row)
+        return xxhash.xxh3_64_intdigest(content) if content else NO_CONTENT
+
+    has_large_files = isinstance(samples.store, FileStore) and _mean_bytes(samples) >= _LEAST_BYTES_FOR_THREADS
+    with Progress(f"Comparing the images of {samples.store.location}", len(samples)) as progress:
+        for result in parallel_map(hashed, map(int, samples.rows), threads=4 if has_large_files else 1, chunk=16):
+            progress.advance()
+            yield result
+
+
+def content_hashes(samples: Samples) -> np.ndarray:
+    """Of each image's bytes, which it reads."""
+    known = _contents.get(samples.store, np.zeros(0, np.uint64))
+    if len(known) <= samples.rows.max(initial=-1):
+        known = np.pad(known, (0, int(samples.rows.max()) + 1 - len(known)))
+        _contents[samples.store] = known
+    unread = samples.take(np.flatnonzero(known[samples.rows] == NO_CONTENT))
+    if len(unread):
+        known[unread.rows] = np.fromiter(_read_hashes(unread), np.uint64, len(unread))
+    return known[samples.rows]
+
+
+def is_among(hashes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """As `np.isin`, in a fraction of its memory. A zero is among nothing."""
+    if len(others) > len(hashes):  # so that only the smaller side is copied to be sorted
+        others = others[is_among(others, hashes)]
+    found = np.zeros(len(hashes), bool)
+    ordered = np.sort(others)
+    for start in range(0, len(hashes) if len(ordered) else 0, _ROWS_AT_ONCE):
+        group = hashes[start : start + _ROWS_AT_ONCE]
+        places = np.searchsorted(ordered, group).clip(max=len(ordered) - 1)
+        found[start : start + len(group)] = (ordered[places] == group) & (group != 0)
+    return found
+
+
+def repeated(hashes: np.ndarray) -> np.ndarray:
+    """The indices of all that occur more than once."""
+    ordered = np.sort(hashes)
+    return np.flatnonzero(is_among(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))

@@ -1,0 +1,164 @@
+"""Chooses what `evaluate` scores: on a run's own data, what the run validated on, read as the run read it."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lockstep.config.commands import EvaluateSettings
+from lockstep.config.fields import flag
+from lockstep.console import log
+from lockstep.data.history import History, given_options
+from lockstep.data.labels import LabelKind
+from lockstep.data.overlap import Sketch
+from lockstep.data.samples import TRAIN_NAMES, WHOLE, Samples, Splits
+from lockstep.data.sources.opening import open_source
+from lockstep.data.sources.splits import find_split, named_split, require_labels, validation_split
+from lockstep.errors import UsageError
+
+VALIDATION = "val"
+_HELD_OUT = "only the images that it held out"
+
+
+@dataclass(frozen=True)
+class _OwnData:
+    """A source that the run read."""
+
+    splits: Splits
+    val: Samples | None = None  # what it validated on, if that is here
+    how: str = ""  # says which images those are
+    trained: tuple[Sketch, ...] = ()  # for a model folder that records none
+
+
+@contextlib.contextmanager
+def _log_held_back() -> Iterator[list[logging.LogRecord]]:
+    held: list[logging.LogRecord] = []
+
+    def hold(record: logging.LogRecord) -> bool:
+        held.append(record)
+        return False
+
+    log.addFilter(hold)
+    try:
+        yield held
+    finally:
+        log.removeFilter(hold)
+
+
+def _opened(location: str, settings: EvaluateSettings, kind: LabelKind) -> Splits:
+    return {name: functools.cache(load) for name, load in open_source(location, settings, kind).items()}
+
+
+def _labelled(splits: Splits, name: str | None) -> Samples | None:
+    """None also for a split that cannot be read, which is no error until it is to be scored."""
+    if name is None:
+        return None
+    with contextlib.suppress(UsageError):
+        return require_labels(splits[name]())
+    return None
+
+
+def _as_recorded(splits: Splits, history: History) -> _OwnData | None:
+    assert history.train and history.val
+    name = find_split(splits, [history.val.name, WHOLE])
+    samples = _labelled(splits, name)
+    if samples is None or not history.val.is_found_in(samples):
+        # The training images may have a file of their own. Among splits, they are not read just to look.
+        samples = _labelled(splits, next(iter(splits))) if len(splits) == 1 else None
+        return _OwnData(splits) if samples is not None and history.train.is_found_in(samples) else None
+    if history.holdout is None:
+        return _OwnData(splits, samples, "all of this source" if name == WHOLE else f"the split {name}")
+    if parts := history.holdout.cut_again(samples):
+        return _OwnData(splits, parts[1], _HELD_OUT)
+    return _OwnData(splits)
+
+
+def _as_first_released(splits: Splits, history: History, location: str) -> _OwnData | None:
+    assert history.holdout
+    if location.startswith("hf:") and validation_split(dict(splits)) is not None:
+        return None  # looking would download the other splits
+    for name in sorted(splits, key=lambda name: name.lower() not in TRAIN_NAMES):
+        samples = _labelled(splits, name)
+        if samples is not None and (parts := history.holdout.cut_again(samples)):
+            train, val = parts
+            return _OwnData(splits, val, _HELD_OUT, trained=(Sketch.of(train),))
+    return None
+
+
+def _default_split(splits: Splits, location: str) -> Samples:
+    if (samples := validation_split(dict(splits))) is not None:
+        return samples
+    if list(splits) != [WHOLE]:
+        raise UsageError(f"{location} has no validation split, only {', '.join(splits)}. Name one with --split.")
+    return splits[WHOLE]()
+
+
+def _warn_if_unknown(history: History, location: str, names: Sequence[str]) -> None:
+    """For a model folder that records no trained images, where `names` may well be some."""
+    if not history.is_unrecorded or history.trained:
+        return
+    may_hold_holdout = history.holdout is not None and WHOLE in names
+    if may_hold_holdout or any(name.lower() in TRAIN_NAMES for name in (*names, Path(location).stem)):
+        log.warning(
+            f"Scoring {' and '.join(names)} of {location}. The model's folder does not record its training images: if "
+            "it trained on any of these, the score is too high."
+        )
+
+
+def _spelled(options: Mapping[str, Any]) -> str:
+    words = []
+    for name, value in options.items():
+        words.append(flag(name))
+        if value is not True:
+            words += map(str, value if isinstance(value, tuple) else [value])
+    return " ".join(words)
+
+
+def _own_data(location: str, settings: EvaluateSettings, *, kind: LabelKind, history: History) -> _OwnData | None:
+    """Tries the options that the run read its data with, except those that `settings` gives."""
+    recorded: Mapping[str, Any] = history.options if history.val else {"reading": "legacy"}
+    options = {name: value for name, value in recorded.items() if name not in given_options(settings)}
+    own = None
+    # They may not suit other data at all, and what they would say of it is noise.
+    with _log_held_back() as held, contextlib.suppress(UsageError):
+        splits = _opened(location, dataclasses.replace(settings, **options), kind)
+        own = _as_recorded(splits, history) if history.val else _as_first_released(splits, history, location)
+    if own is None:
+        return None
+    if options:
+        log.info(f"This is the run's own data, so it is read as the run read it: {_spelled(options)}.")
+    for record in held:
+        log.handle(record)
+    return own
+
+
+def splits_to_score(
+    location: str, settings: EvaluateSettings, *, kind: LabelKind, history: History
+) -> tuple[dict[str, Samples], History]:
+    """By name; and `history`, with what the source reveals of a model folder that records no trained images."""
+    as_asked = functools.cache(lambda: _opened(location, settings, kind))
+    own = None
+    if history.options or (history.holdout and not history.val):
+        own = _own_data(location, settings, kind=kind, history=history)
+    elif history.val and not settings.split:
+        own = _as_recorded(as_asked(), history)
+    if own and own.trained:
+        history = dataclasses.replace(history, trained=own.trained)
+
+    has_named_splits = own is not None and all(find_split(own.splits, [name]) for name in settings.split)
+    splits = own.splits if own and has_named_splits else as_asked()
+    if settings.split:
+        found = {name: named_split(splits, name, flag="--split", location=location) for name in settings.split}
+        _warn_if_unknown(history, location, settings.split)
+    elif own and own.val is not None:
+        log.info(f"Scoring what the run validated on: {own.how}.")
+        found = {VALIDATION: own.val}
+    else:
+        found = {VALIDATION: _default_split(splits, location)}
+        if list(splits) == [WHOLE]:
+            _warn_if_unknown(history, location, [WHOLE])
+    return {name: require_labels(samples) for name, samples in found.items()}, history

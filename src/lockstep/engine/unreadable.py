@@ -1,0 +1,67 @@
+"""Refuses a score for which too many images cannot be read."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lockstep.console import Progress
+from lockstep.engine.protocol import EvalData, Fault
+from lockstep.errors import UsageError, some
+
+_ALWAYS_ALLOWED_FILES = 2
+_TRIED_FIRST = 128
+_READ_AT_ONCE = 16
+
+
+class TooManyUnreadable(UsageError):
+    """Every process meets it, so a run can be saved before it ends."""
+
+
+def _examples(faults: Sequence[Fault]) -> str:
+    return some([f"{name} ({reason.rstrip('.')})" for name, reason in dict(faults).items()], 3)
+
+
+def nothing_readable(faults: Sequence[Fault]) -> TooManyUnreadable:
+    return TooManyUnreadable(
+        f"No validation image can be read, such as {_examples(faults)}. That is over any --max-unreadable. "
+        "Check the paths and the files."
+    )
+
+
+def require_few_unreadable(faults: Sequence[Fault], *, skipped: int, total: int, limit: float) -> None:
+    """`skipped` and `total` count samples, several of which may share a file."""
+    if skipped == total:
+        raise nothing_readable(faults)
+    if skipped / total > limit and len(dict(faults)) > _ALWAYS_ALLOWED_FILES:
+        raise TooManyUnreadable(
+            f"{skipped:,} of the {total:,} samples to score are unreadable, which is over --max-unreadable {limit:g}: "
+            f"{_examples(faults)}. Mend or remove the files, or score the rest with --max-unreadable 1."
+        )
+
+
+def _unreadable(data: EvalData, indices: np.ndarray) -> tuple[int, list[Fault]]:
+    """The number of samples that are left out, and their files."""
+    skipped = 0
+    faults = []
+    with Progress("Looking for unreadable images", len(indices)) as progress:
+        for start in range(0, len(indices), _READ_AT_ONCE):
+            wanted = indices[start : start + _READ_AT_ONCE]
+            batch = data.load(wanted)
+            skipped += len(wanted) - len(batch["indices"])
+            faults += batch["faults"]
+            progress.advance(len(wanted))
+    return skipped, faults
+
+
+def try_reading(data: EvalData, limit: float) -> None:
+    """Stops now where the first validation would. It reads every image only if an even sample looks bad."""
+    if limit >= 1:
+        return
+    total = len(data)
+    tried = np.linspace(0, total - 1, min(_TRIED_FIRST, total)).astype(np.int64)
+    skipped, faults = _unreadable(data, tried)
+    if skipped <= limit * len(tried) / 2:
+        return
+    if len(tried) < total:
+        skipped, faults = _unreadable(data, np.arange(total))
+    require_few_unreadable(faults, skipped=skipped, total=total, limit=limit)
