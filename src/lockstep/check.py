@@ -64,12 +64,14 @@ def _print_faults(findings: dict[str, Any]) -> int:
     return sum(map(len, sections.values()))
 
 
-def _print_verdict(faults: int) -> None:
-    if not faults:
+def _print_verdict(faults: int, not_examined: list[str]) -> None:
+    if faults:
+        noun = "fault" if faults == 1 else "faults"
+        log.info(f"Found {faults:,} {noun}. Mend or remove what is named above.")
+    elif not_examined:
+        log.info(f"No faults in what was read. Not read: {'; '.join(not_examined)}.")
+    else:
         log.info("No faults.")
-        return
-    noun = "fault" if faults == 1 else "faults"
-    log.info(f"Found {faults:,} {noun}. Mend or remove what is named above.")
 
 
 def _only_labelled(splits: dict[str, "Samples"]) -> dict[str, "Samples"]:
@@ -98,7 +100,9 @@ def _examine(settings: CheckSettings) -> dict[str, Any]:
         splits[f"{name} (unused)"] = samples
     log_understanding(splits)
     left_out = {split: list(map(str, samples.reading.left_out)) for split, samples in splits.items()}
-    return audit(splits) | {"class_faults": class_faults, "left_out": left_out}
+    parts = {(samples.store, part): part for samples in splits.values() for part in samples.reading.left_out}
+    not_examined = [str(part) for part in parts.values() if part.warns]
+    return audit(splits) | {"class_faults": class_faults, "left_out": left_out, "not_examined": not_examined}
 
 
 def _command(argv: Sequence[str]) -> int:
@@ -111,7 +115,7 @@ def _command(argv: Sequence[str]) -> int:
     findings = _examine(settings)
     _print_counts(findings)
     faults = _print_faults(findings)
-    _print_verdict(faults)
+    _print_verdict(faults, findings["not_examined"])
     if settings.json:
         write_json_output(Path(settings.json), findings | {"faults": faults})
     return int(faults > 0)

@@ -1,6 +1,7 @@
 """Each command says how it read the data."""
 
 import json
+from pathlib import Path
 
 from jobs import run
 from layouts import WRITERS, items
@@ -32,3 +33,11 @@ def test_a_model_remembers_what_the_numbers_of_its_data_meant(quick, tmp_path):
     scored = tmp_path / "scored.jsonl"
     run("evaluate", "--checkpoint", tmp_path / "run", "--data", tmp_path / "two.txt", "--predictions", scored).ok()
     assert [json.loads(line)["true_label"] for line in scored.read_text().splitlines()] == ["cat", "dog"]
+
+
+def test_the_verdict_of_check_says_what_it_did_not_read(tmp_path):
+    data = WRITERS["split folders"](tmp_path, items(), {})["data"]
+    assert run("check", "--data", data).ok().text.splitlines()[-1] == "No faults."
+    Path(data, "train/cat/scan.dcm").write_text("DICM")
+    verdict = run("check", "--data", data).ok().text.splitlines()[-1]
+    assert verdict.startswith("No faults in what was read. Not read: 1 ") and ".dcm" in verdict

@@ -41,7 +41,8 @@ def lists(tmp_path, first):
         "0: cat\n1: dog\n2: fox",
         "cat 0\nfox 2\ndog 1",
         "name,id\ncat,0\ndog,1\nfox,2",
-        '["cat", "dog", "fox"]',
+        "notes,Class ID,Name\nchecked,0,cat\n,2,fox\nnew,1,dog",
+        '["cat", "dog ", "fox"]',
         '{\n "1": "dog",\n "0": "cat",\n "2": "fox"\n}',
         '{"cat": 0, "dog": 1, "fox": 2}',
     ],
@@ -81,6 +82,8 @@ def test_the_data_settles_what_is_a_name(tmp_path):
         ("0,cat\n0,dog", "one id to two"),
         ("cat,dog,fox", "one class name a line"),
         ('{"cat": [0]}', "must hold"),
+        ('["cat", " "]', "empty name"),
+        ("id,wnid,name\n0,n01440764,cat\n1,n01443537,dog", "several columns"),
         ("cat\ndog\ncat", "twice"),
     ],
 )

@@ -394,3 +394,17 @@ def test_a_folder_that_cannot_be_read_is_named(tmp_path, monkeypatch):
     refused(tmp_path, f"Cannot read {tmp_path}.*Permission denied")
     with pytest.raises(UsageError, match="Permission denied"):
         open_images([str(tmp_path)], SourceSettings(), [])
+
+
+def test_a_stray_word_in_a_one_hot_table_is_named(table):
+    data = table(cat=lambda item: "n/a" if item == ITEMS[3] else hot("cat")(item), dog=hot("dog"), fox=hot("fox"))
+    refused(data, "line 5: the one-hot column cat holds 'n/a'")
+
+
+def test_one_hot_and_split_cells_as_other_programs_write_them(table):
+    def as_numpy_writes(name):
+        return lambda item: f"{hot(name)(item):.18e}"
+
+    wide = {"train": "ｔｒａｉｎ", "val": "Val."}
+    data = table(**{name: as_numpy_writes(name) for name in EACH_FOUR}, split=lambda item: wide[item.split])
+    assert read_back(*opened(data)) == ITEMS

@@ -12,10 +12,10 @@ import torch
 import xxhash
 
 from lockstep.config.objects import described
-from lockstep.data.samples import Store
-from lockstep.data.sources.coded import Coded
 from lockstep.data.decode import open_picture
 from lockstep.data.in_memory import source_of
+from lockstep.data.samples import Store
+from lockstep.data.sources.coded import Coded
 from lockstep.errors import UsageError
 from lockstep.generators import host_generators_kept, seed_host_generators
 

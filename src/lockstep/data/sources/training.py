@@ -93,7 +93,10 @@ def open_training_data(
     splits = opened(location, split.train_root, "data")
     train_name = split.train_split or find_split(splits, (*TRAIN_NAMES, WHOLE))
     if train_name is None:
-        raise UsageError(f"{location} has no train split, only {', '.join(splits)}. Name one with --train-split.")
+        raise UsageError(
+            f"{location} has no train split, only {', '.join(splits)}. Name one with --train-split. If a table's "
+            "column gave these and holds no splits, give --split-column none."
+        )
     train_split = _named(splits, train_name, flag="--train-split", location=location)
     train = require_labels(train_split.samples)
     used = {train_split.name}

@@ -11,8 +11,8 @@ from PIL import Image
 from lockstep.config.commands import EvaluateSettings, PredictSettings
 from lockstep.console import log
 from lockstep.data.decode import read_photo
-from lockstep.delivery import output_file, write_output, writing_output
 from lockstep.data.history import History
+from lockstep.delivery import output_file, write_output, writing_output
 from lockstep.engine.protocol import Outputs, Runner
 from lockstep.errors import UsageError
 from lockstep.outputs import check_ending

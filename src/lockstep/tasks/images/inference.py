@@ -12,9 +12,9 @@ import torch
 from lockstep.config.commands import EvaluateSettings, PredictSettings
 from lockstep.console import log
 from lockstep.data.batches import EvalImages
-from lockstep.data.remarks import Tally
 from lockstep.data.faults import doubt_two_labels
 from lockstep.data.overlap import Overlap
+from lockstep.data.remarks import Tally
 from lockstep.data.samples import Samples
 from lockstep.data.sources.builtin import DIGITS
 from lockstep.data.sources.opening import open_images
