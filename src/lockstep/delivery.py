@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.files import atomic_file, writing
+from lockstep.recognition import remember
 
 _MOST_LINKS = 40  # as Linux allows
 
@@ -57,6 +58,7 @@ def output_file(path: Path) -> Iterator[Path]:
             partial = stack.enter_context(place)
         yield partial
         with writing_output(path):
+            remember(partial)
             stack.close()
 
 

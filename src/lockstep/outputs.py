@@ -11,14 +11,17 @@ from typing import Any
 
 from lockstep import ownership
 from lockstep.config.fields import Mark, settings_of
+from lockstep.console import log
 from lockstep.delivery import is_stream
 from lockstep.errors import UsageError
+from lockstep.files import write_bytes
 from lockstep.ownership import is_reserved, is_run_folder, json_object, read_if_file
-from lockstep.recognition import Output, kind_of
+from lockstep.recognition import Output, is_as_written, kind_of
 
 _RUN_DEPTH = 3  # RUN/checkpoints/step-N/FILE
 _SNIFFED_BYTES = 1 << 16
 _IMAGE_NAME = re.compile(rb"\.(jpe?g|png|webp|bmp|tiff?|gif|p[pgb]m|avif)\b", re.IGNORECASE)
+_ROW_OF_CELLS = re.compile(rb"\S[,;|\t ].*")
 _TABLE_ENDINGS = (".csv", ".tsv", ".txt", ".jsonl")
 _KIND_BY_ENDING = {".html": Output.REPORT, ".htm": Output.REPORT, ".onnx": Output.ONNX}
 
@@ -115,9 +118,13 @@ def _is_image(file: Path) -> bool:
     return (mimetypes.guess_type(file.name)[0] or "").startswith("image/")
 
 
-def _lists_images(file: Path) -> bool:
+def _may_hold_labels(file: Path) -> bool:
+    """It names an image, or has rows of several cells, as a table of ids has."""
+    if file.suffix.lower() not in _TABLE_ENDINGS:
+        return False
     with open(file, "rb") as opened:
-        return file.suffix.lower() in _TABLE_ENDINGS and _IMAGE_NAME.search(opened.read(_SNIFFED_BYTES)) is not None
+        start = opened.read(_SNIFFED_BYTES)
+    return _IMAGE_NAME.search(start) is not None or len(_ROW_OF_CELLS.findall(start)) > 1
 
 
 def _place_to_spare(output: _Given, inputs: list[_Given]) -> str | None:
@@ -130,8 +137,8 @@ def _place_to_spare(output: _Given, inputs: list[_Given]) -> str | None:
         if os.path.isdir(source.path) and _holds(source, output):
             return f"a file in the input {source}"
         # A set's labels often lie beside its folder of images, or one level further up.
-        if os.path.exists(source.path) and real.parent in source.real.parents[:2] and _lists_images(real):
-            return f"a list of images beside the input {source}"
+        if os.path.exists(source.path) and real.parent in source.real.parents[:2] and _may_hold_labels(real):
+            return f"a table beside the input {source}"
     if _is_image(real) and output.flag != "--draw":  # a table may name an image anywhere
         return "an image"
     return None
@@ -139,6 +146,13 @@ def _place_to_spare(output: _Given, inputs: list[_Given]) -> str | None:
 
 def _has_content(file: Path) -> bool:
     return file.is_file() and file.stat().st_size > 0
+
+
+def _keep_copy(output: _Given) -> None:
+    """Predictions that lie with their images may have been corrected into labels."""
+    kept = output.real.with_name(f"{output.real.name}.superseded-{ownership.digest(output.path)[:8]}")
+    write_bytes(kept, output.path.read_bytes())
+    log.warning(f"{output} may have been edited since it was written. It is kept as {kept.name}.")
 
 
 def _check_harmless(output: _Given, inputs: list[_Given]) -> None:
@@ -150,8 +164,13 @@ def _check_harmless(output: _Given, inputs: list[_Given]) -> None:
     for file in _spellings(output):
         if owner := _owner(file, kind):
             raise UsageError(f"{output} belongs to {owner}, and would be overwritten. Give another file.")
-    if _has_content(output.path) and kind_of(output.path) is not kind and (place := _place_to_spare(output, inputs)):
-        raise UsageError(f"{output} is {place}, and would be overwritten. Give another file, or delete that one.")
+    if not _has_content(output.path) or is_as_written(output.path):
+        return
+    if kind_of(output.path) is not kind:
+        if place := _place_to_spare(output, inputs):
+            raise UsageError(f"{output} is {place}, and would be overwritten. Give another file, or delete that one.")
+    elif kind is Output.PREDICTIONS and any(os.path.isdir(source.path) and _holds(source, output) for source in inputs):
+        _keep_copy(output)
 
 
 def _check_writable(output: _Given) -> None:

@@ -1,12 +1,15 @@
 """Knows an earlier output of a command by its content, since such a file may lie anywhere and is in no run's record."""
 
+import contextlib
 import enum
 import json
 import re
 import warnings
 from pathlib import Path
 
-from lockstep.ownership import json_object
+from lockstep.errors import RunError
+from lockstep.files import cache_folder
+from lockstep.ownership import digest, json_object
 
 EXIF_SOFTWARE = 0x0131
 SOFTWARE = "Lockstep"
@@ -29,6 +32,20 @@ class Output(enum.Enum):
     PREDICTIONS = enum.auto()  # rows, boxes, or a photo with its box
     REPORT = enum.auto()
     ONNX = enum.auto()
+
+
+def remember(output: Path) -> None:
+    """Notes its digest in the cache folder. With no such folder, an output is known only by its form."""
+    with contextlib.suppress(OSError, RunError):
+        (cache_folder(None, "outputs") / digest(output)).touch()
+
+
+def is_as_written(file: Path) -> bool:
+    """Whether a command wrote these very bytes. Its form cannot tell a table of predictions from one of labels."""
+    try:
+        return (cache_folder(None, "outputs") / digest(file)).exists()
+    except (OSError, RunError):
+        return False
 
 
 def is_report(start: bytes) -> bool:

@@ -27,7 +27,7 @@ MISTAKES = [
     (f"{ERASING} --re-value 1e38", 1, "Remove --re-value", ERASING),
     ("--std 1e-38", 1, "Remove --std", ""),
     ("--aa rand-n99999999999", 2, "Try rand-m9-mstd0.5", "--aa rand-m9-mstd0.5"),
-    ("--aa augmix-w0", 2, "augmix-m5-w3", "--aa augmix-m5-w3"),
+    ("--aa augmix-w99999999", 2, "augmix-m5-w3", "--aa augmix-m5-w3"),
 ]
 
 

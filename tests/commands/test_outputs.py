@@ -135,15 +135,16 @@ def test_long_names(here):
     longest = "a" * 250 + ".json"
     command("check", "--data", "data", "--json", longest).ok()
     assert json.loads((here / longest).read_text())["faults"] == 0
-    command("check", "--data", "data", "--json", f"a{longest}").refused("--json", "too long")
+    command("check", "--data", "data", "--json", f"a{longest}").refused("--json", "at most 255")
 
 
 FULL_DISK = """
-import resource, signal
+import os, resource, signal
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 from lockstep import delivery
 atomic_file = delivery.atomic_file
 def limited(path):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the limit would hold for the file that takes the log, too
     resource.setrlimit(resource.RLIMIT_FSIZE, (400, 400))
     return atomic_file(path)
 delivery.atomic_file = limited
@@ -217,3 +218,19 @@ def test_every_command_leaves_other_peoples_files_unchanged(here):
     assert changed(planted) == []
     assert (whole_steps(folder), whole_steps(mirror)) == ([5, 6], [6, 7])
     assert (mirror / "model.onnx").read_bytes() == (folder / "model.onnx").read_bytes()
+
+
+def test_a_table_of_ids_beside_the_images_is_kept(here):
+    (here / "data/train.csv").write_text("id,label\n0,blue\n1,green\n")
+    command("predict", "--checkpoint", "run", "data/val", "--output", "data/train.csv").refused("a table beside")
+
+
+def test_predictions_that_were_corrected_in_place_are_kept(here):
+    words = ["predict", "--checkpoint", "run", "data/val", *QUICK, "--output", "data/val/said.csv"]
+    for _ in range(2):
+        command(*words).ok()
+    assert not list(here.glob("data/val/*.superseded*"))
+    corrected = (here / "data/val/said.csv").read_text().replace(",red,", ",pink,", 1)
+    (here / "data/val/said.csv").write_text(corrected)
+    command(*words).ok()
+    assert [file.read_text() for file in here.glob("data/val/said.csv.superseded*")] == [corrected]

@@ -240,8 +240,10 @@ def test_what_the_initial_model_trained_on_is_marked_even_after_it_is_gone(holdi
 def test_fine_tuning_a_released_model_warns_and_its_advice_holds(released, tmp_path, messages):
     model, table, _ = released
     changes = {"initial_checkpoint": model, "reading": "legacy"}
+    assert "train_overlap" not in records(fit(table, tmp_path / "same", val_fraction=0.25, **changes), "val")[0]
     expected = len(held(table, seed=7, reading="legacy") - held(table, seed=7, reading="legacy", holdout="shuffle"))
-    assert records(fit(table, tmp_path / "a", val_fraction=0.25, **changes), "val")[0]["train_overlap"] == expected
+    by_hash = fit(table, tmp_path / "a", val_fraction=0.25, holdout="hash", **changes)
+    assert records(by_hash, "val")[0]["train_overlap"] == expected
     advice = re.search(r"that model's holdout is (.*)\.", messages())[1].split()
     advised = {name[2:].replace("-", "_"): value for name, value in zip(advice[::2], advice[1::2], strict=True)}
     assert "train_overlap" not in records(fit(table, tmp_path / "b", **changes, **advised), "val")[0]
@@ -359,3 +361,9 @@ def test_grounding_has_the_same_marks_and_limit(grounding, scenes, tmp_path):
     assert re.search(r"mixed .* samples 28  skipped 0  train_overlap 8", run(*command).ok().out)
     spoil(sorted(data.parent.glob("val-*"))[:3])
     run(*command, "--split", "val").refused("12 of the 100", "--max-unreadable")
+
+
+def test_fine_tuning_says_when_the_classes_have_changed_places(holding_out, pets, tmp_path, messages):
+    (tmp_path / "names.txt").write_text("fox\ndog\ncat\n")
+    fit(pets, tmp_path / "run", initial_checkpoint=holding_out, class_map=tmp_path / "names.txt")
+    assert "has fox, cat at other outputs" in messages()

@@ -114,13 +114,12 @@ def test_a_stored_config_with_empty_values_means_what_it_did(tmp_path):
 def test_a_stored_checkpoint_with_empty_values_continues(tmp_path):
     folder = shutil.copytree(STORED, tmp_path / "run")
     checkpoint = folder / "checkpoints/step-00000006"
-    partial = checkpoint.rename(tmp_path / "partial")
-    state = json.loads((partial / "state.json").read_text())
+    state = json.loads((checkpoint / "state.json").read_text())
     for part in ("settings", "given"):
         state[part] |= dict.fromkeys(EMPTY_AT_RELEASE, "")
-    (partial / "state.json").write_text(json.dumps(state))
-    (partial / "manifest.json").unlink()
-    checkpoints.seal(partial, checkpoint, step=6, score=None)
+    (checkpoint / "state.json").write_text(json.dumps(state))
+    (checkpoint / "manifest.json").unlink()
+    checkpoints.seal(checkpoint, step=6, score=None)
 
     assert "at step 6 of 8" in run("train", "--resume", "auto", "--output", folder).ok().out
     expected = json.loads((STORED.parent / "format-1-continued.json").read_text())

@@ -52,8 +52,7 @@ def without(names, checkpoint):
     save_file({name: saved[name] for name in saved.keys() - names}, checkpoint / "model.safetensors")
     manifest = json.loads((checkpoint / checkpoints.MANIFEST).read_text())
     (checkpoint / checkpoints.MANIFEST).unlink()
-    partial = checkpoint.rename(checkpoint.with_name(".partial"))
-    checkpoints.seal(partial, checkpoint, manifest["step"], manifest["score"])
+    checkpoints.seal(checkpoint, manifest["step"], manifest["score"])
 
 
 def test_tied_weights_are_saved_under_every_name_and_load_from_one(own, tmp_path):

@@ -75,7 +75,7 @@ class FitKeywords(TypedDict, total=False):
     """Read numbers as places among the classes, counted from this. Default: 0, unless classes are named by numbers."""
     literal_labels: bool | None
     """Take each label as a class as it is written, even if it looks like a missing value, a measurement or a list."""
-    layout: Literal["auto", "classes", "splits", "table", "arrow"] | None
+    layout: Literal["classes", "splits", "table", "arrow"] | None
     """For a folder with two readings: it holds class folders, split folders, a table of labels, or Parquet or Arrow."""
     reading: Literal["checked", "legacy"] | None
     """'legacy' reads tables, folders, class maps and deep images as the first release did, for its stored runs."""
@@ -100,7 +100,7 @@ class FitKeywords(TypedDict, total=False):
     val_fraction: float | None
     """Validate on this share of each class of the training images. Default: 0.1 if there is no split."""
     holdout: Literal["hash", "shuffle"] | None
-    """Choose those images by a hash of their names, or by a shuffle as the first release did."""
+    """Choose those images by their names, or as the first release did. Default: hash, or the initial model's way."""
     holdout_seed: int | None
     """Decides which images those are. Default: that of --initial-checkpoint's run, else --seed."""
     class_map: str | PathLike[str] | None

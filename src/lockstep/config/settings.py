@@ -123,7 +123,7 @@ class SourceSettings:
     """Read numbers as places among the classes, counted from this. Default: 0, unless classes are named by numbers."""
     literal_labels: bool = False
     """Take each label as a class as it is written, even if it looks like a missing value, a measurement or a list."""
-    layout: Literal["auto", "classes", "splits", "table", "arrow"] = "auto"
+    layout: Literal["classes", "splits", "table", "arrow"] | None = None
     """For a folder with two readings: it holds class folders, split folders, a table of labels, or Parquet or Arrow."""
     reading: Annotated[Literal["checked", "legacy"], Formerly("legacy")] = "checked"
     """'legacy' reads tables, folders, class maps and deep images as the first release did, for its stored runs."""
@@ -160,8 +160,8 @@ class SplitSettings:
         YieldsTo(("val_data", "val_list", "val_split")),
     ] = None
     """Validate on this share of each class of the training images. Default: 0.1 if there is no split."""
-    holdout: Annotated[Literal["hash", "shuffle"], Formerly("shuffle")] = "hash"
-    """Choose those images by a hash of their names, or by a shuffle as the first release did."""
+    holdout: Annotated[Literal["hash", "shuffle"] | None, Formerly("shuffle")] = None
+    """Choose those images by their names, or as the first release did. Default: hash, or the initial model's way."""
     holdout_seed: Annotated[int | None, SEEDS] = None
     """Decides which images those are. Default: that of --initial-checkpoint's run, else --seed."""
     class_map: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None

@@ -62,7 +62,7 @@ def _id_and_name(line: str, separator: str, *, id_is_first: bool) -> tuple[str, 
     return (identifier, joint.join(cells)) if _is_id(identifier) else None
 
 
-def _pairs(lines: list[str]) -> list[tuple[str, str]] | None:
+def _pairs(lines: list[str], known: Collection[str]) -> list[tuple[str, str]] | None:
     """Each row's id and name, if all rows below any headings have both."""
     for separator in _SEPARATORS:
         for id_is_first in (True, False):
@@ -74,7 +74,7 @@ def _pairs(lines: list[str]) -> list[tuple[str, str]] | None:
             if len(pairs) < max(len(rows) - start, 2):
                 continue
             # Names such as "Boeing 737" and "2 euro" hold a number too, but theirs do not count up.
-            if separator != " " or _can_be_ids(pairs, headings=lines[:start]):
+            if separator != " " or _can_be_ids(pairs, headings=lines[:start], known=known):
                 return pairs
     return None
 
@@ -97,7 +97,7 @@ def _two_columns(lines: list[str], path: str) -> list[str]:
     return lines
 
 
-def _can_be_ids(pairs: list[tuple[str, str]], headings: list[str]) -> bool:
+def _can_be_ids(pairs: list[tuple[str, str]], headings: list[str], known: Collection[str]) -> bool:
     cells, names = zip(*pairs, strict=True)
     if 2 * len(set(names)) <= len(names) + 1:
         return False  # as "stage 1" and "stage 2"
@@ -105,7 +105,10 @@ def _can_be_ids(pairs: list[tuple[str, str]], headings: list[str]) -> bool:
         return False  # a name with no number
     if all(map(_SYNSET.fullmatch, cells)):
         return True
-    return set(map(whole_number, cells)) in (set(range(len(cells))), set(range(1, len(cells) + 1)))
+    numbers = set(map(whole_number, cells))
+    if "0" in known and 0 not in numbers:
+        return False  # as "1 euro" and "2 pounds", for the labels 0 and 1
+    return numbers in (set(range(len(cells))), set(range(1, len(cells) + 1)))
 
 
 def _from_pairs(pairs: list[tuple[str, str]], path: str) -> ClassMap:
@@ -165,7 +168,7 @@ def _parsed(lines: list[str], path: str, *, known: Collection[str], count: int |
         return _from_json(path)
     lines = [line for line in lines if _bare(line) and not line.startswith("# ")]
     lines = _two_columns(lines, path)
-    if len(lines) > 1 and (pairs := _pairs(lines)):
+    if len(lines) > 1 and (pairs := _pairs(lines, known)):
         found = _from_pairs(pairs, path)
     else:
         found = ClassMap(_without_headings([_bare(line) for line in lines], known, count))

@@ -16,6 +16,7 @@ from lockstep.errors import UsageError, some, suggestion
 MAX_CLASSES = 1_000_000
 _INTEGER = re.compile(r"-?[0-9]+")
 _ENOUGH_TO_JUDGE = 20  # distinct labels, to tell measurements by their never repeating
+_ENOUGH_CAPTIONS = 8
 
 
 def numbered_classes(count: int, first: int = 0) -> list[str]:
@@ -121,6 +122,8 @@ def _unknown_classes(samples: Samples, unknown: list[str], classes: list[str], o
         remedy = "Its labels do not start at 1: remove --first-label."
     elif samples.reading.first_label is None and fits_from_one and not _INTEGER.fullmatch(classes[0]):
         remedy = "If its labels start at 1, give --first-label 1."
+    elif int(unknown[0]) < 0:
+        remedy = "Label or remove such rows, or give --literal-labels to make each number a class."
     elif owner == "the training data":
         remedy = f"Mend {location}, or give --num-classes if it is a class with no training image."
     else:
@@ -158,6 +161,16 @@ def _doubt_measurements(train: Samples, width: int) -> None:
         )
 
 
+def _doubt_captions(train: Samples) -> None:
+    if train.reading.label_header and _ENOUGH_CAPTIONS <= len(train) == len(np.unique(train.labels)):
+        doubt(
+            f"No label in the column {train.reading.label_header} of {train.store.location} repeats "
+            f"({some(present_classes(train), 2)}), as in captions. Name the column of classes with --label-column, "
+            "even if it is that one.",
+            is_legacy=train.reading.is_legacy,
+        )
+
+
 def _classes_of_numbers(train: Samples, num_classes: int | None) -> list[str]:
     first = train.reading.first_label or 0
     largest = max(present_classes(train), key=int)
@@ -179,6 +192,7 @@ def _training_classes(train: Samples, class_map: str | None, num_classes: int | 
     elif train.numbered or counts_from_flag:
         found = ClassMap(_classes_of_numbers(train, num_classes))
     else:
+        _doubt_captions(train)
         found = ClassMap(list(train.classes))
     classes = found.names
     if num_classes is not None and num_classes < len(classes):

@@ -20,7 +20,7 @@ _MEASURES = {"age", "score", "price", "count", "weight", "height", "width", "len
 _MEASURES |= {"years", "months", "depth", "distance", "temperature", "amount", "mass", "volume", "speed", "time", "bmi"}
 _CLASS_WORDS = {"class", "label", "category", "group", "bin", "id", "type", "grade"}
 _HIGHEST_GRADE = 10  # numbers up to this are as likely to be age groups as ages
-_LIST = re.compile(r"\[.*\]|\{.*\}|\(.*,.*\)|.+\|.+", re.DOTALL)
+_LIST = re.compile(r"[\[{](.*[,'\"].*|[0-9\s.]*)[\]}]|\(.*,.*\)|.+\|.+", re.DOTALL)
 _JOINTS = re.compile(r"\s*[,;+/&]\s*|\s+")
 
 
@@ -39,6 +39,8 @@ def _missing_mark(texts: Sequence[str]) -> int | None:
     # NA is a continent beside EU, and ? is a character beside + and 7.
     among_codes = not among_numbers and 2 * sum(len(text) <= 2 for text in others) > len(others)
     for index, text in enumerate(texts):
+        if text == "-" and "+" in texts:
+            continue
         if text.lower() in _PLACEHOLDERS and among_numbers:
             return index
         if text.lower() in _MARKS and text != "-1" and not (among_codes and len(text) <= 2):

@@ -60,7 +60,8 @@ def _check_names(texts: list[str], named: list[int], where: Where) -> None:
     for index in named:
         if _NO_VALUE.fullmatch(texts[index]):
             raise UsageError(
-                f"{where(index)}: the label {texts[index]!r} marks a missing value. Label or remove the row."
+                f"{where(index)}: the label {texts[index]!r} marks a missing value. Label or remove the row, or "
+                f"{LITERALLY}."
             )
     warn_of_look_alikes(texts, "labels")
 

@@ -20,6 +20,8 @@ _STRAY_IMAGES = 0.02  # the share at each end that cannot stretch the range far
 _MARGIN = 0.05  # by which a set may overshoot a range and still fit it
 _LEAST_SHARE_USED = 1 / 4  # of a range that is kept: 64 levels
 _LEAST_SHARE_USED_BY_FEW = 1 / 16  # a few deep photos among 8-bit ones may all be dark; 12 bits use less than this
+_LEAST_SHARE_OF_A_MODELS = 1 / 6
+_ENOUGH_TO_JUDGE = 8
 _DIGITS = 5  # to which a range's width is stored
 
 
@@ -93,7 +95,7 @@ class DeepImages:
     tried: int
 
     @classmethod
-    def of(cls, samples: Samples) -> "DeepImages":
+    def of(cls, samples: Samples, most: int = MEASURED_IMAGES) -> "DeepImages":
         def measured(index: int) -> _Measured | None:
             try:
                 values = read_picture(samples.read, index, intensity=SIXTEEN_BITS).values
@@ -101,7 +103,7 @@ class DeepImages:
                 return None
             return None if values is None else _measure(values)
 
-        indices = samples.spread(MEASURED_IMAGES)
+        indices = samples.spread(most)
         found = parallel_map(measured, indices, min(usable_cores(), _MOST_THREADS))
         return cls([image for image in found if image], len(indices))
 
@@ -114,6 +116,15 @@ class DeepImages:
             value = max((image.brightest for image in images if len(image.typical)), default=0.0)
             return usual if usual.holds(IntensityRange(value, value), _MARGIN) else None
         return usual if _suits(usual, spanned, _LEAST_SHARE_USED_BY_FEW if are_few else _LEAST_SHARE_USED) else None
+
+    def warn_if_narrow(self, intensity: IntensityRange) -> None:
+        """Images in other units may lie wholly inside a model's range, where each alone looks merely dull."""
+        spanned = _spanned(self.images) if len(self.images) >= _ENOUGH_TO_JUDGE else None
+        if spanned and spanned.high - spanned.low < _LEAST_SHARE_OF_A_MODELS * (intensity.high - intensity.low):
+            log.warning(
+                f"These images run from {spanned}, a small part of the model's intensity range, {intensity}. If they "
+                "are in other units than its training images, convert them, or give --intensity-range LOW HIGH."
+            )
 
     def marked(self, intensity: IntensityRange) -> IntensityRange:
         return dataclasses.replace(intensity, is_implied={image.implied for image in self.images} == {intensity})

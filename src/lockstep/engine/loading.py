@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import gc
+import multiprocessing
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,6 +15,7 @@ import cv2
 import torch
 from accelerate.utils import recursively_apply, send_to_device
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from lockstep.engine.protocol import Batch
 from lockstep.errors import LockstepError
@@ -70,6 +73,21 @@ def _start_worker(_: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+@contextlib.contextmanager
+def _all_workers_or_none() -> Iterator[None]:
+    """If the system refuses a worker, Python would wait at its exit for the earlier ones, which ignore SIGTERM."""
+    others = set(multiprocessing.active_children())
+    try:
+        yield
+    except OSError as error:
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.kill()
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if isinstance(half_built := frame.f_locals.get("self"), _MultiProcessingDataLoaderIter):
+                half_built._shutdown = True  # or its destructor prints a traceback
+        raise
+
+
 class Loader:
     """Calls `load(*request)` for each request, ahead of time, in workers that live until `close`.
 
@@ -108,7 +126,7 @@ class Loader:
         # Blocked signals are inherited, which covers a worker until it has set its own handlers.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), _all_workers_or_none():
                 warnings.filterwarnings("ignore", "This DataLoader will create")
                 self._running = iter(self._loader)
         finally:

@@ -118,6 +118,8 @@ def test_labels_that_are_no_classes(table, usual, odd, cause):
         ["EU", "NA", "AS"],
         ["+", "-", "?", "7"],
         ["none", "scratch", "donut"],
+        ["plus", "minus", "-", "+", "times"],
+        ["[background]", "cat", "dog"],
         ["2", "3", "J", "Q"],
         ["bear", "polar bear", "black bear", "brown bear"],
         ["light blue", "dark blue", "light red", "dark red"],
@@ -269,7 +271,8 @@ def test_a_folder_whose_labels_are_in_a_table_names_it(tmp_path):
         ("train", "test1"),
         ("train2017", "val2017"),
         ("seg_train", "seg_test"),
-        ("cat", "dog", "test"),
+        ("cat", "dog", "val"),
+        ("dev", "test"),
         ("TrainSet", "dev"),
     ],
 )
@@ -408,3 +411,56 @@ def test_one_hot_and_split_cells_as_other_programs_write_them(table):
     wide = {"train": "ｔｒａｉｎ", "val": "Val."}
     data = table(**{name: as_numpy_writes(name) for name in EACH_FOUR}, split=lambda item: wide[item.split])
     assert read_back(*opened(data)) == ITEMS
+
+
+def test_a_lone_class_called_test_only_warns(tmp_path, messages):
+    save(tmp_path, ITEMS, lambda item: f"{('control', 'test')[item.number % 2]}/{item.file}")
+    assert whole(tmp_path).classes == ["control", "test"]
+    assert "The folder test of" in messages()
+
+
+def test_columns_that_only_sound_like_splits_or_labels(table):
+    assert len(whole(table(label=label, split_hair=lambda item: item.number % 2))) == len(ITEMS)
+    assert whole(table(y=lambda item: item.number % 2, source=lambda item: "web")).classes == ["0", "1"]
+    refused(table(label=label, test=lambda item: int(item.number > 2)), "Most rows.*--split-column none")
+
+
+def test_splits_under_other_words(table):
+    staged = table(label=label, stage=lambda item: "query" if item.number == 17 else item.split)
+    assert read_back(*opened(staged)) == ITEMS[:17]
+    assert read_back(*opened(table(label=label, is_training_img=lambda item: int(item.split == "train")))) == ITEMS
+    data = table(label=label, phase=lambda item: {"train": "tr", "val": "te"}[item.split])
+    refused(data, "phase.*looks like a split")
+    assert read_back(*opened(data, split_column="phase", train_split="tr", val_split="te")) == ITEMS
+
+
+def test_a_split_column_inside_a_split_folder(tmp_path):
+    save(tmp_path / "train", ITEMS, lambda item: item.file)
+    rows = [[item.file, item.label, item.split] for item in ITEMS]
+    write_table(tmp_path / "train/metadata.csv", ["file_name", "label", "split"], rows)
+    refused(tmp_path, "has the splits train, val in it.*give that folder")
+    assert read_back(*opened(tmp_path / "train")) == ITEMS
+
+
+def test_a_validation_table_whose_ids_are_in_several_folders(tmp_path):
+    for folder in ("train", "test"):
+        save(tmp_path, ITEMS, lambda item, folder=folder: f"{folder}/{item.number}.png")
+    data = write_table(tmp_path / "val.csv", ["id", "label"], [[item.number, item.label] for item in ITEMS])
+    refused(data, "test or .*train.*--image-root")
+    shutil.copytree(tmp_path / "test", tmp_path / "valid")
+    assert whole(data).name(0) == str(tmp_path / "valid/0.png")
+
+
+def test_captions_are_not_classes(table):
+    data = table(text=lambda item: f"a photo, number {item.number % 12}", split=split)
+    refused(data, "column text .* repeats.*--label-column")
+    assert len(opened(data, label_column="text")[0].classes) == 12
+
+
+def test_splits_one_folder_further_down(tmp_path):
+    save(tmp_path, ITEMS, lambda item: f"data/{item.split}/{item.label}/{item.file}")
+    refused(tmp_path, f"Give {tmp_path}/data as --data")
+    for name, short in (("train", "trn"), ("val", "tst")):
+        (tmp_path / "data" / name).rename(tmp_path / "data" / short)
+    refused(tmp_path / "data", "--train-split")
+    assert read_back(*opened(tmp_path / "data", train_split="trn", val_split="tst")) == ITEMS

@@ -170,7 +170,7 @@ def test_a_linked_best_is_left_as_it_is(original, folder, tmp_path):
 
 
 def test_a_name_that_is_too_long_is_refused(photos, tmp_path):
-    train(photos, "--output", tmp_path / ("a" * 300)).refused("--output", "too long")
+    train(photos, "--output", tmp_path / ("a" * 300)).refused("--output", "at most 255")
     train(photos, "--resume", tmp_path / ("a" * 300), "--output", tmp_path / "run").refused("--resume")
 
 

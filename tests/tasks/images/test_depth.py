@@ -115,6 +115,8 @@ def test_evaluate_uses_the_range_and_warns_of_other_units(warm, kelvin, tmp_path
     loss, text = scored(kelvin)
     assert loss == pytest.approx(logged, rel=1e-4)
     assert "270 to 310" in text and "far outside" not in text
+    assert "a small part" not in text
+    assert "run from 280 to 284, a small part" in scored(write_set(tmp_path / "narrow", 280, 284, "f4"))[1]
     celsius = write_set(tmp_path / "celsius", -3, 37, "f4")
     assert "8 of 8 scored images lie far outside" in scored(celsius)[1]
     assert scored(celsius, "--intensity-range", "-3", "37")[0] == pytest.approx(logged, rel=1e-2)

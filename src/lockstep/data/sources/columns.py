@@ -158,7 +158,7 @@ class Head:
             if len(classes) < 2 or not all(self.names[column] for column in classes):
                 raise UsageError(f"{self.source} needs columns of 0 and 1, with class names as headers, to be one-hot.")
             return classes
-        if len(self.cells[0]) < 2 and not self.source.endswith(ONE_HOT_FILE):
+        if all(len(self.cells[column]) < 2 for column in classes) and not self.source.endswith(ONE_HOT_FILE):
             return []  # one row shows no pattern
         if "train" in map(self._key, classes) and not self._is_exact(classes):
             classes = [column for column in classes if column not in splits]
@@ -187,13 +187,14 @@ class Head:
         rows = zip(*(self.cells[column] for column in columns), strict=True)
         return all(sum(truth(cell) is True for cell in row) == 1 for row in rows)
 
+    def _holds_names(self, column: int) -> bool:
+        cells = self.cells[column]
+        return len(set(cells)) > 1 and not any(cell[-1:].isdigit() for cell in cells)
+
     def _doubt_y(self, label: int, possible: Sequence[int]) -> None:
         """y is a label beside x the image, and a coordinate beside x the number."""
         rivals = [
-            column
-            for column in possible
-            if column != label
-            and (self._key(column) == "x" or not any(cell[-1:].isdigit() for cell in self.cells[column]))
+            column for column in possible if column != label and (self._key(column) == "x" or self._holds_names(column))
         ]
         if self._key(label) == "y" and rivals:
             doubt(

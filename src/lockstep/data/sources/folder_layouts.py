@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 
 from lockstep.config.settings import SourceSettings
+from lockstep.console import log
 from lockstep.data.labels import LabelKind
 from lockstep.data.reading import doubt
 from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, Samples, Splits
@@ -18,6 +19,7 @@ from lockstep.errors import UsageError, some
 
 _MAX_UNUSUAL_SPLITS = 5  # more folders than this are taken for classes
 _MAX_DOUBTED_FOLDERS = 20  # among more, one called test is a word of a vocabulary
+_ORDINARY_WORDS = ("test", "testing", "dev", "eval", "evaluation")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
 
 
@@ -44,17 +46,20 @@ def _classes(folder: str, options: SourceSettings, around: Sequence[str]) -> Sam
 
 
 def _split(folder: str, options: SourceSettings, kind: LabelKind) -> Samples:
-    listed = listed_folder(folder, dataclasses.replace(options, split_column=IGNORED), kind)
+    listed = listed_folder(folder, options, kind)
     if listed is not None and len(listed) == 1:
         return next(iter(listed.values()))()
     if listed is not None:
-        raise UsageError(f"The split {folder} has the splits {', '.join(listed)} in it. Give that folder as --data.")
+        raise UsageError(
+            f"The split {folder} has the splits {', '.join(listed)} in it. To use those, give that folder as --data. "
+            f"To ignore a column of them, give --split-column {IGNORED}."
+        )
     return _classes(folder, options, around=[folder, os.path.dirname(folder)])
 
 
 def _are_unusual_splits(children: list[Entry]) -> bool:
     """Recognises the likes of training_set/ and test_set/. As classes, they would teach a model to tell them apart."""
-    mentions_training = any(word in entry.name.lower() for entry in children for word in TRAIN_NAMES)
+    mentions_training = any(word in entry.name.lower() for entry in children for word in (*TRAIN_NAMES, "trn"))
     if not mentions_training or len(children) > _MAX_UNUSUAL_SPLITS:
         return False
     return all(_holds_folders(entry) or label_files(entry.path) for entry in children)
@@ -97,7 +102,13 @@ def _doubt_classes(folder: str, children: list[Entry], options: SourceSettings) 
         return
     is_legacy = options.reading == "legacy"
     names = [entry.name for entry in children]
-    if len(names) > 1 and (splits := _looking_like_splits(names)):
+    splits = _looking_like_splits(names) if len(names) > 1 else []
+    if len(splits) == 1 and splits[0].lower() in _ORDINARY_WORDS:  # as control beside test
+        log.warning(
+            f"The folder {splits[0]} of {folder} is a class. If it is a split, move it out. --layout classes silences "
+            "this."
+        )
+    elif splits:
         doubt(
             f"In {folder}, {some(splits)} would be classes, and look like splits. Put each split's images in one "
             "folder a class, or list them with their labels in a table. If they are classes, give --layout classes. "

@@ -84,9 +84,12 @@ def _question_nesting(found: _ClassFolders, folder: str, *, is_chosen: bool, is_
     for outer, inner in nested.items():
         splits = list(filter(names_a_split, inner))
         if any(map(is_training, splits)) and any(map(is_held_out, splits)):
+            remedy = f"Arrange them as {splits[0]}/{outer}/, or give --class-depth 1 to merge them."
+            if len(found.folders_of) == 1:
+                remedy = f"Give {folder}/{outer} as --data."
             doubt(
                 f"The folders {some(splits)} in {folder}/{outer} look like splits, and would be trained on together. "
-                f"Arrange them as {splits[0]}/{outer}/, or give --class-depth 1 to merge them.",
+                f"{remedy}",
                 is_legacy=is_legacy,
             )
             return

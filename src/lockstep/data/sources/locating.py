@@ -52,12 +52,12 @@ class Locator:
 
 
 def _is_for_another_split(folder: str, table: Path) -> bool:
-    """test/1.png is not the 1.png of train.csv. The rows of val.csv, though, are often cut from train/."""
+    """test/1.png is not the 1.png of train.csv. The rows of val.csv, though, may be cut from either."""
     own = split_word(table.stem)
     other = split_word(os.path.relpath(folder, table.parent))
     if own is None or other is None or own[:3] == other[:3]:
         return False
-    return is_training(own) or own.startswith("test") or not is_training(other)
+    return is_training(own) or own.startswith("test")
 
 
 def folder_beside(table: Path, count_found: Callable[[str], int], wanted: int) -> str | None:
@@ -73,4 +73,8 @@ def folder_beside(table: Path, count_found: Callable[[str], int], wanted: int) -
 
 
 def _holding(folders: Sequence[str], table: Path, holds: Callable[[str], bool]) -> list[str]:
-    return [folder for folder in folders if not _is_for_another_split(folder, table) and holds(folder)]
+    """If some of them are named for the table's own split, only those."""
+    holding = [folder for folder in folders if not _is_for_another_split(folder, table) and holds(folder)]
+    own = (split_word(table.stem) or "-")[:3]
+    named = [folder for folder in holding if (split_word(os.path.relpath(folder, table.parent)) or "")[:3] == own]
+    return named or holding

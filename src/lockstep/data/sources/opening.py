@@ -35,7 +35,7 @@ def _looking_at(location: str) -> Iterator[None]:
 
 
 def _holds_arrow(path: Path, options: SourceSettings) -> bool:
-    return (options.layout in ("auto", "arrow") or not path.is_dir()) and is_arrow(path)
+    return (options.layout in (None, "arrow") or not path.is_dir()) and is_arrow(path)
 
 
 def _warn_of_idle_flags(splits: Splits, path: Path, options: SourceSettings) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -12,20 +13,25 @@ from lockstep.config.settings import SourceSettings
 from lockstep.console import log
 from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, Samples, Splits
 from lockstep.data.sources.coded import Coded
-from lockstep.data.sources.split_words import is_held_out, is_training, names_a_split
+from lockstep.data.sources.split_words import is_held_out, is_training, names_a_split, other_words
 from lockstep.data.text import header_key, truth, words
 from lockstep.errors import UsageError, some
 
 IGNORED = "none"  # as --split-column
 PLAIN_HEADERS = ("split", "subset", "set")  # in a text file, these are splits whatever they hold
 _SPLIT_WORDS = {"split", "splits", "subset", "partition", "traintest", "trainval", "datasplit"}
-_MARK = re.compile(r"(?:is|in|for)?(train|val|test|dev|eval|holdout)(?:ing|id|idation)?(?:set|data|image|split)?")
+_SPLIT_DETAILS = {"id", "idx", "index", "name", "type", "no", "number", "code", "label", "col", "column"}
+_MARK = re.compile(r"(?:is|in|for)?(train|val|test|dev|eval|holdout)(?:ing|id|idation)?(?:set|data|image|img|split)?")
 _FOLD = re.compile(r"(k|cv|strat|stratified|group)?folds?(id|no|number|index|idx|[0-9]+)?")
 _TO_IGNORE = f"To ignore it, give --split-column {IGNORED}."
 
 
 def _says_split(header: str) -> bool:
-    return header_key(header) in PLAIN_HEADERS or not _SPLIT_WORDS.isdisjoint(words(header))
+    """True of split_2 and data_split, and not of split_hair."""
+    if header_key(header) in PLAIN_HEADERS:
+        return True
+    from_it_on = list(itertools.dropwhile(lambda word: word not in _SPLIT_WORDS, words(header)))
+    return bool(from_it_on) and _SPLIT_DETAILS.issuperset(other_words(" ".join(from_it_on[1:])))
 
 
 def is_fold(header: str) -> bool:
@@ -45,7 +51,12 @@ def may_be_splits(header: str, cells: Sequence[str]) -> bool:
     if _says_split(header) or is_fold(header) or _marked_split(header, cells):
         return True
     is_asking = header_key(header).startswith("is") and _MARK.fullmatch(header_key(header)) is not None
-    return is_asking or (any(cells) and all(names_a_split(cell) for cell in cells if cell))
+    filled = [cell.lower() for cell in cells if cell]
+    are_abbreviations = {"tr", "te"} <= set(filled) <= {"tr", "va", "te"}
+    named = list(filter(names_a_split, filled))
+    has_both = any(map(is_training, named)) and any(map(is_held_out, named))
+    has_few_others = has_both and 2 * len(named) > len(filled)
+    return is_asking or are_abbreviations or has_few_others or 0 < len(named) == len(filled)
 
 
 def _lowered(column: Coded) -> Coded:
@@ -86,14 +97,15 @@ def _not_understood(header: str, column: Coded, source: str) -> UsageError:
 
 
 def _doubt_mostly_valid(marks: Mapping[str, Coded], found: Coded, source: str) -> None:
-    """is_valid may also say that a row is sound."""
+    """is_valid may also say that a row is sound, and a bare test that one was done."""
     header, *others = marks
-    if others or not header_key(header).endswith("valid"):
+    key = header_key(header)
+    if others or "train" in key or (key.startswith("is") and not key.endswith("valid")):
         return
-    if np.mean(found.codes == found.spellings.index("val")) > 0.5:
+    if np.mean(found.codes != found.spellings.index("train")) > 0.5:
         raise UsageError(
-            f"Most rows of {source} have a yes in the column {header}, which may mean validation or a sound row. "
-            f"If it means validation, give --split-column {header}. {_TO_IGNORE}"
+            f"Most rows of {source} have a yes in the column {header}, which may mean a split or something else. "
+            f"If those rows are not to be trained on, give --split-column {header}. {_TO_IGNORE}"
         )
 
 

@@ -4,8 +4,8 @@ import re
 
 from lockstep.data.text import words
 
-_TRAINING = {"train", "training", "trainval"}
-_HELD_OUT = {"val", "valid", "validation", "validate", "test", "testing", "dev", "eval", "evaluation", "holdout"}
+_TRAINING = {"train", "training", "trainval", "trn"}
+_HELD_OUT = {"val", "valid", "validation", "validate", "test", "testing", "dev", "eval", "evaluation", "holdout", "tst"}
 _AFFIX = re.compile(r"[0-9]+|[a-z]|set|data|dataset|images?|imgs?|dir|split|folder|files|public|private")
 
 

@@ -14,7 +14,7 @@ from lockstep.data.sources.builtin import DIGITS
 from lockstep.data.sources.objects import object_splits, refuse_unclear_numbers
 from lockstep.data.sources.opening import open_source
 from lockstep.data.sources.splits import find_split, named_split, require_labels, validation_split
-from lockstep.data.subsets import Holdout, capped
+from lockstep.data.subsets import Holdout, Method, capped
 from lockstep.errors import UsageError
 
 DEFAULT_VAL_FRACTION = 0.1
@@ -72,12 +72,20 @@ def _separate_validation(splits: Splits, name: str | None, location: str) -> Nam
     return NamedSplit(name, load())
 
 
+def _holdout_method(train: Samples, earlier: Holdout | None) -> Method:
+    """A shuffle is repeated only for the very set that it was made of. For any other it would keep nothing."""
+    if earlier and earlier.method == "shuffle" and earlier.source == train.fingerprint:
+        return "shuffle"
+    return "hash"
+
+
 def open_training_data(
     source: SourceSettings,
     split: SplitSettings,
     seed: int,
     *,
     needs_validation: bool = True,
+    earlier: Holdout | None = None,
     objects: Objects = NO_OBJECTS,
     kind: LabelKind = CLASS_LABELS,
 ) -> TrainingData:
@@ -125,7 +133,7 @@ def open_training_data(
             train,
             fraction=split.val_fraction or DEFAULT_VAL_FRACTION,
             seed=seed if split.holdout_seed is None else split.holdout_seed,
-            method=split.holdout,
+            method=split.holdout or _holdout_method(train, earlier),
         )
         if needs_validation and not val:
             raise UsageError(f"No class of {location} has two images, so none can be held out. Give --val-data.")

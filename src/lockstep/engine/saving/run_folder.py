@@ -194,7 +194,7 @@ class RunFolder:
         """Sets aside all that lies past the place where this launch starts."""
         step = resumed.progress["step"] if resumed else 0
         later = [path for saved_step, path in self.run_checkpoints().items() if saved_step > step]
-        if resumed is None or resumed.provenance.run_id != self.run_id or not self.owns(resumed.folder):
+        if resumed is None or self.run_id not in (None, resumed.provenance.run_id) or not self.owns(resumed.folder):
             self._set_models_aside(past_step=-1)
         elif later or self.has_finished:  # otherwise a kill came after a validation, which is repeated to the bit
             self._set_models_aside(past_step=step)

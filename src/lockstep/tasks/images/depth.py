@@ -20,6 +20,7 @@ from lockstep.nets.classifiers import Architecture
 from lockstep.nets.folder import INTENSITY_RANGE, RANGED_FORMAT, WEIGHTS, find_model_folder, read_config
 
 _MOST_UNCACHED_IMAGES_COUNTED = 2000
+_TRIED_FOR_UNITS = 64
 
 
 def trial_range(asked: TrainSettings) -> IntensityRange | None:
@@ -74,6 +75,11 @@ def warn_of_remarks(
         tally = Tally.of(remarks, samples.name, indices)
         tally.is_sample = len(indices) < len(samples)
         tally.warn(what, intensity)
+
+
+def warn_of_other_units(samples: Samples, intensity: IntensityRange | None) -> None:
+    if intensity:
+        DeepImages.of(samples, most=_TRIED_FOR_UNITS).warn_if_narrow(intensity)
 
 
 def described(intensity: IntensityRange) -> str:

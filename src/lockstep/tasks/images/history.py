@@ -11,6 +11,7 @@ from lockstep.data.history import History, RunHistory, given_options
 from lockstep.data.overlap import Sketch
 from lockstep.data.samples import Samples
 from lockstep.data.sources.training import TrainingData
+from lockstep.errors import some
 from lockstep.files import read_json
 from lockstep.nets.classifiers import Architecture
 from lockstep.nets.folder import CONFIG, WEIGHTS, find_model_folder
@@ -22,7 +23,7 @@ class InitialModel:
     """What is known of the weights that a fresh run starts from."""
 
     history: History = dataclasses.field(default_factory=History)
-    classes: frozenset[str] = frozenset()
+    classes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, asked: TrainSettings, architecture: Architecture, *, resuming: bool) -> "InitialModel":
@@ -30,7 +31,7 @@ class InitialModel:
         if folder is None:
             return cls()
         config = read_json(folder / CONFIG)
-        return cls(History.from_config(config, folder / CONFIG), frozenset(config.get("label_names") or ()))
+        return cls(History.from_config(config, folder / CONFIG), tuple(config.get("label_names") or ()))
 
     def with_holdout_seed(self, asked: TrainSettings) -> TrainSettings:
         """So that fine-tuning on the same images validates on the same ones."""
@@ -39,6 +40,17 @@ class InitialModel:
             return asked
         return dataclasses.replace(asked, holdout_seed=self.history.holdout.seed)
 
+    def warn_of_moved_classes(self, classes: list[str]) -> None:
+        """A head of the same width is loaded as it is."""
+        if len(classes) != len(self.classes):
+            return
+        known = set(self.classes)
+        if moved := [name for name, own in zip(classes, self.classes, strict=True) if name != own and name in known]:
+            log.warning(
+                f"The initial model has {some(moved)} at other outputs, so its head starts wrong for them and must "
+                f"learn them anew. To keep what it knows, give a --class-map in its order: {some(self.classes)}."
+            )
+
     def trained(self, data: TrainingData) -> tuple[Sketch, ...]:
         """The first release recorded only a holdout, which tells the trained images of the very same set alone."""
         holdout = self.history.holdout
@@ -46,7 +58,7 @@ class InitialModel:
             return self.history.trained
         if parts := holdout.cut_again(data.train_split.samples):
             return (Sketch.of(parts[0]),)
-        if data.holdout and not self.classes.isdisjoint(data.train.classes):
+        if data.holdout and not set(self.classes).isdisjoint(data.train.classes):
             log.warning(
                 "The initial model had another holdout, and its folder does not record the images that it trained on. "
                 "If some of them are now validation images, the score is too high."

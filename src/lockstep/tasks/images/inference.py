@@ -26,7 +26,7 @@ from lockstep.errors import UsageError
 from lockstep.nets.outputs import count_flops
 from lockstep.outputs import check_ending
 from lockstep.rows import Write, row_writer
-from lockstep.tasks.images.depth import log_intensity
+from lockstep.tasks.images.depth import log_intensity, warn_of_other_units
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.onnx_export import export_onnx
 from lockstep.tasks.opening import Evaluation, SavedModel
@@ -115,6 +115,7 @@ class SavedImageModel(SavedModel):
         for name, samples in found.items():
             chosen = model.objective.matched(capped(samples, settings.max_samples, seed=0))
             log_understanding({name: chosen})
+            warn_of_other_units(chosen, model.preprocessing.intensity)
             doubt_two_labels(chosen, is_legacy=chosen.reading.is_legacy or settings.reading == "legacy")
             whole = functools.partial(model.objective.matched, samples) if len(chosen) < len(samples) else None
             images = EvalImages(chosen, model.preprocessing, exif=settings.exif)
@@ -137,6 +138,7 @@ class SavedImageModel(SavedModel):
         self._log_input()
         for samples in sources:
             log_understanding({"to label": samples})
+            warn_of_other_units(samples, self._model.preprocessing.intensity)
         log_intensity(self._model.preprocessing.intensity)
         tally = Tally()
         done = 0

@@ -153,10 +153,16 @@ def create_image_task(
     asked = _with_default_data(asked)
     initial = InitialModel.of(asked, architecture, resuming=resuming)
     data = open_training_data(
-        asked, initial.with_holdout_seed(asked), asked.seed, objects=objects, kind=kind.label_kind
+        asked,
+        initial.with_holdout_seed(asked),
+        asked.seed,
+        objects=objects,
+        kind=kind.label_kind,
+        earlier=initial.history.holdout,
     )
     objective, train, val = kind.for_training(data.train, data.val, asked)
     log_understanding({"train": train, "val": val}, unused=data.unused)
+    initial.warn_of_moved_classes(objective.classes)
     width = len(objective.classes)
 
     survey = _surveyed(train, depth.trial_range(asked))
@@ -200,6 +206,7 @@ def create_image_task(
         "data": asked.data,
         "num_classes": width,
         "val_fraction": data.holdout.fraction if data.holdout else None,
+        "holdout": data.holdout.method if data.holdout else asked.holdout,
         "holdout_seed": data.holdout.seed if data.holdout else asked.holdout_seed,
         "img_size": size,
         "mean": preprocessing.mean,
