@@ -1,7 +1,7 @@
 """Time and peak memory to index 1.28 million rows: this checkout's over a release's, in turns.
 
 "index" reads the file alone. "open" does all that training does before it looks at an image: it reads a validation list
-too, and matches the classes. Each turn is a process of its own. Memory is tracemalloc's peak, in a separate turn.
+too, and matches the classes. Each turn is a process of its own. Memory is the rise of its peak over the work.
 """
 
 import json
@@ -22,7 +22,7 @@ FORMS = {
 }
 # The release keeps these functions in other modules.
 TURN = """
-import json, sys, time, tracemalloc
+import json, sys, time
 from pathlib import Path
 from lockstep.config.settings import TrainSettings
 from lockstep.data.classes import matched_splits
@@ -32,9 +32,10 @@ if sys.argv[1] == "release":
 else:
     from lockstep.data.sources.tables import table_splits
     from lockstep.data.sources.training import open_training_data
-work, train, val, measure = sys.argv[2:]
-if measure == "memory":
-    tracemalloc.start()
+work, train, val = sys.argv[2:]
+def peak_mb():  # getrusage would give the parent's
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+before_mb = peak_mb()
 started = time.perf_counter()
 if work == "index":
     table_splits(Path(train), None, None, None)["all"]()
@@ -42,7 +43,7 @@ else:
     settings = TrainSettings(data=train, val_data=val)
     data = open_training_data(settings, settings, 0)
     matched_splits(data.train, data.val, None, None)
-print(json.dumps(tracemalloc.get_traced_memory()[1] if measure == "memory" else time.perf_counter() - started))
+print(json.dumps({"time": time.perf_counter() - started, "memory": peak_mb() - before_mb}))
 """
 
 
@@ -59,7 +60,7 @@ def write_table(path: Path, form: str, numbers: range) -> Path:
     return path
 
 
-def turn(tree: Path, *arguments: object) -> float:
+def turn(tree: Path, *arguments: object) -> dict[str, float]:
     command = [sys.executable, "-P", "-c", TURN, "now" if tree == ROOT else "release", *map(str, arguments)]
     environment = os.environ | {"PYTHONPATH": str(tree / "src")}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
@@ -78,12 +79,11 @@ def main() -> None:
         for work, form in (("index", "list"), ("index", "csv"), ("index", "quoted_csv"), ("open", "list")):
             train = write_table(scratch / "train.txt", form, range(ROWS))
             val = write_table(scratch / "val.txt", form, range(ROWS, ROWS + 50_000))
-            for measure, rounds in (("time", args.rounds), ("memory", 1)):
-                turns = [[turn(tree, work, train, val, measure) for tree in (ROOT, release)] for _ in range(rounds)]
-                print(
-                    work, form, measure, "now/release:", *(f"{now:,.2f}/{old:,.2f}" for now, old in turns), flush=True
-                )
-                figures[f"{work}_{form}_{measure}"] = median_ratio(*zip(*turns, strict=True))
+            rounds = [[turn(tree, work, train, val) for tree in (ROOT, release)] for _ in range(args.rounds)]
+            for measure in ("time", "memory"):
+                pairs = [(now[measure], old[measure]) for now, old in rounds]
+                print(work, form, measure, "now/release:", *(f"{now:.1f}/{old:.1f}" for now, old in pairs), flush=True)
+                figures[f"{work}_{form}_{measure}"] = median_ratio(*zip(*pairs, strict=True))
     finish(figures, args.json)
 
 
