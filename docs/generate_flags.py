@@ -56,6 +56,8 @@ OWN_PARAMETERS = ("model", "data", "val_data", "transform", "loss")  # `fit` dec
 WIDER = {
     "max_time": "float",
     "class_weights": "Sequence[float]",
+    "bce_pos_weight": "float | Sequence[float]",
+    "label_column": "Sequence[str]",
     "model_kwargs": "Mapping[str, Any]",
     "opt_kwargs": "Mapping[str, Any]",
 }

@@ -8,5 +8,4 @@ epochs: 10
 opt: adamw
 weight_decay: 0.05
 sched: cosine
-smoothing: 0.1
 clip_grad: 5

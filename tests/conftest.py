@@ -1,3 +1,4 @@
+import functools
 import os
 import sys
 import tarfile
@@ -149,3 +150,42 @@ def grounded(grounding, tmp_path_factory):
     folder = tmp_path_factory.mktemp("grounded") / "run"
     run(*grounding, "--epochs", "10", "--report", "--log-with", "tensorboard", "--log-images", "--output", folder).ok()
     return folder
+
+
+@pytest.fixture(scope="session")
+def patches(tmp_path_factory):
+    from patches import write_patches
+
+    return write_patches(tmp_path_factory.mktemp("patches"))
+
+
+@pytest.fixture(scope="session")
+def on_patches(patches):
+    """Gives train.py for a task, with no validation source."""
+    from patches import FLAGS, SMALL
+
+    return lambda task: ["train.py", *SMALL.split(), "--data", patches / "train.csv", *FLAGS[task]]
+
+
+@pytest.fixture(scope="session")
+def learned(on_patches, patches, tmp_path_factory):
+    """Gives a task's run, which has learned enough for its predictions to differ, with its report."""
+
+    @functools.cache
+    def run_of(task):
+        folder = tmp_path_factory.mktemp(task) / "run"
+        flags = [
+            "--val-data",
+            patches / "val.csv",
+            "--epochs",
+            "15",
+            "--lr",
+            "0.004",
+            "--val-interval",
+            "5",
+            "--report",
+        ]
+        run(*on_patches(task), *flags, "--output", folder).ok()
+        return folder
+
+    return run_of

@@ -28,6 +28,8 @@ _context.set_forkserver_preload(
     [
         "lockstep.engine.session",
         "lockstep.tasks.images.single_label",
+        "lockstep.tasks.images.multi_label",
+        "lockstep.tasks.images.regression",
         "lockstep.tasks.grounding.setup",
         "sklearn.metrics",
         "torch._dynamo",

@@ -9,6 +9,7 @@ import shutil
 import pytest
 import torch
 from jobs import ROOT, run
+from patches import read_csv, write_csv, write_strips
 
 from lockstep.nets.classifiers import build_classifier, find_architecture
 from lockstep.tasks.grounding.nets.yolo import YoloV3
@@ -55,6 +56,25 @@ def stand_ins(folder, text, photos, scenes, trained):
         (folder / "glove.840B.300d.txt").write_text("the" + " 0.5" * 300)
 
 
+def job_stand_ins(folder, patches):
+    """For the pages on many labels, numbers, folds and oblong images."""
+    for name in ("train", "val"):
+        (folder / name).symlink_to(patches / name)
+    (folder / "test").symlink_to(patches / "val")
+    rows = read_csv(patches / "train.csv")
+    for name, columns in {
+        "tags.csv": {"tags": "tags"},
+        "columns.csv": {"sea": "blue", "sunset": "red", "trees": "green"},
+        "cells.csv": {"defect": "light", "area": "price", "wafer": "patient"},
+        "train.csv": {"label": "kind", "patient": "patient", "fold": "part"},
+    }.items():
+        write_csv(
+            folder / name, [["image", *columns], *([row["image"], *map(row.get, columns.values())] for row in rows)]
+        )
+    write_csv(folder / "sample_submission.csv", [["id", "label"], ["val003", "dim"], ["val001", "dim"]])
+    write_strips(folder / "receipts", 20, seed=0)
+
+
 def run_line(line, folder):
     words, processes = shlex.split(line, comments=True), 1
     if words[:2] == ["accelerate", "launch"]:
@@ -68,14 +88,20 @@ def run_line(line, folder):
         assert words.pop(0) == "lockstep", f"mark the block of this command as not run: {line}"
     if words[0] in ("train.py", "train"):
         short = SHORT | ({"img_size": 160} if "yolov3" in line else {})
+        if "--input-size" in words:
+            del short["img_size"]
         words += [*(f"--{name}={value}" for name, value in short.items()), "--no-report"]
     elif words[0].startswith("evaluate"):
         words += ["--max-samples", "6"]
+    if words[0] == "check" and "--task" in words:  # some of the stand-in's images repeat under other labels
+        assert "Identical images" in run(*words, cwd=folder).out
+        return
     run(*words, processes=processes, cwd=folder).ok()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem)
-def test_commands_run(page, photos, scenes, trained, tmp_path):
+def test_commands_run(page, photos, scenes, trained, patches, tmp_path):
+    job_stand_ins(tmp_path, patches)
     stand_ins(tmp_path, page.read_text(), photos, scenes, trained)
     for language, text in blocks(page):
         if language == "python":

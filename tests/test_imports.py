@@ -7,7 +7,7 @@ from jobs import ROOT
 
 PACKAGE = ROOT / "src/lockstep"
 BASICS = {"config", "console", "errors", "files", "generators", "kernels", "machine", "resources", "rows", "tensors"}
-BASICS |= {"delivery", "outputs", "ownership", "recognition"}
+BASICS |= {"delivery", "outputs", "ownership", "recognition", "sizes", "folds_folder"}
 # What each folder may import beside itself and the basics. A subfolder that is listed is a layer of its own.
 ALLOWED = {
     "config": set(),
@@ -34,6 +34,17 @@ ALLOWED = {
     },
     "tasks.grounding.data": {"data"},
     "tasks.grounding.nets": {"nets"},
+    "folds": {
+        "engine",
+        "engine.hardware",
+        "engine.saving",
+        "tasks",
+        "tasks.images",
+        "nets",
+        "data",
+        "data.sources",
+        "reporting",
+    },
 }
 
 

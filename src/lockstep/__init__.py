@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from lockstep.errors import RunError, UsageError
 
 if TYPE_CHECKING:
-    from lockstep.api import Classifier, Grounder, Prediction, Run, fit, load
+    from lockstep.api import Classifier, Grounder, Prediction, Regressor, Run, Tagger, Tags, fit, load
     from lockstep.tasks.grounding.nets.detectors import Detector, register_detector
 
 __version__ = "0.1.0"
@@ -14,8 +14,11 @@ __all__ = [
     "Detector",
     "Grounder",
     "Prediction",
+    "Regressor",
     "Run",
     "RunError",
+    "Tagger",
+    "Tags",
     "UsageError",
     "fit",
     "load",

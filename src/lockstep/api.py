@@ -23,15 +23,17 @@ from lockstep.config.values import parse_mapping
 from lockstep.engine.hardware.gpu import has_usable_card
 from lockstep.engine.hardware.stopping import OUT_OF_TIME
 from lockstep.errors import UsageError, brief
+from lockstep.folds_folder import FoldsFolder
 from lockstep.generators import host_generators_kept
 from lockstep.nets.folder import read_config
+from lockstep.ownership import METRICS, is_folds_folder
 from lockstep.reporting.runs import read_metrics
 from lockstep.tasks.grounding.grounder import Grounder
-from lockstep.tasks.images.classifier import Classifier, Prediction
+from lockstep.tasks.images.predictors import Classifier, Prediction, Regressor, Tagger, Tags
 from lockstep.tasks.opening import open_model
 from lockstep.train import train
 
-__all__ = ["Classifier", "Grounder", "Prediction", "Run", "fit", "load"]
+__all__ = ["Classifier", "Grounder", "Prediction", "Regressor", "Run", "Tagger", "Tags", "fit", "load"]
 
 # Of a batch's outputs and targets.
 _OfOutputs = Callable[[torch.Tensor, torch.Tensor], Any]
@@ -39,7 +41,7 @@ _OfOutputs = Callable[[torch.Tensor, torch.Tensor], Any]
 
 @dataclass(frozen=True)
 class Run:
-    """A run folder. It can be given wherever a path can, as in `lockstep.load(run)`."""
+    """A run folder, or a folds folder. It can be given wherever a path can, as in `lockstep.load(run)`."""
 
     path: Path
     finished: bool
@@ -50,12 +52,20 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """The records of metrics.jsonl."""
-        return read_metrics(self.path)
+        """The records of metrics.jsonl. Of folds, those of each in turn, with its "fold"."""
+        if not is_folds_folder(self.path):
+            return read_metrics(self.path)
+        runs = {fold: run for fold, run in FoldsFolder(self.path).runs().items() if (run / METRICS).is_file()}
+        return [record | {"fold": fold} for fold, run in runs.items() for record in read_metrics(run)]
 
     @property
     def best(self) -> dict[str, float]:
-        """The validation scores of best/, such as `best["top1"]`. Empty before the first validation."""
+        """The validation scores of best/, such as `best["top1"]`. Empty before the first validation.
+
+        Of folds, the pooled out-of-fold scores, once all have finished.
+        """
+        if is_folds_folder(self.path):
+            return FoldsFolder(self.path).scores.get("pooled", {})
         return read_config(self.path / "best")["scores"] if (self.path / "best").is_dir() else {}
 
 
@@ -72,7 +82,7 @@ def fit(
     data: Any = None,
     val_data: Any = None,
     transform: Callable[..., Any] | None = None,
-    loss: _OfOutputs | None = None,
+    loss: str | _OfOutputs | None = None,
     metrics: Mapping[str, _OfOutputs] | None = None,
     callbacks: Sequence[Callback] | None = None,
     **settings: Unpack[FitKeywords],
@@ -90,15 +100,14 @@ def fit(
         data: A source as for --data, a map-style Dataset of (image, label), a datasets.Dataset, or a DataFrame.
         val_data: Likewise. Default: the validation split of `data`, or else a tenth of it.
         transform: A torchvision or albumentations pipeline, in place of Lockstep's augmentation.
-        loss: A function of (outputs, targets) that gives the batch's mean.
+        loss: A name as for --loss, or a function of (outputs, targets) that gives the batch's mean.
         metrics: Functions of (outputs, targets) by name. Each gets the whole validation set, and gives a number.
         callbacks: Functions that get each record of metrics.jsonl. One that returns True stops the run.
     """
-    either = {"model": model, "data": data, "val_data": val_data}
+    either = {"model": model, "data": data, "val_data": val_data, "loss": loss}
     objects = Objects(
         **{keyword: value for keyword, value in either.items() if not _is_setting(value)},
         transform=transform,
-        loss=loss,
         metrics={} if metrics is None else metrics,
         callbacks=() if callbacks is None else callbacks,
     )
@@ -151,18 +160,21 @@ def _path(value: object, name: str) -> str:
 
 
 def load(
-    run: str | os.PathLike[str],
+    run: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     device: str | None = None,
     model_code: str | os.PathLike[str] | None = None,
     model: nn.Module | None = None,
-) -> Classifier | Grounder:
+) -> Classifier | Tagger | Regressor | Grounder:
     """Opens a run folder's best/, or a model folder, on `device`: by default a GPU if there is one.
+
+    A folds folder, or a list of runs, gives their average.
 
     `model_code` is the Python file of a model that was trained with --model-code. `model` is the module that was given
     to `fit`, or one that is built the same way. A copy of it takes the weights.
     """
-    settings = InferenceSettings(checkpoint=_path(run, "checkpoint"))
+    first, *more = (_path(each, "checkpoint") for each in (run if isinstance(run, list | tuple) and run else [run]))
+    settings = InferenceSettings(checkpoint=first, more_checkpoints=tuple(more))
     code = None if model_code is None else _path(model_code, "model_code")
     with host_generators_kept():  # building a network draws its first weights
         saved = open_model(settings, code, own_module=model)

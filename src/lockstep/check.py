@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from lockstep import console
 from lockstep.cli import run_command
-from lockstep.config.checks import check_values
+from lockstep.config.checks import check_values, refuse_foreign_settings
 from lockstep.config.commands import CheckSettings
 from lockstep.config.flags import parse_flags
+from lockstep.config.settings import DEFAULT_TASK, TrainSettings
 from lockstep.console import log, print_table
 from lockstep.delivery import write_json_output
-from lockstep.errors import UsageError
+from lockstep.errors import UsageError, some
 from lockstep.outputs import check_outputs
 
 if TYPE_CHECKING:
@@ -21,15 +22,27 @@ _MOST_SHOWN = 30
 _MOST_COPIES_SHOWN = 4  # of one image
 
 
-def _print_counts(findings: dict[str, Any]) -> None:
+def _print_targets(targets: dict[str, dict[str, dict[str, float]]]) -> None:
+    rows = [
+        [f"{name}, {split}", *(f"{value:.6g}" for value in found.values())]
+        for split, ranges in targets.items()
+        for name, found in ranges.items()
+    ]
+    print_table(["target", "least", "mean", "most"], rows[:_MOST_SHOWN])
+
+
+def _print_counts(findings: dict[str, Any], noun: str) -> None:
     counts = findings["counts"]
     names = list(dict.fromkeys(name for per_class in counts.values() for name in per_class))
     rows = [[name, *(per_class.get(name, 0) for per_class in counts.values())] for name in names]
     if len(rows) > _MOST_SHOWN:
-        log.info(f"The {_MOST_SHOWN} smallest classes (--json has them all):")
+        log.info(f"The {_MOST_SHOWN} smallest {noun} (--json has them all):")
         rows = sorted(rows, key=lambda row: row[1])[:_MOST_SHOWN]
-    totals = [f"all {len(names):,} classes", *(sum(per_class.values()) for per_class in counts.values())]
-    print_table(["class", *counts], [*rows, totals])
+    totals = [f"all {len(names):,} classes" if noun == "classes" else "images", *findings["images"].values()]
+    print_table(["class" if noun == "classes" else "label", *counts], [*rows, totals])
+
+
+def _print_sizes(findings: dict[str, Any]) -> None:
     for split, sizes in findings["sizes"].items():
         described = [f"{name} {width} x {height}" for name, (width, height) in sizes.items()]
         log.info(f"{split} sizes: {', '.join(described)}")
@@ -55,6 +68,9 @@ def _print_faults(findings: dict[str, Any]) -> int:
         "Unreadable files": [f"{fault['path']}: {fault['reason']}" for fault in findings["unreadable"]],
         "Identical images across splits, which inflate the score": across_splits,
         "Identical images under different labels": under_different_labels,
+        "Groups in several splits or folds, which inflate the score": [
+            f"{found['group']} ({some(found['splits'])})" for found in findings["shared_groups"]
+        ],
     }
     for title, lines in sections.items():
         if lines:
@@ -75,24 +91,26 @@ def _print_verdict(faults: int, not_examined: list[str]) -> None:
 
 
 def _only_labelled(splits: dict[str, "Samples"]) -> dict[str, "Samples"]:
-    labelled = {name: samples for name, samples in splits.items() if len(samples) and samples.labels.min() >= 0}
+    labelled = {name: samples for name, samples in splits.items() if len(samples) and not samples.lacks_label.any()}
     for name in splits.keys() - labelled.keys():
         log.warning(f"The split {name} has images with no label, and is not checked.")
     return labelled
 
 
-def _examine(settings: CheckSettings) -> dict[str, Any]:
+def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
     """The findings on every split, including those that training would not use."""
     from lockstep.data.audit import audit
-    from lockstep.data.classes import matched_splits
+    from lockstep.data.folds import groups_in_several
     from lockstep.data.sources.training import open_training_data
-    from lockstep.data.understanding import log_understanding
+    from lockstep.data.understanding import log_understanding, target_ranges
 
-    data = open_training_data(settings, settings, settings.seed, needs_validation=False)
+    kind = objective.label_kind.insisted() if settings.task else objective.label_kind
+    data = open_training_data(settings, settings, settings.seed, needs_validation=False, kind=kind)
     splits = {"train": data.train, "val": data.val}
     class_faults = []
     try:
-        splits["train"], splits["val"] = matched_splits(data.train, data.val, settings.class_map, num_classes=None)
+        asked = TrainSettings(class_map=settings.class_map)
+        _, splits["train"], splits["val"] = objective.for_training(data.train, data.val, asked)
     except UsageError as fault:  # training would stop here; a check goes on to find the rest
         class_faults.append(str(fault))
     unused = {name: load() for name, load in data.unused.items()}
@@ -102,7 +120,11 @@ def _examine(settings: CheckSettings) -> dict[str, Any]:
     left_out = {split: list(map(str, samples.reading.left_out)) for split, samples in splits.items()}
     parts = {(samples.store, part): part for samples in splits.values() for part in samples.reading.left_out}
     not_examined = [str(part) for part in parts.values() if part.warns]
-    return audit(splits) | {"class_faults": class_faults, "left_out": left_out, "not_examined": not_examined}
+    findings = audit(splits) | {"class_faults": class_faults, "left_out": left_out, "not_examined": not_examined}
+    findings["shared_groups"] = groups_in_several(splits, dealt=data.train_split.samples)
+    if kind.holds == "numbers":
+        findings["targets"] = {split: target_ranges(samples) for split, samples in splits.items() if len(samples)}
+    return findings
 
 
 def _command(argv: Sequence[str]) -> int:
@@ -112,8 +134,16 @@ def _command(argv: Sequence[str]) -> int:
     if not (settings.data or settings.train_list):
         raise UsageError("There is nothing to check. Give --data.")
     console.configure()
-    findings = _examine(settings)
-    _print_counts(findings)
+    from lockstep.tasks.opening import objective_of
+
+    objective = objective_of(settings.task or DEFAULT_TASK)
+    refuse_foreign_settings(settings, objective.task)
+    findings = _examine(settings, objective)
+    if "targets" in findings:
+        _print_targets(findings["targets"])
+    else:
+        _print_counts(findings, objective.noun)
+    _print_sizes(findings)
     faults = _print_faults(findings)
     _print_verdict(faults, findings["not_examined"])
     if settings.json:

@@ -11,6 +11,7 @@ from lockstep.config.commands import EvaluateSettings
 from lockstep.config.flags import parse_flags
 from lockstep.console import log
 from lockstep.delivery import write_json_output
+from lockstep.errors import UsageError
 from lockstep.outputs import check_ending, check_outputs
 from lockstep.rows import row_writer
 
@@ -84,6 +85,8 @@ def _command(argv: Sequence[str]) -> int:
     settings = EvaluateSettings(**parse_flags(EvaluateSettings, argv, "evaluate"))
     check_values(settings)
     check_ending(settings.predictions, "--predictions", (".csv", ".jsonl"))
+    if settings.probabilities and not settings.predictions:
+        raise UsageError("--probabilities adds columns to --predictions, which is missing. Give a file.")
     check_outputs(settings)
     evaluate(settings)
     return 0

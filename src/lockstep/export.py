@@ -24,17 +24,22 @@ def _command(argv: Sequence[str]) -> int:
     settings = ExportSettings(**parse_flags(ExportSettings, argv, "export"))
     if settings.checkpoint is None:
         raise UsageError("Give the run or model folder to export as --checkpoint.")
+    if settings.more_checkpoints and not settings.output:
+        raise UsageError("An ensemble has no folder of its own. Give the file to write as --output.")
     check_ending(settings.output, "--output", (".onnx",))
     check_outputs(settings)
     from lockstep.tasks.opening import open_model
 
-    model = open_model(InferenceSettings(checkpoint=settings.checkpoint), settings.model_code)
+    model = open_model(
+        InferenceSettings(checkpoint=settings.checkpoint, more_checkpoints=settings.more_checkpoints),
+        settings.model_code,
+    )
     output = settings.output
     if output is None:  # only now is --checkpoint known to be a folder
         output = default_output(_default_file(Path(settings.checkpoint)), Output.ONNX)
         check_outputs(dataclasses.replace(settings, output=output))
     difference = model.export(Path(output))
-    print(f"Wrote {output}. Under onnxruntime, its logits are within {difference:.1e} of PyTorch's.")
+    print(f"Wrote {output}. Under onnxruntime, its {model.output_name} are within {difference:.1e} of PyTorch's.")
     return 0
 
 

@@ -15,7 +15,7 @@ from lockstep.console import log
 from lockstep.delivery import is_stream
 from lockstep.errors import UsageError
 from lockstep.files import write_bytes
-from lockstep.ownership import is_reserved, is_run_folder, json_object, read_if_file
+from lockstep.ownership import is_folds_folder, is_model_folder, is_reserved, is_run_folder, json_object, read_if_file
 from lockstep.recognition import Output, is_as_written, kind_of
 
 _RUN_DEPTH = 3  # RUN/checkpoints/step-N/FILE
@@ -68,10 +68,6 @@ def _runs_around(file: Path) -> list[Path]:
     return [folder for folder in file.parents[:_RUN_DEPTH] if is_run_folder(folder)]
 
 
-def _is_model_folder(folder: Path) -> bool:
-    return "architecture" in json_object(read_if_file(folder / "config.json"))
-
-
 def _is_checkpoint(folder: Path) -> bool:
     return json_object(read_if_file(folder / "manifest.json")).keys() >= {"format_version", "step", "files"}
 
@@ -82,7 +78,9 @@ def _owner(file: Path, kind: Output) -> str | None:
         relative = file.relative_to(run).as_posix()
         if is_reserved(relative) and (relative, kind) != (ownership.REPORT, Output.REPORT):
             return f"the run {run}"
-    if file.name in (*ownership.MODEL_FILES, "pytorch_model.bin") and _is_model_folder(file.parent):
+    if file.name in (ownership.FOLDS, ownership.OUT_OF_FOLD, ownership.FOLD_SCORES) and is_folds_folder(file.parent):
+        return f"the folds in {file.parent}"
+    if file.name in (*ownership.MODEL_FILES, "pytorch_model.bin") and is_model_folder(file.parent):
         return f"the model {file.parent}"
     if file.name in ownership.CHECKPOINT_FILES and _is_checkpoint(file.parent):
         return f"the checkpoint {file.parent}"

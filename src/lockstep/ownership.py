@@ -26,6 +26,10 @@ LAYERS = "model.config"  # TF-NAS's
 CARD = "README.md"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
+HELD_OUT = "held-out.npz"  # a fold's outputs on its validation images
+FOLDS = "folds.json"  # marks a folds folder, and holds its settings
+OUT_OF_FOLD = "oof.csv"
+FOLD_SCORES = "scores.json"
 TOP = ""  # the run folder itself, as a folder of the record
 
 MODEL_FOLDERS = ("best", "last")
@@ -75,11 +79,19 @@ def is_run_folder(folder: Path) -> bool:
     return bool(parse_identity(read_if_file(folder / IDENTITY)))
 
 
+def is_folds_folder(folder: Path) -> bool:
+    return json_object(read_if_file(folder / FOLDS)).keys() >= {"format_version", "folds", "settings"}
+
+
+def is_model_folder(folder: Path) -> bool:
+    return "architecture" in json_object(read_if_file(folder / "config.json"))
+
+
 def is_reserved(relative: str) -> bool:
     """Whether a run may write this path of its folder, now or later."""
     folder, _, name = relative.rpartition("/")
     if folder == TOP:
-        return name in (*NEEDED_NAMES, REPORT, RECORD, LOCK)
+        return name in (*NEEDED_NAMES, REPORT, RECORD, LOCK, HELD_OUT)
     if folder in MODEL_FOLDERS:
         return name in MODEL_FILES
     step = re.fullmatch(rf"{CHECKPOINTS}/step-\d{{8,}}(/.+)?", relative)

@@ -3,8 +3,9 @@
 import contextlib
 import csv
 import json
+import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,10 +13,24 @@ from lockstep.console import printable
 from lockstep.delivery import output_file, writing_output
 
 Write = Callable[[Mapping[str, Any]], None]
+_NUMBER_WIDTH = 11
 
 
-def _as_text(value: Any) -> Any:
+class Joined(list[str]):
+    """A list in JSON, and one cell in a table."""
+
+    def __init__(self, names: Iterable[str], separator: str) -> None:
+        super().__init__(names)
+        self._separator = separator
+
+    def __str__(self) -> str:
+        return self._separator.join(self)
+
+
+def as_text(value: Any) -> Any:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    if isinstance(value, Joined):
+        value = str(value)
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r")):
@@ -37,9 +52,9 @@ def _csv_writer(file: IO[str]) -> Write:
     def write(row: Mapping[str, Any]) -> None:
         nonlocal has_header
         if not has_header:
-            writer.writerow(row)
+            writer.writerow(map(as_text, row))
             has_header = True
-        writer.writerow(map(_as_text, row.values()))
+        writer.writerow(map(as_text, row.values()))
 
     return write
 
@@ -48,12 +63,16 @@ def _table_writer(path_width: int, label_width: int) -> Write:
     has_header = False
 
     def cell(name: str, value: Any) -> str:
-        if name.startswith("probability"):
+        if re.fullmatch(r"probability(_\d+)?", name):
             if isinstance(value, float):
                 return f"{value:>11.1%}"
             return "probability"  # the heading, cut to the width of the numbers
         width = path_width if name == "path" else max(label_width, len(name))
-        return printable(value).replace("\n", "\\n").ljust(width)
+        if name not in ("path", "labels") and not name.startswith("label"):
+            return printable(f"{value:.6g}" if isinstance(value, float) else value).rjust(max(len(name), _NUMBER_WIDTH))
+        if name == "labels":
+            width *= 3
+        return printable(str(value)).replace("\n", "\\n").ljust(width)
 
     def write_line(values: Mapping[str, Any]) -> None:
         sys.stdout.write("  ".join(cell(name, value) for name, value in values.items()) + "\n")

@@ -1,5 +1,6 @@
 """Tensors on their way to or from a device, in as few copies as can be."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -80,3 +81,9 @@ def to_channels_last(network: nn.Module) -> None:
     for parameter in network.parameters():
         if parameter.ndim == 4:
             parameter.data = parameter.data.to(memory_format=torch.channels_last)
+
+
+@functools.lru_cache(maxsize=256)
+def constant(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    """In float64, sent to the device once."""
+    return on_device(torch.tensor(values, dtype=torch.float64), device)

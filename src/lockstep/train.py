@@ -13,42 +13,42 @@ from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.resolved import Resolved
 from lockstep.config.settings import TrainSettings
 from lockstep.config.task_kinds import task_kind
-from lockstep.console import log
-from lockstep.errors import brief
+from lockstep.errors import UsageError
 from lockstep.machine import process_start
-from lockstep.outputs import is_free_for
-from lockstep.ownership import REPORT
-from lockstep.recognition import Output
+from lockstep.ownership import is_folds_folder, is_run_folder
 
 if TYPE_CHECKING:
     from lockstep.engine.session import Outcome
 
 
 def _write_report(settings: Resolved) -> None:
-    if not settings.report:
-        return
-    from lockstep.reporting.page import write_report
+    if settings.report:
+        from lockstep.reporting.page import write_own_report
 
-    folder = Path(settings.output)
-    if not is_free_for(folder / REPORT, Output.REPORT):
-        log.warning(f"{folder / REPORT} is not Lockstep's, so it stays. Get a report with `lockstep report --output`.")
-        return
-    try:
-        write_report([folder], folder / REPORT)
-    except Exception as error:  # the model is saved; a plot must not turn that into a failed job
-        log.warning(f"Could not write the report: {brief(error)}. Try again with `lockstep report`.")
-    else:
-        log.info(f"Report: {folder / REPORT}")
+        write_own_report(Path(settings.output))
+
+
+def _has_several_runs(asked: TrainSettings) -> bool:
+    """A fold's own folder or checkpoint continues as any run does."""
+    output = Path(asked.output) if asked.output else None
+    if output and is_folds_folder(output):
+        if not (asked.has_folds or asked.resume or asked.fold is not None):
+            raise UsageError(f"{output} holds folds. Continue them with --resume auto, or give another --output.")
+        return True
+    names_one_run = asked.resume not in (None, "auto") or (output is not None and is_run_folder(output))
+    return asked.has_folds and not (names_one_run and asked.fold is not None)
 
 
 def train(given: Mapping[str, Any], started: float, objects: Objects = NO_OBJECTS) -> "Outcome":
     """`given` holds only the settings that the user set. `started` is on the monotonic clock."""
     refuse_replaced(given)
     values = with_absolute_paths(with_recipe(TrainSettings, given))
+    if values.get("resume") and is_folds_folder(Path(values["resume"])) and not values.get("output"):
+        values |= {"output": values["resume"], "resume": "auto"}
     # What can be refused without torch is refused before the seconds that importing it takes.
     asked = TrainSettings(**values)
     check_values(asked)
-    task_kind(asked.task)
+    task_kind(asked.task_name)
     from lockstep.engine.saving.kept_recipe import BundledRecipe
     from lockstep.engine.session import Request, run_training
     from lockstep.tasks.opening import create_task
@@ -65,6 +65,10 @@ def train(given: Mapping[str, Any], started: float, objects: Objects = NO_OBJECT
         on_finish=_write_report,
         callbacks=objects.callbacks,
     )
+    if _has_several_runs(asked):
+        from lockstep.folds.running import run_folds
+
+        return run_folds(request, objects)
     return run_training(request)
 
 

@@ -277,7 +277,7 @@ def test_the_network_gets_what_the_pipeline_gives_and_validation_is_normalized_a
             theirs = pipeline(image if name == "v2" else v2.functional.to_image(image))
         torch.testing.assert_close(ours, theirs.as_subclass(torch.Tensor), atol=1e-5, rtol=0)
     preprocessing = task.val_data.preprocessing
-    assert (preprocessing.size, preprocessing.mean, preprocessing.std) == (12, MEAN, STD)
+    assert (preprocessing.size, preprocessing.mean, preprocessing.std) == ((12, 12), MEAN, STD)
 
 
 @pytest.mark.parametrize("name", ["v2", "albumentations"])
@@ -316,7 +316,7 @@ def test_a_pipeline_that_keeps_the_size_gets_validations_crop(photos, tmp_path):
     ("transform", "more", "words"),
     [
         (v2.RandomCrop(12), {}, "img_size= is 16, and transform= has 12"),
-        (v2.Resize((16, 12)), {}, "square images, and gives 12 x 16"),
+        (v2.Resize((16, 12)), {}, "img_size= is 16, and transform= has 16 px high and 12 wide"),
         (v2.Resize(12), {}, "must give images of 16 x 16 px, and gave one of 12 x 12"),
         (v2.RandomCrop(99), {}, "failed on a training image of 16 x 16 px: ValueError"),
         (v2.Compose([*TO_FLOATS, lambda x: 2 * x - 1]), {}, "floats from 0 to 1 before any Normalize.*gave -1 to 1"),

@@ -274,7 +274,7 @@ def test_a_recipe_gives_way_to_objects_and_a_keyword_does_not(photos, tmp_path):
 def test_a_stored_run_never_goes_on_without_its_objects(learned, photos, tmp_path):
     with pytest.raises(lockstep.UsageError, match="only the names are stored: loss=focal_loss"):
         fit(photos, learned.path, **LEARNS | {"loss": None})
-    with pytest.raises(lockstep.UsageError, match="loss= from python:focal_loss to python:CrossEntropyLoss"):
+    with pytest.raises(lockstep.UsageError, match="--loss from python:focal_loss to python:CrossEntropyLoss"):
         fit(photos, learned.path, **LEARNS | {"loss": nn.CrossEntropyLoss()})
     with pytest.raises(lockstep.UsageError, match="transform= from None to python:RandomHorizontalFlip"):
         fit(photos, learned.path, transform=v2.RandomHorizontalFlip(), **LEARNS)
@@ -313,7 +313,8 @@ class Learnable(nn.PReLU):
         ({"model": nn.Sequential}, "takes a name, a path or an nn.Module, and got the class Sequential"),
         ({"model": network().requires_grad_(False)}, "require a gradient, and this Sequential has none"),
         ({"model": Squeezes(*network())}, r"shape \[1, 3\] for a batch of 1. It gave .* \[3\]. Keep one row"),
-        ({"loss": "focal"}, r"loss= takes a function of \(outputs, targets\).*got 'focal'"),
+        ({"loss": "focal"}, r"--loss focal is not a loss for classification.*also takes a function"),
+        ({"loss": 3}, r"loss= takes a function of \(outputs, targets\).*got 3"),
         ({"loss": nn.CrossEntropyLoss}, "got the class CrossEntropyLoss itself"),
         ({"loss": nn.CrossEntropyLoss(reduction="none")}, r"one number.*gave a Tensor of float32 with the shape \[8\]"),
         ({"loss": nn.BCEWithLogitsLoss()}, r"the targets, a Tensor of int64 with the shape \[8\].*raised ValueError"),

@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 from jobs import run
+from patches import read_csv, write_csv
 from playwright.sync_api import sync_playwright
 
 from lockstep.tasks.images.metrics import detailed_metrics
@@ -97,3 +98,30 @@ def test_several_runs_show_what_differs_finished_or_not(trained, unbroken, tmp_p
 def test_a_grounding_report_shows_boxes(grounded, opened):
     page = opened(grounded / "report.html")
     assert "A random candidate" in page.inner_text("body") and page.locator(".wide figure").count() >= 12
+
+
+def test_reports_on_tags_and_on_numbers(learned, opened):
+    text = opened(learned("multilabel") / "report.html").inner_text("body")
+    assert all(words in text for words in ("Macro F1 at 0.5", "at thresholds fitted", "1 absent", "Worst images"))
+    page = opened(learned("regression") / "report.html")
+    assert page.locator("img[alt$='predicted against true, and residuals']").count() == 2
+    assert page.locator(".gallery figure").count() == 24
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_a_report_on_folds_has_their_spread_and_shows_hostile_names_as_text(
+    on_patches, patches, tmp_path, opened, task
+):
+    rows = [(row["image"], row["light"], row["blue"] + HOSTILE) for row in read_csv(patches / "train.csv")[:40]]
+    table = write_csv(tmp_path / "t.csv", [("image", HOSTILE, "kind"), *rows])
+    flags = [*on_patches("classification")[:-2], "--data", table, "--image-root", patches, "--folds", "2"]
+    flags += ["--task", task, "--label-column", "2" if task == "regression" else "3", "--output", tmp_path / "cv"]
+    run(*flags, "--fold", "0").ok()
+    run("report", tmp_path / "cv").ok()
+    assert "when every fold has finished" in opened(tmp_path / "cv/report.html").inner_text("body")
+    run(*flags, "--fold", "1").ok()
+    run("report", tmp_path / "cv").ok()
+    page = opened(tmp_path / "cv/report.html")
+    scores = json.loads((tmp_path / "cv/scores.json").read_text())
+    assert "\t".join(f"{scores[name]['loss']:.4g}" for name in ("mean", "std", "pooled")) in page.inner_text("#folds")
+    assert HOSTILE in page.inner_text("body")

@@ -22,7 +22,12 @@ def test_the_run_folder(unbroken):
     assert expected <= {path.name for path in unbroken.iterdir()}
     common = {"split", "step", "epoch", "loss", "top1", "top5"}
     assert set(records(unbroken, "train", timings=True)[0]) == common | {"lr", "images_per_s", "data_wait"}
-    assert set(records(unbroken, "val", timings=True)[0]) == common | {"samples", "skipped", "seconds"}
+    assert set(records(unbroken, "val", timings=True)[0]) == common | {"samples", "skipped", "seconds"} | {
+        "balanced_accuracy",
+        "macro_f1",
+        "auroc",
+        "kappa",
+    }
     log = (unbroken / "log.txt").read_text()
     assert all(word in log for word in ("device", "precision", "processes", "parameters", "3 classes", "batch", "left"))
     assert "\x1b" not in log

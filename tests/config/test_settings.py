@@ -52,6 +52,8 @@ def test_only_a_task_and_its_row_know_its_name():
         "config/task_kinds.py",
         "config/settings.py",
         "tasks/images/single_label.py",
+        "tasks/images/multi_label.py",
+        "tasks/images/regression.py",
         "tasks/grounding/task.py",
     }
     assert "settings.task ==" not in (ROOT / "src/lockstep/reporting/templates/page.html.jinja").read_text()

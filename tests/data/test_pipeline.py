@@ -23,6 +23,7 @@ from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import samples_at
 from lockstep.engine.loading import Loader
 from lockstep.engine.plan import Plan
+from lockstep.sizes import Size
 from lockstep.tasks.images.single_label import create_task as create_classification
 
 
@@ -121,7 +122,7 @@ def test_the_batch_path_matches_pillow(interpolation, size):
 
 @pytest.mark.parametrize("mode", ["center", "squash", "border"])
 def test_evaluation_is_timms_transform(imagenet, mode):
-    ours = Preprocessing(96, (0.4, 0.5, 0.6), (0.2, 0.3, 0.1), 0.9, "bicubic", mode)
+    ours = Preprocessing(Size(96, 96), (0.4, 0.5, 0.6), (0.2, 0.3, 0.1), 0.9, "bicubic", mode)
     theirs = timm.data.create_transform(**ours.to_timm())
     for path in sorted((imagenet / "images").iterdir())[::10]:
         inputs = ours.normalize(torch.tensor(ours.crop(open_picture(path.read_bytes())))[None])

@@ -48,6 +48,23 @@ def test_a_classifier_resumes_exactly_and_never_waits(quick, photos, tmp_path, p
     assert json.loads((tmp_path / "j").read_text())["loss"] == pytest.approx(logged["loss"], rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("task", "flags"),
+    [
+        ("multilabel", "--bce-pos-weight balanced --cutmix 1 --cuda-graphs"),
+        ("multilabel", "--loss asl --bce-pos-weight 2 --sampler balanced"),
+        ("regression", "--loss huber --mixup 1 --cuda-graphs"),
+    ],
+)
+def test_tags_and_numbers_resume_exactly_and_never_wait(on_patches, patches, tmp_path, task, flags):
+    flags = [*on_patches(task), *flags.split(), "--mixed-precision", "fp16", "--group-column", "patient"]
+    train_whole_and_in_parts(flags, tmp_path, stop_at=6, prelude=NO_WAITS)
+    models = [tmp_path / "whole/last", tmp_path / "parts/last"]  # twice the same, as an ensemble
+    run("evaluate.py", "--checkpoint", *models, "--data", patches / "train.csv", "--json", tmp_path / "j").ok()
+    logged = json.loads((models[0] / "config.json").read_text())["scores"]
+    assert json.loads((tmp_path / "j").read_text())["loss"] == pytest.approx(logged["loss"], rel=1e-4)
+
+
 def test_a_card_predicts_and_exports_as_a_cpu_does(quick, photos, tmp_path):
     def predicted(name, runner, *flags, **options):
         output = ["--output", tmp_path / name, *flags]

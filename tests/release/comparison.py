@@ -7,6 +7,7 @@ import yaml
 from safetensors.torch import load_file
 
 TIMINGS = ("images_per_s", "data_wait", "seconds")
+ADDED_SCORES = ("balanced_accuracy", "macro_f1", "auroc", "kappa")  # which the release does not record
 
 
 def checkpoints(run):
@@ -18,7 +19,7 @@ def read_records(folder):
 
 
 def _without_timings(values):
-    return {name: value for name, value in values.items() if name not in TIMINGS}
+    return {name: value for name, value in values.items() if name.removeprefix("ema_") not in (*TIMINGS, *ADDED_SCORES)}
 
 
 def _leaves(value, path):

@@ -9,15 +9,20 @@ import io
 import os
 import shutil
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
 import pyarrow as pa
 import pytest
+from jobs import run as run_now
+from jobs import shell
 from pyarrow import parquet
 from release.comparison import checkpoints, differences, read_records
 from release.configurations import COMMON, CONFIGURATIONS, HALFWAY_STEP
 from release.launcher import Launcher
+
+import lockstep
 
 RELEASE = "c0bf3705e6b78f5e1a32a82be60312ea56ec6f94"
 WORKING_TREE = Path(__file__).resolve().parents[2]
@@ -142,6 +147,27 @@ def test_a_released_half_run_keeps_the_values_of_a_recipe_that_has_changed(relea
     (upgraded / "recipes/cifar10-fast.yaml").write_text("model: fastnet\nlr: 0.5\nsmoothing: 0\nmixup: 1\n")
     run = released("digits-recipe")
     assert differences(run.folder, run.continue_half(upgraded, tmp_path)) == []
+
+
+def test_the_release_refuses_the_new_models_cleanly_and_opens_the_rest(release, learned, on_patches, patches, tmp_path):
+    flags = [word for word in on_patches("classification") if word not in ("--img-size", "32")]
+    run_now(*flags, "--input-size", "3", "48", "32", "--output", tmp_path / "oblong").ok()
+    run_now(*flags, "--crop-mode", "border", "--folds", "2", "--fold", "0", "--output", tmp_path / "cv").ok()
+    code = """
+import sys, lockstep
+assert sys.argv[1] in lockstep.__file__
+for folder in sys.argv[3:]:
+    try:
+        print(lockstep.load(folder).predict(sys.argv[2])[0].probability)
+    except lockstep.UsageError as error:
+        print(error)
+"""
+    folders = [learned("multilabel"), learned("regression"), tmp_path / "oblong", tmp_path / "cv/fold-0"]
+    photo = patches / "val/val000.png"
+    result = shell(sys.executable, "-P", "-c", code, release, photo, *folders, env={"PYTHONPATH": str(release / "src")})
+    *refusals, probability = result.ok().out.splitlines()
+    assert ["has format version 2" in line for line in refusals] == [True] * 3
+    assert float(probability) == pytest.approx(lockstep.load(folders[-1]).predict(photo)[0].probability, abs=1e-5)
 
 
 def test_one_changed_constant_in_the_pixel_arithmetic_is_found(release, released, tmp_path):

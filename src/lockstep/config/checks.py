@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from lockstep.config.fields import Mark, Setting, flag, settings_of
 from lockstep.config.literals import literal_arguments, parse_duration
 from lockstep.config.memory import require_room_for_image
-from lockstep.config.objects import shown
+from lockstep.config.objects import names_object, shown
 from lockstep.config.ranges import Range
 from lockstep.config.settings import TrainSettings
 from lockstep.config.task_kinds import TASK_KINDS, task_kind
@@ -46,7 +46,10 @@ def check_values(settings: Any) -> None:
         if Mark.BOUNDS in setting.marks and value and value[0] > value[1]:
             raise UsageError(f"{setting.spelling} takes the lower bound first.")
     if size := getattr(settings, "img_size", None):
-        require_room_for_image(size)
+        require_room_for_image(size**2, f"--img-size {size}")
+    _check_input_size(settings)
+    if getattr(settings, "label_separator", None) == "":
+        raise UsageError("--label-separator is empty. Give a text such as ';' or 'space', or remove it.")
 
 
 def _foreign_setting(setting: Setting, task: str) -> UsageError:
@@ -56,14 +59,68 @@ def _foreign_setting(setting: Setting, task: str) -> UsageError:
     return UsageError(f"{setting.spelling} is for {owner}, and does nothing for {task}. Remove it, or give {switch}.")
 
 
-def _check_task(settings: TrainSettings) -> None:
-    kind = task_kind(settings.task)
-    for name, setting in settings_of(TrainSettings).items():
+def refuse_foreign_settings(settings: Any, task: str) -> None:
+    """For the settings of `train` or `check`."""
+    kind = task_kind(task)
+    for name, setting in settings_of(settings.__class__).items():
         if not kind.takes(name) and getattr(settings, name) not in (setting.default, ""):
-            raise _foreign_setting(setting, settings.task)
+            raise _foreign_setting(setting, task)
+
+
+def _check_loss(settings: TrainSettings) -> None:
+    names = task_kind(settings.task_name).losses
+    if settings.loss and not names_object(settings.loss) and settings.loss not in names:
+        owners = [task for task, kind in TASK_KINDS.items() if settings.loss in kind.losses]
+        remedy = f"Give one of: {', '.join(names)}." if names else "Remove it, or see --bce-loss."
+        other_task = f" It is one for --task {owners[0]}." if owners else ""
+        raise UsageError(
+            f"--loss {settings.loss} is not a loss for {settings.task_name}.{other_task} {remedy} "
+            "fit() also takes a function."
+        )
+    if settings.bce_loss and settings.loss == "asl":
+        raise UsageError("--bce-loss and --loss asl name two losses. Remove one.")
+
+
+def _check_input_size(settings: Any) -> None:
+    if not getattr(settings, "input_size", None):
+        return
+    channels, height, width = settings.input_size
+    if channels not in (1, 3):
+        raise UsageError(f"--input-size takes the channels first, 1 or 3, and got {channels}. Write, say, 3 128 32.")
+    if settings.img_size and not settings.img_size == height == width:
+        raise UsageError(
+            f"--img-size {settings.img_size} differs from --input-size {channels} {height} {width}. Give one."
+        )
+    if getattr(settings, "in_chans", 3) < channels:
+        raise UsageError(f"--in-chans 1 differs from --input-size {channels} {height} {width}. Give one.")
+    require_room_for_image(height * width, f"--input-size {channels} {height} {width}")
+
+
+def _check_folds(settings: TrainSettings) -> None:
+    if settings.fold is not None and not settings.has_folds:
+        raise UsageError("--fold names one fold of several. Give --folds or --fold-column too.")
+    if not settings.has_folds:
+        return
+    if settings.folds and settings.fold_column:
+        raise UsageError("--folds makes folds, and --fold-column reads them. Give one.")
+    if settings.folds and settings.fold is not None and settings.fold >= settings.folds:
+        raise UsageError(
+            f"--fold {settings.fold} is not among --folds {settings.folds}: give 0 to {settings.folds - 1}."
+        )
+    for name in ("val_data", "val_list", "val_split", "val_fraction"):
+        if getattr(settings, name):
+            raise UsageError(
+                f"{flag(name)} does nothing with folds, where each run validates on its own fold. Remove it, and score "
+                "other images afterwards with `lockstep evaluate`."
+            )
+
+
+def _check_task(settings: TrainSettings) -> None:
+    kind = task_kind(settings.task_name)
+    refuse_foreign_settings(settings, settings.task_name)
     for name, expected in kind.required.items():
         if not getattr(settings, name):
-            raise UsageError(f"{settings.task.capitalize()} needs {flag(name)}: {expected}.")
+            raise UsageError(f"{settings.task_name.capitalize()} needs {flag(name)}: {expected}.")
 
 
 def _check_augmentation(settings: TrainSettings) -> None:
@@ -99,6 +156,8 @@ def _check_destinations(settings: TrainSettings) -> None:
 def check_training(settings: TrainSettings) -> None:
     check_values(settings)
     _check_task(settings)
+    _check_loss(settings)
+    _check_folds(settings)
     literal_arguments(settings.opt_kwargs, "opt_kwargs")
     literal_arguments(settings.model_kwargs, "model_kwargs")
     if settings.max_time is not None:
@@ -132,7 +191,11 @@ def idle_settings(settings: TrainSettings) -> list[str]:
     unless(settings.mixup and settings.cutmix, ["mixup_switch_prob"], "without both --mixup and --cutmix")
     unless(settings.crop == "resized", ["ratio"], "without --crop resized")
     unless(settings.crop == "pad", ["pad_mode"], "without --crop pad")
+    unless(settings.loss == "asl", ["asl_gamma_pos", "asl_gamma_neg", "asl_clip"], "without --loss asl")
+    unless(settings.loss == "huber", ["huber_delta"], "without --loss huber")
     unless(precision == "fp16", ["loss_scale"], f"with --mixed-precision {precision}: only fp16 scales")
+    if settings.sampler == "balanced" and ("balanced",) in (settings.class_weights, settings.bce_pos_weight):
+        warnings.append("--sampler balanced and a balanced loss both favour rare classes, which then count twice over.")
 
     epochs = settings.epochs or math.inf
     if settings.warmup_epochs and settings.warmup_epochs >= epochs:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from tyro.conf import Positional
+from tyro.conf import Positional, Suppress
 
 from lockstep.config.fields import Mark
 from lockstep.config.ranges import (
@@ -19,7 +19,14 @@ from lockstep.config.ranges import (
     WORKER_COUNTS,
     ZERO_TO_ONE,
 )
-from lockstep.config.settings import CodeSettings, GroundingSettings, Interpolation, SourceSettings, SplitSettings
+from lockstep.config.settings import (
+    CodeSettings,
+    CropMode,
+    GroundingSettings,
+    Interpolation,
+    SourceSettings,
+    SplitSettings,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +34,9 @@ class InferenceSettings:
     """Model"""
 
     checkpoint: Annotated[str | None, Mark.PATH] = None
-    """A run folder (its best/), or a model folder. With --model, a weights file."""
+    """A run (its best/) or model folder; several, or a folds folder, to average. With --model, a weights file."""
+    more_checkpoints: Annotated[tuple[str, ...], Mark.PATH, Suppress] = ()
+    """The values of --checkpoint after the first."""
     model: Annotated[str | None, Mark.NAME_OR_PATH] = None
     """A model by name, with --pretrained or a weights file as --checkpoint."""
     pretrained: bool = False
@@ -38,12 +47,16 @@ class InferenceSettings:
     """The names of the model's classes, one a line, in index order."""
     img_size: Annotated[int | None, SIDES] = None
     """Input side in pixels. Default: the model's."""
+    input_size: Annotated[tuple[int, int, int] | None, SIDES] = None
+    """Channels, height and width, in place of --img-size."""
     mean: Annotated[tuple[float, ...] | None, ZERO_TO_ONE] = None
     """Channel means, from 0 to 1. Default: the model's."""
     std: Annotated[tuple[float, ...] | None, DIVISOR] = None
     """Channel deviations. Default: the model's."""
     crop_pct: Annotated[float | None, CROP_SHARES] = None
     """The share of the short side that is kept. Default: the model's."""
+    crop_mode: CropMode | None = None
+    """Fit an image to the input by cutting off its ends, stretching it, or adding a border. Default: the model's."""
     interpolation: Interpolation | None = None
     """The resize filter. Default: the model's."""
     intensity_range: Annotated[tuple[float, float] | None, ANY_FP32, Mark.BOUNDS] = None
@@ -76,6 +89,8 @@ class ScoringSettings:
     """Write the scores to this file."""
     predictions: Annotated[str | None, Mark.WRITTEN] = None
     """Write each image's prediction to this .csv or .jsonl file."""
+    probabilities: bool = False
+    """Give --predictions a column for every class. A multilabel model's always has them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +108,10 @@ class PredictionSettings:
     """The splits to label. Default: all of them."""
     top_k: Annotated[int, ONE_OR_MORE] = 3
     """How many classes to give for each image."""
+    probabilities: bool = False
+    """Write a column for every class or label."""
+    like: Annotated[str | None, Mark.PATH] = None
+    """A sample submission. --output then has its ids, order and columns."""
     output: Annotated[str | None, Mark.WRITTEN] = None
     """Write a .csv or .jsonl file in place of the table. For an annotation file: the .json to write."""
     text: str | None = None
@@ -107,14 +126,17 @@ class PredictSettings(PredictionSettings, InferenceSettings, SourceSettings, Cod
 
     @property
     def sources(self) -> tuple[str, ...]:
-        """--data is one more path."""
-        return (*self.paths, self.data) if self.data else self.paths
+        """--data is one more path. With none, a sample submission's ids lead to the images, as any table's do."""
+        given = (*self.paths, self.data) if self.data else self.paths
+        return given or ((self.like,) if self.like else ())
 
 
 @dataclass(frozen=True, kw_only=True)
 class AuditSettings:
     """Check"""
 
+    task: str | None = None
+    """As for training: classification, multilabel or regression."""
     seed: Annotated[int, SEEDS] = 42
     """The training run's seed, which decides --val-fraction and --max-samples."""
     json: Annotated[str | None, Mark.WRITTEN] = None
@@ -131,7 +153,7 @@ class ReportingSettings:
     """Report"""
 
     runs: Positional[Annotated[tuple[str, ...], Mark.PATH]] = ()
-    """Run folders. Several are overlaid."""
+    """Run folders, which are overlaid, or one folds folder."""
     output: Annotated[str | None, Mark.WRITTEN] = None
     """The file to write. Default: RUN/report.html for one run, ./report.html for several."""
 
@@ -146,11 +168,13 @@ class OnnxSettings:
     """Export"""
 
     checkpoint: Annotated[str | None, Mark.PATH] = None
-    """A run folder (its best/), or a model folder."""
+    """A run folder (its best/) or a model folder; several, or a folds folder, to average."""
+    more_checkpoints: Annotated[tuple[str, ...], Mark.PATH, Suppress] = ()
+    """The values of --checkpoint after the first."""
     output: Annotated[str | None, Mark.WRITTEN] = None
     """The file to write. Default: model.onnx in --checkpoint."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings(OnnxSettings, CodeSettings):
-    """Write a classifier as ONNX, checked against PyTorch."""
+    """Write an image model as ONNX, checked against PyTorch."""

@@ -34,6 +34,7 @@ class Mark(enum.Enum):
     WRITTEN = enum.auto()  # a file that the command writes
     LAUNCH_PATH = enum.auto()  # a path or a word such as 'auto', which a run does not store
     BOUNDS = enum.auto()  # a lower bound and an upper one
+    ROW = enum.auto()  # takes several values, and holds them as one row of CSV
     FREE_TEXT = enum.auto()  # may be empty, and a URL in it is not checked for credentials
 
 

@@ -12,6 +12,7 @@ import tyro
 from lockstep.config.fields import Setting, flag, settings_of
 from lockstep.config.legacy import ALIASES, EXPANSIONS, REPLACED
 from lockstep.config.objects import shown
+from lockstep.config.several import with_rows_joined, without_more_checkpoints
 from lockstep.config.texts import with_checked_texts
 from lockstep.errors import UsageError, suggestion
 
@@ -125,6 +126,12 @@ def parse_flags(command_settings: type, argv: Iterable[str], command: str) -> di
         groups = [(re.sub("[ -]", "_", str(group.__doc__).lower()), group) for group in command_settings.__bases__]
         _by_tyro(groups, tokens, command=command, description=command_settings.__doc__)
     settings = settings_of(command_settings)
+    takes_paths = any(setting.is_positional for setting in settings.values())
+    tokens = with_rows_joined(tokens, known, takes_paths=takes_paths)
+    gathered = {}
+    if "more_checkpoints" in settings:
+        tokens, more = without_more_checkpoints(tokens, known, takes_paths=takes_paths)
+        gathered = {"more_checkpoints": more} if more else {}
     given = {known[name].name for token in tokens if (name := token.partition("=")[0]) in known}
     # tyro's time goes by the fields that it is shown, so it is shown only those that were given.
     fields = [
@@ -133,4 +140,4 @@ def parse_flags(command_settings: type, argv: Iterable[str], command: str) -> di
         if field.name in given or settings[field.name].is_positional
     ]
     parsed = _by_tyro(fields, [_for_tyro(token, known) for token in tokens], command=command, description=None)
-    return {name: with_checked_texts(value, settings[name]) for name, value in vars(parsed).items()}
+    return {name: with_checked_texts(value, settings[name]) for name, value in (vars(parsed) | gathered).items()}

@@ -12,7 +12,7 @@ class FitKeywords(TypedDict, total=False):
     config: str | PathLike[str] | None
     """A recipe: a name in recipes/, or a YAML file with these flags as keys. Flags beat the recipe."""
     task: str | None
-    """What is learned, such as classification or grounding."""
+    """classification, multilabel, regression or grounding. Default: classification, if the labels look like it."""
     output: str | PathLike[str] | None
     """The run folder. Default: runs/TIME-MODEL."""
     resume: str | PathLike[str] | None
@@ -29,6 +29,8 @@ class FitKeywords(TypedDict, total=False):
     """Validation images per pass on each process."""
     val_interval: int | None
     """Validate every N epochs, and after the last."""
+    eval_metric: str | None
+    """The validation score that best/, --early-stop and --keep-policy best follow. Default: top1, map or mae."""
     early_stop: int | None
     """Stop after this many validations without a better score. 0 never stops."""
     max_time: str | float | None
@@ -49,12 +51,16 @@ class FitKeywords(TypedDict, total=False):
     """Stochastic depth, also called drop-connect. Default: the model's."""
     img_size: int | None
     """Input side in pixels. Default: the model's; from scratch, no larger than the images need."""
+    input_size: Sequence[int] | None
+    """Channels, height and width, in place of --in-chans and --img-size."""
     mean: float | Sequence[float] | None
     """Channel means, from 0 to 1. Default: the model's."""
     std: float | Sequence[float] | None
     """Channel deviations. Default: the model's."""
     crop_pct: float | None
-    """The share of the short side that validation keeps. Default: the model's; 1 for small images."""
+    """The share of the short side that validation keeps. Default: the model's; 1 for small images, squash or border."""
+    crop_mode: Literal["center", "squash", "border"] | None
+    """Fit an image to the input by cutting off its ends, stretching it, or adding a border. Default: the model's."""
     interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"] | None
     """Validation's resize filter. Default: the model's."""
     intensity_range: Sequence[float] | None
@@ -65,8 +71,14 @@ class FitKeywords(TypedDict, total=False):
     """The folder that the paths in a list, table or annotation file start from. Default: the file's folder."""
     image_column: str | None
     """The column with the images or their paths. Default: detected."""
-    label_column: str | None
-    """The column with the labels, by its header or its position from 1; or 'one-hot'. Default: detected."""
+    label_column: str | Sequence[str] | None
+    """The column or columns with the labels, by header or by position from 1; or 'one-hot'. Default: detected."""
+    label_separator: str | None
+    """What stands between the labels in one cell, such as ';' or 'space'; or 'none'. Default: detected."""
+    group_column: str | None
+    """The column, such as a patient's id, whose rows stay on one side of every holdout and fold."""
+    fold_column: str | None
+    """The column that assigns rows to folds, in place of --folds."""
     split_column: str | None
     """The column that assigns rows to splits, or 'none'. Default: detected."""
     class_depth: int | Sequence[int] | None
@@ -107,6 +119,12 @@ class FitKeywords(TypedDict, total=False):
     """A file with one class name a line in index order, or with an id and a name a line."""
     max_samples: int | None
     """Use at most this many images of each split, spread over the classes."""
+    folds: int | None
+    """Cut the training images into this many folds, and train a run for each, in fold-0/ and so on of --output."""
+    fold: int | None
+    """Train only this fold, as one job of an array. The last job to finish writes the out-of-fold results."""
+    sampler: Literal["shuffle", "balanced"] | None
+    """Draw each image once an epoch, or each class equally often."""
     crop: Literal["resized", "pad", "center"] | None
     """Random resized crop, pad and crop, or none. Default: pad for images up to 64 px, else resized."""
     scale: Sequence[float] | None
@@ -166,11 +184,21 @@ class FitKeywords(TypedDict, total=False):
     progressive_size: int | None
     """Start at this size and reach --img-size after three quarters of the epochs."""
     smoothing: float | None
-    """Label smoothing."""
+    """Label smoothing. For multilabel, it moves targets towards 0.5, and the default is 0."""
     bce_loss: bool | None
     """Binary cross-entropy in place of cross-entropy."""
     class_weights: str | Sequence[str] | Sequence[float] | None
     """'balanced', or one weight a class in index order."""
+    bce_pos_weight: str | Sequence[str] | float | Sequence[float] | None
+    """For multilabel, the weight of the positives: 'balanced', one number, or one a label in index order."""
+    asl_gamma_pos: float | None
+    """How strongly --loss asl plays down easy positives."""
+    asl_gamma_neg: float | None
+    """How strongly --loss asl plays down easy negatives."""
+    asl_clip: float | None
+    """The probability below which --loss asl ignores a negative."""
+    huber_delta: float | None
+    """The error, in the targets' units, at which --loss huber turns linear. Default: each target's deviation."""
     aux_factor: float | None
     """Build the model's auxiliary heads, and add their losses with this weight."""
     opt: str | None
@@ -193,6 +221,10 @@ class FitKeywords(TypedDict, total=False):
     """Multiply the learning rate by this for each layer below the head."""
     freeze: str | Sequence[str] | None
     """Patterns of parameters that are not trained, such as 'conv1.*' 'layer1.*'."""
+    freeze_bn: bool | None
+    """Keep BatchNorm's statistics as they are. Default: only when a small set fine-tunes for regression."""
+    head_lr_scale: float | None
+    """Multiply the learning rate of a timm model's head by this. Default: 1; more where --freeze-bn is the default."""
     clip_grad: float | None
     """Largest gradient norm."""
     loss_scale: float | None

@@ -38,6 +38,7 @@ ALIASES = {
     "--val-data": "--data",
     "--val-split": "--split",
     "--topk": "--top-k",
+    "--target-key": "--label-column",
 }
 
 # Switches that stand for a flag and its value.

@@ -48,8 +48,8 @@ def require_memory(least_bytes: float, subject: str, remedy: str) -> None:
         )
 
 
-def require_room_for_image(size: int) -> None:
-    require_memory(size**2 * _BYTES_A_PIXEL, f"One image of --img-size {size}", "Lower it.")
+def require_room_for_image(pixels: int, flag_and_value: str) -> None:
+    require_memory(pixels * _BYTES_A_PIXEL, f"One image of {flag_and_value}", "Lower it.")
 
 
 def require_room_for_crop(size: int, crop_pct: float) -> None:
@@ -73,7 +73,7 @@ def require_room_for_padding(pad: int, *, size: int, count: int) -> None:
 
 def smaller_network(settings: TrainSettings) -> str:
     """The remedy where the weights take the memory, whatever the batch."""
-    kind = task_kind(settings.task)
+    kind = task_kind(settings.task_name)
     sizes = [f"{flag(name)} ({getattr(settings, name)})" for name in _NETWORK_SIZES if kind.takes(name)]
     remedies = [f"lower {' or '.join(sizes)}"] if sizes else []
     if kind.takes("model"):

@@ -15,7 +15,6 @@ Callback = Callable[[dict[str, Any]], object]
 _PREFIX = "python:"
 _LONGEST_SHOWN = 80
 _NAMED = ("model", "data", "val_data", "transform", "loss")  # each has a setting of the same name
-_ALWAYS_OBJECTS = ("transform", "loss")
 
 
 def names_object(value: object) -> bool:
@@ -107,7 +106,7 @@ class Objects:
             f"{keyword}={settings[keyword].removeprefix(_PREFIX)}"
             for keyword in _NAMED
             if getattr(self, keyword) is None
-            and (names_object(settings[keyword]) or (keyword in _ALWAYS_OBJECTS and settings[keyword]))
+            and (names_object(settings[keyword]) or (keyword == "transform" and settings[keyword]))
         ]
         if lacking:
             raise UsageError(

@@ -15,6 +15,7 @@ class Resolved(TrainSettings):
     Only the settings of every task are narrowed. Those of one task stay None in a run of another.
     """
 
+    task: str = field()
     output: str = field()
     epochs: int = field()
     batch_size: int = field()

@@ -31,6 +31,7 @@ from lockstep.config.ranges import (
     Range,
 )
 
+CropMode = Literal["center", "squash", "border"]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
 Schedule = Literal["cosine", "constant", "linear", "poly", "step", "multistep", "exponential", "onecycle", "cyclic"]
 
@@ -43,8 +44,8 @@ class RunSettings:
 
     config: Annotated[str | None, Mark.LAUNCH_PATH, OnResume.THIS_LAUNCH] = None
     """A recipe: a name in recipes/, or a YAML file with these flags as keys. Flags beat the recipe."""
-    task: str = DEFAULT_TASK
-    """What is learned, such as classification or grounding."""
+    task: str | None = None
+    """classification, multilabel, regression or grounding. Default: classification, if the labels look like it."""
     output: Annotated[str | None, Mark.LAUNCH_PATH, OnResume.THIS_LAUNCH] = None
     """The run folder. Default: runs/TIME-MODEL."""
     resume: Annotated[str | None, Mark.LAUNCH_PATH, OnResume.THIS_LAUNCH] = None
@@ -61,6 +62,8 @@ class RunSettings:
     """Validation images per pass on each process."""
     val_interval: Annotated[int, ONE_OR_MORE, OnResume.FREE] = 1
     """Validate every N epochs, and after the last."""
+    eval_metric: Annotated[str | None, Follows("task")] = None
+    """The validation score that best/, --early-stop and --keep-policy best follow. Default: top1, map or mae."""
     early_stop: Annotated[int, NOT_NEGATIVE, OnResume.FREE] = 0
     """Stop after this many validations without a better score. 0 never stops."""
     max_time: Annotated[str | None, OnResume.THIS_LAUNCH] = None
@@ -81,20 +84,24 @@ class ModelSettings:
     """Extra arguments of the model, as KEY=LITERAL."""
     num_classes: Annotated[int | None, CLASS_COUNTS, Follows("data")] = None
     """Default: the classes in the data."""
-    in_chans: Annotated[int, Range(1, 3, without=(2,))] = 3
+    in_chans: Annotated[int, Range(1, 3, without=(2,)), YieldsTo(("input_size",))] = 3
     """1 for greyscale input, or 3."""
     drop: Annotated[float | None, BELOW_ONE, ReplacedBy("model")] = None
     """Dropout before the classifier. Default: the model's."""
     drop_path: Annotated[float | None, BELOW_ONE, ReplacedBy("model")] = None
     """Stochastic depth, also called drop-connect. Default: the model's."""
-    img_size: Annotated[int | None, SIDES] = None
+    img_size: Annotated[int | None, SIDES, YieldsTo(("input_size",))] = None
     """Input side in pixels. Default: the model's; from scratch, no larger than the images need."""
+    input_size: Annotated[tuple[int, int, int] | None, SIDES, YieldsTo(("img_size",))] = None
+    """Channels, height and width, in place of --in-chans and --img-size."""
     mean: Annotated[tuple[float, ...] | None, ZERO_TO_ONE] = None
     """Channel means, from 0 to 1. Default: the model's."""
     std: Annotated[tuple[float, ...] | None, DIVISOR] = None
     """Channel deviations. Default: the model's."""
-    crop_pct: Annotated[float | None, CROP_SHARES] = None
-    """The share of the short side that validation keeps. Default: the model's; 1 for small images."""
+    crop_pct: Annotated[float | None, CROP_SHARES, YieldsTo(("crop_mode",))] = None
+    """The share of the short side that validation keeps. Default: the model's; 1 for small images, squash or border."""
+    crop_mode: CropMode | None = None
+    """Fit an image to the input by cutting off its ends, stretching it, or adding a border. Default: the model's."""
     interpolation: Interpolation | None = None
     """Validation's resize filter. Default: the model's."""
     intensity_range: Annotated[tuple[float, float] | None, ANY_FP32, Mark.BOUNDS] = None
@@ -113,8 +120,14 @@ class SourceSettings:
     """The folder that the paths in a list, table or annotation file start from. Default: the file's folder."""
     image_column: str | None = None
     """The column with the images or their paths. Default: detected."""
-    label_column: str | None = None
-    """The column with the labels, by its header or its position from 1; or 'one-hot'. Default: detected."""
+    label_column: Annotated[str | None, Mark.ROW] = None
+    """The column or columns with the labels, by header or by position from 1; or 'one-hot'. Default: detected."""
+    label_separator: Annotated[str | None, Mark.FREE_TEXT] = None
+    """What stands between the labels in one cell, such as ';' or 'space'; or 'none'. Default: detected."""
+    group_column: str | None = None
+    """The column, such as a patient's id, whose rows stay on one side of every holdout and fold."""
+    fold_column: str | None = None
+    """The column that assigns rows to folds, in place of --folds."""
     split_column: str | None = None
     """The column that assigns rows to splits, or 'none'. Default: detected."""
     class_depth: Annotated[tuple[int, ...], Range(1, 16)] = ()
@@ -157,7 +170,7 @@ class SplitSettings:
         float | None,
         Range(0, 1, without=(0, 1)),
         Follows("data"),
-        YieldsTo(("val_data", "val_list", "val_split")),
+        YieldsTo(("val_data", "val_list", "val_split", "folds", "fold_column")),
     ] = None
     """Validate on this share of each class of the training images. Default: 0.1 if there is no split."""
     holdout: Annotated[Literal["hash", "shuffle"] | None, Formerly("shuffle")] = None
@@ -168,6 +181,24 @@ class SplitSettings:
     """A file with one class name a line in index order, or with an id and a name a line."""
     max_samples: Annotated[int | None, ONE_OR_MORE] = None
     """Use at most this many images of each split, spread over the classes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldSettings:
+    """Cross-validation"""
+
+    folds: Annotated[int | None, Range(2, 1000)] = None
+    """Cut the training images into this many folds, and train a run for each, in fold-0/ and so on of --output."""
+    fold: Annotated[int | None, Range(0, 1_000_000)] = None
+    """Train only this fold, as one job of an array. The last job to finish writes the out-of-fold results."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerSettings:
+    """Sampling"""
+
+    sampler: Literal["shuffle", "balanced"] = "shuffle"
+    """Draw each image once an epoch, or each class equally often."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -249,18 +280,28 @@ class AugmentSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class LossSettings:
-    """Classification loss"""
+    """Loss"""
 
+    loss: Annotated[str | None, Follows("task")] = None
+    """For multilabel, bce or asl (asymmetric). For regression, l2, l1 or huber. Default: the first."""
     smoothing: Annotated[float, BELOW_ONE, ReplacedBy("loss")] = 0.1
-    """Label smoothing."""
+    """Label smoothing. For multilabel, it moves targets towards 0.5, and the default is 0."""
     bce_loss: Annotated[bool, ReplacedBy("loss")] = False
     """Binary cross-entropy in place of cross-entropy."""
     class_weights: Annotated[tuple[str, ...], ReplacedBy("loss")] = ()
     """'balanced', or one weight a class in index order."""
+    bce_pos_weight: Annotated[tuple[str, ...], ReplacedBy("loss")] = ()
+    """For multilabel, the weight of the positives: 'balanced', one number, or one a label in index order."""
+    asl_gamma_pos: Annotated[float, Range(0, 100), ReplacedBy("loss")] = 1.0
+    """How strongly --loss asl plays down easy positives."""
+    asl_gamma_neg: Annotated[float, Range(0, 100), ReplacedBy("loss")] = 4.0
+    """How strongly --loss asl plays down easy negatives."""
+    asl_clip: Annotated[float, BELOW_ONE, ReplacedBy("loss")] = 0.05
+    """The probability below which --loss asl ignores a negative."""
+    huber_delta: Annotated[float | None, DIVISOR, ReplacedBy("loss")] = None
+    """The error, in the targets' units, at which --loss huber turns linear. Default: each target's deviation."""
     aux_factor: Annotated[float, MULTIPLIER] = 0.0
     """Build the model's auxiliary heads, and add their losses with this weight."""
-    loss: Annotated[str | None, Suppress] = None
-    """The name of the function that was given to `fit`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -287,6 +328,10 @@ class OptimizerSettings:
     """Multiply the learning rate by this for each layer below the head."""
     freeze: tuple[str, ...] = ()
     """Patterns of parameters that are not trained, such as 'conv1.*' 'layer1.*'."""
+    freeze_bn: bool | None = None
+    """Keep BatchNorm's statistics as they are. Default: only when a small set fine-tunes for regression."""
+    head_lr_scale: Annotated[float | None, Range(1e-6, 1e6)] = None
+    """Multiply the learning rate of a timm model's head by this. Default: 1; more where --freeze-bn is the default."""
     clip_grad: Annotated[float | None, POSITIVE, OnResume.FREE] = None
     """Largest gradient norm."""
     loss_scale: Annotated[float | None, DIVISOR, OnResume.FREE] = None
@@ -433,6 +478,8 @@ class TrainSettings(
     ModelSettings,
     SourceSettings,
     SplitSettings,
+    FoldSettings,
+    SamplerSettings,
     AugmentSettings,
     LossSettings,
     OptimizerSettings,
@@ -444,3 +491,11 @@ class TrainSettings(
     CodeSettings,
 ):
     """Train an image model. With no --data, trains on scikit-learn's handwritten digits."""
+
+    @property
+    def task_name(self) -> str:
+        return self.task or DEFAULT_TASK
+
+    @property
+    def has_folds(self) -> bool:
+        return bool(self.folds or self.fold_column)

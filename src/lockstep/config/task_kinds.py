@@ -7,8 +7,8 @@ from typing import Any
 from lockstep.config.fields import Formerly, settings_of
 from lockstep.config.settings import (
     AugmentSettings,
+    FoldSettings,
     GroundingSettings,
-    LossSettings,
     ModelSettings,
     SplitSettings,
     TrainSettings,
@@ -21,13 +21,19 @@ class TaskKind:
     module: str
     """Has `create_task`, and `open_model` if the task's model folders can be used. It is imported when needed."""
     metric: str
-    """The one of the task's metrics that best/, early stopping and pruning follow."""
+    """The default of --eval-metric."""
     template: str = "any_task.html.jinja"
     """Its part of the report, in reporting/templates/."""
     flags: frozenset[str] = frozenset()
     """The settings that it takes, among those that not every task does. Those in no row are for every task."""
     required: Mapping[str, str] = field(default_factory=dict)
     """The settings that it cannot do without, and what to give for each."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """In place of those on the fields."""
+    losses: tuple[str, ...] = ()
+    """The names that --loss takes."""
+    has_several_columns: bool = False
+    """Whether its labels may come from several columns."""
     named_after: str = "task"
     """The setting that names a default run folder."""
     model_format: int = 2
@@ -52,18 +58,40 @@ def _flags(*groups: type) -> frozenset[str]:
     return frozenset(name for group in groups for name in settings_of(group))
 
 
-IMAGE_FLAGS = _flags(ModelSettings, AugmentSettings, LossSettings, SplitSettings)
-IMAGE_FLAGS |= {"image_column", "label_column", "split_column", "class_depth", "first_label", "literal_labels"}
-IMAGE_FLAGS |= {"layout", "reading", "cache_size"}
+IMAGE_FLAGS = _flags(ModelSettings, AugmentSettings, SplitSettings, FoldSettings)
+IMAGE_FLAGS -= {"num_classes", "class_map"}
+IMAGE_FLAGS |= {"image_column", "label_column", "split_column", "group_column", "fold_column", "class_depth"}
+IMAGE_FLAGS |= {"layout", "reading", "cache_size", "loss", "aux_factor"}
+_CLASS_FLAGS = IMAGE_FLAGS | {"num_classes", "class_map", "first_label", "literal_labels", "sampler", "smoothing"}
 
 TASK_KINDS = {
     "classification": TaskKind(
         module="lockstep.tasks.images.single_label",
         metric="top1",
         template="classification.html.jinja",
-        flags=IMAGE_FLAGS,
+        flags=_CLASS_FLAGS | {"bce_loss", "class_weights"},
         named_after="model",
         model_format=1,
+    ),
+    "multilabel": TaskKind(
+        module="lockstep.tasks.images.multi_label",
+        metric="map",
+        template="multilabel.html.jinja",
+        flags=_CLASS_FLAGS
+        | {"label_separator", "bce_loss", "bce_pos_weight", "asl_gamma_pos", "asl_gamma_neg", "asl_clip"},
+        defaults={"smoothing": 0.0},  # among many labels, smoothed negatives would outweigh the positives
+        losses=("bce", "asl"),
+        has_several_columns=True,
+        named_after="model",
+    ),
+    "regression": TaskKind(
+        module="lockstep.tasks.images.regression",
+        metric="mae",
+        template="regression.html.jinja",
+        flags=IMAGE_FLAGS | {"huber_delta"},
+        losses=("l2", "l1", "huber"),
+        has_several_columns=True,
+        named_after="model",
     ),
     "grounding": TaskKind(
         module="lockstep.tasks.grounding.setup",

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from types import NoneType, UnionType
 from typing import Any
 
-from lockstep.config.fields import Setting, flag, settings_of
+from lockstep.config.fields import Mark, Setting, flag, settings_of
 from lockstep.config.legacy import ALIASES, REPLACED
 from lockstep.config.objects import shown
+from lockstep.config.several import joined_row
 from lockstep.config.texts import with_checked_texts
 from lockstep.errors import UsageError, suggestion
 
@@ -49,6 +50,8 @@ def _as_typed(value: Any, setting: Setting) -> str | list[str] | None:
     alternatives = _alternatives(setting.kind)
     if words == ["None"] and NoneType in alternatives:
         return None
+    if Mark.ROW in setting.marks and len(words) > 1:
+        return joined_row(words)
     takes_several = any(typing.get_origin(kind) is tuple for kind in alternatives)
     return words if takes_several or len(words) != 1 else words[0]
 

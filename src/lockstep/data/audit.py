@@ -70,15 +70,18 @@ def _identical(splits: dict[str, Samples], rows: dict[str, np.ndarray]) -> list[
     groups = defaultdict(list)
     for split, samples in splits.items():
         for index in np.flatnonzero(np.isin(rows[split][:, _HASH], repeated)).tolist():
-            member = {"split": split, "path": samples.name(index), "label": samples.classes[samples.labels[index]]}
+            label = samples.kind.spelled(samples.labels[index], samples.classes)
+            member = {"split": split, "path": samples.name(index), "label": label}
             # By the whole row, since the same bytes in another shape are another image.
             groups[tuple(rows[split][index])].append(member)
     return [group for group in groups.values() if len(group) > 1]
 
 
 def _class_counts(samples: Samples) -> dict[str, int]:
-    per_class = np.bincount(samples.labels, minlength=len(samples.classes)).tolist()
-    return {name: count for name, count in zip(samples.classes, per_class, strict=True) if count}
+    per_class = samples.kind.counts(samples.labels, len(samples.classes))
+    if per_class is None:
+        return {}
+    return {name: count for name, count in zip(samples.classes, per_class.tolist(), strict=True) if count}
 
 
 def _size_range(rows: np.ndarray) -> dict[str, list[int]]:
@@ -124,6 +127,7 @@ def audit(splits: dict[str, Samples]) -> dict[str, Any]:
     conflicts = [group for group in groups if _differ_in("label", group)]
     harmless = [group for group in groups if not _differ_in("split", group) and not _differ_in("label", group)]
     return {
+        "images": {split: len(samples) for split, samples in splits.items()},
         "counts": counts,
         "sizes": sizes,
         "unreadable": unreadable,

@@ -20,10 +20,11 @@ from lockstep.data.decode import Picture, Unreadable, read_picture
 from lockstep.data.draws import Stream, seeds, uniform
 from lockstep.data.handover import empty_batch, ring_bytes
 from lockstep.data.preprocessing import Preprocessing
-from lockstep.data.sampler import replacement, samples_at
+from lockstep.data.sampler import BalancedOrder, replacement, samples_at
 from lockstep.data.samples import Samples
 from lockstep.errors import UsageError
 from lockstep.machine import parallel_map
+from lockstep.sizes import Size
 
 SMALL_SIDE = 64  # images up to this size are batched whole
 _MAX_REPLACEMENTS = 200
@@ -54,26 +55,26 @@ def with_replacement(load: Callable[[int], Any], index: int, position: int, size
 
 def _pad_and_crop(images: np.ndarray, pad: int, mode: str, draws: np.ndarray) -> np.ndarray:
     """Shifts each image by up to `pad` pixels. `draws` has a column for x and one for y."""
-    count, size = images.shape[:2]
+    count, height, width = images.shape[:3]
     margins = ((0, 0), (pad, pad), (pad, pad), (0, 0))
     padded = np.pad(images, margins, "reflect") if mode == "reflect" else np.pad(images, margins)
     # A view of every possible crop, so that one indexing takes them all. A row of pixels is a flat run of bytes in
     # it, three to a pixel.
-    byte_rows = padded.reshape(count, size + 2 * pad, -1)
-    windows = np.lib.stride_tricks.sliding_window_view(byte_rows, (size, 3 * size), axis=(1, 2))
+    byte_rows = padded.reshape(count, height + 2 * pad, -1)
+    windows = np.lib.stride_tricks.sliding_window_view(byte_rows, (height, 3 * width), axis=(1, 2))
     x, y = (draws[:, :2] * (2 * pad + 1)).astype(np.int64).T
     return windows[np.arange(count), y, 3 * x].reshape(images.shape)
 
 
 def _flip(images: np.ndarray, mirrored: np.ndarray, upended: np.ndarray) -> None:
     """In place."""
-    size = images.shape[1]
-    if size > SMALL_SIDE:
+    height, width = images.shape[1:3]
+    if max(height, width) > SMALL_SIDE:
         for slot in np.flatnonzero(mirrored):
             cv2.flip(images[slot], _MIRROR, dst=images[slot])
     elif mirrored.any():
-        stacked = images[mirrored].reshape(-1, size, 3)  # one tall image, so that small ones share a call
-        images[mirrored] = cv2.flip(stacked, _MIRROR).reshape(-1, size, size, 3)
+        stacked = images[mirrored].reshape(-1, width, 3)  # one tall image, so that small ones share a call
+        images[mirrored] = cv2.flip(stacked, _MIRROR).reshape(-1, height, width, 3)
     if upended.any():
         images[upended] = images[upended, ::-1]
 
@@ -99,6 +100,8 @@ class TrainImages:
     seed: int
     epochs: int
     on_gpu: bool = False
+    crop_mode: str = "center"  # of training, which a model's own way to validate does not change
+    balanced: BalancedOrder | None = None
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -113,7 +116,8 @@ class TrainImages:
     @functools.cached_property
     def _block(self) -> Block | None:
         """All images as one array, if they are cached so and are small enough to be cropped by batch."""
-        block = self.cache.as_block() if self.cache else None
+        fills_a_square = self.preprocessing.size.is_square and self.crop_mode != "border"
+        block = self.cache.as_block() if self.cache and fills_a_square else None
         if block is None or max(block.images.shape[1:3]) > SMALL_SIDE:
             return None
         return block
@@ -123,20 +127,31 @@ class TrainImages:
         """On a CPU, OpenCV on bytes beats torch on floats, unless that would mean a loop over tiny images."""
         return jitters(self.augment) and not self.on_gpu and self._block is None
 
-    def size_at(self, epoch: int) -> int:
-        """Progressive resizing grows in steps of 8 pixels, over the first three quarters of the run."""
+    def size_at(self, epoch: int) -> Size:
+        """Progressive resizing grows the long side in steps of 8 pixels, over the first three quarters of the run."""
         start = self.augment.progressive_size
         final = self.preprocessing.size
         ramp_epochs = self.epochs * 3 // 4
         if start is None or epoch >= ramp_epochs:
             return final
-        growth = int((final - start) * epoch / ramp_epochs)
-        return min(start + growth // 8 * 8, final)
+        growth = int((max(final) - start) * epoch / ramp_epochs)
+        return final.with_long_side(min(start + growth // 8 * 8, max(final)))
 
     def _boxes(self, widths: np.ndarray, heights: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        if self.augment.scale is not None:
-            return resize.random_boxes(widths, heights, draws, scale=self.augment.scale, ratio=self.augment.ratio)
-        return resize.central_boxes(widths, heights, self.preprocessing.crop_pct)
+        scale = self.augment.scale
+        keeps_ends = self.crop_mode != "center"
+        aspect = self.preprocessing.size.width / self.preprocessing.size.height
+        if scale is None:
+            return resize.central_boxes(widths, heights, self.preprocessing.crop_pct, None if keeps_ends else aspect)
+        if keeps_ends:
+            return resize.trimmed_boxes(widths, heights, draws, scale=scale, ratio=self.augment.ratio)
+        least, most = self.augment.ratio
+        return resize.random_boxes(widths, heights, draws, scale=scale, ratio=(least * aspect, most * aspect))
+
+    def _crop_into(self, out: np.ndarray, picture: Picture, box: list[int], *, interpolation: str) -> None:
+        if self.crop_mode == "border":
+            out = resize.inside_border(out, box, self.preprocessing.border_colour)
+        resize.crop_into(out, picture, box, interpolation)
 
     def _crop_draws(self, epoch: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each position, the name of its resizing filter and the draws for its box."""
@@ -175,7 +190,7 @@ class TrainImages:
                 picture = self._open(index, faults)
                 box = boxes_for([picture], [slot])[0]
             try:
-                resize.crop_into(out[slot], picture, box, filter_names[slot])
+                self._crop_into(out[slot], picture, box, interpolation=filter_names[slot])
             except Unreadable as fault:
                 faults.append((self.samples.name(index), str(fault)))
                 raise
@@ -233,8 +248,8 @@ class TrainImages:
         """In place."""
         augment = self.augment
         draws = uniform(self.seed, epoch, Stream.FLIP, positions=positions, count=4)  # mirror, upend, shift x and y
-        size = images.shape[1]
-        if pad := round((augment.pad or 0) * size / self.preprocessing.size):  # less while the images are smaller
+        height = images.shape[1]
+        if pad := round((augment.pad or 0) * height / self.preprocessing.size.height):  # less while images are smaller
             images[:] = _pad_and_crop(images, pad, mode=augment.pad_mode, draws=draws[:, 2:])
         if augment.alternate_flip:
             mirrored_in_first_epoch = uniform(self.seed, 0, Stream.FLIP, positions=indices)[:, 0] < 0.5
@@ -255,7 +270,8 @@ class TrainImages:
             faults = self._crop_block(images, indices, epoch=epoch, positions=positions)
         self._shift_and_flip(images, indices, epoch=epoch, positions=positions)
         if augment.aa:
-            policy = _policy(augment.aa, size, mean=self.preprocessing.mean, interpolation=augment.train_interpolation)
+            mean = self.preprocessing.mean
+            policy = _policy(augment.aa, min(size), mean=mean, interpolation=augment.train_interpolation)
             apply_policy(policy, images, seeds(self.seed, epoch, Stream.POLICY, positions=positions))
         if self.jitters_in_workers:
             factors = jitter_factors(augment, self.seed, epoch, positions=positions)
@@ -264,7 +280,8 @@ class TrainImages:
         return batch, faults
 
     def load(self, epoch: int, positions: np.ndarray) -> Batch:
-        indices = samples_at(positions, len(self), seed=self.seed, epoch=epoch, repeats=self.augment.aug_repeats)
+        repeats = self.augment.aug_repeats
+        indices = samples_at(positions, len(self), seed=self.seed, epoch=epoch, repeats=repeats, balanced=self.balanced)
         images, faults = self._augmented(indices, epoch, positions)
         labels = label_tensor(self.samples.labels[indices])
         return {"images": images, "labels": labels, "epoch": epoch, "positions": positions, "faults": faults}

@@ -101,6 +101,36 @@ class ImageCache:
         return Block(images, rows=np.where(readable, offsets // lengths.max(), -1))
 
 
+class CachePart(ImageCache):
+    """Some of a cache's images, so that every fold can use one cache."""
+
+    def __init__(self, path: Path, indices: np.ndarray) -> None:
+        super().__init__(path)
+        self._indices = indices
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CachePart, (self.path, self._indices)
+
+    @classmethod
+    def of(cls, cache: ImageCache, whole: Samples, part: Samples) -> ImageCache:
+        """`cache` is that of `whole`."""
+        if part is whole:
+            return cache
+        order = np.argsort(whole.rows)
+        return cls(cache.path, order[np.searchsorted(whole.rows, part.rows, sorter=order)])
+
+    @property
+    def remarks(self) -> np.ndarray:
+        return super().remarks[self._indices]
+
+    def read(self, index: int) -> bytes | np.ndarray:
+        return super().read(int(self._indices[index]))
+
+    def as_block(self) -> Block | None:
+        block = super().as_block()
+        return None if block is None else Block(block.images, block.rows[self._indices])
+
+
 def _build(path: Path, samples: Samples, prepare: Prepare, *, intensity: IntensityRange | None, title: str) -> None:
     index = np.zeros((len(samples), _INDEX_COLUMNS), _INDEX_TYPE)
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from lockstep.console import log
 from lockstep.data.class_map import ClassMap, read_class_map
+from lockstep.data.label_doubts import AS_CLASSES
+from lockstep.data.labels import ClassLabels
 from lockstep.data.reading import doubt
 from lockstep.data.samples import Samples
 from lockstep.errors import UsageError, some, suggestion
@@ -149,15 +151,23 @@ def in_classes(samples: Samples, classes: list[str], owner: str, ids: Sequence[s
 
 def _doubt_measurements(train: Samples, width: int) -> None:
     """Class indices leave few gaps, and repeat."""
+    if isinstance(train.kind, ClassLabels) and train.kind.is_insisted:
+        return
     _, counts = np.unique(train.labels, return_counts=True)
     seldom_repeat = len(counts) >= _ENOUGH_TO_JUDGE and np.median(counts) == 1
-    if 2 * len(counts) < width and (train.reading.label_header or seldom_repeat):
+    header = train.reading.label_header
+    if (2 * len(counts) < width and (header or seldom_repeat)) or (header and seldom_repeat):
         column = f" in the column {train.reading.label_header}" if train.reading.label_header else ""
         doubt(
             f"The labels{column} of {train.store.location} look like measurements ({some(present_classes(train))}): as "
-            f"indices they make {width:,} classes, of which {len(counts):,} have an image. Name the column of classes "
-            "with --label-column, or give --literal-labels to make each value a class.",
+            f"indices they make {width:,} classes, of which {len(counts):,} have an image. To predict them, give "
+            f"--task regression. Name any column of classes with --label-column. {AS_CLASSES}",
             is_legacy=train.reading.is_legacy,
+        )
+    elif header and len(counts) >= _ENOUGH_TO_JUDGE:
+        log.warning(
+            f"The {len(counts):,} numbers in the column {header} of {train.store.location} are read as classes. "
+            "If they are measurements, give --task regression. --task classification silences this."
         )
 
 
@@ -184,7 +194,7 @@ def _classes_of_numbers(train: Samples, num_classes: int | None) -> list[str]:
     return numbered_classes(num_classes or int(largest) + 1 - first, first)
 
 
-def _training_classes(train: Samples, class_map: str | None, num_classes: int | None) -> ClassMap:
+def training_classes(train: Samples, class_map: str | None, num_classes: int | None, *, fewest: int = 2) -> ClassMap:
     present = present_classes(train)
     counts_from_flag = train.reading.first_label is not None and all(map(_INTEGER.fullmatch, present))
     if class_map:
@@ -197,7 +207,7 @@ def _training_classes(train: Samples, class_map: str | None, num_classes: int | 
     classes = found.names
     if num_classes is not None and num_classes < len(classes):
         raise UsageError(f"--num-classes is {num_classes}, and the data has {len(classes)} classes. Remove the flag.")
-    if len(classes) < 2:
+    if len(classes) < fewest:
         remedy = train.reading.hint or "Give the folder that holds the class folders, or a list file."
         raise UsageError(
             f"{train.store.location} has only the class {some(classes)}, and a classifier needs two. {remedy}"
@@ -219,7 +229,7 @@ def _warn_of_empty_classes(empty: list[str], classes: list[str], *, are_places: 
 def matched_splits(
     train: Samples, val: Samples, class_map: str | None, num_classes: int | None
 ) -> tuple[Samples, Samples]:
-    found = _training_classes(train, class_map, num_classes)
+    found = training_classes(train.joined(val) if val.reading.is_cut else train, class_map, num_classes)
     classes = found.names
     are_places = train.numbered and train.reading.first_label is None
     owner = "--class-map" if class_map else "the training data"
@@ -231,7 +241,7 @@ def matched_splits(
         message = (
             f"These validation classes have no training image: {some(untrained)}, as in {_example(val, untrained[0])}."
         )
-        if not class_map and not num_classes:
+        if not (class_map or num_classes or val.reading.is_cut):
             raise UsageError(f"{message} Add training images, remove them, or accept it by giving --num-classes.")
         log.warning(message)
     if unscored := sorted(trained - scored):

@@ -22,6 +22,8 @@ class Stream(enum.IntEnum):
     MODEL = 11
     PHRASE = 12
     NOISE = 13
+    BALANCE = 14
+    FOLD = 15
 
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's step: 2**64 over the golden ratio

@@ -1,6 +1,5 @@
 """Faults of a labelled set that leave its score with no meaning."""
 
-import dataclasses
 import os
 
 import numpy as np
@@ -43,7 +42,7 @@ def _doubt_two_labels(samples: Samples, is_legacy: bool) -> None:
         doubt(
             f"{samples.store.location} gives two labels to {count:,} of its images, such as {first!r} and {second!r} "
             f"to {file}. A classifier learns one class an image: keep one label for each, or name a column that has "
-            "one with --label-column.",
+            "one with --label-column. For several labels an image, give --task multilabel.",
             is_legacy=is_legacy,
         )
 
@@ -52,8 +51,7 @@ def doubt_two_labels(first: Samples, second: Samples | None = None, *, is_legacy
     """Stops at a path that has two labels in either split, or across the two if they are of one table."""
     parts = [first]
     if second is not None and second.store is first.store and second.classes == first.classes:
-        rows = np.concatenate([first.rows, second.rows])
-        parts = [dataclasses.replace(first, rows=rows, labels=np.concatenate([first.labels, second.labels]))]
+        parts = [first.joined(second)]
     elif second is not None:
         parts.append(second)
     for samples in parts:

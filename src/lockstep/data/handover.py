@@ -5,15 +5,17 @@ from collections import deque
 
 import torch
 
+from lockstep.sizes import Size
+
 _LEAST_SHARED_BYTES = 1 << 20  # below this, copying through a pipe is quicker than passing a file descriptor
 # A worker is at most two batches ahead, and the trainer holds one, and briefly the one before.
 _BUFFERS = 4
 _ring: deque[torch.UntypedStorage] = deque()
 
 
-def ring_bytes(count: int, size: int, dtype: torch.dtype = torch.uint8) -> int:
+def ring_bytes(count: int, size: Size, dtype: torch.dtype = torch.uint8) -> int:
     """The shared memory that one worker takes."""
-    batch_bytes = count * size * size * 3 * dtype.itemsize
+    batch_bytes = count * size.area * 3 * dtype.itemsize
     if batch_bytes < _LEAST_SHARED_BYTES:
         return 0
     return _BUFFERS * batch_bytes
@@ -34,13 +36,13 @@ def _next_buffer(needed_bytes: int) -> torch.UntypedStorage:
     return storage
 
 
-def empty_batch(count: int, size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
-    """(count, size, size, 3) values. In a worker, they are valid until it has begun four more batches.
+def empty_batch(count: int, size: Size, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    """(count, height, width, 3) values. In a worker, they are valid until it has begun four more batches.
 
     There they are shared with the training process, so handing them over copies nothing, and reused,
     since faulting new pages in costs as much as a resize.
     """
-    shape = (count, size, size, 3)
+    shape = (count, *size, 3)
     needed_bytes = math.prod(shape) * dtype.itemsize
     if not _may_share() or needed_bytes < _LEAST_SHARED_BYTES:
         return torch.empty(shape, dtype=dtype)

@@ -12,10 +12,11 @@ from lockstep.config.settings import SourceSettings
 from lockstep.config.values import parse_mapping
 from lockstep.console import log
 from lockstep.data import identity
+from lockstep.data.folds import shared_groups
 from lockstep.data.overlap import Overlap, Sketch, decoded, encoded, overlap_with, shared_images, short_hashes
 from lockstep.data.samples import Samples
 from lockstep.data.subsets import Holdout
-from lockstep.errors import UsageError, brief
+from lockstep.errors import UsageError, brief, some
 
 FORMAT_VERSION = 1
 TOO_HIGH = "The score is too high, and is marked with train_overlap."
@@ -23,7 +24,10 @@ TOO_HIGH = "The score is too high, and is marked with train_overlap."
 READING_OPTIONS = (
     "image_column",
     "label_column",
+    "label_separator",
     "split_column",
+    "group_column",
+    "fold_column",
     "class_depth",
     "first_label",
     "literal_labels",
@@ -121,8 +125,11 @@ class History:
 
     def to_config(self) -> dict[str, Any]:
         stored = dataclasses.asdict(self)
-        del stored["is_unrecorded"]
-        return {"holdout": stored.pop("holdout"), "splits": {"format_version": FORMAT_VERSION, **stored}}
+        del stored["is_unrecorded"], stored["holdout"]
+        return {
+            "holdout": self.holdout and self.holdout.to_json(),
+            "splits": {"format_version": FORMAT_VERSION, **stored},
+        }
 
     def overlap(self, scored: Samples, whole: Callable[[], Samples] | None = None) -> Overlap:
         """Warns if there is any. `whole` gives the split that `scored` was cut from, if it was."""
@@ -163,6 +170,11 @@ class RunHistory:
             log.warning(
                 f"Validation overlaps training: {described} are also training images. {TOO_HIGH} For a fair one, "
                 "validate on other images."
+            )
+        if groups := shared_groups(train, val):
+            log.warning(
+                f"Training and validation share {len(groups):,} groups ({some(groups)}), so the score may be too high. "
+                "Mend the split, or let Lockstep cut one with --val-fraction or --folds."
             )
 
     def inherit(self, sketches: tuple[Sketch, ...], remedy: str = "") -> None:

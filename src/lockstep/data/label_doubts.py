@@ -12,6 +12,7 @@ from lockstep.errors import some
 Where = Callable[[int], str]
 
 LITERALLY = "give --literal-labels to make each label a class as it is written"
+AS_CLASSES = "To make each label one class, give --task classification, or --literal-labels."
 
 _MARKS = {"na", "n/a", "#n/a", "n.a.", "nan", "<na>", "null", "\\n", "?", "??", "???", "-", "--", "-1"}
 # These are as often a class, such as that of the parts with no defect.
@@ -71,26 +72,31 @@ def _several_labels(texts: Sequence[str]) -> int | None:
     return None
 
 
-def doubt_of_names(texts: Sequence[str], where: Where) -> str | None:
-    """For labels that are not all numbers."""
+def doubt_of_missing(texts: Sequence[str], where: Where, remedy: str) -> str | None:
     if (index := _missing_mark(texts)) is not None:
         return (
-            f"{where(index)}: the label {texts[index]!r} looks like the mark of a missing value. Label or remove such "
-            f"rows, or {LITERALLY}."
-        )
-    if (index := _several_labels(texts)) is not None:
-        return (
-            f"{where(index)}: the label {texts[index][:80]!r} looks like several labels, and this task takes one an "
-            f"image. Keep one, or {LITERALLY}."
+            f"{where(index)}: the label {texts[index]!r} looks like the mark of a missing value. {remedy}, or "
+            f"{LITERALLY}."
         )
     for index, text in enumerate(texts):
-        if "\n" in text:
-            return f"{where(index)}: the label {text[:80]!r} spans lines. Mend it, or the quote that it starts with."
         if text.lower() in _PLACEHOLDERS:
             log.warning(
                 f"{where(index)}: the label {text!r} is a class. If it marks a missing label, remove such rows."
             )
     return None
+
+
+def doubt_of_names(texts: Sequence[str], where: Where, *, is_insisted: bool) -> str | None:
+    """For labels that are not all numbers."""
+    if not is_insisted and (index := _several_labels(texts)) is not None:
+        return (
+            f"{where(index)}: the label {texts[index][:80]!r} looks like several labels. To learn them as such, give "
+            f"--task multilabel. {AS_CLASSES}"
+        )
+    for index, text in enumerate(texts):
+        if "\n" in text:
+            return f"{where(index)}: the label {text[:80]!r} spans lines. Mend it, or the quote that it starts with."
+    return doubt_of_missing(texts, where, "Label or remove such rows")
 
 
 def doubt_of_numbers(texts: Sequence[str], where: Where, header: str) -> str | None:
@@ -101,5 +107,5 @@ def doubt_of_numbers(texts: Sequence[str], where: Where, header: str) -> str | N
         return None
     return (
         f"{where(0)}: the labels would come from the column {header}, which looks like a measurement ({some(texts)}). "
-        f"Name a column of classes with --label-column, or {LITERALLY}."
+        f"To predict it, give --task regression. Name any column of classes with --label-column. {AS_CLASSES}"
     )

@@ -1,6 +1,7 @@
 """How a model wants its input: the one description that training, scoring and export share."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from PIL import Image
 
 from lockstep.data.decode import Picture
 from lockstep.data.intensity import IntensityRange
+from lockstep.sizes import Size
 from lockstep.tensors import on_device
 
 _MAX_ASPECT = 50
@@ -20,7 +22,7 @@ _MAX_ASPECT = 50
 class Preprocessing:
     """Its repr is part of a cache's key, so a change to the fields makes every validation cache anew."""
 
-    size: int
+    size: Size
     mean: tuple[float, ...]
     std: tuple[float, ...]
     crop_pct: float = 0.875
@@ -32,7 +34,7 @@ class Preprocessing:
     def from_timm(cls, config: dict[str, Any]) -> "Preprocessing":
         bounds = config.get("intensity_range")
         return cls(
-            size=max(config["input_size"][1:]),
+            size=Size.of(config["input_size"]),
             mean=tuple(config["mean"]),
             std=tuple(config["std"]),
             crop_pct=config.get("crop_pct") or cls.crop_pct,
@@ -43,7 +45,7 @@ class Preprocessing:
 
     def to_timm(self) -> dict[str, Any]:
         return {
-            "input_size": [self.channels, self.size, self.size],
+            "input_size": [self.channels, *self.size],
             "mean": list(self.mean),
             "std": list(self.std),
             "crop_pct": self.crop_pct,
@@ -55,17 +57,34 @@ class Preprocessing:
     def channels(self) -> int:
         return len(self.mean)
 
+    @property
+    def border_colour(self) -> list[int]:
+        return [round(255 * value) for value in self.mean * (3 // self.channels)]
+
+    def _middle(self, image: Image.Image) -> Image.Image:
+        """Resizing a whole one-pixel strip would take gigabytes, to keep only its middle."""
+        width = min(image.width, max(_MAX_ASPECT * image.height * self.size.width // self.size.height, 1))
+        height = min(image.height, max(_MAX_ASPECT * image.width * self.size.height // self.size.width, 1))
+        if (width, height) == image.size:
+            return image
+        left = (image.width - width) // 2
+        top = (image.height - height) // 2
+        return image.crop((left, top, left + width, top + height))
+
+    def _thick_enough(self, image: Image.Image) -> Image.Image:
+        """timm cannot fit into a border a strip that would then be less than a pixel thick."""
+        shrink = max(image.height / self.size.height, image.width / self.size.width) * self.crop_pct
+        if min(image.size) >= shrink:
+            return image
+        return image.resize((max(image.width, math.ceil(shrink)), max(image.height, math.ceil(shrink))))
+
     def crop(self, picture: Picture) -> np.ndarray:
-        """timm's own evaluation resize and crop, to (size, size, 3) bytes. Grey input fills all three alike."""
+        """timm's own evaluation resize and crop, to (height, width, 3) bytes. Grey input fills all three alike."""
         image = Image.fromarray(picture.pixels())
-        if self.crop_mode == "center" and max(image.size) > _MAX_ASPECT * min(image.size):
-            # Resizing a whole one-pixel strip would take gigabytes, to keep only its middle.
-            longest = _MAX_ASPECT * min(image.size)
-            width = min(image.width, longest)
-            height = min(image.height, longest)
-            left = (image.width - width) // 2
-            top = (image.height - height) // 2
-            image = image.crop((left, top, left + width, top + height))
+        if self.crop_mode == "center":
+            image = self._middle(image)
+        elif self.crop_mode == "border":
+            image = self._thick_enough(image)
         if self.channels == 1:
             image = image.convert("L").convert("RGB")
         for step in _timm_steps(self):
@@ -94,7 +113,7 @@ def _timm_steps(preprocessing: Preprocessing) -> list[Callable[[Image.Image], Im
     from timm.data import create_transform
 
     transform = create_transform(
-        preprocessing.size,
+        (3, *preprocessing.size),
         interpolation=preprocessing.interpolation,
         mean=preprocessing.mean * (3 // preprocessing.channels),  # a border's colour, and the image is RGB even if grey
         crop_pct=preprocessing.crop_pct,

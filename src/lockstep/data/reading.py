@@ -27,6 +27,8 @@ class Reading:
     first_label: int | None = None  # as the flag gave it
     label_header: str = ""  # of the label column, if neither that header nor the user says that it holds classes
     label_ids: tuple[str, ...] | None = None  # the number that stood for each class, unless that was its index
+    columns: tuple[str, ...] = ()  # the headers of a table
+    is_cut: bool = False  # Lockstep cut it from the other split, in a way that may leave a class on one side
 
     def with_facts(self, *facts: str) -> "Reading":
         return dataclasses.replace(self, facts=(*self.facts, *facts))

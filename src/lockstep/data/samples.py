@@ -16,6 +16,7 @@ from typing import Protocol
 import numpy as np
 import xxhash
 
+from lockstep.data.coded import Coded
 from lockstep.data.labels import CLASS_LABELS, UNLABELLED, Interpreted, LabelKind
 from lockstep.data.reading import NOTHING_TO_SAY, Reading
 from lockstep.machine import parallel_map
@@ -41,6 +42,10 @@ class Store(Protocol):
 
     def name(self, row: int) -> str:
         """What the user would call this image."""
+
+    def where(self, row: int) -> str:
+        """Where the user would look to mend this row."""
+        return self.name(row)
 
     def read(self, row: int) -> bytes | np.ndarray:
         """The encoded file, or RGB pixels. Raises OSError if there is neither."""
@@ -69,6 +74,7 @@ class FileStore(Store):
         # By row, for those that `digests` has seen. An id is the same by any path or link to a file.
         self.sizes = np.zeros(0, np.uint32)
         self.file_ids = np.zeros(0, np.uint64)
+        self.lines = array("i")  # of each row in its table, where messages need them
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -82,6 +88,9 @@ class FileStore(Store):
 
     def name(self, row: int) -> str:
         return os.path.join(self.root, self.relative_path(row))
+
+    def where(self, row: int) -> str:
+        return f"{self.location}, line {self.lines[row]} ({self.relative_path(row)})" if self.lines else self.name(row)
 
     def paths(self, rows: np.ndarray) -> Iterator[str]:
         return map(self.relative_path, np.ascontiguousarray(rows).data)  # Python's own integers index faster
@@ -157,6 +166,8 @@ class Samples:
     numbered: bool = False
     kind: LabelKind = CLASS_LABELS
     reading: Reading = NOTHING_TO_SAY
+    groups: Coded | None = None  # by the store's rows, as --group-column has them
+    folds: Coded | None = None  # likewise, of --fold-column
 
     @classmethod
     def of(cls, store: Store, labels: "np.ndarray | array[int]", classes: list[str]) -> "Samples":
@@ -196,6 +207,11 @@ class Samples:
 
     def take(self, indices: np.ndarray) -> "Samples":
         return dataclasses.replace(self, rows=self.rows[indices], labels=self.labels[indices])
+
+    def joined(self, other: "Samples") -> "Samples":
+        """`other` is of the same store and classes."""
+        rows = np.concatenate([self.rows, other.rows])
+        return dataclasses.replace(self, rows=rows, labels=np.concatenate([self.labels, other.labels]))
 
     def spread(self, count: int) -> np.ndarray:
         """Up to `count` evenly spaced indices."""

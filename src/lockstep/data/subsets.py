@@ -11,8 +11,10 @@ import xxhash
 
 from lockstep.data import identity
 from lockstep.data.draws import Stream, bits, permutation
+from lockstep.data.folds import deal_folds, deal_groups, given_folds, group_hashes
 from lockstep.data.reading import LeftOut
 from lockstep.data.samples import FileStore, Samples
+from lockstep.errors import UsageError, some
 
 Method = Literal["hash", "shuffle"]
 
@@ -82,6 +84,12 @@ def _order_of_namesakes(tied: Samples, images: np.ndarray, seed: int) -> np.ndar
     return np.argsort(_ranks(images, seed), kind="stable")
 
 
+def _source(samples: Samples, names: np.ndarray) -> str:
+    """Never the fingerprint, at which the first release would cut by its shuffle and score trained images."""
+    hashes = names + group_hashes(samples) if samples.groups else names
+    return xxhash.xxh3_128_hexdigest(np.sort(hashes).data)
+
+
 @dataclass(frozen=True)
 class Holdout:
     """How validation was cut from the training images, so that it can be cut again. Model folders store it."""
@@ -90,23 +98,52 @@ class Holdout:
     fraction: float
     seed: int
     method: Method
+    fold: int | None = None  # if it is one; `fraction` is then the share that it came to
+    folds: int | None = None  # their number, unless a column gave them
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         method: Method = "hash" if stored.get("method") == "hash" else "shuffle"  # the first release stored none
-        return cls(stored["source"], float(stored["fraction"]), int(stored["seed"]), method=method)
+        folding = {name: int(stored[name]) for name in ("fold", "folds") if name in stored}
+        return cls(stored["source"], float(stored["fraction"]), int(stored["seed"]), method=method, **folding)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    @property
+    def flags(self) -> str:
+        if self.fold is None:
+            return f"--val-fraction {self.fraction:g} --holdout {self.method} --holdout-seed {self.seed}"
+        if self.folds is None:
+            return f"--fold {self.fold} of --fold-column"
+        return f"--folds {self.folds} --fold {self.fold} --holdout-seed {self.seed}"
+
+    @classmethod
+    def cut_fold(cls, samples: Samples, *, fold: int, folds: int | None, seed: int) -> tuple[Self, Samples, Samples]:
+        """As `cut`. With no number of `folds`, they are those of the samples' column."""
+        names = _names(samples)
+        dealt = deal_folds(samples, folds, names=names, seed=seed) if folds else given_folds(samples)
+        in_val = dealt == fold
+        if not in_val.any():
+            raise UsageError(f"--fold {fold} is not in --fold-column, which has {some(np.unique(dealt).tolist(), 12)}.")
+        # It covers every image's fold, so that the runs of one cross-validation are known by it.
+        source = _source(samples, names * (2 * dealt + 1).astype(np.uint64))
+        holdout = cls(source, float(in_val.mean()), seed, method="hash", fold=fold, folds=folds)
+        return holdout, *holdout._divided(samples, in_val)
 
     @classmethod
     def cut(cls, samples: Samples, *, fraction: float, seed: int, method: Method) -> tuple[Self, Samples, Samples]:
         """The holdout, the images to train on, and those held out."""
-        if method == "shuffle":
+        if samples.groups:
+            holdout = cls(_source(samples, _names(samples)), fraction, seed, method="hash")
+            in_val = deal_groups(samples, np.array([1 - fraction, fraction]), seed) == 1
+        elif method == "shuffle":
             holdout = cls(samples.fingerprint, fraction, seed, method=method)
             places, sizes = _places_in_class(samples, seed)
             in_val = places < _held_count(sizes, fraction)
         else:
             names = _names(samples)
-            # Never the fingerprint, at which the first release would cut by its shuffle and score trained images.
-            holdout = cls(xxhash.xxh3_128_hexdigest(np.sort(names).data), fraction, seed, method=method)
+            holdout = cls(_source(samples, names), fraction, seed, method=method)
             in_val = holdout._lowest_in_class(samples, names, images=_distinguished(samples, names))
             if not in_val.any():  # each class may be one image many times, which is marked as overlap
                 in_val = holdout._lowest_in_class(samples, names, images=samples.rows)
@@ -114,7 +151,15 @@ class Holdout:
 
     def cut_again(self, samples: Samples) -> tuple[Samples, Samples] | None:
         """The images trained on and those held out, or None if `samples` is another set."""
-        holdout, train, val = self.cut(samples, fraction=self.fraction, seed=self.seed, method=self.method)
+        if self.fold is not None and not (self.folds or samples.folds):
+            return None
+        try:
+            if self.fold is None:
+                holdout, train, val = self.cut(samples, fraction=self.fraction, seed=self.seed, method=self.method)
+            else:
+                holdout, train, val = self.cut_fold(samples, fold=self.fold, folds=self.folds, seed=self.seed)
+        except UsageError:  # such as too few groups
+            return None
         return (train, val) if holdout == self else None
 
     def _lowest_in_class(self, samples: Samples, names: np.ndarray, images: np.ndarray) -> np.ndarray:
@@ -136,9 +181,14 @@ class Holdout:
     def _divided(self, samples: Samples, in_val: np.ndarray) -> tuple[Samples, Samples]:
         train = samples.take(np.flatnonzero(~in_val))
         val = samples.take(np.flatnonzero(in_val))
-        flags = f"--val-fraction {self.fraction:g} --holdout {self.method} --holdout-seed {self.seed}"
         train.reading = samples.reading.leaving_out(LeftOut(len(val), "images that are held out for validation"))
-        val.reading = samples.reading.with_facts(f"a holdout of each class ({flags})")
+        what = "a holdout" if self.fold is None else "a fold"
+        if samples.groups and (self.fold is None or self.folds):
+            what += " of whole groups"
+        elif self.fold is None and samples.kind.holds == "class":
+            what += " of each class"
+        is_cut = self.fold is not None or samples.groups is not None
+        val.reading = dataclasses.replace(samples.reading.with_facts(f"{what} ({self.flags})"), is_cut=is_cut)
         return train, val
 
 

@@ -5,20 +5,42 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from lockstep.console import log
-from lockstep.data.labels import ClassLabels
 from lockstep.data.samples import Samples
 from lockstep.errors import some
 
 _MOST_CLASSES_SHOWN = 12
 
 
-def _class_counts(samples: Samples) -> str:
-    counts = np.bincount(samples.labels[~samples.lacks_label], minlength=len(samples.classes))
+def _class_counts(samples: Samples, counts: np.ndarray) -> str:
     present = np.flatnonzero(counts)
     listed = some([f"{samples.classes[index]} ({counts[index]:,})" for index in present], _MOST_CLASSES_SHOWN)
     if len(present) <= _MOST_CLASSES_SHOWN:
         return listed
     return f"{listed}, with {counts[present].min():,} to {counts.max():,} images each"
+
+
+def target_ranges(samples: Samples) -> dict[str, dict[str, float]]:
+    columns = samples.labels[~samples.lacks_label].T
+    return {
+        name: {"least": float(column.min()), "mean": float(column.mean()), "most": float(column.max())}
+        for name, column in zip(samples.classes, columns, strict=True)
+    }
+
+
+def _log_labels(samples: Samples) -> None:
+    counts = samples.kind.counts(samples.labels, len(samples.classes))
+    if samples.kind.holds == "numbers":
+        ranges = [
+            "{} ({least:.6g} to {most:.6g}, mean {mean:.6g})".format(name, **found)
+            for name, found in target_ranges(samples).items()
+        ]
+        log.info(f"  targets   {some(ranges, _MOST_CLASSES_SHOWN)}")
+    elif counts is not None and samples.kind.holds == "tags":
+        without = np.count_nonzero(~samples.labels.any(axis=1))
+        each = f"{counts.sum() / len(samples):.2f} an image, and {without:,} images with none"
+        log.info(f"  labels    {_class_counts(samples, counts)}; {each}")
+    elif counts is not None:
+        log.info(f"  classes   {_class_counts(samples, counts)}")
 
 
 def log_understanding(splits: Mapping[str, Samples], unused: Iterable[str] = ()) -> None:
@@ -29,8 +51,10 @@ def log_understanding(splits: Mapping[str, Samples], unused: Iterable[str] = ())
         log.info(f"{name}: {len(samples):,} images of {samples.store.location}")
         if facts := [fact for fact in reading.facts if (samples.store, fact) not in said]:
             log.info(f"  read as   {'; '.join(facts)}")
-        if isinstance(samples.kind, ClassLabels) and not samples.lacks_label.all():
-            log.info(f"  classes   {_class_counts(samples)}")
+        if not samples.lacks_label.all():
+            _log_labels(samples)
+        if samples.groups:
+            log.info(f"  groups    {len(np.unique(samples.groups.codes[samples.rows])):,}")
         for part in reading.left_out:
             if (samples.store, part) in said:
                 continue

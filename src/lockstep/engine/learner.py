@@ -119,7 +119,7 @@ class Learner:
     def _ready_for_training(self, network: nn.Module) -> nn.Module:
         if self._settings.sync_bn and self._plan.processes > 1:
             network = _with_synchronized_norms(network)
-        freeze(network, self._settings.freeze)
+        freeze(network, self._settings.freeze, statistics=bool(self._settings.freeze_bn))
         tune_for_training(network, self._settings.mixed_precision, self._device)
         if not self._settings.compile:
             self._stop.reach_into_backward(network)

@@ -63,6 +63,7 @@ class Trainer:
         self._meter = Meter(state, runtime.ranks, plan)
         self._saved_position: tuple[int, bool] | None = None
         self._best_scored: Scored | None = None  # if this launch scored the best weights
+        self._last_scored: Scored | None = None  # likewise; only a fold keeps it
         # Training claims its shared memory before validation, which matters less.
         wanted_bytes = settings.workers * task.train_data.shared_bytes(plan.pass_size)
         self._loader = Loader(
@@ -204,7 +205,10 @@ class Trainer:
     def _merit(self, scores: Mapping[str, float]) -> float:
         """More is better."""
         if self._metric.name not in scores:
-            raise NonFinite(f"The metric {self._metric.name} is not finite at step {self.state.step}")
+            raise MetricFailure(
+                f"--eval-metric {self._metric.name} has no value at step {self.state.step}, as when every validation "
+                "image has the same label or prediction. Start again with another metric, or other validation images."
+            )
         return self._metric.signed(scores[self._metric.name])
 
     def _validate(self) -> Record:
@@ -228,11 +232,14 @@ class Trainer:
             samples=scored.samples,
             skipped=scored.skipped,
             train_overlap=scored.train_overlap,
+            fitted=self.task.fitted_to(scored.outputs),
         )
         is_best = state.best is None or self._merit(validation.scores) > self._merit(state.best.scores)
         record = self._record_validation(results, is_best)
 
         state.last = validation
+        if self.settings.fold is not None:
+            self._last_scored = scored
         state.validation_due = False
         state.stale_validations += 1
         if is_best:
@@ -245,7 +252,7 @@ class Trainer:
 
     def _marked(self, scores: Mapping[str, float], scored: Scored | Validation) -> str:
         marks = format_marks(skipped=scored.skipped, train_overlap=scored.train_overlap)
-        return format_scores(scores, self.task.metrics) + marks
+        return format_scores(scores, self.task.metrics, self._metric.name) + marks
 
     def _record_validation(self, results: Mapping[Version, Scored], is_best: bool) -> Record:
         raw = results["raw"]
@@ -283,11 +290,19 @@ class Trainer:
             self.recorder.save_checkpoint(write, self.state)
         self._saved_position = self._position
 
-    def _score_saved_best(self) -> Scored:
+    def _score_saved(self, which: str) -> Scored:
         self.folder.check(wait=True)
-        saved = self.runtime.ranks.on_main(lambda: load_file(self.folder.path / "best" / "model.safetensors"))
+        saved = self.runtime.ranks.on_main(lambda: load_file(self.folder.path / which / "model.safetensors"))
         network = self.learner.copy_with({name: saved[name] for name in self.learner.network.state_dict()})
         return self._scoring.run(network, "validation", self.stop)
+
+    def _save_held_out(self, last: Validation) -> None:
+        chosen_by = ["--model-ema"] if self.settings.model_ema else []
+        if self.state.step < self.plan.total_steps:
+            chosen_by.append("--early-stop")
+        if self._last_scored is None and last == self.state.best:
+            self._last_scored = self._best_scored
+        self.recorder.save_held_out(last, self._last_scored or self._score_saved("last"), chosen_by)
 
     def _conclude(self) -> None:
         """Writes what the report needs. A launch that only resumed a finished run may have to make it anew."""
@@ -299,8 +314,10 @@ class Trainer:
         if self._best_scored is None:
             if state.current:
                 self._save_models(["last"], state.current)  # a checkpoint brings only best/ with it
-            self._best_scored = self._score_saved_best()
+            self._best_scored = self._score_saved("best")
         self.folder.check(wait=True)
+        if self.settings.fold is not None and self.is_complete and state.current:
+            self._save_held_out(state.current)
         release_freed_memory()
         self.recorder.save_findings(best, self._best_scored, state=state, is_complete=self.is_complete)
         weights = ", averaged weights" if best.weights == "ema" else ""

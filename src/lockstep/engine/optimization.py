@@ -81,8 +81,11 @@ def needs_second_derivatives(name: str) -> bool:
     return timm.optim.get_optimizer_info(_base_name(name)).second_order
 
 
-def freeze(network: nn.Module, patterns: Sequence[str]) -> None:
-    """Puts the network in training mode, but for frozen norms, whose statistics would otherwise keep moving."""
+def freeze(network: nn.Module, patterns: Sequence[str], *, statistics: bool = False) -> None:
+    """Puts the network in training mode, but for frozen norms, whose statistics would otherwise keep moving.
+
+    With `statistics`, every BatchNorm keeps its own.
+    """
     parameters = dict(network.named_parameters())
     for pattern in patterns:
         names = [name for name in parameters if fnmatch.fnmatchcase(name, pattern) or name.startswith(pattern + ".")]
@@ -95,7 +98,9 @@ def freeze(network: nn.Module, patterns: Sequence[str]) -> None:
         raise UsageError("--freeze leaves nothing to train. Narrow its patterns.")
     network.train()
     for module in network.modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.affine and not module.weight.requires_grad:
+        if not isinstance(module, nn.modules.batchnorm._BatchNorm):
+            continue
+        if statistics or (module.affine and not module.weight.requires_grad):
             module.eval()
 
 
@@ -136,6 +141,22 @@ def _can_fuse(kind: type, precision: str, device: torch.device) -> bool:
     return kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW) and device.type in ("cpu", "cuda")
 
 
+def _scale_head(optimizer: torch.optim.Optimizer, network: Any, scale: float) -> None:
+    """Moves the head's parameters into groups of their own."""
+    classifiers = network.get_classifier() if hasattr(network, "get_classifier") else ()
+    head = set(nn.ModuleList(classifiers if isinstance(classifiers, tuple) else [classifiers]).parameters())
+    if not head:
+        raise UsageError("--head-lr-scale needs a timm model, which knows its own head. Remove it.")
+    for group in list(optimizer.param_groups):
+        own = [parameter for parameter in group["params"] if parameter in head]
+        scaled = {"lr_scale": scale * group.get("lr_scale", 1.0)}
+        if len(own) == len(group["params"]):
+            group.update(scaled)
+        elif own:
+            group["params"] = [parameter for parameter in group["params"] if parameter not in head]
+            optimizer.param_groups.append(group | scaled | {"params": own})
+
+
 def create_optimizer(network: nn.Module, settings: TrainSettings, device: torch.device) -> torch.optim.Optimizer:
     arguments = _optimizer_arguments(settings)
     if settings.layer_decay and not hasattr(network, "group_matcher"):
@@ -163,6 +184,8 @@ def create_optimizer(network: nn.Module, settings: TrainSettings, device: torch.
         raise UsageError(
             f"Cannot create --opt {settings.opt}: {brief(error)}. Check its flags and --opt-kwargs."
         ) from error
+    if settings.head_lr_scale not in (None, 1):
+        _scale_head(optimizer, network, settings.head_lr_scale or 1)
     if isinstance(getattr(optimizer, "generator", None), torch.Generator):
         # AdaHessian would replace one that is on another device, in its first step, and so lose that step's seed.
         optimizer.generator = torch.Generator(device)

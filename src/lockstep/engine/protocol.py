@@ -1,7 +1,7 @@
 """All that the engine and a task know of each other."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -42,6 +42,7 @@ class Metric:
     unit: str = ""
     higher_is_better: bool = True
     has_curve: bool = True  # in the report
+    is_minor: bool = False  # it is recorded, but the log leaves it out, and is silent where it has no value
 
     @classmethod
     def mean(cls, name: str, title: str, **more: Any) -> "Metric":
@@ -53,7 +54,9 @@ class Metric:
         return score if self.higher_is_better else -score
 
 
-def format_scores(scores: Mapping[str, float], metrics: Sequence[Metric]) -> str:
+def format_scores(scores: Mapping[str, float], metrics: Sequence[Metric], watched: str = "") -> str:
+    minor = {metric.name for metric in metrics if metric.is_minor} - {watched}
+    scores = {name: score for name, score in scores.items() if name not in minor}
     percentages = {metric.name for metric in metrics if metric.unit == "%"}
     words = []
     for name, score in scores.items():
@@ -79,6 +82,11 @@ class Validation:
     samples: int | None = None  # that were scored; version 0.1.0 stored none of these three
     skipped: int = 0
     train_overlap: int = 0
+    fitted: Mapping[str, Any] = field(default_factory=dict)  # as the task's `fitted_to` gave it
+
+    def to_config(self) -> dict[str, Any]:
+        """For a model folder's config.json."""
+        return {name: value for name, value in vars(self).items() if name != "fitted"} | dict(self.fitted)
 
 
 @dataclass(frozen=True)
@@ -151,6 +159,7 @@ class Task(Scorer, Protocol):
     """Subclass this, to inherit the parts that have a default."""
 
     fingerprint: str  # of the data, so that a resume can refuse a changed set
+    pool_fingerprint: str = ""  # in a fold: of the images of all folds
     needs: Needs
     summary: Mapping[str, str] = {}  # lines for the start of the log
     choices: Mapping[str, Any] = {}  # the settings that the task derived, by name
@@ -188,6 +197,14 @@ class Task(Scorer, Protocol):
 
     def blank_loss(self, network: Forward, count: int, device: torch.device) -> torch.Tensor:
         """The loss of `count` blank samples of full size. It shows what a pass keeps, and which parameters it uses."""
+
+    def fitted_to(self, outputs: Outputs) -> dict[str, Any]:
+        """JSON that is fitted to a validation, such as thresholds, and saved with the weights that it scored."""
+        return {}
+
+    def held_out(self, outputs: Outputs) -> tuple[Outputs, list[str]]:
+        """For a task that takes folds: a validation's outputs with "indices" that count all folds, and their paths."""
+        return outputs, []
 
     def save(self, folder: Path, state: Mapping[str, torch.Tensor], validation: Validation) -> None:
         """Writes a model folder for these weights of the network.

@@ -23,6 +23,7 @@ from lockstep.engine.saving.run_folder import RunFolder
 from lockstep.engine.saving.tracking import Trackers
 from lockstep.engine.state import RunState
 from lockstep.errors import RunError
+from lockstep.folds_folder import HeldOut
 from lockstep.ownership import LOG
 from lockstep.tensors import State
 
@@ -31,7 +32,9 @@ Record = dict[str, Any]  # a line of metrics.jsonl
 
 def described_metrics(task: Task, watched: Metric) -> dict[str, Any]:
     """For run.json, from which the report is made without the task's code."""
-    described = [{name: value for name, value in vars(metric).items() if name != "compute"} for metric in task.metrics]
+    fields = ("name", "title", "unit", "higher_is_better", "has_curve")
+    described = [{name: getattr(metric, name) for name in fields} for metric in task.metrics]
+    described[list(task.metrics).index(watched)]["has_curve"] = True
     return {"metric": watched.name, "metrics": described}
 
 
@@ -154,6 +157,12 @@ class Recorder:
             keep=self._settings.keep_checkpoints,
             policy=self._settings.keep_policy,
         )
+
+    def save_held_out(self, last: Validation, scored: Scored, chosen_by: list[str]) -> None:
+        """For a fold."""
+        if self._ranks.is_main:
+            outputs, paths = self._task.held_out(scored.outputs)
+            self.folder.save_held_out(HeldOut(outputs, paths, dataclasses.asdict(last), chosen_by).to_bytes())
 
     def save_findings(self, best: Validation, scored: Scored, *, state: RunState, is_complete: bool) -> None:
         """What the report shows of the best weights."""

@@ -97,6 +97,7 @@ def resolve(asked: TrainSettings, task: Task, runtime: Runtime) -> Resolved:
     rates = choose_rates(asked, task.needs, split.batch_size)
     epochs = asked.epochs or task.needs.epochs
     choices = _from_hardware(asked, task, runtime) | {
+        "task": asked.task_name,
         "mixed_precision": precision,
         "batch_size": split.batch_size,
         "grad_accum_steps": split.passes,

@@ -54,13 +54,13 @@ class _Share:
         return ((np.arange(start, min(start + self.batch_size, self.samples)),) for start in self.starts)
 
 
-def _scores(metrics: Sequence[Metric], outputs: Outputs) -> dict[str, float]:
+def compute_scores(metrics: Sequence[Metric], outputs: Outputs) -> dict[str, float]:
     scores = {}
     for metric in metrics:
         score = float(metric.compute(outputs))
         if math.isfinite(score):
             scores[metric.name] = score
-        else:  # such as the precision of a class that is never predicted; JSON cannot hold it
+        elif not metric.is_minor:  # such as the precision of a class that is never predicted; JSON cannot hold it
             log.warning(f"The metric {metric.name} is {score}, and is left out of this validation.")
     return scores
 
@@ -137,7 +137,7 @@ class Scoring:
         outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return Scored(
             outputs=outputs,
-            scores=_scores(self._scorer.metrics, outputs),
+            scores=compute_scores(self._scorer.metrics, outputs),
             faults=faults,
             skipped=self._share.samples - len(outputs["indices"]),
             train_overlap=self._scorer.train_overlap(outputs["indices"]),

@@ -1,4 +1,4 @@
-"""One launch of a run, from its request to its exit code. `run_training` is the main path."""
+"""One launch of a run, from its request to its exit code. `run_in` is the main path."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ from lockstep.config.literals import parse_duration
 from lockstep.config.merging import with_recipe
 from lockstep.config.objects import Callback
 from lockstep.config.resolved import Resolved
-from lockstep.config.settings import TrainSettings
+from lockstep.config.settings import DEFAULT_TASK, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.engine.hardware.precision import requested_precision, training_kernels
 from lockstep.engine.hardware.runtime import Runtime, computing_on, joined
@@ -30,7 +30,7 @@ from lockstep.engine.saving.reconcile import asked_for, locations, reconciled
 from lockstep.engine.saving.resume import claimed_folder, find_checkpoint, refuse_taken_mirror
 from lockstep.engine.saving.run_folder import RunFolder
 from lockstep.engine.start import check_continuity, initialize, log_summary, parameters_digest, place_frozen
-from lockstep.errors import UsageError
+from lockstep.errors import UsageError, suggestion
 from lockstep.ownership import CONFIG
 
 
@@ -46,6 +46,7 @@ class Request:
     started: float  # on the monotonic clock; --max-time counts from here
     create_task: CreateTask
     on_finish: Callable[[Resolved], None]  # may add files to the run folder, which are uploaded too
+    on_begin: Callable[[Task], None] = lambda _: None  # the last that may refuse the launch
     callbacks: Sequence[Callback] = ()
 
 
@@ -57,7 +58,12 @@ class Outcome:
 
 
 def run_training(request: Request) -> Outcome:
-    with joined() as runtime, contextlib.ExitStack() as stack:
+    with joined() as runtime:
+        return run_in(runtime, request)
+
+
+def run_in(runtime: Runtime, request: Request) -> Outcome:
+    with contextlib.ExitStack() as stack:
         ranks = runtime.ranks
         this_launch = TrainSettings(**request.given)
         folder = stack.enter_context(claimed_folder(this_launch, ranks))
@@ -68,7 +74,8 @@ def run_training(request: Request) -> Outcome:
 
         on_gpu = runtime.device.type == "cuda"
         task = ranks.node_main_first(lambda: request.create_task(asked, on_gpu=on_gpu, resuming=resumed is not None))
-        settings = resolve(asked, task, runtime)
+        metric = _watched_metric(task, asked)
+        settings = resolve(dataclasses.replace(asked, eval_metric=metric.name), task, runtime)
         plan = Plan.of(settings, samples=len(task.train_data), processes=ranks.count)
         state = check_continuity(task, plan, resumed=resumed, ranks=ranks)
         data_review = ranks.on_main(lambda: task.review_data(resumed.provenance.data_review if resumed else {}))
@@ -86,7 +93,7 @@ def run_training(request: Request) -> Outcome:
             learner.load(resumed.folder, resumed.provenance.processes)
 
         # Only now does the run folder change, after everything that may refuse the launch.
-        metric = _watched_metric(task, settings)
+        ranks.on_main(lambda: request.on_begin(task))
         provenance = Provenance(
             run_id=ranks.on_main(lambda: folder.begin(vars(settings), described_metrics(task, metric), resumed)),
             settings=vars(settings),
@@ -124,8 +131,16 @@ def run_training(request: Request) -> Outcome:
         return Outcome(recorder.exit_code, folder.path, is_complete=trainer.is_complete)
 
 
-def _watched_metric(task: Task, settings: Resolved) -> Metric:
-    return {metric.name: metric for metric in task.metrics}[task_kind(settings.task).metric]
+def _watched_metric(task: Task, asked: TrainSettings) -> Metric:
+    metrics = {metric.name: metric for metric in task.metrics}
+    name = asked.eval_metric or task_kind(asked.task_name).metric
+    if metric := metrics.get(name) or metrics.get(name.lower().replace("-", "_")):
+        return metric
+    averaged = " With --model-ema, the better of its raw and averaged score counts." if name.startswith("ema_") else ""
+    raise UsageError(
+        f"--eval-metric {name} is not a score of this run.{suggestion(name, metrics)} Give one of: "
+        f"{', '.join(metrics)}.{averaged}"
+    )
 
 
 def _deadline(started: float, max_time: str | None) -> float | None:
@@ -145,7 +160,7 @@ def _asked_on_main(
     elif (folder.path / CONFIG).exists() and not given.keys() & {"model", "data", "train_list"}:
         # A bare `--resume auto` after a launch that was killed before its first checkpoint.
         values = with_recipe(TrainSettings, {"max_time": None, **values, "config": str(folder.path / CONFIG)})
-    asked = TrainSettings(**values)
+    asked = TrainSettings(**{**task_kind(values.get("task") or DEFAULT_TASK).defaults, **values})
     check_training(asked)
     if asked.sync_bn and runtime.ranks.count > 1 and runtime.device.type != "cuda":
         raise UsageError("--sync-bn needs GPUs: torch has no synchronized BatchNorm for CPUs. Remove it.")

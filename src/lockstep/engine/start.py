@@ -87,6 +87,8 @@ def log_summary(task: Task, settings: Resolved, *, plan: Plan, runtime: Runtime,
     total = sum(parameter.numel() for parameter in task.network.parameters())
     trained = sum(parameter.numel() for parameter in task.network.parameters() if parameter.requires_grad)
     length = f"{plan.epochs} epochs of {plan.steps_per_epoch} updates"
+    head = f" and {settings.head_lr_scale:g} times that in the head" if settings.head_lr_scale not in (None, 1) else ""
+    statistics = ", BatchNorm's statistics frozen" if settings.freeze_bn else ""
     lines = {
         "device": runtime.device_name + (", with CUDA graphs" if settings.cuda_graphs else ""),
         "processes": f"{plan.processes}, each with {settings.threads} threads and {settings.workers} loader workers",
@@ -94,7 +96,7 @@ def log_summary(task: Task, settings: Resolved, *, plan: Plan, runtime: Runtime,
         **task.summary,
         "parameters": f"{total:,}" + (f", of which {trained:,} are trained" if trained < total else ""),
         "batch": f"{plan.batch_size} = {plan.processes} processes x {plan.passes} passes x {plan.pass_size}",
-        "optimizer": f"{settings.opt}, lr {settings.lr:g}, weight decay {settings.weight_decay:g}",
+        "optimizer": f"{settings.opt}, lr {settings.lr:g}{head}, weight decay {settings.weight_decay:g}{statistics}",
         "schedule": f"{settings.sched}, {length}, warm-up {settings.warmup_epochs:g}",
         "output": settings.output,
     }

@@ -18,11 +18,13 @@ from lockstep.errors import UsageError, brief, suggestion
 from lockstep.files import open_text, read_json
 from lockstep.nets import torchvision_models
 from lockstep.nets.folder import CONFIG, WEIGHTS, find_model_folder, read_config, stored_range
+from lockstep.nets.positions import regridded
 from lockstep.nets.small import FastNet, PreActResNet
 from lockstep.nets.tfnas import TfNas
 from lockstep.nets.tfnas_config import check_config, config_from_search
 from lockstep.nets.weights import fit_weights, read_state, read_tensors
 from lockstep.resources import bundled
+from lockstep.sizes import Size
 from lockstep.tensors import State
 
 OWN_MODULE = "python"  # the family of a module that a caller built, and that Lockstep cannot build again
@@ -94,15 +96,23 @@ class Architecture:
         is_torchvision_vit = self.family == "torchvision" and self.name.startswith("vit_")
         return is_torchvision_vit or bool(self.data_config.get("fixed_input_size"))
 
-    def fitted(self, size: int, pretrained: bool, **arguments: Any) -> "Architecture":
+    @property
+    def trained_size(self) -> Size:
+        """Of its published weights."""
+        return Size.of(self.data_config["input_size"])
+
+    def fitted(self, size: Size | int, pretrained: bool, **arguments: Any) -> "Architecture":
         """With the arguments that are not None, for inputs of `size`."""
+        size = Size.of(size)
         own: dict[str, Any] = {}
         if self.family == "torchvision":
-            own = torchvision_models.own_arguments(self.name, size, pretrained) | self.arguments
+            own = torchvision_models.own_arguments(self.name, size.height, pretrained) | self.arguments
             if self.needs_its_size:
-                own["image_size"] = size
-        elif self.needs_its_size and size != max(self.data_config["input_size"][1:]):
-            own = {"img_size": size}  # ViTs need it, and ResNets refuse it
+                if not size.is_square:
+                    raise UsageError(f"torchvision's {self.name} takes square inputs only. Give one of timm's ViTs.")
+                own["image_size"] = size.height
+        elif self.needs_its_size and size != self.trained_size:
+            own = {"img_size": size.for_timm}  # ViTs need it, and ResNets refuse it
         given = {key: value for key, value in arguments.items() if value is not None}
         return dataclasses.replace(self, arguments=self.arguments | own | given)
 
@@ -227,13 +237,20 @@ def _construct_and_load(architecture: Architecture, num_classes: int, *, source:
     timm_weights = source if isinstance(source, str) else None
     if isinstance(source, Path) and architecture.family == "timm" and not whole:
         timm_weights = f"local-dir:{source}"  # its loader also renames the tensors of older folders
-    if timm_weights and (loaded := _loaded_by_timm(architecture, num_classes, timm_weights)) is not None:
-        return loaded
+    trained_size = architecture.trained_size
+    size = Size.of(architecture.arguments.get("img_size") or trained_size)
+    # timm takes a saved grid of patches for a square, and leaves alone one that has as many patches as the new.
+    misleads_timm = size != trained_size and (size.area == trained_size.area or not trained_size.is_square)
+    if timm_weights and not misleads_timm:
+        loaded = _loaded_by_timm(architecture, num_classes, timm_weights)
+        if loaded is not None:
+            return loaded
     network = _construct(architecture, num_classes, timm_weights=None)
     if source is None:
         return network
     origin = source / WEIGHTS if isinstance(source, Path) else source
-    fit_weights(network, _published_state(source), origin=origin, whole=whole, width=num_classes)
+    state = regridded(_published_state(source), network, trained_size)
+    fit_weights(network, state, origin=origin, whole=whole, width=num_classes)
     return network
 
 

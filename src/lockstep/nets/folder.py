@@ -11,12 +11,14 @@ from lockstep.config.settings import DEFAULT_TASK
 from lockstep.config.task_kinds import task_kind
 from lockstep.errors import UsageError
 from lockstep.files import read_json, require_version, write_json
+from lockstep.ownership import is_folds_folder
 
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
 CARD = "README.md"
 INTENSITY_RANGE = "intensity_range"
-RANGED_FORMAT = 2  # of a model that needs its range: the first release would open version 1, and ignore the range
+# Of a classifier with an intensity range or an oblong input. The first release would open version 1, and ignore those.
+EXTENDED_FORMAT = 2
 
 
 def find_model_folder(location: str) -> Path:
@@ -25,6 +27,8 @@ def find_model_folder(location: str) -> Path:
     for folder in (path / "best", path):
         if (folder / CONFIG).is_file():
             return folder
+    if is_folds_folder(path):
+        raise UsageError(f"{location} holds folds, and one model is needed here. Give one of them, such as its fold-0.")
     if (path / "manifest.json").is_file():
         raise UsageError(f"{location} is a checkpoint to resume from. Give the run folder, or its best/ or last/.")
     if (path / "config.yaml").is_file():
@@ -50,8 +54,9 @@ def read_config(folder: Path) -> dict[str, Any]:
     config.setdefault("task", DEFAULT_TASK)
     config.setdefault("format_version", 1)
     known = task_kind(str(config["task"])).model_format
-    if stored_range(config, folder / CONFIG) and config["format_version"] != known:
-        known = RANGED_FORMAT
+    sides = (config.get("pretrained_cfg") or {}).get("input_size", [])[1:]
+    if (stored_range(config, folder / CONFIG) or len(set(sides)) > 1) and config["format_version"] != known:
+        known = EXTENDED_FORMAT
     require_version(config["format_version"], known, folder / CONFIG)
     return config
 

@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lockstep.config.objects import described
 from lockstep.errors import UsageError, brief
+from lockstep.sizes import Size
 
 
 def heads(output: Any) -> list[torch.Tensor]:
@@ -27,16 +28,16 @@ def _remedy(output: Any, count: int, width: int) -> str:
     )
 
 
-def check_output(network: nn.Module, name: str, *, channels: int, size: int, width: int, count: int = 2) -> None:
+def check_output(network: nn.Module, name: str, *, channels: int, size: Size, width: int, count: int = 2) -> None:
     """Tries `count` blank images, and leaves the network in evaluation mode."""
-    shape = [count, channels, size, size]
+    shape = [count, channels, *size]
     try:
         with torch.no_grad():
             output = network.eval()(torch.zeros(shape))
     except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
         raise UsageError(
-            f"{name} cannot take images of {size} px, as a batch of shape {shape}: {brief(error)}. "
-            "Change --img-size or --in-chans."
+            f"{name} cannot take images of {size}, as a batch of shape {shape}: {brief(error)}. "
+            f"Change {size.flag} or --in-chans."
         ) from error
     main = output[0] if isinstance(output, tuple | list) and output else output
     if not isinstance(main, torch.Tensor) or main.shape != (count, width):
@@ -46,9 +47,9 @@ def check_output(network: nn.Module, name: str, *, channels: int, size: int, wid
         )
 
 
-def count_flops(network: nn.Module, channels: int, size: int) -> int:
+def count_flops(network: nn.Module, channels: int, size: Size) -> int:
     """Of one image's forward pass. A multiply-add counts as two."""
-    inputs = torch.zeros(2, channels, size, size, device=next(network.parameters()).device)
+    inputs = torch.zeros(2, channels, *size, device=next(network.parameters()).device)
     # The counter knows the plain attention kernel, and not the CPU's fused one.
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         network(inputs)

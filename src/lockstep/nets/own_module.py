@@ -9,6 +9,7 @@ from torch import nn
 
 from lockstep.config.objects import described
 from lockstep.errors import UsageError, brief
+from lockstep.sizes import Size
 from lockstep.tensors import to_channels_last
 
 
@@ -41,7 +42,7 @@ def _contiguous_inputs(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[
     return tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs)
 
 
-def settle_memory_order(network: nn.Module, channels: int, size: int) -> bool:
+def settle_memory_order(network: nn.Module, channels: int, size: Size) -> bool:
     """Whether the network works in channels-last order. If not, it is given plain inputs from now on.
 
     Many a network flattens with `x.view(len(x), -1)`, which fails in that order.
@@ -50,7 +51,7 @@ def settle_memory_order(network: nn.Module, channels: int, size: int) -> bool:
     to_channels_last(trial)
     try:
         with torch.no_grad():
-            trial(torch.zeros(2, size, size, channels).permute(0, 3, 1, 2))
+            trial(torch.zeros(2, *size, channels).permute(0, 3, 1, 2))
     except RuntimeError:
         network.register_forward_pre_hook(_contiguous_inputs)
         return False

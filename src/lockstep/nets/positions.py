@@ -11,6 +11,10 @@ from timm import layers
 from timm.models import nest
 from torch import nn
 
+from lockstep.console import log
+from lockstep.sizes import Size
+from lockstep.tensors import State
+
 _ABSOLUTE = re.compile(r"pos_embed(ding|_?\d+)?|patch_pos")
 _BY_OFFSET = "relative_position_bias_table"
 _BY_DISTANCE = "attention_biases"
@@ -29,8 +33,36 @@ def _is_square(count: int) -> bool:
     return count > 0 and math.isqrt(count) ** 2 == count
 
 
-def _of_tokens(saved: torch.Tensor, count: int) -> torch.Tensor | None:
+def _grid(network: nn.Module) -> Size | None:
+    """The rows and columns of a ViT's patches."""
+    grid = getattr(getattr(network, "patch_embed", None), "grid_size", None)
+    return Size.of(grid) if grid else None
+
+
+def regridded(state: State, network: nn.Module, trained_size: Size) -> State:
+    """Resamples a ViT's embedding to or from an oblong grid of patches, which the number of tokens does not reveal."""
+    module: Any = network
+    grid = _grid(network)
+    saved = state.get("pos_embed")
+    own = getattr(network, "pos_embed", None)
+    if grid is None or saved is None or not isinstance(own, torch.Tensor) or not saved.ndim == own.ndim == 3:
+        return state
+    size = module.patch_embed.img_size
+    old = Size(*(before // (now // count) for before, now, count in zip(trained_size, size, grid, strict=True)))
+    prefix = own.shape[1] - grid.area
+    if old == grid or (old.is_square and grid.is_square) or saved.shape[1] != prefix + old.area:
+        return state
+    patches = layers.resample_abs_pos_embed_nhwc(saved[:, prefix:].reshape(1, *old, -1), list(grid))
+    log.info(f"Trained at another input size, so resampled: pos_embed, from {tuple(old)} to {tuple(grid)} patches.")
+    return state | {"pos_embed": torch.cat([saved[:, :prefix], patches.flatten(1, 2)], dim=1)}
+
+
+def _of_tokens(saved: torch.Tensor, count: int, grid: Size | None = None) -> torch.Tensor | None:
     """(1, tokens, channels). The tokens that come before the grid are as many as leave a square at both sizes."""
+    if grid and not grid.is_square:
+        prefix = count - grid.area
+        fits = _is_square(saved.shape[1] - prefix)
+        return layers.resample_abs_pos_embed(saved, list(grid), num_prefix_tokens=prefix) if fits else None
     for prefix in range(_MOST_PREFIX_TOKENS + 1):
         if _is_square(saved.shape[1] - prefix) and _is_square(count - prefix):
             side = math.isqrt(count - prefix)
@@ -43,7 +75,7 @@ def _absolute(saved: torch.Tensor, own: torch.Tensor, owner: nn.Module) -> torch
         tokens = _of_tokens(saved[None], len(own))
         return None if tokens is None else tokens[0]
     if saved.ndim == 3:
-        return _of_tokens(saved, own.shape[1])
+        return _of_tokens(saved, own.shape[1], _grid(owner))
     if isinstance(owner, nest.NestLevel):
         return nest.resize_pos_embed(saved, own)
     if saved.shape[3] == own.shape[3]:

@@ -5,8 +5,13 @@ from pathlib import Path
 
 import jinja2
 
-from lockstep.console import duration
+from lockstep.console import duration, log
 from lockstep.delivery import write_output
+from lockstep.errors import UsageError, brief
+from lockstep.folds_folder import FoldsFolder
+from lockstep.outputs import is_free_for
+from lockstep.ownership import METRICS, REPORT, is_folds_folder
+from lockstep.recognition import Output
 from lockstep.reporting import plots
 from lockstep.reporting.runs import RunRecord
 
@@ -19,7 +24,20 @@ def _run_names(folders: Sequence[Path]) -> list[str]:
     return [str(folder) for folder in folders]
 
 
+def _runs_in(folder: Path) -> list[Path]:
+    if not is_folds_folder(folder):
+        return [folder]
+    begun = [run for run in FoldsFolder(folder).runs().values() if (run / METRICS).is_file()]
+    if not begun:
+        raise UsageError(f"No fold of {folder} has begun. Continue it with --resume auto.")
+    return begun
+
+
 def write_report(folders: Sequence[Path], output: Path) -> None:
+    """Of runs, or of a folds folder. Among other folders, that stands for its runs."""
+    title = ", ".join(_run_names(folders))
+    folds = FoldsFolder(folders[0]).scores if len(folders) == 1 and is_folds_folder(folders[0]) else None
+    folders = [run for folder in folders for run in _runs_in(folder)]
     names = _run_names(folders)
     runs = [RunRecord.read(folder, name) for folder, name in zip(folders, names, strict=True)]
     keys = sorted({key for run in runs for key in run.settings})
@@ -33,7 +51,22 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
     environment.filters["duration"] = duration
     environment.globals["plots"] = plots
     page = environment.get_template("page.html.jinja").render(
+        title=title,
+        folds=folds,
         runs=runs,
         differing=[key for key in keys if len({run.settings.get(key) for run in runs}) > 1],
     )
     write_output(output, page)
+
+
+def write_own_report(folder: Path) -> None:
+    """At the end of training."""
+    if not is_free_for(folder / REPORT, Output.REPORT):
+        log.warning(f"{folder / REPORT} is not Lockstep's, so it stays. Get a report with `lockstep report --output`.")
+        return
+    try:
+        write_report([folder], folder / REPORT)
+    except Exception as error:  # the model is saved; a plot must not turn that into a failed job
+        log.warning(f"Could not write the report: {brief(error)}. Try again with `lockstep report`.")
+    else:
+        log.info(f"Report: {folder / REPORT}")

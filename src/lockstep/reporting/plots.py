@@ -194,3 +194,26 @@ def confusion_matrices(findings: dict[str, Any]) -> dict[str, str]:
         title = "The most confused classes"
         figures[title] = _named_matrix(cells, names, shown=worst, title=title)
     return figures
+
+
+@matplotlib.rc_context(_STYLE)
+def scatters(findings: dict[str, Any]) -> dict[str, str]:
+    """For each plotted target: predicted against true, and the residuals."""
+    figures = {}
+    for points in findings["points"]:
+        true = np.array(points["true"])
+        predicted = np.array(points["predicted"])
+        name = _label(points["target"])
+        figure = Figure((11.0, 3.4), layout="constrained")
+        against, residuals, spread = figure.subplots(1, 3)
+        dots = {"s": 12, "alpha": 0.45, "linewidths": 0}
+        against.scatter(true, predicted, **dots)
+        against.axline((true.mean(), true.mean()), slope=1, color="grey", linewidth=1)
+        against.set(title=f"{name}: predicted against true", xlabel="true", ylabel="predicted")
+        residuals.scatter(predicted, predicted - true, **dots)
+        residuals.axhline(0, color="grey", linewidth=1)
+        residuals.set(title="Residuals", xlabel="predicted", ylabel="predicted less true")
+        spread.hist(predicted - true, bins=30)
+        spread.set(title="Their distribution", xlabel="predicted less true", ylabel="images")
+        figures[f"{points['target']}: predicted against true, and residuals"] = _encoded(figure)
+    return figures

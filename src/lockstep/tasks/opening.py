@@ -1,6 +1,6 @@
 """Creates a task, or opens a saved model, through the module that the table of task kinds names."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,10 +11,13 @@ from lockstep.config.commands import EvaluateSettings, InferenceSettings, Predic
 from lockstep.config.objects import Objects
 from lockstep.config.settings import DEFAULT_TASK, TrainSettings
 from lockstep.config.task_kinds import task_kind
+from lockstep.console import log
 from lockstep.engine.protocol import Outputs, Runner, Scorer, Task
-from lockstep.errors import UsageError
+from lockstep.errors import UsageError, some
+from lockstep.folds_folder import FoldsFolder
 from lockstep.nets.folder import WEIGHTS, find_model_folder, read_config
 from lockstep.nets.user_code import import_user_code
+from lockstep.ownership import is_folds_folder
 from lockstep.tasks.weights_file import describing_folder
 
 
@@ -35,6 +38,8 @@ class Evaluation(Scorer, Protocol):
 class SavedModel(Protocol):
     """What each command does with a model folder."""
 
+    output_name: str = "outputs"  # of its export
+
     def evaluations(self, settings: EvaluateSettings) -> Mapping[str, Evaluation]:
         """By the name of the split."""
 
@@ -46,36 +51,44 @@ class SavedModel(Protocol):
     def for_python(self, device: torch.device) -> Any:
         """What `lockstep.load` returns."""
 
+    def joined(self, others: Sequence["SavedModel"], folders: Sequence[Path]) -> "SavedModel":
+        """The ensemble of this and `others`, which are of the same task. `folders` has the folder of each."""
+        raise UsageError(f"The models of this task cannot be averaged. Give one --checkpoint, such as {folders[0]}.")
+
 
 def create_task(settings: TrainSettings, *, on_gpu: bool, resuming: bool, objects: Objects) -> Task:
     objects.require_all_in(vars(settings))
     import_user_code(settings.model_code)
-    module = import_module(task_kind(settings.task).module)
+    module = import_module(task_kind(settings.task_name).module)
     return module.create_task(settings, on_gpu=on_gpu, resuming=resuming, objects=objects)
 
 
-def _model_folder(settings: InferenceSettings) -> Path | None:
-    """None if the model is given by name."""
-    if settings.model is not None:
-        if settings.pretrained == (settings.checkpoint is not None):
-            raise UsageError(
-                f"--model {settings.model} needs weights: give either --pretrained or a file as --checkpoint."
-            )
-        return None
-    if settings.checkpoint is None:
-        raise UsageError("Give a run or model folder as --checkpoint, or --model NAME --pretrained.")
-    path = Path(settings.checkpoint)
+def objective_of(task: str) -> Any:
+    """The Objective of an image task."""
+    module = import_module(task_kind(task).module)
+    if not hasattr(module, "OBJECTIVE"):
+        raise UsageError(f"--task {task} has no labels that this command can read. Give one of the image tasks.")
+    return module.OBJECTIVE
+
+
+def _model_folders(location: str) -> list[Path]:
+    path = Path(location)
     if path.name == WEIGHTS and path.is_file() and describing_folder(path) == path.parent:
-        return path.parent
+        return [path.parent]
     if path.is_file():
-        raise UsageError(f"{settings.checkpoint} is a file. Give its folder, or name its architecture with --model.")
-    return find_model_folder(settings.checkpoint)
+        raise UsageError(f"{location} is a file. Give its folder, or name its architecture with --model.")
+    if not is_folds_folder(path):
+        return [find_model_folder(location)]
+    folds = FoldsFolder(path)
+    if unfinished := folds.unfinished():
+        raise UsageError(
+            f"These folds of {path} have not finished: {some(unfinished)}. Continue them with --resume auto, or list "
+            "the runs to average after --checkpoint."
+        )
+    return [find_model_folder(str(run)) for run in folds.runs().values()]
 
 
-def open_model(settings: InferenceSettings, model_code: str | None, own_module: Any = None) -> SavedModel:
-    """`own_module` is a caller's module, a copy of which takes the weights."""
-    import_user_code(model_code)
-    folder = _model_folder(settings)
+def _open_one(settings: InferenceSettings, folder: Path | None, own_module: Any) -> SavedModel:
     task = read_config(folder)["task"] if folder else DEFAULT_TASK
     module = import_module(task_kind(task).module)
     if not hasattr(module, "open_model"):
@@ -83,3 +96,28 @@ def open_model(settings: InferenceSettings, model_code: str | None, own_module: 
             f"{folder} holds a {task} model, which can be trained but not opened. Read its weights yourself."
         )
     return module.open_model(settings, folder, own_module)
+
+
+def open_model(settings: InferenceSettings, model_code: str | None, own_module: Any = None) -> SavedModel:
+    """`own_module` is a caller's module, a copy of which takes the weights."""
+    import_user_code(model_code)
+    if settings.model is not None:
+        if settings.pretrained == (settings.checkpoint is not None) or settings.more_checkpoints:
+            raise UsageError(
+                f"--model {settings.model} needs weights: give either --pretrained or a file as --checkpoint."
+            )
+        return _open_one(settings, None, own_module)
+    if settings.checkpoint is None:
+        raise UsageError("Give a run or model folder as --checkpoint, or --model NAME --pretrained.")
+    locations = (settings.checkpoint, *settings.more_checkpoints)
+    folders = [folder for location in locations for folder in _model_folders(location)]
+    by_task = {read_config(folder)["task"]: folder for folder in folders}
+    if len(by_task) > 1:
+        kinds = [f"{folder} is for {task}" for task, folder in by_task.items()]
+        raise UsageError(f"Models of different tasks cannot be averaged: {', and '.join(kinds)}. Give those of one.")
+    first, *others = (_open_one(settings, folder, own_module) for folder in folders)
+    if not others:
+        return first
+    ensemble = first.joined(others, folders)
+    log.info(f"Averaging {len(folders)} models: {some(folders, 10)}")
+    return ensemble

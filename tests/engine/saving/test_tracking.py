@@ -82,3 +82,19 @@ def test_with_no_login_wandb_goes_offline(quick, tmp_path):
     environment = {"WANDB_BASE_URL": "http://127.0.0.1:9"}
     result = run(*quick, "--log-with", "wandb", "--output", tmp_path, prelude=prelude, env=environment).ok()
     assert "wandb sync" in result.out and list(tmp_path.glob("wandb/offline-run-*"))
+
+
+def test_each_fold_of_tags_is_a_tracked_run_with_its_scores_and_tables(on_patches, tmp_path):
+    flags = ["--folds", "2", "--log-with", "wandb", "tensorboard", "--log-images", "--output", tmp_path / "cv"]
+    assert "The tracker" not in run(*on_patches("multilabel"), *flags).ok().out
+    for fold in range(2):
+        folder = tmp_path / f"cv/fold-{fold}"
+        (file,) = folder.glob("wandb/offline-run-*/*.wandb")
+        rows = list(wandb_records(file))
+        assert next(row.run for row in rows if row.HasField("run")).display_name == f"cv-fold-{fold}"
+        logged = history(rows)
+        assert {"val/per_label", "val/mistakes"} <= {key for row in logged for key in row}
+        expected = [record["map"] for record in records(folder, "val")]
+        assert [row["val/map"] for row in logged if "val/map" in row] == expected
+        events = EventAccumulator(str(folder / "tensorboard")).Reload()
+        assert [event.value for event in events.Scalars("val/map")] == pytest.approx(expected)

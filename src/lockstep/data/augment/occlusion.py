@@ -7,6 +7,7 @@ import torch
 
 from lockstep.config.settings import AugmentSettings
 from lockstep.data.draws import Stream, seeds, uniform
+from lockstep.sizes import Size
 from lockstep.tensors import on_device
 
 _ATTEMPTS = 10
@@ -23,20 +24,19 @@ def box_masks(boxes: np.ndarray, inputs: torch.Tensor) -> torch.Tensor:
     return ((xs >= left) & (xs < right)) & ((ys >= top) & (ys < bottom))
 
 
-def centred_boxes(draws: np.ndarray, sides: np.ndarray | int, size: int) -> np.ndarray:
-    """Squares around uniformly drawn centres, clipped at the border."""
-    lengths = np.reshape(sides, (-1, 1))
-    corners = (draws * size).astype(np.int64) - lengths // 2
-    return np.concatenate([corners, corners + lengths], axis=1).clip(0, size)
+def centred_boxes(draws: np.ndarray, lengths: np.ndarray | int, size: Size) -> np.ndarray:
+    """Boxes around uniformly drawn centres, clipped at the border. `lengths` has (width, height) rows, or one side."""
+    corners = (draws * size.xy).astype(np.int64) - lengths // 2
+    return np.concatenate([corners, corners + lengths], axis=1).clip(0, size.xy * 2)
 
 
 def cutout(inputs: torch.Tensor, side: int, seed: int, epoch: int, positions: np.ndarray, view: int) -> torch.Tensor:
     draws = uniform(seed, epoch, Stream.CUTOUT, positions=positions, count=4)  # an x and a y for each of two views
-    boxes = centred_boxes(draws[:, 2 * view : 2 * view + 2], side, size=inputs.shape[-1])
+    boxes = centred_boxes(draws[:, 2 * view : 2 * view + 2], side, size=Size.of(inputs.shape))
     return inputs.clone().masked_fill_(box_masks(boxes, inputs), 0)
 
 
-def _erased_boxes(settings: AugmentSettings, draws: np.ndarray, size: int) -> np.ndarray:
+def _erased_boxes(settings: AugmentSettings, draws: np.ndarray, size: Size) -> np.ndarray:
     """(B, recount, 4) rows of (left, top, right, bottom). Those of regions that are not erased are all zero."""
     is_chosen = draws[:, :1] < settings.reprob
     counts = 1 + (draws[:, 1:2] * settings.recount).astype(np.int64)
@@ -44,16 +44,17 @@ def _erased_boxes(settings: AugmentSettings, draws: np.ndarray, size: int) -> np
     least_share, most_share = settings.re_scale
     least_aspect, most_aspect = settings.re_ratio
     shares = least_share + region_draws[..., :_ATTEMPTS] * (most_share - least_share)
-    areas = size * size / counts[..., None] * shares
+    areas = size.area / counts[..., None] * shares
     aspects = least_aspect * (most_aspect / least_aspect) ** region_draws[..., _ATTEMPTS : 2 * _ATTEMPTS]  # log-uniform
+    aspects *= size.height / size.width  # or no region would fit into a strip
     tried_heights = np.sqrt(areas * aspects).round()
     tried_widths = np.sqrt(areas / aspects).round()
-    fits = (tried_heights < size) & (tried_widths < size)
+    fits = (tried_heights < size.height) & (tried_widths < size.width)
     first_fit = fits.argmax(-1, keepdims=True)
     heights = np.take_along_axis(tried_heights, first_fit, -1)[..., 0]
     widths = np.take_along_axis(tried_widths, first_fit, -1)[..., 0]
-    tops = np.floor(region_draws[..., -2] * (size - heights + 1))
-    lefts = np.floor(region_draws[..., -1] * (size - widths + 1))
+    tops = np.floor(region_draws[..., -2] * (size.height - heights + 1))
+    lefts = np.floor(region_draws[..., -1] * (size.width - widths + 1))
     is_erased = is_chosen & (np.arange(settings.recount) < counts) & fits.any(-1)
     return np.stack([lefts, tops, lefts + widths, tops + heights], axis=-1).astype(np.int64) * is_erased[..., None]
 
@@ -94,7 +95,7 @@ def erase(inputs: torch.Tensor, settings: AugmentSettings, seed: int, epoch: int
     """In place, as timm's RandomErasing, whose own draws come from a global generator."""
     draw_count = _DRAWS_PER_IMAGE + settings.recount * _DRAWS_PER_REGION
     draws = uniform(seed, epoch, Stream.ERASE, positions=positions, count=draw_count)
-    boxes = _erased_boxes(settings, draws, size=inputs.shape[-1])
+    boxes = _erased_boxes(settings, draws, size=Size.of(inputs.shape))
     noise_seeds = seeds(seed, epoch, Stream.NOISE, positions=positions)
     if settings.remode == "const":
         for region in range(settings.recount):

@@ -20,6 +20,7 @@ from lockstep.config.objects import described
 from lockstep.data.in_memory import channels_last, steps_of
 from lockstep.errors import UsageError, brief
 from lockstep.generators import seed_host_generators
+from lockstep.sizes import Size
 
 Convention = Literal["pillow", "tensor", "albumentations"]
 
@@ -64,13 +65,13 @@ def _normalization(transform: Any) -> Normalization | None:
     return Normalization(per_channel(step.mean), per_channel(step.std))
 
 
-def _squashed_side(transform: Any) -> int | None:
-    """The side of the square that `Resize((side, side))` stretches every image to, if the pipeline begins with that."""
+def _squashed_size(transform: Any) -> Size | None:
+    """What `Resize((height, width))` stretches every image to, if the pipeline begins with that."""
     first = next(iter(_steps_called(transform, "Resize", "RandomResizedCrop", "CenterCrop", "RandomCrop")), None)
     if first is None or first not in _steps_called(transform, "Resize"):
         return None
     sides = np.ravel([first.height, first.width] if hasattr(first, "height") else first.size)
-    return int(sides[0]) if len(sides) == 2 and sides[0] == sides[1] else None
+    return Size.of(sides.tolist()) if len(sides) == 2 else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,8 +79,8 @@ class Pipeline:
     transform: Any
     convention: Convention  # how it is called
     normalization: Normalization | None
-    size: int | None = None  # of its outputs, if that is the same for any input
-    squashed_side: int | None = None
+    size: Size | None = None  # of its outputs, if that is the same for any input
+    squashed_size: Size | None = None
     dtype: torch.dtype = torch.uint8
     drops_colour: bool = False  # it turned every coloured example grey
 
@@ -115,8 +116,8 @@ class Pipeline:
         values = self.apply(pixels, seed)
         if values.shape[:2] != out.shape[:2]:
             raise UsageError(
-                f"transform= must give images of {len(out)} x {len(out)} px, and gave one of {values.shape[1]} x "
-                f"{values.shape[0]}. End its resizing with a square crop, or give that size as img_size=."
+                f"transform= must give images of {out.shape[1]} x {len(out)} px, and gave one of {values.shape[1]} x "
+                f"{values.shape[0]}. End its resizing with a crop of a fixed size, or give its size as input_size=."
             )
         out[:] = values
 
@@ -162,14 +163,11 @@ def examined(transform: Any, examples: Sequence[np.ndarray]) -> Pipeline:
     results = [pipeline.apply(pixels, seed) for seed, pixels in enumerate([*examples, wider])]
     _require_pixels(results)
     shapes = {result.shape[:2] for result in results}
-    height, width = results[0].shape[:2]
-    if len(shapes) == 1 and height != width:
-        raise UsageError(f"transform= must give square images, and gives {width} x {height} px. Change its size.")
     gives_bytes = all(result.dtype == np.uint8 for result in results)
     return dataclasses.replace(
         pipeline,
-        size=height if len(shapes) == 1 else None,
-        squashed_side=_squashed_side(transform) if len(shapes) == 1 else None,
+        size=Size(*results[0].shape[:2]) if len(shapes) == 1 else None,
+        squashed_size=_squashed_size(transform) if len(shapes) == 1 else None,
         dtype=torch.uint8 if gives_bytes else torch.float32,
         drops_colour=all(map(_is_grey, results)) and not all(map(_is_grey, examples)),
     )

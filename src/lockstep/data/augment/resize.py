@@ -51,9 +51,38 @@ def random_boxes(
     return np.stack([x, y, box_widths, box_heights], axis=1).astype(np.int64)
 
 
-def central_boxes(widths: np.ndarray, heights: np.ndarray, share: float) -> np.ndarray:
-    side = (np.minimum(widths, heights) * min(share, 1)).round().clip(1).astype(np.int64)
-    return np.stack([(widths - side) // 2, (heights - side) // 2, side, side], axis=1)
+def trimmed_boxes(
+    widths: np.ndarray, heights: np.ndarray, draws: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float]
+) -> np.ndarray:
+    """Whole images, less the margins that `random_boxes` would cut from a square of the short side.
+
+    So a strip loses no more pixels from its ends than from its sides.
+    """
+    sides = np.minimum(widths, heights)
+    boxes = random_boxes(sides, sides, draws, scale=scale, ratio=ratio)
+    boxes[:, 2] += widths - sides
+    boxes[:, 3] += heights - sides
+    return boxes
+
+
+def central_boxes(widths: np.ndarray, heights: np.ndarray, share: float, aspect: float | None) -> np.ndarray:
+    """`share` of each side of the largest box whose width over height is `aspect`, or with None, of the image."""
+    sides = np.stack([widths, heights], axis=1)
+    largest = sides if aspect is None else np.minimum(sides, sides[:, ::-1] * [aspect, 1 / aspect])
+    kept = (largest * min(share, 1)).round().clip(1).astype(np.int64)
+    return np.concatenate([(sides - kept) // 2, kept], axis=1)
+
+
+def inside_border(out: np.ndarray, box: list[int], colour: list[int]) -> np.ndarray:
+    """Fills `out` with `colour`, and returns the largest central part of it that has the shape of `box`."""
+    _, _, box_width, box_height = box
+    factor = min(out.shape[0] / box_height, out.shape[1] / box_width)
+    height = max(round(box_height * factor), 1)
+    width = max(round(box_width * factor), 1)
+    top = (out.shape[0] - height) // 2
+    left = (out.shape[1] - width) // 2
+    out[:] = colour
+    return out[top : top + height, left : left + width]
 
 
 def _smoothing(shrink: float) -> np.ndarray:

@@ -1,6 +1,7 @@
 """One table of Hugging Face `datasets`, as samples."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,10 +13,12 @@ import xxhash
 
 from lockstep.config.settings import SourceSettings
 from lockstep.data.class_map import told_apart
+from lockstep.data.coded import Coded
 from lockstep.data.labels import CLASS_LABELS, UNLABELLED, LabelKind
 from lockstep.data.samples import WHOLE, Samples, Splits, Store, file_version
-from lockstep.data.sources.coded import Coded, labelled
-from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, Head, Roles, find_column
+from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, Roles, find_column
+from lockstep.data.sources.heads import head_type
+from lockstep.data.sources.labelling import labelled
 from lockstep.data.sources.records import HEAD_ROWS
 from lockstep.data.sources.split_column import IGNORED, divided, names_splits
 from lockstep.data.text import header_key
@@ -87,6 +90,8 @@ class _Column:
     is_encoded_image: bool
     is_scalar: bool
     is_class_label: bool
+    is_list: bool  # of scalars
+    item_names: tuple[str, ...]  # of a list of ClassLabels
 
 
 def _columns(dataset: Any) -> list[_Column]:
@@ -98,12 +103,15 @@ def _columns(dataset: Any) -> list[_Column]:
         is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
         is_bytes = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
         is_image_feature = pa.types.is_struct(kind) and any(member.name in ("bytes", "path") for member in kind)
+        item = kind.value_type if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) else None
         column = _Column(
             name,
             is_text=is_text,
             is_encoded_image=is_bytes or is_image_feature,
             is_scalar=is_text or pa.types.is_primitive(kind),
             is_class_label=type(dataset.features[name]).__name__ == "ClassLabel",
+            is_list=item is not None and not pa.types.is_nested(item) and not pa.types.is_binary(item),
+            item_names=tuple(told_apart(getattr(getattr(dataset.features[name], "feature", None), "names", []))),
         )
         columns.append(column)
     return columns
@@ -123,10 +131,20 @@ def _image_column(columns: list[_Column], wanted: str | None, location: str) -> 
     return columns[found]
 
 
+def _spelled_list(items: list[Any] | None, column: _Column) -> str:
+    if items is not None and column.item_names:
+        if not all(item is not None and 0 <= item < len(column.item_names) for item in items):
+            raise UsageError(f"The column {column.name} has the labels {items}, which are out of range. Mend them.")
+        items = [column.item_names[item] for item in items]
+    return "" if items is None else json.dumps(items, default=str)
+
+
 def _coded(dataset: Any, column: _Column) -> Coded:
     import pyarrow as pa
 
     values = dataset.with_format("arrow")[column.name]
+    if column.is_list:
+        return Coded.of(_spelled_list(items, column) for items in values.to_pylist())
     encoded = values.cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
     spellings = encoded.dictionary.to_pylist()
     if column.is_class_label:
@@ -135,27 +153,34 @@ def _coded(dataset: Any, column: _Column) -> Coded:
     return Coded(spellings, encoded.indices.to_numpy())
 
 
-def _roles(dataset: Any, columns: list[_Column], options: SourceSettings, location: str) -> Roles:
+def _roles(dataset: Any, columns: list[_Column], location: str, *, options: SourceSettings, kind: LabelKind) -> Roles:
     image = columns.index(_image_column(columns, options.image_column, location))
     top = dataset.select(range(min(HEAD_ROWS, len(dataset)))) if len(dataset) else dataset
+    takes_lists = kind.holds != "class"
     cells = []
     possible = []
     for index, column in enumerate(columns):
-        coded = _coded(top, column) if column.is_scalar and index != image else None
+        is_read = column.is_scalar or (column.is_list and takes_lists)
+        coded = _coded(top, column) if is_read and index != image else None
         cells.append([coded.spellings[code] for code in coded.codes] if coded else ["[]"])
         key = header_key(column.name)
         # Lists under a label's header must be refused, and not passed over for another column.
-        is_misshapen_label = key in LABEL_HEADERS and options.reading != "legacy" and index != image
+        is_misshapen_label = key in (*LABEL_HEADERS, "tags") and options.reading != "legacy" and index != image
         if column.is_class_label or (coded and key not in (*IMAGE_HEADERS, "id", "index")) or is_misshapen_label:
             possible.append(index)
-    declared = [index for index, column in enumerate(columns) if column.is_class_label]
+    declared = [
+        index for index, column in enumerate(columns) if column.is_class_label or (column.item_names and takes_lists)
+    ]
     names = [column.name for column in columns]
-    roles = Head(source=location, names=names, cells=cells, options=options, declared=declared).roles(image, possible)
-    for index in (*roles.labels, *roles.splits):
-        if not columns[index].is_scalar:
+    head = head_type(kind)(source=location, names=names, cells=cells, options=options, kind=kind, declared=declared)
+    roles = head.roles(image, possible)
+    for index in (*roles.labels, *roles.kept):
+        holds_lists = columns[index].is_list and index in roles.labels
+        if not columns[index].is_scalar and not (holds_lists and takes_lists):
+            remedy = "For several labels an image, give --task multilabel." if holds_lists else "Make it so."
             raise UsageError(
-                f"The column {names[index]} of {location} does not hold one label a row, and this task takes one an "
-                "image. Make it so, or name another column of classes with --label-column."
+                f"The column {names[index]} of {location} does not hold one label a row. {remedy} Name any other "
+                "column of labels with --label-column."
             )
     return roles
 
@@ -180,16 +205,18 @@ def _samples(
         samples = _class_label_samples(store, values, classes=list(dataset.features[chosen[0].name].names))
         return dataclasses.replace(samples, reading=roles.reading)
     labels = roles.joined_labels([_coded(dataset, column) for column in chosen], store)
-    return labelled(store, labels, options=options, kind=kind, header=roles.label_header, reading=roles.reading)
+    source = dataclasses.replace(roles.label_source(options), declared=chosen[0].item_names if len(chosen) == 1 else ())
+    return labelled(store, labels, kind=kind, source=source, reading=roles.reading)
 
 
 def table_as_splits(
     dataset: Any, root: str, location: str, *, options: SourceSettings, kind: LabelKind, is_a_split: bool = False
 ) -> Splits:
     columns = _columns(dataset)
-    roles = _roles(dataset, columns, options, location)
+    roles = _roles(dataset, columns, location, options=options, kind=kind)
     store = ArrowStore(dataset, columns[roles.image].name, root=options.image_root or root, location=location)
     samples = _samples(dataset, store, columns, roles=roles, options=options, kind=kind)
+    samples = roles.grouped(samples, lambda index: _coded(dataset, columns[index]))
     splits = {columns[index].name: _coded(dataset, columns[index]) for index in roles.splits}
     if is_a_split:  # a column that is not understood then decides nothing
         splits = {header: column for header, column in splits.items() if names_splits(column)}

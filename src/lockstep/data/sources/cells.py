@@ -1,5 +1,7 @@
 """Images and labels that come one at a time from a caller's Dataset or DataFrame."""
 
+import functools
+import json
 import numbers
 import os
 import threading
@@ -12,10 +14,10 @@ import torch
 import xxhash
 
 from lockstep.config.objects import described
+from lockstep.data.coded import Coded
 from lockstep.data.decode import open_picture
 from lockstep.data.in_memory import source_of
 from lockstep.data.samples import Store
-from lockstep.data.sources.coded import Coded
 from lockstep.errors import UsageError
 from lockstep.generators import host_generators_kept, seed_host_generators
 
@@ -74,17 +76,41 @@ class CellStore(Store):
         return xxhash.xxh3_128_hexdigest(rows.tobytes()), ""
 
 
-def _spelling(label: Any, where: Callable[[], str]) -> str:
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, str | numbers.Real | np.bool_)
+
+
+def _listed(label: Any) -> list[Any] | None:
+    """None unless it is a flat list, set, array or tensor."""
+    if isinstance(label, np.ndarray | torch.Tensor):
+        label = label.tolist()
+    if isinstance(label, set | frozenset):
+        label = sorted(label, key=str)
+    if not isinstance(label, list | tuple):
+        return None
+    items = [item.item() if getattr(item, "shape", None) == () else item for item in label]
+    return items if all(map(_is_scalar, items)) else None
+
+
+def spelling(label: Any, where: Callable[[], str], *, takes_lists: bool) -> str:
     """As a table would have it."""
-    if isinstance(label, np.ndarray | torch.Tensor) and label.shape in ((), (1,)):
+    if isinstance(label, np.ndarray | torch.Tensor) and (
+        label.shape == () or (label.shape == (1,) and not takes_lists)
+    ):
         label = label.item()
     if label is None:
         return ""
-    if not isinstance(label, str | numbers.Real | np.bool_):
-        raise UsageError(f"The label of {where()} must be one number or name, and is {described(label)}.")
-    return str(label).strip()
+    if _is_scalar(label):
+        return str(label).strip()
+    items = _listed(label)
+    if items is not None and takes_lists:
+        return json.dumps(items)
+    expected = "a number, a name or a flat list of them" if takes_lists else "one number or name"
+    remedy = "" if items is None else " For several, give task='multilabel' or task='regression'."
+    raise UsageError(f"The label of {where()} must be {expected}, and is {described(label)}.{remedy}")
 
 
-def coded_labels(labels: Iterable[Any], store: Store) -> Coded:
-    # Each lambda is called at once, if at all.
-    return Coded.of(_spelling(label, lambda: store.name(row)) for row, label in enumerate(labels))  # noqa: B023
+def coded_labels(labels: Iterable[Any], store: Store, *, takes_lists: bool = False) -> Coded:
+    return Coded.of(
+        spelling(label, functools.partial(store.name, row), takes_lists=takes_lists) for row, label in enumerate(labels)
+    )

@@ -1,12 +1,15 @@
 """Finds the image, label and split columns of any table, from its headers and its first rows."""
 
-from collections.abc import Collection, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from lockstep.config.settings import SourceSettings
+from lockstep.config.several import cells_of_row
+from lockstep.data.coded import Coded
+from lockstep.data.labels import CELL_JOINT, CLASS_LABELS, LabelKind, LabelSource
 from lockstep.data.reading import Reading, doubt
-from lockstep.data.samples import Store
-from lockstep.data.sources.coded import Coded
+from lockstep.data.samples import Samples, Store
 from lockstep.data.sources.split_column import IGNORED, PLAIN_HEADERS, looks_for_splits, may_be_splits
 from lockstep.data.text import header_key, truth, whole_number
 from lockstep.errors import UsageError, some, suggestion
@@ -22,7 +25,7 @@ _CLASS_HEADER_ENDS = ("id", "idx", "index", "label", "class", "code")
 _MOST_LISTED = 12
 
 
-def _listing(names: Sequence[str], columns: Sequence[int]) -> str:
+def listing(names: Sequence[str], columns: Sequence[int]) -> str:
     return some([names[column] or f"number {column + 1}" for column in columns], _MOST_LISTED)
 
 
@@ -40,8 +43,8 @@ def find_column(
             return keys.index(header_key(wanted))
         if (position := whole_number(wanted)) and 1 <= position <= len(names):
             return position - 1
-        listing = _listing(names, range(len(names)))
-        raise UsageError(f"{flag} {wanted} is not in {source}.{suggestion(wanted, names)} It has: {listing}.")
+        known = listing(names, range(len(names)))
+        raise UsageError(f"{flag} {wanted} is not in {source}.{suggestion(wanted, names)} It has: {known}.")
     preferred = usual[:2]
     for headers in (preferred, usual):
         named = [column for column in possible if keys[column] in headers]
@@ -49,7 +52,7 @@ def find_column(
             return named[0]
     if len(possible) > 1:
         raise UsageError(
-            f"{source} has several columns that could serve ({_listing(names, possible)}). Name one with {flag}, by "
+            f"{source} has several columns that could serve ({listing(names, possible)}). Name one with {flag}, by "
             "its header or its position from 1."
         )
     return possible[0] if possible else None
@@ -59,7 +62,10 @@ def find_column(
 class Roles:
     names: Sequence[str]  # of all columns; empty for one with no header
     image: int
-    labels: Sequence[int]  # none, one, or the several of a one-hot table
+    labels: Sequence[int]
+    is_one_hot: bool  # several label columns give one class
+    group: int | None
+    fold: int | None
     splits: Sequence[int]  # those that may turn out to hold splits
     is_vouched: bool  # the user, a header or a type says that the labels are classes
 
@@ -77,22 +83,45 @@ class Roles:
         if self.splits and not self.labels:
             title = self.title(self.splits[0])
             hint = f"The column {title} looks like a split. If it does hold the classes, give --label-column {title}."
-        return Reading(facts=tuple(self._facts), hint=hint, label_header="" if self.is_vouched else self.label_header)
+        elif self.is_one_hot:
+            hint = "If an image may have any number of these labels, give --task multilabel."
+        label_header = "" if self.is_vouched else self.label_header
+        return Reading(facts=tuple(self._facts), hint=hint, label_header=label_header, columns=tuple(self.names))
+
+    @property
+    def kept(self) -> list[int]:
+        """The columns that are read beside the images and the labels."""
+        return list(dict.fromkeys(column for column in (*self.splits, self.group, self.fold) if column is not None))
+
+    def label_source(self, options: SourceSettings, separator: str = "") -> LabelSource:
+        headers = tuple(self.names[column] for column in self.labels)
+        return LabelSource(options=options, headers=headers, separator=separator)
+
+    def grouped(self, samples: Samples, read: Callable[[int], Coded]) -> Samples:
+        """`read` gives a column."""
+        groups, folds = (None if column is None else read(column) for column in (self.group, self.fold))
+        return dataclasses.replace(samples, groups=groups, folds=folds)
 
     @property
     def _facts(self) -> list[str]:
         facts = [f"images in the column {self.title(self.image)}"]
         if len(self.labels) > 1:
-            facts.append(f"one-hot labels in the columns {_listing(self.names, self.labels)}")
+            what = "one-hot labels" if self.is_one_hot else "labels"
+            facts.append(f"{what} in the columns {listing(self.names, self.labels)}")
         elif self.labels:
             facts.append(f"labels in the column {self.title(self.labels[0])}")
-        used = {self.image, *self.labels, *self.splits}
+        for what, column in (("groups", self.group), ("folds", self.fold)):
+            if column is not None:
+                facts.append(f"{what} in the column {self.title(column)}")
+        used = {self.image, *self.labels, *self.kept}
         if self.labels and (others := [index for index, name in enumerate(self.names) if name and index not in used]):
-            facts.append(f"no use for {_listing(self.names, others)}")
+            facts.append(f"no use for {listing(self.names, others)}")
         return facts
 
-    def one_hot_label(self, cells: Sequence[str], where: str) -> str:
-        """`cells` are those of the label columns. Several ones give the label a|b, which is then doubted as any is."""
+    def spelling(self, cells: Sequence[str], where: str) -> str:
+        """Of a row's several label cells. Two ones of a one-hot row give a|b, which is then doubted as any label is."""
+        if not self.is_one_hot:
+            return CELL_JOINT.join(cell.replace(CELL_JOINT, " ") for cell in cells)
         answers = [truth(cell or "0") for cell in cells]
         if None in answers:
             place = answers.index(None)
@@ -107,66 +136,65 @@ class Roles:
         if len(columns) == 1:
             return columns[0]
         rows = zip(*([column.spellings[code] for code in column.codes] for column in columns), strict=True)
-        return Coded.of(self.one_hot_label(cells, store.name(row)) for row, cells in enumerate(rows))
+        return Coded.of(self.spelling(cells, store.name(row)) for row, cells in enumerate(rows))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
-    """The top of a table."""
+    """The top of a table. It finds the column of one class an image, and `heads.py` those of other labels."""
 
     source: str
     names: Sequence[str]
     cells: Sequence[Sequence[str]]  # by column, as text
     options: SourceSettings
+    kind: LabelKind = CLASS_LABELS
     declared: Collection[int] = ()  # the columns whose type says that they hold classes
 
-    def _key(self, column: int) -> str:
+    def key(self, column: int) -> str:
         return header_key(self.names[column])
 
     def _says_label(self, column: int) -> bool:
-        return column in self.declared or self._key(column) in LABEL_HEADERS
+        return column in self.declared or self.key(column) in LABEL_HEADERS
 
     def _is_binary(self, column: int) -> bool:
         """A stray word, such as n/a, is refused later with its line."""
         strays = [cell for cell in self.cells[column] if truth(cell or "0") is None]
         return 4 * len(strays) < len(self.cells[column]) and not any(cell[-1].isdigit() for cell in strays)
 
-    def _numbers_rows(self, column: int) -> bool:
+    def numbers_rows(self, column: int) -> bool:
         has_headers = any(self.names)
         is_distinct = len(set(self.cells[column])) == len(self.cells[column])
-        return has_headers and self._key(column) in _ROW_NUMBER_HEADERS and is_distinct
+        return has_headers and self.key(column) in _ROW_NUMBER_HEADERS and is_distinct
 
-    def _find(self, wanted: str | None, usual: Sequence[str], possible: Sequence[int], flag: str) -> int | None:
+    def find(self, wanted: str | None, usual: Sequence[str], possible: Sequence[int], flag: str) -> int | None:
         return find_column(self.names, wanted, usual=usual, possible=possible, flag=flag, source=self.source)
 
     def _split_columns(self, possible: Sequence[int]) -> list[int]:
         wanted = self.options.split_column
         if wanted and wanted.lower() != IGNORED:
-            found = self._find(wanted, usual=(), possible=(), flag="--split-column")
+            found = self.find(wanted, usual=(), possible=(), flag="--split-column")
             return [] if found is None else [found]
         if not wanted and not looks_for_splits(self.options):
-            return [column for column in possible if self._key(column) in PLAIN_HEADERS][:1]
+            return [column for column in possible if self.key(column) in PLAIN_HEADERS][:1]
         may_be = [column for column in possible if may_be_splits(self.names[column], self.cells[column])]
-        return [column for column in may_be if self._key(column) not in LABEL_HEADERS]
+        return [column for column in may_be if self.key(column) not in LABEL_HEADERS]
 
     def _one_hot(self, possible: Sequence[int], splits: Sequence[int]) -> list[int]:
         """Empty if these columns are not one-hot."""
-        binary = [column for column in possible if self._is_binary(column) and not self._numbers_rows(column)]
+        binary = [column for column in possible if self._is_binary(column) and not self.numbers_rows(column)]
         # Beside aeroplane and bicycle, a column called train is a class. One called is_train never is.
-        classes = [column for column in binary if column not in splits or self._key(column) == "train"]
+        classes = [column for column in binary if column not in splits or self.key(column) == "train"]
         if self.options.label_column == ONE_HOT:
             if len(classes) < 2 or not all(self.names[column] for column in classes):
                 raise UsageError(f"{self.source} needs columns of 0 and 1, with class names as headers, to be one-hot.")
             return classes
         if all(len(self.cells[column]) < 2 for column in classes) and not self.source.endswith(ONE_HOT_FILE):
             return []  # one row shows no pattern
-        if "train" in map(self._key, classes) and not self._is_exact(classes):
+        if "train" in map(self.key, classes) and not self._is_exact(classes):
             classes = [column for column in classes if column not in splits]
         labelled = [column for column in possible if self._says_label(column)]
         # Beside the letters a to z, y is a class too.
-        are_classes = len(classes) > 2 and all(
-            column in classes and self._key(column) != "label" for column in labelled
-        )
+        are_classes = len(classes) > 2 and all(column in classes and self.key(column) != "label" for column in labelled)
         if len(classes) < 2 or (labelled and not (are_classes and self._is_exact(classes))):
             return []
         if not all(self.names[column] for column in classes):
@@ -175,11 +203,11 @@ class Head:
                 "that names their classes. To learn one of them alone, give its position as --label-column."
             )
         taken = {*classes, *splits}
-        others = [column for column in possible if column not in taken and not self._numbers_rows(column)]
+        others = [column for column in possible if column not in taken and not self.numbers_rows(column)]
         if others and self._is_exact(classes):
             raise UsageError(
-                f"The labels of {self.source} may be one-hot ({_listing(self.names, classes)}) or in another column "
-                f"({_listing(self.names, others)}). Give --label-column {ONE_HOT}, or the other column's name."
+                f"The labels of {self.source} may be one-hot ({listing(self.names, classes)}) or in another column "
+                f"({listing(self.names, others)}). Give --label-column {ONE_HOT}, or the other column's name."
             )
         return [] if others else classes
 
@@ -194,42 +222,70 @@ class Head:
     def _doubt_y(self, label: int, possible: Sequence[int]) -> None:
         """y is a label beside x the image, and a coordinate beside x the number."""
         rivals = [
-            column for column in possible if column != label and (self._key(column) == "x" or self._holds_names(column))
+            column for column in possible if column != label and (self.key(column) == "x" or self._holds_names(column))
         ]
-        if self._key(label) == "y" and rivals:
+        if self.key(label) == "y" and rivals:
             doubt(
                 f"{self.source} has several columns that could hold the labels "
-                f"({_listing(self.names, sorted([label, *rivals]))}). Name one with --label-column.",
+                f"({listing(self.names, sorted([label, *rivals]))}). Name one with --label-column.",
                 is_legacy=self.options.reading == "legacy",
             )
 
     def _label_column(self, possible: Sequence[int], splits: Sequence[int]) -> int | None:
         others = [column for column in possible if column not in splits]
         likely = [column for column in others if self._says_label(column)]
-        telling = [column for column in others if not self._numbers_rows(column)]
-        label = self._find(self.options.label_column, LABEL_HEADERS, likely or telling or others, "--label-column")
+        telling = [column for column in others if not self.numbers_rows(column)]
+        label = self.find(self.options.label_column, LABEL_HEADERS, likely or telling or others, "--label-column")
         if label is not None and self.options.label_column is None:
             self._doubt_y(label, telling)
         return label
 
+    def _refuse_several(self, wanted: str) -> None:
+        keys = set(map(header_key, self.names))
+        parts = cells_of_row(wanted)
+        if len(parts) > 1 and header_key(wanted) not in keys and keys.issuperset(map(header_key, parts)):
+            raise UsageError(
+                f"--label-column names several columns of {self.source}, and a class comes from one. For columns of 0 "
+                f"and 1, give --task multilabel, or --label-column {ONE_HOT}. For numbers, give --task regression."
+            )
+
+    def label_columns(self, possible: Sequence[int], splits: Sequence[int]) -> list[int]:
+        wanted = self.options.label_column
+        if wanted:
+            self._refuse_several(wanted)
+        may_be_one_hot = wanted == ONE_HOT or (wanted is None and self.options.reading != "legacy")
+        if may_be_one_hot and (labels := self._one_hot(possible, splits)):
+            return labels
+        label = self._label_column(possible, splits)
+        return [] if label is None else [label]
+
+    def _if_there(self, wanted: str | None) -> int | None:
+        """Only the training images must have groups and folds."""
+        try:
+            return self.find(wanted, usual=(), possible=(), flag="")
+        except UsageError:
+            return None
+
     def roles(self, image: int, possible: Sequence[int]) -> Roles:
         """`possible` are the other columns that hold anything."""
         wanted = self.options.label_column
+        group = self._if_there(self.options.group_column)
+        fold = self._if_there(self.options.fold_column)
+        possible = [column for column in possible if column not in (group, fold)]
         splits = self._split_columns(possible)
-        labels = []
-        if wanted == ONE_HOT or (wanted is None and self.options.reading != "legacy"):
-            labels = self._one_hot(possible, splits)
-        if not labels and (label := self._label_column(possible, splits)) is not None:
-            labels = [label]
+        labels = self.label_columns(possible, splits)
         if image in labels:
             raise UsageError(f"--label-column {wanted} is the column of images in {self.source}. Give another.")
         is_vouched = len(labels) != 1 or wanted is not None or labels[0] in self.declared
-        is_vouched = is_vouched or self._key(labels[0]).endswith((*_CLASS_HEADER_ENDS, "labels", "category"))
+        is_vouched = is_vouched or self.key(labels[0]).endswith((*_CLASS_HEADER_ENDS, "labels", "category"))
         is_ignored = (self.options.split_column or "").lower() == IGNORED
         return Roles(
             names=self.names,
             image=image,
             labels=labels,
+            is_one_hot=len(labels) > 1 and self.kind.holds == "class",
+            group=group,
+            fold=fold,
             splits=[] if is_ignored else [column for column in splits if column not in labels],
             is_vouched=is_vouched,
         )

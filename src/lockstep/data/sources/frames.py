@@ -11,8 +11,9 @@ from lockstep.data.decode import has_image_extension
 from lockstep.data.labels import LabelKind
 from lockstep.data.samples import FileStore, Splits, Store
 from lockstep.data.sources.cells import CellStore, coded_labels
-from lockstep.data.sources.coded import labelled
-from lockstep.data.sources.columns import IMAGE_HEADERS, Head, find_column
+from lockstep.data.sources.columns import IMAGE_HEADERS, find_column
+from lockstep.data.sources.heads import head_type
+from lockstep.data.sources.labelling import labelled
 from lockstep.data.sources.records import HEAD_ROWS
 from lockstep.data.sources.split_column import divided
 from lockstep.errors import UsageError
@@ -60,14 +61,16 @@ def frame_splits(frame: Any, keyword: str, *, options: SourceSettings, kind: Lab
         )
     top = [["" if cell is None else str(cell) for cell in _cells(first_rows, index)] for index in range(len(names))]
     others = [index for index in range(len(names)) if index != image]
-    roles = Head(source=keyword, names=names, cells=top, options=options).roles(image, others)
+    roles = head_type(kind)(source=keyword, names=names, cells=top, options=options, kind=kind).roles(image, others)
     if not roles.labels:
         raise UsageError(
             f"{keyword}= needs a DataFrame with a column of labels, and this one has only {', '.join(names)}. "
             f"{roles.reading.hint}".rstrip()
         )
     store = _store(_cells(frame, image), keyword, root)
-    labels = roles.joined_labels([coded_labels(_cells(frame, index), store) for index in roles.labels], store)
-    samples = labelled(store, labels, options=options, kind=kind, header=roles.label_header, reading=roles.reading)
+    columns = [coded_labels(_cells(frame, index), store, takes_lists=kind.holds != "class") for index in roles.labels]
+    labels = roles.joined_labels(columns, store)
+    samples = labelled(store, labels, kind=kind, source=roles.label_source(options), reading=roles.reading)
+    samples = roles.grouped(samples, lambda index: coded_labels(_cells(frame, index), store))
     splits = {names[index]: coded_labels(_cells(frame, index), store) for index in roles.splits}
     return divided(samples, splits, options=options)

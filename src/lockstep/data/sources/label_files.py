@@ -10,10 +10,10 @@ import numpy as np
 
 from lockstep.config.settings import SourceSettings
 from lockstep.console import log
+from lockstep.data.coded import Coded
 from lockstep.data.labels import LabelKind
 from lockstep.data.reading import LeftOut
 from lockstep.data.samples import WHOLE, FileStore, Samples, Splits
-from lockstep.data.sources.coded import Coded
 from lockstep.data.sources.columns import LABEL_HEADERS
 from lockstep.data.sources.records import numbered_lines, peek
 from lockstep.data.sources.split_column import by_split
@@ -64,6 +64,8 @@ def _agrees_with_folders(splits: Splits) -> bool:
     if list(splits) != [WHOLE]:
         return False
     samples = splits[WHOLE]()
+    if samples.kind.holds != "class":
+        return False
     folders = _folders_of_rows(samples, level=-1)
     if not samples.numbered and set(samples.classes) != set(folders.spellings):
         return False
@@ -115,7 +117,7 @@ def listed_folder(folder: str, options: SourceSettings, kind: LabelKind) -> Spli
     if len(tables) > 1:
         raise UsageError(f"{folder} has {some([table.name for table in tables])}. Keep one, or give it as --data.")
     table = tables[0]
-    is_chosen = options.layout == "table" or bool(options.label_column)
+    is_chosen = options.layout == "table" or bool(options.label_column) or kind.holds != "class"
     if is_chosen or not _may_hold_classes(folder):
         return _by_first_folder(_with_unlisted(_read(table, options, kind), folder))
     if not _declares_labels(table):

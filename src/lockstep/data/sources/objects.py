@@ -79,7 +79,7 @@ def _splits(given: Any, keyword: str, *, options: SourceSettings, kind: LabelKin
 
 def object_splits(given: Any, keyword: str, *, options: SourceSettings, kind: LabelKind) -> Splits:
     """`keyword` is the one that `given` came as."""
-    return read_under(options, _splits(given, keyword, options=options, kind=kind))
+    return read_under(options, kind, _splits(given, keyword, options=options, kind=kind))
 
 
 def refuse_unclear_numbers(bare: Samples, named: Samples, *, named_by_caller: bool) -> None:
@@ -87,7 +87,7 @@ def refuse_unclear_numbers(bare: Samples, named: Samples, *, named_by_caller: bo
 
     ImageFolder sorts its folders as text, so its class 2 is the folder "10" if there are eleven or more.
     """
-    if not (isinstance(bare.store, CellStore) and bare.numbered) or named.numbered:
+    if not (isinstance(bare.store, CellStore) and bare.numbered) or named.numbered or named.kind.holds == "numbers":
         return
     names = named.classes
     readings = [names] if named_by_caller else [names, sorted(names)]

@@ -71,9 +71,8 @@ def _open(location: str, options: SourceSettings, kind: LabelKind) -> Splits:
 
 
 def open_source(location: str, options: SourceSettings, kind: LabelKind = CLASS_LABELS) -> Splits:
-    """`kind` reads a label column. Class folders and the built-in sets always give classes."""
     with _looking_at(location):
-        return read_under(options, _open(location, options, kind))
+        return read_under(options, kind, _open(location, options, kind))
 
 
 def _is_one_image(path: Path) -> bool:
@@ -85,7 +84,7 @@ def _is_one_image(path: Path) -> bool:
 
 def open_images(locations: Sequence[str], options: SourceSettings, split_names: Sequence[str]) -> list[Samples]:
     """Every image of each location, labelled or not, in the order given."""
-    unlabelled = dataclasses.replace(options, label_column=NO_COLUMN)
+    unlabelled = dataclasses.replace(options, label_column=NO_COLUMN, group_column=None, fold_column=None)
     if not split_names and options.split_column is None:
         unlabelled = dataclasses.replace(unlabelled, split_column=NO_COLUMN)
     found: list[Samples | FileStore] = []

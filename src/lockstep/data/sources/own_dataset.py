@@ -11,11 +11,12 @@ import numpy as np
 from lockstep.config.objects import described
 from lockstep.config.settings import SourceSettings
 from lockstep.console import Progress, log
-from lockstep.data.labels import CLASS_LABELS, LabelKind
+from lockstep.data.labels import ClassLabels, LabelKind, LabelSource
+from lockstep.data.matching import in_tags
 from lockstep.data.samples import FileStore, Samples, Store
 from lockstep.data.sources.cells import CellStore, coded_labels
-from lockstep.data.sources.coded import labelled
 from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, find_column
+from lockstep.data.sources.labelling import labelled
 from lockstep.data.sources.wrappers import Part, Place, places
 from lockstep.data.text import header_key
 from lockstep.errors import UsageError, brief
@@ -64,7 +65,9 @@ def _items(dataset: Any, location: str, options: SourceSettings) -> _Items:
     if not isinstance(first, Mapping):
         return _Items(dataset, location)
     image = _key(first, options.image_column, usual=IMAGE_KEYS, flag="--image-column", location=location)
-    label = _key(first, options.label_column, usual=LABEL_HEADERS, flag="--label-column", location=location)
+    label = _key(
+        first, options.label_column, usual=(*LABEL_HEADERS, "tags", "targets"), flag="--label-column", location=location
+    )
     return _Items(dataset, location, image_key=image or "image", label_key=label or "label")
 
 
@@ -96,11 +99,19 @@ def _joined_names(names_by_part: Mapping[Part, list[str]], location: str) -> lis
     return sorted({name for names in distinct for name in names})  # as one ImageFolder of them all would have
 
 
+def _with_tag_names(samples: Samples, names: list[str]) -> Samples:
+    if samples.lacks_label.all() or not (samples.numbered or set(samples.classes) <= set(names)):
+        return samples
+    return in_tags(samples, names, "its `classes`")
+
+
 def _with_names(samples: Samples, rows: Sequence[Place], names_by_part: Mapping[Part, list[str]]) -> Samples:
     """A class's index is its place in the Dataset's `classes`, which is what the caller's loss expects."""
     location = samples.store.location
     names = _joined_names(names_by_part, location)
-    if not names or samples.kind is not CLASS_LABELS or samples.lacks_label.any():
+    if names and samples.kind.holds == "tags" and len({tuple(own) for own in names_by_part.values()}) == 1:
+        return _with_tag_names(samples, names)
+    if not names or not isinstance(samples.kind, ClassLabels) or samples.kind.is_literal or samples.lacks_label.any():
         return samples
     index_of = {name: index for index, name in enumerate(names)}
     lookups = {}  # by part: from a label as it is spelled, to its index in `names`
@@ -140,7 +151,10 @@ def _read(dataset: Any, location: str, *, options: SourceSettings, kind: LabelKi
         store: Store = _file_store(parts[0].dataset, rows)
     else:
         store = CellStore(items.image, location, options.image_root)
-    samples = labelled(store, coded_labels(_labels(items, rows), store), options=options, kind=kind)
+    labels = coded_labels(_labels(items, rows), store, takes_lists=kind.holds != "class")
+    is_named = kind.holds == "numbers" and isinstance(items.label_key, str)
+    source = LabelSource(options=options, headers=(items.label_key,) if is_named else ())
+    samples = labelled(store, labels, kind=kind, source=source)
     if isinstance(store, CellStore):
         _warn_of_transforms(store, parts, len(samples))
     return _with_names(samples, rows, {part: part.class_names(items.label_key) for part in parts})

@@ -11,8 +11,8 @@ import numpy as np
 
 from lockstep.config.settings import SourceSettings
 from lockstep.console import log
+from lockstep.data.coded import Coded
 from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, Samples, Splits
-from lockstep.data.sources.coded import Coded
 from lockstep.data.sources.split_words import is_held_out, is_training, names_a_split, other_words
 from lockstep.data.text import header_key, truth, words
 from lockstep.errors import UsageError, some
@@ -23,6 +23,7 @@ _SPLIT_WORDS = {"split", "splits", "subset", "partition", "traintest", "trainval
 _SPLIT_DETAILS = {"id", "idx", "index", "name", "type", "no", "number", "code", "label", "col", "column"}
 _MARK = re.compile(r"(?:is|in|for)?(train|val|test|dev|eval|holdout)(?:ing|id|idation)?(?:set|data|image|img|split)?")
 _FOLD = re.compile(r"(k|cv|strat|stratified|group)?folds?(id|no|number|index|idx|[0-9]+)?")
+_MOST_SPLITS = 8  # more values than this, such as train_001 to train_999, are ids
 _TO_IGNORE = f"To ignore it, give --split-column {IGNORED}."
 
 
@@ -52,6 +53,8 @@ def may_be_splits(header: str, cells: Sequence[str]) -> bool:
         return True
     is_asking = header_key(header).startswith("is") and _MARK.fullmatch(header_key(header)) is not None
     filled = [cell.lower() for cell in cells if cell]
+    if len(set(filled)) > _MOST_SPLITS:
+        return False
     are_abbreviations = {"tr", "te"} <= set(filled) <= {"tr", "va", "te"}
     named = list(filter(names_a_split, filled))
     has_both = any(map(is_training, named)) and any(map(is_held_out, named))
@@ -109,9 +112,14 @@ def _doubt_mostly_valid(marks: Mapping[str, Coded], found: Coded, source: str) -
         )
 
 
+def _holds_ids(header: str, column: Coded) -> bool:
+    return not (_says_split(header) or is_fold(header)) and len(_lowered(column).spellings) > _MOST_SPLITS
+
+
 def _detected(columns: Mapping[str, Coded], source: str) -> tuple[list[str], Coded] | None:
     """The headers that give the splits, and each row's split."""
     varying = {header: column for header, column in columns.items() if len(_lowered(column).spellings) > 1}
+    varying = {header: column for header, column in varying.items() if not _holds_ids(header, column)}
     marks = {header: column for header, column in varying.items() if _marked_split(header, column.spellings)}
     named = {header: column for header, column in varying.items() if names_splits(column)}
     if len(named) + bool(marks) > 1:
@@ -127,7 +135,10 @@ def _detected(columns: Mapping[str, Coded], source: str) -> tuple[list[str], Cod
     for header, column in varying.items():
         if not is_fold(header):
             raise _not_understood(header, column, source)
-        log.warning(f"The column {header} of {source} looks like folds, and is not used: its rows are all one split.")
+        log.warning(
+            f"The column {header} of {source} looks like folds, and is not used. To train a run for each, give "
+            f"--fold-column {header}."
+        )
     return None
 
 

@@ -8,20 +8,22 @@ import numpy as np
 
 from lockstep.config.settings import SourceSettings
 from lockstep.console import log
+from lockstep.data.labels import LabelKind, LabelSource
 from lockstep.data.samples import VAL_NAMES, Samples, Splits
+from lockstep.data.sources.labelling import as_kind
 from lockstep.errors import UsageError, suggestion
 
 
-def _load_under(options: SourceSettings, load: Callable[[], Samples]) -> Samples:
-    samples = load()
+def _load_under(options: SourceSettings, kind: LabelKind, load: Callable[[], Samples]) -> Samples:
+    samples = as_kind(load(), kind, LabelSource(options=options))
     is_legacy = options.reading == "legacy"
     reading = dataclasses.replace(samples.reading, first_label=options.first_label, is_legacy=is_legacy)
     return dataclasses.replace(samples, reading=reading)
 
 
-def read_under(options: SourceSettings, splits: Splits) -> Splits:
-    """Has each split carry the options that apply later, when its labels are matched to classes."""
-    return {name: functools.partial(_load_under, options, load) for name, load in splits.items()}
+def read_under(options: SourceSettings, kind: LabelKind, splits: Splits) -> Splits:
+    """Has each split give labels of that kind, and carry the options that apply when those are matched to classes."""
+    return {name: functools.partial(_load_under, options, kind, load) for name, load in splits.items()}
 
 
 def find_split(splits: Splits, names: Sequence[str]) -> str | None:
@@ -56,9 +58,11 @@ def require_labels(samples: Samples) -> Samples:
             f"{samples.reading.hint}".rstrip()
         )
     if len(missing):
+        lack = "no label" if samples.kind.holds == "class" else "an empty label cell"
+        example = samples.store.where(int(samples.rows[missing[0]]))
         raise UsageError(
-            f"{len(missing):,} images of {location} have no label, such as {samples.name(missing[0])}. "
-            "Label them or remove them."
+            f"{len(missing):,} images of {location} have {lack}, such as {example}. "
+            f"Label them or remove them. {samples.reading.hint}".rstrip()
         )
     return samples
 

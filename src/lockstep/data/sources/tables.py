@@ -9,11 +9,12 @@ from pathlib import Path
 
 from lockstep.config.settings import SourceSettings
 from lockstep.console import log
+from lockstep.data.coded import Coder
 from lockstep.data.decode import has_image_extension
 from lockstep.data.labels import CLASS_LABELS, LabelKind
 from lockstep.data.reading import LeftOut, Reading
-from lockstep.data.samples import FileStore, Splits
-from lockstep.data.sources.coded import Coder, labelled
+from lockstep.data.samples import FileStore, Samples, Splits
+from lockstep.data.sources.labelling import labelled
 from lockstep.data.sources.locating import Locator, folder_beside
 from lockstep.data.sources.records import HEAD_ROWS, Record, numbered_lines, peek
 from lockstep.data.sources.split_column import divided
@@ -29,10 +30,12 @@ _MOST_HEADINGS = 4  # that a table of ids may have, where a line that names no f
 class _Rows:
     """A table's rows, as they are read."""
 
-    def __init__(self, path: Path, form: Form, locator: Locator) -> None:
+    def __init__(self, path: Path, form: Form, locator: Locator, *, separator: str, keeps_lines: bool) -> None:
         self.store = FileStore(locator.root, str(path))
         self.labels = Coder()
-        self.splits = {column: Coder() for column in form.roles.splits}
+        self.kept = {column: Coder() for column in form.roles.kept}
+        self._keeps_lines = keeps_lines
+        self._separator = separator
         self._path = path
         self._form = form
         self._locator = locator
@@ -52,9 +55,12 @@ class _Rows:
 
     def _filled(self, number: int, line: str, cells: list[str]) -> list[str]:
         width = self._form.width
+        if self._form.ends_in_tags and self._separator in (",", ";", "|") and len(cells) > width:
+            return [*cells[: width - 1], self._separator.join(filter(None, cells[width - 1 :]))]
         if any(cells[width:]) and not line.startswith("#"):
+            first = "the header" if len(self._form.header) == width else "the first row"
             raise UsageError(
-                f"{self._path}, line {number} has {len(cells)} columns where the first row has {width}. "
+                f"{self._path}, line {number} has {len(cells)} columns where {first} has {width}. "
                 "Put quotes around a path or label that holds the separator."
             )
         return cells + [""] * width
@@ -87,13 +93,15 @@ class _Rows:
                 name = name.replace("\\", "/")  # a list that was written on Windows
             self.store.append(name)
             if label_column is None:
-                hot = [cells[column] for column in roles.labels]
-                self.labels.add(roles.one_hot_label(hot, f"{self._path}, line {number}") if hot else "", number)
+                several = [cells[column] for column in roles.labels]
+                self.labels.add(roles.spelling(several, f"{self._path}, line {number}") if several else "", number)
             else:
                 self.labels.add(cells[label_column], number)
-            if self.splits:
-                for column, coder in self.splits.items():
+            if self.kept:
+                for column, coder in self.kept.items():
                     coder.add(cells[column], number)
+            if self._keeps_lines:
+                self.store.lines.append(number)
 
     @property
     def reading(self) -> Reading:
@@ -136,10 +144,11 @@ def _find_files(store: FileStore, path: Path, *, may_search: bool) -> None:
         log.warning(f"{store.name(0)} does not exist. If {path}'s paths start elsewhere, give --image-root.")
 
 
-def _read_rows(path: Path, root: str | None, options: SourceSettings) -> tuple[_Rows, Form]:
+def _read_rows(path: Path, root: str | None, options: SourceSettings, *, kind: LabelKind) -> tuple[_Rows, Form, str]:
+    """Also gives the separator."""
     with open_text(path) as file:
         head, lines = peek(numbered_lines(file, path))
-        finder = FormFinder(path, _locator(path, head, root, options), options)
+        finder = FormFinder(path, _locator(path, head, root, options), options, kind)
         records = finder.records(head, lines)
         first_records = list(itertools.islice(records, HEAD_ROWS))
         form = finder.form(first_records)
@@ -148,11 +157,13 @@ def _read_rows(path: Path, root: str | None, options: SourceSettings) -> tuple[_
                 f"{path} has no row with an image's path or id. Write 'path label' rows or a table, with paths that "
                 f"start from {finder.locator.root} or from --image-root."
             )
-        rows = _Rows(path, form, finder.locator)
+        separator = finder.separator(head) or ""
+        keeps_lines = kind.holds != "class" or bool(options.group_column or options.fold_column)
+        rows = _Rows(path, form, finder.locator, separator=separator, keeps_lines=keeps_lines)
         rows.add(itertools.chain(first_records, records))
     if not len(rows.store):
         raise UsageError(f"{path} has only remarks. Remove the # from its rows, or check --image-root.")
-    return rows, form
+    return rows, form, separator
 
 
 def table_splits(
@@ -168,21 +179,25 @@ def table_splits(
         raise UsageError(f"The image root {root} of {path} is not a folder. Check the path.")
     options = dataclasses.replace(options, image_column=image_column, label_column=label_column)
     try:
-        rows, form = _read_rows(path, root, options)
+        rows, form, separator = _read_rows(path, root, options, kind=kind)
     except csv.Error as error:
         raise UsageError(f"{path} is not a well-formed table: {error}. Save it again as CSV.") from error
     _find_files(rows.store, path, may_search=root is None)
     reading = rows.reading
     if rows.store.root != str(path.parent):
         reading = reading.with_facts(f"files in {rows.store.root}")
-    samples = labelled(
-        rows.store,
-        rows.labels.coded(),
-        options=options,
-        kind=kind,
-        header=form.roles.label_header,
-        reading=reading,
-        where=lambda code: f"{path}, line {rows.labels.first_lines[code]}",
-    )
-    columns = {form.roles.title(column): coder.coded() for column, coder in rows.splits.items()}
+    roles = form.roles
+    if roles.labels:
+        samples = labelled(
+            rows.store,
+            rows.labels.coded(),
+            kind=kind,
+            source=roles.label_source(options, separator),
+            reading=reading,
+            where=lambda code: f"{path}, line {rows.labels.first_lines[code]}",
+        )
+    else:
+        samples = dataclasses.replace(Samples.unlabelled(rows.store, len(rows.store)), reading=reading)
+    samples = roles.grouped(samples, lambda column: rows.kept[column].coded())
+    columns = {roles.title(column): rows.kept[column].coded() for column in roles.splits}
     return divided(samples, columns, options=options, trusts_header=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
@@ -43,6 +44,12 @@ class Runtime:
 
     def __post_init__(self) -> None:
         self.shared_room = SharedRoom(self.ranks.on_this_node)
+
+    def for_next_run(self) -> "Runtime":
+        """As a new job would find things, so that a run does not depend on those before it."""
+        torch.set_num_threads(self.cores)
+        gc.collect()  # the last run's network and loaders refer to each other
+        return Runtime(self.ranks, self.device)
 
     @property
     def memory_bytes(self) -> int:

@@ -15,6 +15,7 @@ from lockstep.ownership import (
     CHECKPOINTS,
     CONFIG,
     FINDINGS,
+    HELD_OUT,
     IDENTITY,
     LAYERS,
     METRICS,
@@ -27,7 +28,7 @@ from lockstep.ownership import (
 )
 
 UPLOAD_SCRATCH = "upload"
-_WRITTEN_WHOLE = (IDENTITY, CONFIG, METRICS, FINDINGS, REPORT, LAYERS, RECORD)
+_WRITTEN_WHOLE = (IDENTITY, CONFIG, METRICS, FINDINGS, HELD_OUT, REPORT, LAYERS, RECORD)
 _UNFINISHED_FILE = re.compile(rf"\.({'|'.join(map(re.escape, _WRITTEN_WHOLE))})\.\d+\.partial")
 _UNFINISHED_CHECKPOINT = re.compile(r"\.(step-\d{8,}|step-adopted)\.(partial|old|removed)")
 

@@ -28,13 +28,13 @@ _LONGEST_SUBJECT = 100
 
 
 def _new_output(asked: TrainSettings) -> Path:
-    subject = Path(getattr(asked, task_kind(asked.task).named_after) or asked.task).name
+    subject = Path(getattr(asked, task_kind(asked.task_name).named_after) or asked.task_name).name
     name = time.strftime("%Y%m%d-%H%M%S-") + re.sub(r"[^\w.-]+", "_", subject)[:_LONGEST_SUBJECT]
     paths = [Path("runs", name), *(Path("runs", f"{name}-{number}") for number in range(2, 1000))]
     return next(path for path in paths if not path.exists())
 
 
-def _choose_output(asked: TrainSettings) -> Path:
+def choose_output(asked: TrainSettings) -> Path:
     if asked.output:
         if is_url(asked.output):
             raise UsageError("--output must be a local folder. Give the URL as --upload-to.")
@@ -64,7 +64,7 @@ def _refuse_taken_folder(folder: RunFolder, asked: TrainSettings) -> None:
 @contextlib.contextmanager
 def claimed_folder(asked: TrainSettings, ranks: Ranks) -> Iterator[RunFolder]:
     """The main process holds its lock."""
-    main_output = ranks.on_main(lambda: _choose_output(asked))
+    main_output = ranks.on_main(lambda: choose_output(asked))
     folder = RunFolder(Path(asked.output).expanduser() if asked.output else main_output)  # nodes may name their own
     with contextlib.ExitStack() as stack:
         ranks.on_main(lambda: stack.enter_context(folder.claimed()))

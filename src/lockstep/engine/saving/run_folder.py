@@ -26,6 +26,7 @@ from lockstep.ownership import (
     CHECKPOINTS,
     CONFIG,
     FINDINGS,
+    HELD_OUT,
     IDENTITY,
     LAYERS,
     LOCK,
@@ -215,6 +216,7 @@ class RunFolder:
             for name in MODEL_FOLDERS:
                 self.files.remove(name)
         self.files.remove_file(FINDINGS)
+        self.files.remove_file(HELD_OUT)
 
     def begin(self, settings: Mapping[str, Any], metrics: Mapping[str, Any], resumed: Resumed | None) -> str:
         """Starts a launch, and returns the run's id. `metrics` describes the scores, for the report."""
@@ -250,6 +252,11 @@ class RunFolder:
         with writing(self.path / FINDINGS, _REMEDY):
             self.files.take(FINDINGS)
             write_json(self.path / FINDINGS, {"format_version": FORMAT_VERSION, **findings})
+
+    def save_held_out(self, content: bytes) -> None:
+        with writing(self.path / HELD_OUT, _REMEDY):
+            self.files.take(HELD_OUT)
+            write_bytes(self.path / HELD_OUT, content)
 
     def _later(self, what: Path, job: Callable[[], None]) -> None:
         earlier = list(self._jobs)

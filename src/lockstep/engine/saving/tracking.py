@@ -117,6 +117,11 @@ class _Wandb:
         tables = {}
         if "confusion" in findings:
             tables["val/confusion"] = self._confusion_plot(findings)
+        for key in ("per_label", "per_target"):
+            if rows := findings.get(key):
+                tables[f"val/{key}"] = self._wandb.Table(
+                    columns=list(rows[0]), data=[list(row.values()) for row in rows]
+                )
         if mistakes := findings.get("mistakes"):
             tables["val/mistakes"] = self._mistakes_table(mistakes)
         self.scalars(tables, step)

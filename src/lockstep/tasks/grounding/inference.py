@@ -71,6 +71,8 @@ class SavedGroundingModel(SavedModel):
         }
 
     def predict(self, settings: PredictSettings, runner: Runner) -> None:
+        if settings.like or settings.probabilities:
+            raise UsageError("--like and --probabilities are not for grounding models. Remove them.")
         if settings.sources[0].lower().endswith(".json"):
             self._write_pseudo_labels(settings, runner)
         else:

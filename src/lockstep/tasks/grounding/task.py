@@ -1,6 +1,5 @@
 """Weakly supervised grounding: RefCLIP learns which of a detector's candidates a phrase means, from no box at all."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -84,7 +83,7 @@ class Grounding(GroundingScorer, Task):
 
     def save(self, folder: Path, state: Mapping[str, torch.Tensor], validation: Validation) -> None:
         blueprint = self.model.blueprint
-        config = {"task": "grounding", "architecture": "refclip", **dataclasses.asdict(validation), **vars(blueprint)}
+        config = {"task": "grounding", "architecture": "refclip", **validation.to_config(), **vars(blueprint)}
         config |= self._history.record.to_config()
         card = model_card(
             "RefCLIP",

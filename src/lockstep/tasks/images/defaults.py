@@ -21,6 +21,12 @@ from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sources.builtin import DIGITS
 from lockstep.errors import UsageError
 from lockstep.nets.classifiers import Architecture
+from lockstep.sizes import Size
+
+_MOST_SHARE_DROPPED = 0.4
+_LEAST_CROP_WITH_ENDS = 0.8
+_MOST_IMAGES_TUNED_GENTLY = 5000
+_GENTLE_HEAD_LR = 6e-3  # at 128 samples an update
 
 
 def fine_tunes(asked: TrainSettings) -> bool:
@@ -41,9 +47,17 @@ def _per_channel(given: tuple[float, ...], channels: int, flag: str) -> tuple[fl
     return given * (channels // len(given))
 
 
+def keeps_ends(flags: TrainSettings | InferenceSettings) -> bool:
+    return flags.crop_mode in ("squash", "border")
+
+
 def overridden(own: Preprocessing, flags: TrainSettings | InferenceSettings, channels: int) -> Preprocessing:
     """A model's own preprocessing, with what the flags say in its place."""
-    require_room_for_crop(flags.img_size or own.size, flags.crop_pct or own.crop_pct)
+    size = Size.of(flags.input_size or flags.img_size or own.size)
+    crop_pct = flags.crop_pct or (1.0 if keeps_ends(flags) else own.crop_pct)
+    if flags.crop_mode == own.crop_mode and isinstance(flags, InferenceSettings):  # the flag only repeats the model
+        crop_pct = flags.crop_pct or own.crop_pct
+    require_room_for_crop(size.side, crop_pct)
 
     def statistic(given: tuple[float, ...] | None, default: tuple[float, ...], flag: str) -> tuple[float, ...]:
         if given is not None:
@@ -52,10 +66,11 @@ def overridden(own: Preprocessing, flags: TrainSettings | InferenceSettings, cha
 
     return dataclasses.replace(
         own,
-        size=flags.img_size or own.size,
+        size=size,
         mean=statistic(flags.mean, own.mean, "--mean"),
         std=statistic(flags.std, own.std, "--std"),
-        crop_pct=flags.crop_pct or own.crop_pct,
+        crop_pct=crop_pct,
+        crop_mode=flags.crop_mode or own.crop_mode,
         interpolation=flags.interpolation or own.interpolation,
         intensity=IntensityRange.given(flags.intensity_range) if flags.intensity_range else own.intensity,
     )
@@ -68,15 +83,16 @@ def _as_pipeline_gives(preprocessing: Preprocessing, pipeline: Pipeline, asked: 
         own["mean"] = _per_channel(normalization.mean, asked.in_chans, "The Normalize of transform=")
         own["std"] = _per_channel(normalization.std, asked.in_chans, "The Normalize of transform=")
     for name, value in own.items():
-        keyword = "img_size" if name == "size" else name
+        size_keyword = "input_size" if asked.input_size else "img_size"
+        keyword = size_keyword if name == "size" else name
         if getattr(asked, keyword) is not None and not np.allclose(getattr(preprocessing, name), value):
             raise UsageError(
                 f"{keyword}= is {getattr(asked, keyword)}, and transform= has {value}. Make them agree. A new run "
                 f"needs no {keyword}= beside this transform."
             )
-    if pipeline.size and pipeline.squashed_side:  # a centre crop would lose the ends that training sees
-        own["crop_mode"] = "squash"
-        own["crop_pct"] = asked.crop_pct or pipeline.size / pipeline.squashed_side
+    if pipeline.size and pipeline.squashed_size:  # a centre crop would lose the ends that training sees
+        own["crop_mode"] = asked.crop_mode or "squash"
+        own["crop_pct"] = asked.crop_pct or pipeline.size.height / pipeline.squashed_size.height
     if pipeline.drops_colour and asked.in_chans == 3:
         log.warning(
             "transform= turns every image grey, but validation and prediction keep the colour, which the model will "
@@ -98,12 +114,45 @@ def choose_preprocessing(
         own = dataclasses.replace(own, crop_pct=1.0)  # small images have no margin to spare
     if not fine_tunes(asked) and not architecture.needs_its_size and "inception" not in architecture.name:
         # Enlarging adds cost and no detail. 32 is the stride of most networks; Inception needs its own size.
-        own = dataclasses.replace(own, size=min(own.size, 32 * math.ceil(survey.short_side / 32)))
+        needed = int(np.median(survey.sizes.max(axis=1))) if keeps_ends(asked) else survey.short_side
+        own = dataclasses.replace(own, size=own.size.with_long_side(min(max(own.size), 32 * math.ceil(needed / 32))))
     preprocessing = dataclasses.replace(overridden(own, asked, asked.in_chans), intensity=intensity)
     return _as_pipeline_gives(preprocessing, pipeline, asked) if pipeline else preprocessing
 
 
-def _choose_crop(asked: AugmentSettings, *, size: int, epochs: int, images_are_small: bool) -> dict[str, object]:
+def warn_of_lost_ends(preprocessing: Preprocessing, survey: Survey, flags: TrainSettings | InferenceSettings) -> None:
+    """Counts what the shapes alone cost, and not the margin that --crop-pct trims all round."""
+    if flags.crop_mode or preprocessing.crop_mode != "center":
+        return
+    size = preprocessing.size
+    widths, heights = survey.sizes.T
+    stretch = widths * size.height / (heights * size.width)
+    kept = np.minimum(stretch, 1 / stretch)
+    typical = np.argsort(kept, kind="stable")[len(kept) // 2]
+    if 1 - kept[typical] > _MOST_SHARE_DROPPED:
+        shape = Size(int(heights[typical]), int(widths[typical]))
+        fitting = Size(*(max(round(side * size.side / shape.side / 8), 1) * 8 for side in shape))
+        log.warning(
+            f"A typical image is {shape}, so the centre crop drops {1 - kept[typical]:.0%} of it. To keep its ends, "
+            f"give --crop-mode squash or border, best with --input-size {preprocessing.channels} {fitting.height} "
+            f"{fitting.width}. --crop-mode center silences this."
+        )
+
+
+def default_cache_size(preprocessing: Preprocessing, survey: Survey, asked: TrainSettings) -> int:
+    """The short side at which a typical image has twice the input's height and width."""
+    size = preprocessing.size
+    if size.is_square:
+        return 2 * size.height
+    widths, heights = survey.sizes.T
+    choose = np.minimum if asked.crop_mode == "border" else np.maximum
+    enlargements = choose(size.height / heights, size.width / widths)
+    return math.ceil(2 * np.median(enlargements * np.minimum(widths, heights)))
+
+
+def _choose_crop(
+    asked: TrainSettings, *, size: int, epochs: int, images_are_small: bool, least_crop: float
+) -> dict[str, object]:
     crop = asked.crop
     if crop is None:
         crop = "pad" if asked.pad is not None or (images_are_small and asked.scale is None) else "resized"
@@ -114,21 +163,24 @@ def _choose_crop(asked: AugmentSettings, *, size: int, epochs: int, images_are_s
     choices: dict[str, object] = {"crop": crop}
     # A short run has no time to learn from strong augmentation.
     if crop == "resized" and asked.scale is None:
-        choices["scale"] = (0.08, 1.0) if epochs >= 100 and not images_are_small else (0.35, 1.0)
+        least = 0.08 if epochs >= 100 and not images_are_small else 0.35
+        choices["scale"] = (max(least, least_crop, _LEAST_CROP_WITH_ENDS if keeps_ends(asked) else 0), 1.0)
     if crop == "pad" and asked.pad is None:
         choices["pad"] = size // 16 if epochs <= 20 else size // 8
     return choices
 
 
 def choose_augmentation(
-    asked: TrainSettings, preprocessing: Preprocessing, *, survey: Survey, epochs: int, on_gpu: bool
+    asked: TrainSettings, preprocessing: Preprocessing, *, survey: Survey, epochs: int, on_gpu: bool, least_crop: float
 ) -> Augmentation:
     images_are_small = survey.short_side <= SMALL_SIDE
     values = {name: getattr(asked, name) for name in settings_of(AugmentSettings)}
     if asked.transform:
         values |= {"crop": "center", "hflip": 0.0}  # which is to say none of ours
     else:
-        values |= _choose_crop(asked, size=preprocessing.size, epochs=epochs, images_are_small=images_are_small)
+        values |= _choose_crop(
+            asked, size=min(preprocessing.size), epochs=epochs, images_are_small=images_are_small, least_crop=least_crop
+        )
     if values["hflip"] is None:
         shows_digits = (asked.data or "").lower() in (DIGITS, "torchvision:mnist")  # a mirrored digit is no digit
         values["hflip"] = 0.0 if shows_digits and not asked.alternate_flip else 0.5
@@ -141,15 +193,16 @@ def choose_augmentation(
 
 def check_augmentation(augmentation: Augmentation, preprocessing: Preprocessing, architecture: Architecture) -> None:
     size = preprocessing.size
-    first_size = augmentation.progressive_size or size
+    first_size = size.with_long_side(augmentation.progressive_size or max(size))
     if augmentation.progressive_size and architecture.needs_its_size:
         raise UsageError(f"{architecture.name} takes one input size only. Remove --progressive-size.")
-    if first_size > size:
-        raise UsageError(f"--progressive-size is the size to start from, and must not exceed --img-size {size}.")
-    if augmentation.cutout > first_size:
-        raise UsageError(f"--cutout {augmentation.cutout} is larger than the image. Lower it, or raise --img-size.")
+    if max(first_size) > max(size):
+        raise UsageError(f"--progressive-size is the size to start from, and must not exceed {size.flag} {max(size)}.")
+    if augmentation.cutout > min(first_size):
+        raise UsageError(f"--cutout {augmentation.cutout} is larger than the image. Lower it, or raise {size.flag}.")
     if augmentation.aa:
-        create_policy(augmentation.aa, size, mean=preprocessing.mean, interpolation="bilinear")  # refuses a bad name
+        # It refuses a bad name.
+        create_policy(augmentation.aa, min(size), mean=preprocessing.mean, interpolation="bilinear")
 
 
 def default_batch_size(samples: int, image_side: int, images_are_small: bool) -> int:
@@ -170,3 +223,17 @@ def default_adamw_lr(network: nn.Module, is_trained: bool, samples_seen: int) ->
     matrices = [parameter.detach() for parameter in network.parameters() if parameter.ndim > 1]
     typical_size = np.median([float(matrix.square().mean().sqrt()) for matrix in matrices])
     return float(np.clip(0.015 * typical_size, 2e-4, 4e-3))
+
+
+def gentle_choices(asked: TrainSettings, network: nn.Module, *, images: int, adamw_lr: float) -> tuple[float, dict]:
+    """A rate in place of `adamw_lr`, and settings, that keep a small set from undoing what a pretrained body knows.
+
+    They belong together: with frozen statistics, nothing damps a high rate. So a rate of the user's turns them off.
+    """
+    has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
+    is_open = asked.lr is None and asked.opt == "adamw" and asked.freeze_bn is not False
+    is_small_fine_tune = asked.pretrained and images <= _MOST_IMAGES_TUNED_GENTLY
+    if not (has_batch_norm and is_open and is_small_fine_tune and hasattr(network, "get_classifier")):
+        return adamw_lr, {}
+    rate = max(adamw_lr / 6, 1e-4)
+    return rate, {"freeze_bn": True, "head_lr_scale": asked.head_lr_scale or float(round(_GENTLE_HEAD_LR / rate))}

@@ -17,7 +17,7 @@ from lockstep.data.samples import Samples
 from lockstep.errors import UsageError
 from lockstep.machine import parallel_map, usable_cores
 from lockstep.nets.classifiers import Architecture
-from lockstep.nets.folder import INTENSITY_RANGE, RANGED_FORMAT, WEIGHTS, find_model_folder, read_config
+from lockstep.nets.folder import EXTENDED_FORMAT, INTENSITY_RANGE, WEIGHTS, find_model_folder, read_config
 
 _MOST_UNCACHED_IMAGES_COUNTED = 2000
 _TRIED_FOR_UNITS = 64
@@ -96,7 +96,7 @@ def config_entries(intensity: IntensityRange | None) -> dict[str, Any]:
     if intensity is None:
         return {}
     entries: dict[str, Any] = {INTENSITY_RANGE: list(intensity.bounds)}
-    return entries if intensity.is_implied else entries | {"format_version": RANGED_FORMAT}
+    return entries if intensity.is_implied else entries | {"format_version": EXTENDED_FORMAT}
 
 
 def card_facts(intensity: IntensityRange | None) -> dict[str, str]:

@@ -70,8 +70,7 @@ class InitialModel:
         holdout = self.history.holdout
         if holdout is None:
             return "For a fair one, validate on other images."
-        flags = f"--val-fraction {holdout.fraction:g} --holdout {holdout.method} --holdout-seed {holdout.seed}"
-        return f"On its own data, that model's holdout is {flags}."
+        return f"On its own data, that model's holdout is {holdout.flags}."
 
 
 def _initial_folder(asked: TrainSettings, architecture: Architecture) -> Path | None:

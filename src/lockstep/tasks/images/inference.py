@@ -27,8 +27,10 @@ from lockstep.nets.outputs import count_flops
 from lockstep.outputs import check_ending
 from lockstep.rows import Write, row_writer
 from lockstep.tasks.images.depth import log_intensity, warn_of_other_units
+from lockstep.tasks.images.ensemble import ensemble_of
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.onnx_export import export_onnx
+from lockstep.tasks.images.submission import Submission
 from lockstep.tasks.opening import Evaluation, SavedModel
 
 _WIDEST_LABEL_COLUMN = 24
@@ -40,7 +42,7 @@ class _OnImages(Scorer):
     def __init__(self, model: ImageModel, images: EvalImages) -> None:
         self.model = model
         self.network = model.network
-        self.image_size = model.preprocessing.size
+        self.image_size = model.preprocessing.size.side
         self._images = images
 
     @property
@@ -68,7 +70,9 @@ class ImageEvaluation(_OnImages, Evaluation):
     def details(self, outputs: Outputs) -> dict[str, Any]:
         tally = Tally.of(outputs["remarks"], self.val_data.samples.name, outputs["indices"])
         tally.warn("scored images", self.model.preprocessing.intensity)
-        flops = count_flops(self.network, self.model.preprocessing.channels, self.image_size)
+        flops = sum(
+            count_flops(part.network, part.preprocessing.channels, part.preprocessing.size) for part in self.model.parts
+        )
         return {"flops": flops, **self.model.objective.details(outputs)}
 
     def print_details(self, details: Mapping[str, Any]) -> None:
@@ -94,14 +98,20 @@ class _Predictions(_OnImages):
 class SavedImageModel(SavedModel):
     def __init__(self, model: ImageModel) -> None:
         self._model = model
+        self.output_name = model.objective.output_name
 
     def _log_input(self) -> None:
-        taken = self._model.preprocessing
-        mean, std = (" ".join(f"{number:.4g}" for number in numbers) for numbers in (taken.mean, taken.std))
-        log.info(
-            f"input: {taken.size} x {taken.size} px, crop {taken.crop_pct:.4g}, {taken.interpolation}, "
-            f"mean {mean}, std {std}"
-        )
+        for taken in dict.fromkeys(part.preprocessing for part in self._model.parts):
+            mean, std = (" ".join(f"{number:.4g}" for number in numbers) for numbers in (taken.mean, taken.std))
+            mode = "crop" if taken.crop_mode == "center" else f"{taken.crop_mode}, crop"
+            log.info(
+                f"input: {taken.size.height} x {taken.size.width} px, {mode} {taken.crop_pct:.4g}, "
+                f"{taken.interpolation}, mean {mean}, std {std}"
+            )
+
+    def joined(self, others: Sequence[SavedModel], folders: Sequence[Path]) -> "SavedImageModel":
+        members = [saved._model for saved in (self, *others) if isinstance(saved, SavedImageModel)]
+        return SavedImageModel(ensemble_of(members, folders))
 
     def evaluations(self, settings: EvaluateSettings) -> dict[str, ImageEvaluation]:
         model = self._model
@@ -110,7 +120,9 @@ class SavedImageModel(SavedModel):
         if settings.data is None:
             log.info("Scoring on scikit-learn's handwritten digits. Give --data for your own images.")
         self._log_input()
-        found, history = splits_to_score(location, settings, kind=model.objective.label_kind, history=model.history)
+        model.objective.writes_every_output = settings.probabilities
+        kind = model.objective.label_kind.knowing(model.objective.classes)
+        found, history = splits_to_score(location, settings, kind=kind, history=model.history)
         evaluations = {}
         for name, samples in found.items():
             chosen = model.objective.matched(capped(samples, settings.max_samples, seed=0))
@@ -127,10 +139,57 @@ class SavedImageModel(SavedModel):
         label_width = min(max(map(len, self._model.objective.names)), _WIDEST_LABEL_COLUMN)
         return row_writer(output, path_width, label_width)
 
+    def _each_batch(self, predictions: _Predictions, runner: Runner, tally: Tally) -> Iterator[Outputs]:
+        for outputs, faults in runner.stream(predictions, "predicting"):
+            for name, reason in faults:
+                log.warning(f"Cannot read {name}: {reason.rstrip('.')}.")
+            if outputs is not None:
+                tally.add(outputs["remarks"], predictions.val_data.samples.name, outputs["indices"])
+                yield outputs
+
+    def _write_rows(self, sources: Sequence[Samples], settings: PredictSettings, runner: Runner) -> Tally:
+        tally = Tally()
+        with self._writer(sources, settings.output) if runner.writes else contextlib.nullcontext() as write:
+            for samples in sources:
+                predictions = _Predictions(self._model, samples, settings.top_k)
+                for outputs in self._each_batch(predictions, runner, tally):
+                    if write:
+                        for row in predictions.rows(outputs):
+                            write(row)
+            if not tally.images:  # inside the block, so that no empty file is left
+                raise UsageError("None of the images can be read. Check the paths and the files.")
+        skipped = sum(map(len, sources)) - tally.images
+        if settings.output:
+            log.info(f"Labelled {tally.images:,} images, and skipped {skipped:,}. Wrote {settings.output}.")
+        elif skipped:
+            log.info(f"Labelled {tally.images:,} images, and skipped {skipped:,}.")
+        return tally
+
+    def _submit(self, sources: Sequence[Samples], settings: PredictSettings, runner: Runner) -> Tally:
+        tally = Tally()
+        submission = Submission(
+            str(settings.like),
+            sources,
+            self._model.objective,
+            locations=settings.sources,
+            as_probability=settings.probabilities,
+        )
+        for source, (samples, wanted) in enumerate(zip(sources, submission.wanted, strict=True)):
+            if len(wanted):
+                for outputs in self._each_batch(_Predictions(self._model, samples.take(wanted), 1), runner, tally):
+                    submission.add(source, outputs)
+        submission.require_all()
+        if unnamed := sum(map(len, sources)) - tally.images:
+            log.info(f"{settings.like} does not name {unnamed:,} of the images, which are left out.")
+        if runner.writes:
+            submission.write(Path(settings.output or "/dev/stdout"))
+        return tally
+
     def predict(self, settings: PredictSettings, runner: Runner) -> None:
         if settings.text or settings.draw:
             raise UsageError("--text and --draw are for grounding models, and this is a classifier. Remove them.")
-        check_ending(settings.output, "--output", (".csv", ".jsonl"))
+        check_ending(settings.output, "--output", (".csv", ".tsv") if settings.like else (".csv", ".jsonl"))
+        self._model.objective.writes_every_output = settings.probabilities or bool(settings.like)
         opened = runner.prepare(lambda: open_images(settings.sources, settings, settings.split))
         sources = [samples for samples in opened if len(samples)]
         if not sources:
@@ -140,30 +199,8 @@ class SavedImageModel(SavedModel):
             log_understanding({"to label": samples})
             warn_of_other_units(samples, self._model.preprocessing.intensity)
         log_intensity(self._model.preprocessing.intensity)
-        tally = Tally()
-        done = 0
-        skipped = 0
-        with self._writer(sources, settings.output) if runner.writes else contextlib.nullcontext() as write:
-            for samples in sources:
-                predictions = _Predictions(self._model, samples, settings.top_k)
-                for outputs, faults in runner.stream(predictions, "predicting"):
-                    for name, reason in faults:
-                        log.warning(f"Cannot read {name}: {reason.rstrip('.')}.")
-                    skipped += len(faults)
-                    if outputs is None:
-                        continue
-                    done += len(outputs["indices"])
-                    tally.add(outputs["remarks"], samples.name, outputs["indices"])
-                    if write:
-                        for row in predictions.rows(outputs):
-                            write(row)
-            if not done:  # inside the block, so that no empty file is left
-                raise UsageError("None of the images can be read. Check the paths and the files.")
+        tally = (self._submit if settings.like else self._write_rows)(sources, settings, runner)
         tally.warn("labelled images", self._model.preprocessing.intensity)
-        if settings.output:
-            log.info(f"Labelled {done:,} images, and skipped {skipped:,}. Wrote {settings.output}.")
-        elif skipped:
-            log.info(f"Labelled {done:,} images, and skipped {skipped:,}.")
 
     def export(self, output: Path) -> float:
         return export_onnx(self._model, output)

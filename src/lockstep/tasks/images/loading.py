@@ -17,6 +17,7 @@ from lockstep.nets.classifiers import Architecture, build_classifier, find_archi
 from lockstep.nets.folder import CONFIG, WEIGHTS, read_config
 from lockstep.nets.outputs import check_output
 from lockstep.nets.own_module import copy_of, settle_memory_order
+from lockstep.nets.positions import regridded
 from lockstep.nets.weights import fit_weights, read_state, read_tensors
 from lockstep.tasks.images.defaults import overridden
 from lockstep.tasks.images.model import ImageModel
@@ -53,7 +54,7 @@ def _as_config_describes(named: Architecture, weights_file: Path, num_classes: i
     log.info(f"The preprocessing and the classes are those of {folder / CONFIG}.")
     if is_same_architecture:
         return described
-    sized = named.fitted(max(described.data_config["input_size"][1:]), pretrained=False)
+    sized = named.fitted(described.trained_size, pretrained=False)
     return dataclasses.replace(described, family=sized.family, name=sized.name, arguments=sized.arguments)
 
 
@@ -62,7 +63,8 @@ def _built(architecture: Architecture, weights_file: str | None) -> nn.Module:
         return build_classifier(architecture, architecture.num_classes, pretrained=True, whole=True)
     warn_of_input_scaling(architecture)
     network = build_classifier(architecture, architecture.num_classes, pretrained=False, whole=True)
-    fit_weights(network, read_state(Path(weights_file)), weights_file, whole=True)
+    state = regridded(read_state(Path(weights_file)), network, architecture.trained_size)
+    fit_weights(network, state, weights_file, whole=True)
     return network
 
 
@@ -128,7 +130,13 @@ def load_image_model(
     if weights_file:
         architecture = _as_config_describes(architecture, Path(weights_file), settings.num_classes)
     saved = read_config(architecture.source) if isinstance(architecture.source, Path) else {}
+    if saved.get("task", kind.task) != kind.task:
+        raise UsageError(
+            f"{architecture.source} holds a {saved['task']} model. Give it as --checkpoint, with no --model."
+        )
     channels = architecture.data_config["input_size"][0]
+    if settings.input_size and settings.input_size[0] != channels:
+        raise UsageError(f"--input-size gives {settings.input_size[0]} channels, and the model takes {channels}.")
     preprocessing = overridden(Preprocessing.from_timm(architecture.data_config), settings, channels)
     size = preprocessing.size
     architecture = _with_given_width(architecture, settings.num_classes, has_weights_file=weights_file is not None)
@@ -140,10 +148,12 @@ def load_image_model(
     if own_module is not None:  # after the first pass, which gives lazy layers their shapes
         _load_exactly(network, architecture.source / WEIGHTS)
         takes_channels_last = settle_memory_order(network, channels, size)
+    objective = _objective(kind, architecture, settings, saved)
+    objective.restore(saved, f"{architecture.source}/{CONFIG}")
     return ImageModel(
         network=network,
         preprocessing=preprocessing,
-        objective=_objective(kind, architecture, settings, saved),
+        objective=objective,
         tta=saved.get("tta", False) if settings.tta == "auto" else settings.tta == "on",
         history=History.from_config(saved, f"{architecture.source}/{CONFIG}"),
         takes_channels_last=takes_channels_last,

@@ -1,17 +1,27 @@
-"""Classification losses and accuracies, on targets that give each class a share."""
+"""The training losses, on targets that mixing may have made shares of."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from timm.loss import LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
+from timm.loss import AsymmetricLossMultiLabel, LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
 from torch.nn import functional
 
-from lockstep.config.settings import LossSettings
+from lockstep.config.settings import LossSettings, TrainSettings
 from lockstep.engine.protocol import Forward
 from lockstep.errors import UsageError
-from lockstep.tasks.images.objective import LossOfLogits, loss_over_views
-from lockstep.tensors import on_device
+from lockstep.tasks.images.objective import LossOfLogits, TrainingLoss, loss_over_views
+from lockstep.tensors import constant, on_device
+
+
+def _weights(given: Sequence[str]) -> torch.Tensor:
+    """Empty unless they are numbers of 0 or more, and not all 0."""
+    try:
+        weights = torch.tensor([float(text) for text in given])
+    except ValueError:
+        return torch.zeros(0)
+    return weights if weights.isfinite().all() and weights.min() >= 0 and weights.any() else torch.zeros(0)
 
 
 def class_weights(given: Sequence[str], labels: np.ndarray, num_classes: int) -> torch.Tensor | None:
@@ -20,11 +30,8 @@ def class_weights(given: Sequence[str], labels: np.ndarray, num_classes: int) ->
     if list(given) == ["balanced"]:
         counts = np.bincount(labels, minlength=num_classes)
         return torch.tensor((counts > 0) * len(labels) / (np.count_nonzero(counts) * counts.clip(1))).float()
-    try:
-        weights = torch.tensor([float(text) for text in given])
-    except ValueError:
-        weights = torch.zeros(0)
-    if len(weights) != num_classes or not (weights.isfinite().all() and weights.min() >= 0 and weights.any()):
+    weights = _weights(given)
+    if len(weights) != num_classes:
         raise UsageError(f"--class-weights takes 'balanced', or {num_classes} numbers of 0 or more, one a class.")
     return weights
 
@@ -78,3 +85,82 @@ class Criterion:
         # A mixed image counts as a hit by its share of the predicted class.
         hits = targets.gather(1, logits.detach().topk(min(5, logits.shape[1])).indices)
         return {"loss": loss, "top1": 100 * hits[:, 0].mean(), "top5": 100 * hits.sum(1).mean()}
+
+
+def positive_weights(given: Sequence[str], labels: np.ndarray) -> torch.Tensor | None:
+    """'balanced' makes each label's positives weigh as much as its negatives."""
+    if not given:
+        return None
+    if list(given) == ["balanced"]:
+        positives = labels.sum(axis=0)
+        return torch.tensor((len(labels) - positives).clip(1) / positives.clip(1)).float()
+    weights = _weights(given)
+    width = labels.shape[1]
+    if len(weights) not in (1, width):
+        raise UsageError(f"--bce-pos-weight takes 'balanced', one number above 0, or {width} numbers, one a label.")
+    return weights
+
+
+def _over_views(settings: TrainSettings) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+    return functools.partial(loss_over_views, aux_factor=settings.aux_factor, dual_cutout=settings.dual_cutout)
+
+
+class TagLoss(TrainingLoss):
+    """Summed over labels: a mean would shrink the gradient with their number."""
+
+    def __init__(self, settings: TrainSettings, labels: np.ndarray, own_loss: LossOfLogits | None) -> None:
+        self._settings = settings
+        self._over_views = _over_views(settings)
+        self._own_loss = own_loss
+        self._weights = positive_weights(settings.bce_pos_weight, labels)
+        self._asymmetric = AsymmetricLossMultiLabel(
+            gamma_neg=settings.asl_gamma_neg,
+            gamma_pos=settings.asl_gamma_pos,
+            clip=settings.asl_clip,
+            # Below 1, the power's slope at a sure answer is infinite.
+            disable_torch_grad_focal_loss=any(
+                0 < gamma < 1 for gamma in (settings.asl_gamma_neg, settings.asl_gamma_pos)
+            ),
+            reduction="batchmean",
+        )
+
+    def move_to(self, device: torch.device) -> None:
+        if self._weights is not None:
+            self._weights = on_device(self._weights, device)
+            self._asymmetric.pos_weight = self._weights
+
+    def _of_logits(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        if self._own_loss:
+            return self._own_loss(logits, targets)
+        smoothing = self._settings.smoothing
+        smoothed = targets * (1 - smoothing) + smoothing / 2
+        if self._settings.loss == "asl":
+            return self._asymmetric(logits, smoothed)
+        return (
+            functional.binary_cross_entropy_with_logits(logits, smoothed, pos_weight=self._weights) * targets.shape[1]
+        )
+
+    def __call__(self, network: Forward, views: list[torch.Tensor], targets: torch.Tensor) -> dict[str, torch.Tensor]:
+        loss, _ = self._over_views(network, views, targets, of_logits=self._of_logits)
+        return {"loss": loss}
+
+
+def number_losses(name: str, errors: torch.Tensor, deltas: torch.Tensor) -> torch.Tensor:
+    """Each image's mean over its targets. torch's Huber loss takes one delta, and here each target has its own."""
+    sizes = errors.abs()
+    if name == "huber":
+        inner = sizes.minimum(deltas)
+        return (inner * (sizes - inner / 2)).mean(1)
+    return (sizes if name == "l1" else errors.square()).mean(1)
+
+
+class NumberLoss(TrainingLoss):
+    def __init__(self, settings: TrainSettings, of_logits: LossOfLogits, std: tuple[float, ...]) -> None:
+        self._over_views = _over_views(settings)
+        self._of_logits = of_logits
+        self._std = std
+
+    def __call__(self, network: Forward, views: list[torch.Tensor], targets: torch.Tensor) -> dict[str, torch.Tensor]:
+        loss, logits = self._over_views(network, views, targets, of_logits=self._of_logits)
+        errors = (logits.detach() - targets).abs() * constant(self._std, targets.device)
+        return {"loss": loss, "mae": errors.mean().float()}

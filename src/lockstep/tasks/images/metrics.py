@@ -1,5 +1,6 @@
 """What a classifier's predictions say beyond top-1."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,44 @@ def calibration_error(confidences: np.ndarray, correct: np.ndarray) -> float:
     return 100 * float(np.abs(np.bincount(bins, weights=correct - confidences.astype(np.float64))).sum()) / len(bins)
 
 
+def _by_class(labels: np.ndarray, predictions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each class's images that were recognised, that were said to be it, and that are it."""
+    width = int(max(labels.max(), predictions.max())) + 1
+    hits, said, present = (
+        np.bincount(part, minlength=width) for part in (labels[labels == predictions], predictions, labels)
+    )
+    return hits, said, present
+
+
+def balanced_accuracy(labels: np.ndarray, predictions: np.ndarray) -> float:
+    hits, _, present = _by_class(labels, predictions)
+    return 100 * float((hits[present > 0] / present[present > 0]).mean())
+
+
+def macro_f1(labels: np.ndarray, predictions: np.ndarray) -> float:
+    """Over the classes that have an image or a prediction."""
+    hits, said, present = _by_class(labels, predictions)
+    seen = said + present > 0
+    return 100 * float((2 * hits[seen] / (said + present)[seen]).mean())
+
+
+def quadratic_kappa(labels: np.ndarray, predictions: np.ndarray) -> float:
+    """Cohen's, with class indices as grades. scikit-learn's needs matrices of the classes by the classes."""
+    by_chance = labels.var() + predictions.var() + (labels.mean() - predictions.mean()) ** 2
+    return 1 - float(np.square(labels - predictions).mean() / by_chance) if by_chance else math.nan
+
+
+def auroc(labels: np.ndarray, probabilities: np.ndarray) -> float:
+    """Each class that has an image against the rest, in percent. Of two classes, the second alone."""
+    from sklearn.metrics import roc_auc_score
+
+    present = np.unique(labels)
+    if len(present) < 2:
+        return math.nan
+    scored = present[1:] if probabilities.shape[1] == 2 else present
+    return 100 * float(np.mean([roc_auc_score(labels == index, probabilities[:, index]) for index in scored]))
+
+
 def detailed_metrics(
     labels: np.ndarray, predictions: np.ndarray, confidences: np.ndarray, names: list[str]
 ) -> dict[str, Any]:
@@ -39,8 +78,8 @@ def detailed_metrics(
     pairs, counts = np.unique(np.stack([labels, predictions], axis=1), axis=0, return_counts=True)
     return {
         "top1_interval": wilson_interval(int((labels == predictions).sum()), len(labels)),
-        "balanced_accuracy": 100 * float(recall[support > 0].mean()),
-        "macro_f1": 100 * float(f1.mean()),
+        "balanced_accuracy": balanced_accuracy(labels, predictions),
+        "macro_f1": macro_f1(labels, predictions),
         "calibration_error": calibration_error(confidences, labels == predictions),
         "per_class": [
             {
@@ -63,6 +102,10 @@ def print_detailed_metrics(details: Mapping[str, Any]) -> None:
         f"top1 is within {low:.2f} to {high:.2f} at 95%  balanced accuracy {details['balanced_accuracy']:.2f}  "
         f"macro F1 {details['macro_f1']:.2f}  calibration error {details['calibration_error']:.2f}"
     )
+    if ranking := [
+        f"{name} {details[name]:.{digits}f}" for name, digits in (("auroc", 2), ("kappa", 4)) if name in details
+    ]:
+        log.info("  ".join(ranking))
     classes = details["per_class"]
     shown = classes
     if len(classes) > _MOST_CLASSES_SHOWN:

@@ -1,5 +1,6 @@
 """An image network, with what it takes and what its outputs mean."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -20,6 +21,11 @@ class ImageModel:
     tta: bool = False  # averages each image with its mirror image
     history: History = field(default_factory=History)  # of a saved model; a run in training has its own
     takes_channels_last: bool = True
+
+    @property
+    def parts(self) -> Sequence["ImageModel"]:
+        """The plain models in it."""
+        return [self]
 
     def logits(self, network: Forward, images: torch.Tensor) -> torch.Tensor:
         """Of (B, H, W, 3) bytes."""

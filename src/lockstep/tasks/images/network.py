@@ -1,5 +1,6 @@
 """Builds the network that an image run starts from."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,19 @@ from lockstep.config.literals import literal_arguments
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
 from lockstep.errors import UsageError
+from lockstep.files import read_json
 from lockstep.nets.classifiers import Architecture, build_classifier
-from lockstep.nets.folder import WEIGHTS, find_model_folder
+from lockstep.nets.folder import CONFIG, WEIGHTS, find_model_folder
 from lockstep.nets.outputs import check_output
 from lockstep.nets.own_module import require_trainable
+from lockstep.nets.positions import regridded
 from lockstep.nets.weights import fit_weights, read_state
+from lockstep.sizes import Size
+from lockstep.tasks.weights_file import describing_folder
+from lockstep.tensors import State
 
 
-def fitted_architecture(architecture: Architecture, asked: TrainSettings, size: int) -> Architecture:
+def fitted_architecture(architecture: Architecture, asked: TrainSettings, size: Size) -> Architecture:
     arguments: dict[str, Any] = {"drop_rate": asked.drop, "drop_path_rate": asked.drop_path}
     if asked.aux_factor:
         arguments["aux_logits"] = True
@@ -36,12 +42,24 @@ def warn_of_input_scaling(architecture: Architecture) -> None:
         )
 
 
-def _calm_head(network: nn.Module) -> None:
-    """timm scales EfficientNet's head by the number of classes. With few, the first logits are huge and cost epochs."""
+def _linear_head(network: nn.Module) -> nn.Linear | None:
     get_classifier = getattr(network, "get_classifier", None)
     head = get_classifier() if get_classifier else None
-    if isinstance(head, nn.Linear) and (excess := float(head.weight.detach().std()) * head.in_features**0.5) > 1:
+    return head if isinstance(head, nn.Linear) else None
+
+
+def _calm_head(network: nn.Module) -> None:
+    """timm scales EfficientNet's head by the number of classes. With few, the first logits are huge and cost epochs."""
+    head = _linear_head(network)
+    if head and (excess := float(head.weight.detach().std()) * head.in_features**0.5) > 1:
         head.weight.data /= excess
+
+
+def _initial_state(path: Path, network: nn.Module) -> State:
+    state = read_state(path)
+    folder = describing_folder(path)
+    described = read_json(folder / CONFIG).get("pretrained_cfg", {}) if folder else {}
+    return regridded(state, network, Size.of(described["input_size"])) if "input_size" in described else state
 
 
 def create_network(
@@ -49,8 +67,9 @@ def create_network(
     architecture: Architecture,
     *,
     own_copy: nn.Module | None,
-    size: int,
+    size: Size,
     width: int,
+    start_head: Callable[[nn.Linear], None],
     resuming: bool,
 ) -> nn.Module:
     """`own_copy` is the copy of a caller's module. If `resuming`, no weights are read: a checkpoint's follow."""
@@ -62,8 +81,11 @@ def create_network(
         network = build_classifier(architecture, width, pretrained=asked.pretrained and not resuming)
         if not asked.pretrained or width != architecture.num_classes:
             _calm_head(network)
+            if head := _linear_head(network):
+                start_head(head)
     name = asked.model if own_copy is None else architecture.name
-    for each_size in filter(None, (asked.progressive_size, size)):
+    first_size = size.with_long_side(asked.progressive_size or max(size))
+    for each_size in dict.fromkeys((first_size, size)):
         check_output(network, name, channels=asked.in_chans, size=each_size, width=width)
     if own_copy is not None:  # a last batch or a prediction may have one image, and `squeeze()` would drop its row
         check_output(network, name, channels=asked.in_chans, size=size, width=width, count=1)
@@ -73,6 +95,6 @@ def create_network(
         path = Path(asked.initial_checkpoint)
         if path.is_dir():
             path = find_model_folder(str(path)) / WEIGHTS
-        fit_weights(network, read_state(path), path, width=width)
+        fit_weights(network, _initial_state(path, network), path, width=width)
         warn_of_input_scaling(architecture)
     return network

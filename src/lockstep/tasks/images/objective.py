@@ -1,16 +1,22 @@
 """What the image task needs to know about one type of label. `single_label.py` is the example to follow."""
 
+import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn import functional
 
 from lockstep.config.settings import TrainSettings
+from lockstep.console import log
 from lockstep.data.labels import LabelKind
 from lockstep.data.samples import Samples
+from lockstep.data.text import whole_number
 from lockstep.engine.protocol import Forward, Metric, Outputs
+from lockstep.errors import UsageError, some
 from lockstep.nets.outputs import heads
 
 if TYPE_CHECKING:
@@ -18,6 +24,8 @@ if TYPE_CHECKING:
 
 # Of a batch's logits and its targets.
 LossOfLogits = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+# One cell for a row of outputs.
+Answer = Callable[[Outputs, int], Any]
 
 
 class TrainingLoss(Protocol):
@@ -31,7 +39,14 @@ class TrainingLoss(Protocol):
 class Objective(Protocol):
     task: ClassVar[str]  # its row in the table of task kinds
     label_kind: ClassVar[LabelKind]  # how its labels are read and stratified
-    metrics: ClassVar[Sequence[Metric]]
+    noun: ClassVar[str] = "classes"  # what its outputs stand for
+    output_name: ClassVar[str] = "logits"  # in ONNX
+    note_on_outputs: ClassVar[str] = ""  # for the model card: how to read the bare network
+    least_crop: ClassVar[float] = 0.0  # the share of an image that a default random crop keeps at least
+    tunes_gently: ClassVar[bool] = False  # as `defaults.gentle_choices` says
+    metrics: Sequence[Metric]
+    writes_every_output: bool = False  # set before use, for a column each in predictions
+    was_numbered: bool = False  # the training data gave numbers, whatever names they were then given
     classes: list[str]  # one for each output of the network, as data sets name them
     names: list[str]  # as people read them; these differ only for ImageNet's synsets
     label_ids: Sequence[str] | None  # what the training data called each, if neither its name nor its index
@@ -48,12 +63,36 @@ class Objective(Protocol):
     def matched(self, samples: Samples) -> Samples:
         """Other data, with labels that mean what this model's outputs do."""
 
+    def to_config(self) -> dict[str, Any]:
+        """What a model folder keeps of it, beside the classes."""
+        return {"was_numbered": True} if self.was_numbered else {}
+
+    def fitted_to(self, outputs: Outputs) -> dict[str, Any]:
+        """What a model folder keeps of the validation of its weights, such as thresholds."""
+        return {}
+
+    def restore(self, saved: Mapping[str, Any], origin: object) -> None:
+        """From a config.json, which has the entries of `to_config` and `fitted_to`."""
+        self.was_numbered = bool(saved.get("was_numbered"))
+
+    def forget_fit(self) -> None:
+        """Goes back to fitting on whatever is scored, as in training."""
+        return None
+
+    def start_head(self, head: nn.Linear, train: Samples) -> None:
+        """May set the weights of a new head."""
+        return None
+
     def targets(self, labels: torch.Tensor) -> torch.Tensor:
         """One row of floats an image, with a column an output. Mixing images mixes these by the same shares."""
 
     def targets_for_caller(self, targets: torch.Tensor, is_mixed: bool) -> torch.Tensor:
         """As a caller's own loss expects them."""
         return targets
+
+    def outputs_for_caller(self, logits: torch.Tensor) -> torch.Tensor:
+        """As a caller's loss, metrics and exported model have them."""
+        return logits
 
     def training_loss(self, settings: TrainSettings, train: Samples, own_loss: LossOfLogits | None) -> TrainingLoss: ...
 
@@ -65,6 +104,10 @@ class Objective(Protocol):
 
     def details(self, outputs: Outputs) -> dict[str, Any]:
         """JSON for `evaluate --json` and for the report."""
+        return {}
+
+    def for_plots(self, outputs: Outputs) -> dict[str, Any]:
+        """JSON for the report alone."""
         return {}
 
     def print_details(self, details: Mapping[str, Any]) -> None:
@@ -84,6 +127,73 @@ class Objective(Protocol):
 
     def for_python(self, model: "ImageModel", device: torch.device) -> Any:
         """What `lockstep.load` returns."""
+
+    def export_facts(self) -> dict[str, Any]:
+        """For an ONNX file's metadata."""
+        return {}
+
+    # For ensembles.
+
+    def answers(self, logits: torch.Tensor) -> torch.Tensor:
+        """What is averaged: probabilities, or numbers in their units."""
+
+    def logits_of(self, answers: torch.Tensor) -> torch.Tensor:
+        """Undoes `answers`."""
+
+    def take_in(self, members: Sequence["Objective"], orders: Sequence[list[int]]) -> None:
+        """Merges what the members fitted. An order lists a member's outputs as this one has them."""
+        return None
+
+    # For out-of-fold rows and submissions.
+
+    def output_cells(self, outputs: Outputs, row: int) -> dict[str, float]:
+        """A column for each output, in order. Takes what `per_sample` gave, or `predictions`."""
+
+    def true_cells(self, outputs: Outputs, row: int) -> dict[str, Any]: ...
+
+    def in_one_column(self, examples: Sequence[str], *, as_probability: bool) -> tuple[str, Answer] | None:
+        """What goes into a sample submission's only column, which holds `examples`, in words and as a function."""
+        return None
+
+    def asks_for_probability(self, examples: Sequence[str]) -> bool:
+        """0.5 does. So does 0.0, unless there are too many outputs for one probability."""
+        decimals = [
+            text for text in examples if re.fullmatch(r"[01]?\.[0-9]+|0,[0-9]+", text) and text not in self.names
+        ]
+        if self.label_kind.holds == "tags":  # where 0,5 lists two indices
+            decimals = [text for text in decimals if "," not in text]
+        return any(len(self.names) <= 2 or whole_number(text) is None for text in decimals)
+
+    def probability_of(self, place: int, *, most: int) -> tuple[str, Answer]:
+        """As `in_one_column` gives it. One number says all of at `most` outputs."""
+        if len(self.names) > most:
+            raise UsageError(
+                f"One column cannot hold the probabilities of {len(self.names):,} {self.noun}. Give --like a sample "
+                "with a column for each, or one with labels and no --probabilities."
+            )
+        meaning = f"the probability of {self.names[place]!r}"
+        return meaning, lambda outputs, row: list(self.output_cells(outputs, row).values())[place]
+
+    def names_as_in(self, examples: Sequence[str]) -> Sequence[str]:
+        """The outputs, spelled as a sample submission and the training data spell them."""
+        ids = self.label_ids or ([str(place) for place in range(len(self.names))] if self.was_numbered else ())
+        if set(examples) <= set(self.names):
+            return self.names
+        for names in (self.classes, ids):
+            if set(examples) <= set(names):
+                return names
+        if all(whole_number(example) is not None for example in examples) and not self.was_numbered:
+            log.warning(f"The sample has numbers ({some(examples)}), and the model has names, which are written.")
+        return ids or self.names
+
+
+def stored_numbers(saved: Mapping[str, Any], key: str, *, count: int, origin: object) -> tuple[float, ...]:
+    values = saved.get(key)
+    if not isinstance(values, list) or len(values) != count:
+        values = [None]
+    if not all(isinstance(value, int | float) and math.isfinite(value) for value in values):
+        raise UsageError(f"{key} in {origin} must be a list of {count} numbers, one for each output. Mend it.")
+    return tuple(map(float, values))
 
 
 def loss_over_views(

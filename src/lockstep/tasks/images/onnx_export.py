@@ -1,4 +1,4 @@
-"""Writes a classifier as one ONNX file, and proves it against PyTorch."""
+"""Writes an image model as one ONNX file, and proves it against PyTorch."""
 
 import contextlib
 import io
@@ -26,7 +26,7 @@ class _Exported(nn.Module):
         self._model = model
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self._model.logits_of_inputs(self.network, images)
+        return self._model.objective.outputs_for_caller(self._model.logits_of_inputs(self.network, images))
 
 
 def export_onnx(model: ImageModel, output: Path) -> float:
@@ -39,8 +39,10 @@ def export_onnx(model: ImageModel, output: Path) -> float:
         raise missing_extra("Export", "onnx") from error
     module = _Exported(model).eval()
     size = model.preprocessing.size
-    pixels = torch.randint(256, (5, size, size, 3), generator=torch.Generator().manual_seed(0))
+    pixels = torch.randint(256, (5, *size, 3), generator=torch.Generator().manual_seed(0))
     inputs = model.preprocessing.normalize(pixels).contiguous()
+    with torch.no_grad():
+        module(inputs[:2])  # constants that are made on first use must be real ones, and not the tracer's
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
@@ -49,7 +51,7 @@ def export_onnx(model: ImageModel, output: Path) -> float:
                 module,
                 (inputs[:2],),
                 input_names=["input"],
-                output_names=["logits"],
+                output_names=[model.objective.output_name],
                 dynamic_shapes=({0: "batch"},),
                 dynamo=True,
                 verbose=False,
@@ -64,7 +66,9 @@ def export_onnx(model: ImageModel, output: Path) -> float:
         del node.metadata_props[:]  # stack traces, with this machine's paths
     metadata = {
         "format_version": FORMAT_VERSION,
+        "task": model.objective.task,
         "labels": model.objective.names,
+        **model.objective.export_facts(),
         "preprocessing": model.preprocessing.to_timm(),
     }
     if intensity := model.preprocessing.intensity:
@@ -84,6 +88,6 @@ def export_onnx(model: ImageModel, output: Path) -> float:
             except Exception as error:
                 raise RunError(f"onnxruntime cannot run the export: {brief(error)}. Nothing was written.") from error
             if not difference <= _TOLERANCE * max(float(np.abs(expected).max()), 1):
-                raise RunError(f"The export's logits differ from PyTorch's by {difference:.3g}. Nothing was written.")
+                raise RunError(f"The export's outputs differ from PyTorch's by {difference:.3g}. Nothing was written.")
             largest = max(largest, difference)
     return largest

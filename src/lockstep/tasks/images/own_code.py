@@ -49,7 +49,8 @@ class OwnLoss:
             # A GPU run's trial pass is on the CPU, and a plain function may hold tensors that are on the GPU.
             logits = logits.to(self._device)
             targets = targets.to(self._device)
-        return self._function(logits, self._objective.targets_for_caller(targets, self._is_mixed)).reshape(())
+        given = self._objective.targets_for_caller(targets, self._is_mixed)
+        return self._function(self._objective.outputs_for_caller(logits), given).reshape(())
 
     def check(self, labels: torch.Tensor) -> None:
         """Tries it on the device that will train, since a function may hold tensors that are there already."""
@@ -83,8 +84,8 @@ def _computed(name: str, function: Callable[..., Any], outputs: Outputs) -> floa
 
 
 def own_metrics(functions: Mapping[str, Callable[..., Any]], built_in: Sequence[Metric]) -> list[Metric]:
-    """They read the outputs "logits" and "label"."""
-    taken = {*_KEYS_OF_RECORDS, *(metric.name for metric in built_in)}
+    """They read the outputs "logits" and "label". One may take the place of a minor metric."""
+    taken = {*_KEYS_OF_RECORDS, *(metric.name for metric in built_in if not metric.is_minor)}
     for name in functions:
         if name in taken or name.startswith("ema_"):
             raise UsageError(f"metrics= cannot add {name!r}, a name that the records already use. Choose another.")

@@ -1,6 +1,7 @@
 """Classification: each image has one label."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,34 +12,68 @@ from torch.nn import functional
 from lockstep.config.commands import InferenceSettings
 from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.settings import TrainSettings
+from lockstep.console import log
 from lockstep.data.classes import in_classes, matched_splits
 from lockstep.data.labels import CLASS_LABELS
 from lockstep.data.samples import Samples
 from lockstep.engine.protocol import Metric, Outputs
-from lockstep.tasks.images.classifier import Classifier
+from lockstep.errors import some
+from lockstep.tasks.images import metrics
+from lockstep.tasks.images.columns import column_names, exactly
 from lockstep.tasks.images.inference import SavedImageModel
 from lockstep.tasks.images.loading import load_image_model
 from lockstep.tasks.images.losses import Criterion, class_weights
-from lockstep.tasks.images.metrics import detailed_metrics, print_detailed_metrics
 from lockstep.tasks.images.model import ImageModel
-from lockstep.tasks.images.objective import LossOfLogits, Objective
+from lockstep.tasks.images.objective import Answer, LossOfLogits, Objective
+from lockstep.tasks.images.predictors import Classifier
 from lockstep.tasks.images.setup import create_image_task
 from lockstep.tasks.images.task import ImageTask
+
+_MOST_CLASSES_RANKED = 256  # beyond these, keeping and sorting every probability would slow each validation
+_TINY = 1e-38
+
+
+def _minor(name: str, title: str, score: Callable[..., float], *, of: str = "prediction", unit: str = "%") -> Metric:
+    return Metric(
+        name, title, lambda outputs: score(outputs["label"], outputs[of]), unit=unit, has_curve=False, is_minor=True
+    )
 
 
 class SingleLabel(Objective):
     task = "classification"
     label_kind = CLASS_LABELS
-    metrics = (
-        Metric.mean("loss", "Loss", higher_is_better=False),
-        Metric.mean("top1", "Top-1", unit="%"),
-        Metric.mean("top5", "Top-5", unit="%", has_curve=False),
-    )
+
+    @property
+    def _keeps_probabilities(self) -> bool:
+        return self.writes_every_output or len(self.classes) <= _MOST_CLASSES_RANKED
+
+    @property
+    def metrics(self) -> Sequence[Metric]:  # type: ignore[override]
+        ranked = _minor("auroc", "AUROC", metrics.auroc, of="every_probability")
+        return (
+            Metric.mean("loss", "Loss", higher_is_better=False),
+            Metric.mean("top1", "Top-1", unit="%"),
+            Metric.mean("top5", "Top-5", unit="%", has_curve=False),
+            _minor("balanced_accuracy", "Balanced accuracy", metrics.balanced_accuracy),
+            _minor("macro_f1", "Macro F1", metrics.macro_f1),
+            *([ranked] if self._keeps_probabilities else []),
+            _minor("kappa", "Quadratic kappa", metrics.quadratic_kappa, unit=""),
+        )
 
     @classmethod
     def for_training(cls, train: Samples, val: Samples, settings: TrainSettings) -> tuple[Self, Samples, Samples]:
+        was_numbered = train.numbered
         train, val = matched_splits(train, val, class_map=settings.class_map, num_classes=settings.num_classes)
-        return cls(train.classes, train.classes, train.reading.label_ids), train, val
+        objective = cls(train.classes, train.classes, train.reading.label_ids)
+        objective.was_numbered = was_numbered
+        watched = (settings.eval_metric or "").lower()
+        objective.writes_every_output = watched == "auroc" or settings.fold is not None
+        has_order = settings.class_map or len(train.classes) == 2 or all(name[0].isdigit() for name in train.classes)
+        if watched == "kappa" and not has_order:
+            log.warning(
+                f"kappa takes the classes as grades, in the order {some(train.classes)}. Set it by --class-map."
+            )
+        return objective, train, val
 
     def matched(self, samples: Samples) -> Samples:
         return in_classes(samples, self.classes, "the model", self.label_ids)
@@ -68,7 +103,31 @@ class SingleLabel(Objective):
             "label": labels,
             "prediction": logits.argmax(1),
             "confidence": logits.softmax(1).amax(1),
+            **({"every_probability": self.answers(logits)} if self._keeps_probabilities else {}),
         }
+
+    def answers(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits.softmax(1)
+
+    def logits_of(self, answers: torch.Tensor) -> torch.Tensor:
+        return answers.clamp(min=_TINY).log()
+
+    @functools.cached_property
+    def _columns(self) -> list[str]:
+        return column_names(self.names, "probability of")
+
+    def output_cells(self, outputs: Outputs, row: int) -> dict[str, float]:
+        return dict(zip(self._columns, exactly(outputs["every_probability"][row]), strict=True))
+
+    def true_cells(self, outputs: Outputs, row: int) -> dict[str, Any]:
+        return {"true_label": self.names[outputs["label"][row]]}
+
+    def in_one_column(self, examples: Sequence[str], *, as_probability: bool) -> tuple[str, Answer]:
+        if as_probability or self.asks_for_probability(examples):
+            return self.probability_of(1, most=2)
+        names = self.names_as_in(examples)
+        other = f"; --probabilities gives the probability of {self.names[1]!r}" if len(names) == 2 else ""
+        return f"the label{other}", lambda outputs, row: names[outputs["classes"][row, 0]]
 
     def scored_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
         return {
@@ -76,15 +135,16 @@ class SingleLabel(Objective):
             "probability": round(float(outputs["confidence"][row]), 6),
             "true_label": self.names[outputs["label"][row]],
             "correct": bool(outputs["top1"][row]),
+            **(self.output_cells(outputs, row) if self.writes_every_output else {}),
         }
 
     def details(self, outputs: Outputs) -> dict[str, Any]:
-        return detailed_metrics(
+        return metrics.detailed_metrics(
             outputs["label"], outputs["prediction"], confidences=outputs["confidence"], names=self.names
         )
 
     def print_details(self, details: Mapping[str, Any]) -> None:
-        print_detailed_metrics(details)
+        metrics.print_detailed_metrics(details)
 
     def worst_rows(self, outputs: Outputs) -> np.ndarray:
         wrong = np.flatnonzero(outputs["prediction"] != outputs["label"])
@@ -99,10 +159,15 @@ class SingleLabel(Objective):
 
     def predictions(self, logits: torch.Tensor, top_k: int) -> dict[str, torch.Tensor]:
         classes = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-        return {"classes": classes, "probabilities": logits.softmax(1).gather(1, classes)}
+        probabilities = self.answers(logits)
+        every = {"every_probability": probabilities} if self.writes_every_output else {}
+        return {"classes": classes, "probabilities": probabilities.gather(1, classes), **every}
 
     def predicted_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
         shares = np.round(outputs["probabilities"][row].astype(float), 6)
+        if self.writes_every_output:  # these take the place of the runners-up
+            label = self.names[outputs["classes"][row, 0]]
+            return {"label": label, "probability": float(shares[0]), **self.output_cells(outputs, row)}
         columns: dict[str, Any] = {}
         for place, (label, share) in enumerate(zip(outputs["classes"][row], shares, strict=True), 1):
             suffix = f"_{place}" if place > 1 else ""
@@ -111,6 +176,9 @@ class SingleLabel(Objective):
 
     def for_python(self, model: ImageModel, device: torch.device) -> Classifier:
         return Classifier(model, device)
+
+
+OBJECTIVE = SingleLabel
 
 
 def create_task(settings: TrainSettings, *, on_gpu: bool, resuming: bool, objects: Objects = NO_OBJECTS) -> ImageTask:

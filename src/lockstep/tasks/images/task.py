@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lockstep.config.settings import DEFAULT_TASK
 from lockstep.data.augment.device_stage import network_inputs
 from lockstep.data.batches import EvalImages, TrainImages
 from lockstep.data.changes import reviewed
@@ -18,7 +19,7 @@ from lockstep.data.overlap import Sketch
 from lockstep.engine.protocol import Batch, Forward, Gather, Inputs, Metric, Needs, Outputs, Scorer, Task, Validation
 from lockstep.errors import some
 from lockstep.nets.classifiers import OWN_MODULE, Architecture
-from lockstep.nets.folder import write_model
+from lockstep.nets.folder import EXTENDED_FORMAT, write_model
 from lockstep.nets.tfnas import fitted_config
 from lockstep.tasks.card import model_card
 from lockstep.tasks.images.depth import card_facts, config_entries
@@ -52,14 +53,17 @@ class ImageTask(Task):
     own_loss: OwnLoss | None  # is also inside `training_loss`
     own_metrics: Sequence[Metric]
     starts_untrained: bool
+    pool_fingerprint: str = ""
     needs: Needs
     summary: Mapping[str, str] = dataclasses.field()
     choices: Mapping[str, Any] = dataclasses.field()
 
     def __post_init__(self) -> None:
         self.network = self.model.network
-        self.image_size = self.model.preprocessing.size
-        self.metrics = [*self.model.objective.metrics, *self.own_metrics]
+        self.image_size = self.model.preprocessing.size.side
+        self.metrics = list(
+            {metric.name: metric for metric in (*self.model.objective.metrics, *self.own_metrics)}.values()
+        )
         self.frozen = self.own_loss.modules if self.own_loss else ()
         self.fingerprint = self.train_data.samples.fingerprint + self.val_data.samples.fingerprint
 
@@ -101,7 +105,7 @@ class ImageTask(Task):
 
     def blank_loss(self, network: Forward, count: int, device: torch.device) -> torch.Tensor:
         self.training_loss.move_to(device)
-        pixels = torch.zeros(count, self.image_size, self.image_size, 3, device=device)
+        pixels = torch.zeros(count, *self.model.preprocessing.size, 3, device=device)
         views = [self.model.preprocessing.normalize(pixels)] * self.train_data.augment.views
         targets = torch.zeros(count, len(self.model.objective.classes), device=device)
         return self.training_loss(network, views, targets)["loss"]
@@ -113,24 +117,35 @@ class ImageTask(Task):
         if self.own_loss:  # each sample is given its batch's mean
             outputs["loss"] = self.own_loss(logits, objective.targets(batch["labels"])).repeat(len(logits))
         if self.own_metrics:
-            outputs |= {"logits": logits, "label": batch["labels"]}
+            outputs |= {"logits": objective.outputs_for_caller(logits), "label": batch["labels"]}
         return outputs
 
+    def fitted_to(self, outputs: Outputs) -> dict[str, Any]:
+        return self.model.objective.fitted_to(outputs)
+
+    def held_out(self, outputs: Outputs) -> tuple[Outputs, list[str]]:
+        samples = self.val_data.samples
+        indices = outputs["indices"]
+        return outputs | {"indices": samples.rows[indices]}, [samples.name(index) for index in indices]
+
     def _card(self, validation: Validation) -> str:
-        classes = self.model.objective.classes
+        objective = self.model.objective
+        classes = objective.classes
         mirrored = ", each averaged with its mirror image" if self.model.tta else ""
         facts = {
-            "Classes": f"{len(classes):,}: {some(classes, 20)}",
-            "Input": f"{self.model.preprocessing.channels} x {self.image_size} x {self.image_size}",
+            objective.noun.capitalize(): f"{len(classes):,}: {some(classes, 20)}",
+            "Input": " x ".join(map(str, self.model.preprocessing.to_timm()["input_size"])),
             **card_facts(self.model.preprocessing.intensity),
             "Training images": f"{len(self.train_data):,}",
             "Validation images": f"{len(self.val_data) - validation.skipped:,}{mirrored}",
         }
         metadata = {"pipeline_tag": "image-classification", "tags": ["image-classification", "lockstep"]}
+        if objective.task != DEFAULT_TASK:
+            metadata = {"tags": [objective.task, "lockstep"]}  # the Hub's widget would take a softmax
         use = _USE
         if self.architecture.family == "timm":
             metadata["library_name"] = "timm"
-            use = _USE_WITH_TIMM + _USE
+            use = _USE_WITH_TIMM + objective.note_on_outputs + _USE
         elif self.architecture.family == OWN_MODULE:
             use = _USE_WITH_OWN_MODULE
         return model_card(self.architecture.name, metadata=metadata, facts=facts, validation=validation, use=use)
@@ -140,13 +155,16 @@ class ImageTask(Task):
         classes = model.objective.classes
         config = {
             "task": model.objective.task,
-            **dataclasses.asdict(validation),
+            **validation.to_config(),
+            **model.objective.to_config(),
             "tta": model.tta,
             "label_ids": model.objective.label_ids,
             **config_entries(model.preprocessing.intensity),
             **self.architecture.to_config(model.preprocessing.to_timm(), classes),
             **self.history.record.to_config(),
         }
+        if not model.preprocessing.size.is_square:
+            config["format_version"] = EXTENDED_FORMAT
         if self.architecture.family == "tfnas":
             layers = fitted_config(self.architecture.arguments["config"], len(classes), model.preprocessing.channels)
             (folder / "model.config").write_text(json.dumps(layers, indent=4))
@@ -177,7 +195,9 @@ class ImageTask(Task):
             for row in objective.worst_rows(outputs)[:_SHOWN]
             for image in self._validation_pixels(outputs["indices"][[row]])
         ]
-        return objective.details(outputs) | {
+        return {
+            **objective.details(outputs),
+            **objective.for_plots(outputs),
             "classes": objective.names,
             "mistakes": mistakes,
             "augmented": [thumbnail(image) for image in self._augmented(epoch=0)],

@@ -1,17 +1,10 @@
-"""A column of a table, with each distinct cell held once, and the samples that such a column labels."""
+"""A column of a table, with each distinct cell held once."""
 
-import dataclasses
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-
-from lockstep.config.settings import SourceSettings
-from lockstep.data.label_doubts import Where
-from lockstep.data.labels import LabelKind
-from lockstep.data.reading import NOTHING_TO_SAY, Reading, doubt
-from lockstep.data.samples import Samples, Store
 
 
 @dataclass(frozen=True)
@@ -47,24 +40,3 @@ class Coder:
 
     def coded(self) -> Coded:
         return Coded(list(self._code_of), np.asarray(self._codes))
-
-
-def labelled(
-    store: Store,
-    labels: Coded,
-    *,
-    options: SourceSettings,
-    kind: LabelKind,
-    header: str = "",
-    reading: Reading = NOTHING_TO_SAY,
-    where: Where | None = None,
-) -> Samples:
-    """Every row of `store`."""
-    where = where or (lambda code: store.name(labels.first_row(code)))
-    if options.literal_labels:
-        kind = kind.literally()
-    interpreted = kind.interpret(labels.spellings, where)
-    if message := kind.doubt(labels.spellings, where, header):
-        doubt(message, is_legacy=options.reading == "legacy")
-    samples = Samples.coded(store, labels.codes, interpreted=interpreted, kind=kind)
-    return dataclasses.replace(samples, reading=reading)

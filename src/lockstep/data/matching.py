@@ -1,0 +1,80 @@
+"""Gives every split, and a model, the same column for the same tag or target. `classes.py` does so for classes."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from lockstep.config.memory import require_memory
+from lockstep.console import log
+from lockstep.data.classes import in_classes, training_classes
+from lockstep.data.labels import CLASS_LABELS
+from lockstep.data.numbers import UNNAMED
+from lockstep.data.samples import Samples
+from lockstep.data.text import header_key
+from lockstep.errors import UsageError, some
+
+
+def _one_image_a_tag(samples: Samples, tags: np.ndarray) -> Samples:
+    """As class labels, so that tags are matched by the rules for classes, and a message can name an example."""
+    return dataclasses.replace(
+        samples,
+        rows=samples.rows[samples.labels.argmax(axis=0)[tags]],
+        labels=tags.astype(np.int32),
+        kind=CLASS_LABELS.insisted(),
+        reading=dataclasses.replace(samples.reading, label_header=""),
+    )
+
+
+def in_tags(samples: Samples, classes: list[str], owner: str, ids: Sequence[str] | None = None) -> Samples:
+    """`samples` with a column for each of `classes`."""
+    subject = f"A table of {len(samples):,} images and {len(classes):,} labels"
+    require_memory(len(samples) * len(classes), subject, "If the labels are identifiers, give --literal-labels.")
+    labels = np.zeros((len(samples), len(classes)), np.int8)
+    reading = samples.reading
+    if len(present := np.flatnonzero(samples.labels.any(axis=0))):
+        matched = in_classes(_one_image_a_tag(samples, present), classes, owner, ids)
+        reading = matched.reading
+        for own, place in zip(present, matched.labels, strict=True):
+            labels[:, place] |= samples.labels[:, own]
+    return dataclasses.replace(samples, labels=labels, classes=classes, numbered=False, reading=reading)
+
+
+def absent_tags(samples: Samples) -> list[str]:
+    return [samples.classes[place] for place in np.flatnonzero(~samples.labels.any(axis=0))]
+
+
+def matched_tag_splits(
+    train: Samples, val: Samples, class_map: str | None, num_classes: int | None
+) -> tuple[Samples, Samples]:
+    every_tag = _one_image_a_tag(train, np.arange(len(train.classes)))
+    found = training_classes(every_tag, class_map, num_classes, fewest=1)
+    owner = "--class-map" if class_map else "the training data"
+    train = in_tags(train, found.names, owner, found.ids)
+    hint = val.reading.hint or "To keep a label that no training image has, list every label in a --class-map."
+    val = dataclasses.replace(val, reading=dataclasses.replace(val.reading, hint=hint))
+    val = in_tags(val, found.names, owner, found.ids)
+    if untrained := absent_tags(train):
+        log.warning(f"No training image has these labels, so they cannot be learned: {some(untrained)}.")
+    return train, val
+
+
+def in_targets(samples: Samples, targets: list[str], owner: str) -> Samples:
+    """`samples` with a column for each of `targets`, in that order."""
+    location = samples.store.location
+    keys = [header_key(name) for name in samples.classes]
+    is_unnamed = any(names[0].startswith(UNNAMED) for names in (samples.classes, targets))
+    if set(targets) <= set(samples.classes):
+        order = [samples.classes.index(name) for name in targets]
+    elif len(set(keys)) == len(keys) and set(map(header_key, targets)) <= set(keys):
+        order = [keys.index(header_key(name)) for name in targets]
+    elif len(keys) == len(targets) and (is_unnamed or len(keys) == 1):
+        order = list(range(len(keys)))
+        if not is_unnamed:
+            log.warning(f"The column {samples.classes[0]} of {location} is taken for {targets[0]}, which {owner} has.")
+    else:
+        raise UsageError(
+            f"{location} gives {some(samples.classes)}, and {owner} has {some(targets)}. Name those columns with "
+            "--label-column, or rename them."
+        )
+    return dataclasses.replace(samples, labels=np.ascontiguousarray(samples.labels[:, order]), classes=targets)

@@ -1,0 +1,294 @@
+"""Tags and numbers, in every form that we read, and as people save or type them."""
+
+import json
+import re
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from patches import write_csv
+from pets import write_pets
+from PIL import Image
+from pyarrow import parquet
+
+from lockstep.config.settings import SourceSettings
+from lockstep.data.classes import matched_splits
+from lockstep.data.labels import CLASS_LABELS
+from lockstep.data.matching import in_tags, in_targets, matched_tag_splits
+from lockstep.data.numbers import NUMBER_LABELS
+from lockstep.data.sources.objects import object_splits
+from lockstep.data.sources.opening import open_source
+from lockstep.data.sources.splits import require_labels
+from lockstep.data.tags import TAG_LABELS
+from lockstep.errors import UsageError
+
+NAMES = ["desert", "sea", "sunset", "trees"]
+MOST = 12
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("forms")
+    for index in range(MOST):
+        Image.new("RGB", (8, 8), (index, 0, 0)).save(folder / f"p{index}.png")
+    return folder
+
+
+def opened(source, kind, **options):
+    options = SourceSettings(**options)
+    if isinstance(source, str) or hasattr(source, "__fspath__"):
+        return require_labels(open_source(str(source), options, kind)["all"]())
+    return require_labels(object_splits(source, "data", options=options, kind=kind)["all"]())
+
+
+def table(folder, header, cells, **options):
+    rows = [[f"p{index}.png", *(row if isinstance(row, list) else [row])] for index, row in enumerate(cells)]
+    return write_csv(folder / "t.csv", [["image", *header], *rows] if header else rows, **options)
+
+
+def tag_forms(folder, matrix):
+    """Yields each form's name, its source, and its flags."""
+    import datasets
+
+    files = [f"p{index}.png" for index in range(len(matrix))]
+    indices = [np.flatnonzero(row).tolist() for row in matrix]
+    names = [[NAMES[place] for place in row] for row in indices]
+    vectors = matrix.tolist()
+    for separator in (" ", ",", ", ", ";", "|", " | "):
+        for delimiter in ",;\t":
+            cells = [separator.join(reversed(row)) for row in names]
+            yield f"{separator!r} in {delimiter!r}", table(folder, ["tags"], cells, delimiter=delimiter), {}
+    yield "no quotes", table(folder, ["tags"], names), {}
+    yield "no quotes, semicolons", table(folder, ["tags"], names, delimiter=";"), {}
+    yield "no quotes and no header", table(folder, [], names), {}
+    yield "Python sets", table(folder, ["labels"], [str(set(row)) for row in names]), {}
+    yield "a flag", table(folder, ["what"], ["+".join(row) for row in names]), {"label_separator": "+"}
+    yield "Python lists", table(folder, ["labels"], map(str, names)), {}
+    yield "Python tuples", table(folder, ["labels"], [str(tuple(row)) for row in names]), {}
+    yield "NumPy names", table(folder, ["labels"], [str(np.array(row)) for row in names]), {}
+    yield "NumPy vectors", table(folder, ["labels"], [str(row.astype(float)) for row in matrix]), {}
+    yield "vectors in a cell", table(folder, ["labels"], [" ".join(map(str, row)) for row in vectors]), {}
+    yield "columns", table(folder, NAMES, vectors), {}
+    yield "columns in another order", table(folder, NAMES[::-1], [row[::-1] for row in vectors]), {}
+    yield "timm's keys", table(folder, [*NAMES, "x"], [[*row, 7] for row in vectors]), {"label_column": ",".join(NAMES)}
+    for no, yes in (("", "1"), ("FALSE", "TRUE"), ("0.0", "1.0"), ("-1", "1"), ("N", "Y"), ("", "x")):
+        yield f"{no}/{yes}", table(folder, NAMES, [[yes if cell else no for cell in row] for row in vectors]), {}
+    yield "columns with no header", table(folder, [], vectors), {}
+    slots = [(row + [""] * 4)[:4] for row in names]
+    yield "a column a slot", table(folder, list("abcd"), slots), {"label_column": "a,b,c,d"}
+    pairs = [(file, name) for file, row in zip(files, names, strict=True) for name in row or [""]]
+    yield "a row a label", write_csv(folder / "t.csv", [("image", "label"), *pairs]), {}
+    for form, rows in (("names", names), ("indices", indices), ("vectors", vectors)):
+        lines = [" ".join(map(str, [file, *row])) for file, row in zip(files, rows, strict=True)]
+        (folder / "t.txt").write_text("\n".join(lines))
+        yield f"a list of {form}", folder / "t.txt", {}
+        lines = [json.dumps({"file_name": file, "labels": row}) for file, row in zip(files, rows, strict=True)]
+        (folder / "t.jsonl").write_text("\n".join(lines))
+        yield f"JSONL of {form}", folder / "t.jsonl", {}
+        parquet.write_table(pa.table({"image": files, "labels": rows}), folder / f"{form}.parquet")
+        yield f"Parquet of {form}", folder / f"{form}.parquet", {}
+        yield f"a DataFrame of {form}", pd.DataFrame({"path": files, "tags": rows}), {"image_root": str(folder)}
+    features = datasets.Features(image=datasets.Value("string"), found=datasets.List(datasets.ClassLabel(names=NAMES)))
+    yield "ClassLabels", datasets.Dataset.from_dict({"image": files, "found": indices}, features), {}
+    yield (
+        "a Dataset",
+        [(folder / file, torch.tensor(row).float()) for file, row in zip(files, vectors, strict=True)],
+        {},
+    )
+
+
+@settings(max_examples=4)
+@example(2517963)  # the first image has no label
+@given(st.integers(0, 2**32 - 1))
+def test_every_form_of_tags_gives_the_same_labels(folder, seed):
+    drawn = np.random.default_rng(seed).random((MOST - 6, 4)) < 0.4
+    matrix = np.concatenate([drawn, np.eye(4), np.zeros((1, 4)), np.ones((1, 4))]).astype(int)
+    count = 0
+    for form, source, flags in tag_forms(folder, matrix):
+        samples = opened(source, TAG_LABELS, **flags)
+        assert samples.classes == (list("0123") if samples.numbered else NAMES), form
+        assert in_tags(samples, NAMES, "the model").labels.tolist() == matrix.tolist(), form
+        count += 1
+    assert count == 54
+
+
+def tags_of(samples):
+    return [samples.kind.spelled(label, samples.classes) for label in samples.labels]
+
+
+def test_names_keep_their_spaces_beside_another_separator_or_a_flag(folder, messages):
+    assert tags_of(opened(table(folder, ["tags"], ["sea lion, rock", "ice"]), TAG_LABELS)) == ["rock|sea lion", "ice"]
+    alone = table(folder, ["tags"], ["sea lion", "ice"])
+    assert tags_of(opened(alone, TAG_LABELS, label_separator="none")) == ["sea lion", "ice"]
+    assert tags_of(opened(alone, TAG_LABELS.knowing(["ice", "rock", "sea lion"]))) == ["sea lion", "ice"]
+    assert "--label-separator" not in messages()
+    assert tags_of(opened(alone, TAG_LABELS)) == ["lion|sea", "ice"]
+    assert "always come together: sea lion" in messages()
+
+
+def test_one_column_of_yes_and_no_is_one_label(folder):
+    samples = opened(table(folder, ["has_crack"], [0, 1, 0]), TAG_LABELS)
+    assert tags_of(matched_tag_splits(samples, samples, None, None)[0]) == ["", "has_crack", ""]
+
+
+def test_class_folders_give_one_tag_or_one_number(tmp_path):
+    write_pets(tmp_path, 1)
+    (tmp_path / "cat").rename(tmp_path / "big cat")
+    assert tags_of(opened(tmp_path, TAG_LABELS)) == ["big cat", "dog", "fox"]
+    with pytest.raises(UsageError, match="'big cat', which is not a number"):
+        opened(tmp_path, NUMBER_LABELS)
+    for name, number in (("big cat", "1.5"), ("dog", "20"), ("fox", "3")):
+        (tmp_path / name).rename(tmp_path / number)
+    assert opened(tmp_path, NUMBER_LABELS).labels.tolist() == [[1.5], [3], [20]]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "words"),
+    [
+        (["tags"], ["a,b", "a;c"], "line 3.*--label-separator"),
+        (["tags"], ["sea,sun", "sea sun"], "line 3.*one label, or several"),
+        (["tags"], ["sea sun", "nan"], "line 3.*missing value"),
+        (["tags"], ["0.25", "0.5"], "line 2.*--task regression"),
+        (["tags"], ["sea", "sun", "sea/sun"], "line 4.*one label, or several"),
+        (["tags"], ["sea", "sea sun", "sun, ice"], "line 3.*--label-separator space"),
+        (["tags"], ["", ""], "has no labels"),
+        (["a", "b"], [[0, 1], [1, 0], [1, 1], [0, 0], [1, "maybe"]], "line 6: the column b holds 'maybe'"),
+        (["a", "b", "c"], [[0, 1, 0], [1, 1, 0.5], [1, 0, 1]], "line 3: the column c holds '0.5'"),
+        (["a", "b"], [[0, 1], [1, -1]], "line 3: the column b holds '-1'"),
+        (["a", "b"], [[0, 1], [1, ""]], r"empty label cell, such as .*line 3 \(p1.png\)"),
+        (["a", "b", "note"], [[0, 1, "blurred"], [1, 1, "sharp"]], "--label-column one-hot"),
+    ],
+)
+def test_unclear_tags_are_named_by_their_line(folder, header, cells, words):
+    with pytest.raises(UsageError, match=words):
+        opened(table(folder, header, cells), TAG_LABELS)
+
+
+def test_a_label_that_only_validation_has_is_refused_until_a_class_map_lists_it(folder, tmp_path):
+    train = opened(table(folder, ["tags"], ["a b", "b"]), TAG_LABELS)
+    val = opened(table(folder, ["tags"], ["b c", "a"]), TAG_LABELS)
+    with pytest.raises(UsageError, match=r"lacks: 'c'.*--class-map"):
+        matched_tag_splits(train, val, None, None)
+    (tmp_path / "names.txt").write_text("c\nb\na\n")
+    train, val = matched_tag_splits(train, val, str(tmp_path / "names.txt"), None)
+    assert (train.labels.tolist(), val.labels.tolist()) == ([[0, 1, 1], [0, 1, 0]], [[1, 1, 0], [0, 0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("cells", "delimiter", "expected"),
+    [
+        (["0,5", "1,250", "2"], ";", [0.5, 1.25, 2]),
+        (["1,250", "3,500"], ";", [1.25, 3.5]),
+        (["1.234,5", "7,25", "1.000"], ";", [1234.5, 7.25, 1000]),
+        (["1.250", "3.5"], ";", [1.25, 3.5]),
+        (["0,333", "1,000"], ",", [0.333, 1]),
+        (["1,234.5", "1,000"], ",", [1234.5, 1000]),
+        (["1.250", "2.500"], ",", [1.25, 2.5]),
+        (["\u22121e-3", "+.5", "'7", "1 000", "-1"], "\t", [-0.001, 0.5, 7, 1000, -1]),
+    ],
+)
+def test_numbers_as_people_write_them(folder, cells, delimiter, expected):
+    samples = opened(table(folder, ["weight"], cells, delimiter=delimiter), NUMBER_LABELS)
+    assert (samples.classes, samples.labels[:, 0].tolist()) == (["weight"], expected)
+
+
+def test_a_decimal_comma_before_the_path_is_not_the_separator(folder):
+    (folder / "t.csv").write_text("weight;image\n0,5;p0.png\n1,5;p1.png\n")
+    assert opened(folder / "t.csv", NUMBER_LABELS).labels.tolist() == [[0.5], [1.5]]
+
+
+@pytest.mark.parametrize("cell", ["", "n/a", "NaN", "inf", "12%", "1e999", "3 kg", "1,250"])
+def test_a_cell_that_is_no_clear_number_is_named_by_its_line(folder, cell):
+    with pytest.raises(UsageError, match="line 4"):
+        opened(table(folder, ["weight"], ["1", "2", cell, "4"]), NUMBER_LABELS)
+
+
+def test_every_form_of_several_numbers_gives_the_same_labels(folder):
+    values = [[0.1, 1700000000.25], [-3.0, 1700000001.5]]
+    files = ["p0.png", "p1.png"]
+    columns = {"image": files, "b": [row[1] for row in values], "a": [row[0] for row in values]}
+    parquet.write_table(pa.table(columns), folder / "n.parquet")
+    (folder / "n.jsonl").write_text(
+        "\n".join(json.dumps({"image": f, "y": v}) for f, v in zip(files, values, strict=True))
+    )
+    with pytest.raises(UsageError, match=r"several columns of numbers \(a, b\)"):
+        opened(table(folder, ["a", "b"], values), NUMBER_LABELS)
+    for source, kind, flags in [
+        (folder / "t.csv", NUMBER_LABELS, {"label_column": "a,b"}),
+        (folder / "t.csv", NUMBER_LABELS, {"label_column": "3,A"}),
+        (folder / "n.parquet", NUMBER_LABELS.knowing(["a", "b"]), {}),
+        (pd.DataFrame(columns), NUMBER_LABELS, {"label_column": "b,a", "image_root": str(folder)}),
+        ([(folder / file, np.array(row)) for file, row in zip(files, values, strict=True)], NUMBER_LABELS, {}),
+    ]:
+        assert in_targets(opened(source, kind, **flags), ["a", "b"], "the model").labels.tolist() == values
+    listed = opened(folder / "n.jsonl", NUMBER_LABELS)
+    assert (listed.classes, listed.labels.tolist()) == (["y_1", "y_2"], values)
+    with pytest.raises(UsageError, match="gives y_1, y_2, and the model has a, b"):
+        in_targets(listed, ["a", "b"], "the model")
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "task"),
+    [
+        (["labels"], ["sea", "sunset", "sea,sunset"], "multilabel"),
+        (["labels"], ["sea", "sunset", "sea sunset"], "multilabel"),
+        (["labels"], ["0 3", "1", "2 3"], "multilabel"),
+        (["labels"], ["['a']", "['a', 'b']"], "multilabel"),
+        (["a", "b", "c"], [[1, 1, 0], [0, 0, 1], [0, 1, 0]], "multilabel"),
+        (["defect"], ["0.0", "0.333", "1.0"], "regression"),
+        (["age"], [23, 61, 47], "regression"),
+    ],
+)
+def test_the_task_is_never_guessed_and_the_advice_works(folder, header, cells, task):
+    path = table(folder, header, cells)
+    with pytest.raises(UsageError, match="--task classification") as stop:
+        opened(path, CLASS_LABELS)
+    assert re.findall(r"--task (\w+)", str(stop.value))[0] == task
+    assert opened(path, TAG_LABELS if task == "multilabel" else NUMBER_LABELS).labels.ndim == 2
+    assert len(opened(path, CLASS_LABELS.insisted()).classes) == len(cells)
+
+
+def test_insisting_on_classes_leaves_indices_and_missing_marks_as_they_are(folder):
+    assert opened(table(folder, ["label"], [0, 2]), CLASS_LABELS.insisted()).numbered
+    with pytest.raises(UsageError, match="missing value"):
+        opened(table(folder, ["label"], ["cat", "N/A"]), CLASS_LABELS.insisted())
+
+
+def test_ordinary_names_with_a_space_or_a_comma_train_unasked(folder):
+    names = ["golden retriever", "sea lion", "tench, Tinca tinca", "Washington, D.C."]
+    assert opened(table(folder, ["label"], names), CLASS_LABELS).classes == names
+
+
+@pytest.mark.parametrize("repeats", [1, 10])
+def test_ids_that_start_with_train_are_no_splits(folder, repeats):
+    rows = [("p0.png", "cat", f"train_{index // repeats}") for index in range(120)]
+    assert len(opened(write_csv(folder / "t.csv", [("image", "label", "patient"), *rows]), CLASS_LABELS)) == 120
+
+
+def test_cells_beyond_the_header_are_never_dropped_in_silence(folder):
+    with pytest.raises(UsageError, match="line 2 has 3 columns where the header has 2"):
+        opened(table(folder, ["weight"], [[1, 5], [3, 25]]), NUMBER_LABELS, label_column="weight")
+    with pytest.raises(UsageError, match=r"further labels.*--task multilabel"):
+        opened(table(folder, ["label"], [["sea", "sun"], ["sun"]]), CLASS_LABELS)
+    assert opened(table(folder, ["label"], [["sea", 0.9], ["sun", 0.8]]), CLASS_LABELS).classes == ["sea", "sun"]
+    with pytest.raises(UsageError, match="the column a holds 'present'"):
+        opened(table(folder, ["a", "b"], [["present"] * 2, ["absent", "present"]]), TAG_LABELS, label_column="a,b")
+
+
+def test_many_whole_numbers_under_another_header_name_regression(folder, messages):
+    def matched(values, kind=CLASS_LABELS):
+        samples = opened(
+            write_csv(folder / "t.csv", [("image", "charm"), *(("p0.png", value) for value in values)]), kind
+        )
+        return matched_splits(samples, samples, None, None)
+
+    with pytest.raises(UsageError, match="--task regression"):
+        matched(range(30))
+    matched([*range(30)] * 3, CLASS_LABELS.insisted())
+    assert "--task regression" not in messages()
+    matched([*range(30)] * 3)
+    assert "--task regression" in messages()
