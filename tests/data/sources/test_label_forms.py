@@ -292,3 +292,16 @@ def test_many_whole_numbers_under_another_header_name_regression(folder, message
     assert "--task regression" not in messages()
     matched([*range(30)] * 3)
     assert "--task regression" in messages()
+
+
+def test_a_list_of_tags_is_passed_over_for_the_one_column_of_classes(tmp_path):
+    import datasets
+
+    columns = {"image": [Image.new("RGB", (8, 8))] * 2, "species": ["cat", "dog"], "tags": [["sea", "sun"], ["ice"]]}
+    datasets.Dataset.from_dict(columns).to_parquet(tmp_path / "train.parquet")
+    assert list(opened(tmp_path / "train.parquet", CLASS_LABELS).classes) == ["cat", "dog"]
+
+
+def test_a_datasets_tags_are_passed_over_for_its_class():
+    items = [{"image": Image.new("RGB", (8, 8)), "target": name, "tags": ["sea"]} for name in ("cat", "dog")]
+    assert list(opened(torch.utils.data.Subset(items, [0, 1]), CLASS_LABELS).classes) == ["cat", "dog"]

@@ -165,7 +165,7 @@ def _roles(dataset: Any, columns: list[_Column], location: str, *, options: Sour
         cells.append([coded.spellings[code] for code in coded.codes] if coded else ["[]"])
         key = header_key(column.name)
         # Lists under a label's header must be refused, and not passed over for another column.
-        is_misshapen_label = key in (*LABEL_HEADERS, "tags") and options.reading != "legacy" and index != image
+        is_misshapen_label = key in LABEL_HEADERS and options.reading != "legacy" and index != image
         if column.is_class_label or (coded and key not in (*IMAGE_HEADERS, "id", "index")) or is_misshapen_label:
             possible.append(index)
     declared = [

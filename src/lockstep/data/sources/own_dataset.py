@@ -60,14 +60,13 @@ def _key(item: Mapping, wanted: str | None, *, usual: Sequence[str], flag: str, 
     return None if found is None else keys[found]
 
 
-def _items(dataset: Any, location: str, options: SourceSettings) -> _Items:
+def _items(dataset: Any, location: str, *, options: SourceSettings, kind: LabelKind) -> _Items:
     first = dataset[0]
     if not isinstance(first, Mapping):
         return _Items(dataset, location)
     image = _key(first, options.image_column, usual=IMAGE_KEYS, flag="--image-column", location=location)
-    label = _key(
-        first, options.label_column, usual=(*LABEL_HEADERS, "tags", "targets"), flag="--label-column", location=location
-    )
+    usual = LABEL_HEADERS if kind.holds == "class" else (*LABEL_HEADERS, "tags", "targets")
+    label = _key(first, options.label_column, usual=usual, flag="--label-column", location=location)
     return _Items(dataset, location, image_key=image or "image", label_key=label or "label")
 
 
@@ -145,7 +144,7 @@ def _read(dataset: Any, location: str, *, options: SourceSettings, kind: LabelKi
     rows = places(dataset)
     parts = list(dict.fromkeys(part for part, _ in rows))
     all_list_labels = all(part.lists_its_labels for part in parts)
-    items = _Items(dataset, location) if all_list_labels else _items(dataset, location, options)
+    items = _Items(dataset, location) if all_list_labels else _items(dataset, location, options=options, kind=kind)
     if len(parts) == 1 and parts[0].only_opens_files:
         # Our decoder is faster, and files can be cached.
         store: Store = _file_store(parts[0].dataset, rows)
