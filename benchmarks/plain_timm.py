@@ -16,13 +16,20 @@ from lockstep.machine import usable_cores
 
 class PlainLoop:
     def __init__(
-        self, name: str, size: int, batch_size: int, channels_last: bool = False, autocast: torch.dtype | None = None
+        self,
+        name: str,
+        size: int,
+        batch_size: int,
+        channels_last: bool = False,
+        autocast: torch.dtype | None = None,
+        **model_options: Any,
     ) -> None:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.size, self.batch_size, self.autocast = size, batch_size, autocast
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         torch.backends.cudnn.benchmark = True  # as timm's train.py
-        self.model = timm.create_model(name, num_classes=10).to(self.device, memory_format=self.layout)
+        model = timm.create_model(name, **{"num_classes": 10} | model_options)
+        self.model = model.to(self.device, memory_format=self.layout)
         self.optimizer = create_optimizer_v2(self.model, "adamw", lr=1e-3, weight_decay=0.05)
 
     def loader(self, folder: Path, training: bool, **options: Any) -> Any:

@@ -15,6 +15,7 @@ COMMANDS = {
     "train": TrainSettings,
     "evaluate": commands.EvaluateSettings,
     "predict": commands.PredictSettings,
+    "embed": commands.EmbedSettings,
     "check": commands.CheckSettings,
     "report": commands.ReportSettings,
     "export": commands.ExportSettings,

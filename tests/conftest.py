@@ -189,3 +189,20 @@ def learned(on_patches, patches, tmp_path_factory):
         return folder
 
     return run_of
+
+
+@pytest.fixture(scope="session")
+def body(tmp_path_factory):
+    """A timm folder that stands in for a pretrained model: seven classes, and statistics that suit real images."""
+    import timm
+    import torch
+
+    torch.manual_seed(0)
+    network = timm.create_model("test_resnet", num_classes=7, zero_init_last=False)
+    with torch.no_grad():
+        for _ in range(30):
+            network(torch.randn(16, 3, 1, 1) + torch.randn(16, 3, 32, 32) / 2)
+    network.pretrained_cfg |= {"input_size": (3, 32, 32), "crop_pct": 1.0}
+    folder = tmp_path_factory.mktemp("body")
+    timm.models._hub.save_for_hf(network, folder, safe_serialization=True)
+    return folder

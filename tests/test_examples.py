@@ -5,7 +5,8 @@ SHORT = {"epochs": 1, "max_samples": 12, "batch_size": 4, "report": False}
 SHORT_FIT = f"import lockstep; fit = lockstep.fit; lockstep.fit = lambda **given: fit(**given | {SHORT})"
 
 
-@pytest.mark.parametrize("script", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+# commands/test_shipping.py runs the one that serves.
+@pytest.mark.parametrize("script", sorted({path.name for path in (ROOT / "examples").glob("*.py")} - {"serve_onnx.py"}))
 def test_an_example_trains_and_predicts(script, photos, tmp_path):
     (tmp_path / "photos").symlink_to(photos)
     assert "said" in run(f"examples/{script}", prelude=SHORT_FIT, cwd=tmp_path).ok().out

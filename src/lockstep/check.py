@@ -8,12 +8,13 @@ from lockstep import console
 from lockstep.cli import run_command
 from lockstep.config.checks import check_values, refuse_foreign_settings
 from lockstep.config.commands import CheckSettings
+from lockstep.config.fields import flag
 from lockstep.config.flags import parse_flags
 from lockstep.config.settings import DEFAULT_TASK, TrainSettings
 from lockstep.console import log, print_table
-from lockstep.delivery import write_json_output
+from lockstep.delivery import write_json_output, write_output
 from lockstep.errors import UsageError, some
-from lockstep.outputs import check_outputs
+from lockstep.outputs import check_ending, check_outputs
 
 if TYPE_CHECKING:
     from lockstep.data.samples import Samples
@@ -59,6 +60,29 @@ def _print_section(title: str, lines: list[str]) -> None:
     log.info("\n  ".join(shown))
 
 
+def _near_leaks(findings: dict[str, Any]) -> list[str]:
+    """Less those that are told as identical."""
+    identical = {frozenset(copy["path"] for copy in copies) for copies in findings["across_splits"]}
+    groups = findings.get("near_duplicates_across_splits", ())
+    return [" ~ ".join(paths[:_MOST_COPIES_SHOWN]) for paths in groups if frozenset(paths) not in identical]
+
+
+def _print_doubts(findings: dict[str, Any]) -> None:
+    """What is worth a look, and no fault."""
+    within_a_split = set(map(tuple, findings["near_duplicates"]))
+    within_a_split -= set(map(tuple, findings["near_duplicates_across_splits"]))
+    sections = {
+        "Labels that the model doubts, most suspect first. The suggestions are model-labelled": [
+            f"{row['path']}: given {row['given'] or 'none'}, suggested {row['suggested'] or 'none'}"
+            for row in findings["suspect_labels"]
+        ],
+        "Near-duplicates within a split": [" ~ ".join(paths[:_MOST_COPIES_SHOWN]) for paths in sorted(within_a_split)],
+        "Outliers, which are unlike every other image": [row["path"] for row in findings["outliers"]],
+    }
+    for title, lines in sections.items():
+        _print_section(title, lines)
+
+
 def _print_faults(findings: dict[str, Any]) -> int:
     """Returns the number of faults."""
     across_splits = [_describe_copies(copies) for copies in findings["across_splits"]]
@@ -67,6 +91,7 @@ def _print_faults(findings: dict[str, Any]) -> int:
         "Faults of the classes": findings["class_faults"],
         "Unreadable files": [f"{fault['path']}: {fault['reason']}" for fault in findings["unreadable"]],
         "Identical images across splits, which inflate the score": across_splits,
+        "Near-duplicates across splits, which inflate the score": _near_leaks(findings),
         "Identical images under different labels": under_different_labels,
         "Groups in several splits or folds, which inflate the score": [
             f"{found['group']} ({some(found['splits'])})" for found in findings["shared_groups"]
@@ -108,9 +133,10 @@ def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
     data = open_training_data(settings, settings, settings.seed, needs_validation=False, kind=kind)
     splits = {"train": data.train, "val": data.val}
     class_faults = []
+    matched = None
     try:
         asked = TrainSettings(class_map=settings.class_map)
-        _, splits["train"], splits["val"] = objective.for_training(data.train, data.val, asked)
+        matched, splits["train"], splits["val"] = objective.for_training(data.train, data.val, asked)
     except UsageError as fault:  # training would stop here; a check goes on to find the rest
         class_faults.append(str(fault))
     unused = {name: load() for name, load in data.unused.items()}
@@ -124,7 +150,28 @@ def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
     findings["shared_groups"] = groups_in_several(splits, dealt=data.train_split.samples)
     if kind.holds == "numbers":
         findings["targets"] = {split: target_ranges(samples) for split, samples in splits.items() if len(samples)}
+    if settings.labels:
+        findings |= _review(settings, splits, matched)
     return findings
+
+
+def _review(settings: CheckSettings, splits: dict[str, "Samples"], objective: Any) -> dict[str, Any]:
+    from lockstep.engine.hardware.runtime import joined
+    from lockstep.engine.inference import Inference
+    from lockstep.reporting.page import template
+    from lockstep.tasks.images import label_review
+
+    of_features = label_review.feature_settings(settings)
+    with joined() as runtime:
+        review = label_review.review(splits, objective, of_features, Inference(of_features, runtime))
+    found = review.to_json()
+    if settings.html:
+        title = settings.data or settings.train_list
+        write_output(
+            Path(settings.html), template("labels.html.jinja").render(review.to_page(), title=title, all=found)
+        )
+        log.info(f"Wrote {settings.html}.")
+    return found
 
 
 def _command(argv: Sequence[str]) -> int:
@@ -133,6 +180,10 @@ def _command(argv: Sequence[str]) -> int:
     check_outputs(settings)
     if not (settings.data or settings.train_list):
         raise UsageError("There is nothing to check. Give --data.")
+    for name in ("model", "img_size", "html"):
+        if getattr(settings, name) and not settings.labels:
+            raise UsageError(f"{flag(name)} does nothing without --labels. Give that too.")
+    check_ending(settings.html, "--html", (".html", ".htm"))
     console.configure()
     from lockstep.tasks.opening import objective_of
 
@@ -144,6 +195,8 @@ def _command(argv: Sequence[str]) -> int:
     else:
         _print_counts(findings, objective.noun)
     _print_sizes(findings)
+    if settings.labels:
+        _print_doubts(findings)
     faults = _print_faults(findings)
     _print_verdict(faults, findings["not_examined"])
     if settings.json:

@@ -17,9 +17,10 @@ COMMANDS = {
     "train": "Train a model",
     "evaluate": "Score a trained or pretrained model",
     "predict": "Label images, or find the object that a phrase refers to",
+    "embed": "Write the features of images",
     "check": "Look for faults in a data set",
     "report": "Write an HTML report on one run or several",
-    "export": "Write a classifier as ONNX",
+    "export": "Write an image model as ONNX",
 }
 _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 

@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+from lockstep import console
 from lockstep.cli import run_command
+from lockstep.config.checks import check_values
 from lockstep.config.commands import ExportSettings, InferenceSettings
 from lockstep.config.flags import parse_flags
 from lockstep.errors import UsageError
@@ -26,20 +28,24 @@ def _command(argv: Sequence[str]) -> int:
         raise UsageError("Give the run or model folder to export as --checkpoint.")
     if settings.more_checkpoints and not settings.output:
         raise UsageError("An ensemble has no folder of its own. Give the file to write as --output.")
+    if (settings.data or settings.val_data) and not settings.int8:
+        raise UsageError("Only --int8 reads images. Give it, or remove --data and --val-data.")
+    check_values(settings)
     check_ending(settings.output, "--output", (".onnx",))
     check_outputs(settings)
     from lockstep.tasks.opening import open_model
 
-    model = open_model(
-        InferenceSettings(checkpoint=settings.checkpoint, more_checkpoints=settings.more_checkpoints),
-        settings.model_code,
+    console.configure()
+    chosen = InferenceSettings(
+        checkpoint=settings.checkpoint, more_checkpoints=settings.more_checkpoints, calibrated=settings.calibrated
     )
+    model = open_model(chosen, settings.model_code)
     output = settings.output
     if output is None:  # only now is --checkpoint known to be a folder
         output = default_output(_default_file(Path(settings.checkpoint)), Output.ONNX)
         check_outputs(dataclasses.replace(settings, output=output))
-    difference = model.export(Path(output))
-    print(f"Wrote {output}. Under onnxruntime, its {model.output_name} are within {difference:.1e} of PyTorch's.")
+    verdict = model.export(dataclasses.replace(settings, output=output))
+    print(f"Wrote {output}. {verdict}")
     return 0
 
 

@@ -24,6 +24,7 @@ LOG = "log.txt"
 REPORT = "report.html"
 LAYERS = "model.config"  # TF-NAS's
 CARD = "README.md"
+FAMILIAR = "familiar.safetensors"  # the features of training images
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
 HELD_OUT = "held-out.npz"  # a fold's outputs on its validation images
@@ -33,7 +34,7 @@ FOLD_SCORES = "scores.json"
 TOP = ""  # the run folder itself, as a folder of the record
 
 MODEL_FOLDERS = ("best", "last")
-MODEL_FILES = ("model.safetensors", "config.json", CARD, LAYERS)
+MODEL_FILES = ("model.safetensors", "config.json", CARD, LAYERS, FAMILIAR)
 BEST_PREFIX = "best."  # of a checkpoint's copies of best/
 CHECKPOINT_FILES = (
     *("manifest.json", "state.json", METRICS, "optimizer.bin", "scaler.pt", "random_states_0.pkl"),
@@ -85,6 +86,11 @@ def is_folds_folder(folder: Path) -> bool:
 
 def is_model_folder(folder: Path) -> bool:
     return "architecture" in json_object(read_if_file(folder / "config.json"))
+
+
+def is_trained_folder(folder: Path) -> bool:
+    """One that --checkpoint takes."""
+    return is_run_folder(folder) or is_folds_folder(folder) or is_model_folder(folder)
 
 
 def is_reserved(relative: str) -> bool:

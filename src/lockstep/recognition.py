@@ -19,7 +19,7 @@ _SUMMARY_KEYS = ({"samples", "skipped", "images_per_s", "parameters"}, {"counts"
 # A column more, such as somebody's corrections, makes the file theirs.
 _COLUMNS = re.compile(
     r"""path, (?:
-        label,probability (?: ,label_\d+,probability_\d+ )*
+        label,probability (?: ,label_\d+,probability_\d+ )* (?: ,reason )? (?: ,heat_map )?
         | (?: label,probability,true_label,correct | phrase,iou,x,y,width,height ) (?: ,split )?
         | text,bbox
     )""",

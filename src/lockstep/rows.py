@@ -67,6 +67,9 @@ def _table_writer(path_width: int, label_width: int) -> Write:
             if isinstance(value, float):
                 return f"{value:>11.1%}"
             return "probability"  # the heading, cut to the width of the numbers
+        if name in ("reason", "heat_map"):
+            return printable(value).replace("\n", "\\n")
+        value = "" if value is None else value
         width = path_width if name == "path" else max(label_width, len(name))
         if name not in ("path", "labels") and not name.startswith("label"):
             return printable(f"{value:.6g}" if isinstance(value, float) else value).rjust(max(len(name), _NUMBER_WIDTH))

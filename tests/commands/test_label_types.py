@@ -238,19 +238,3 @@ def test_fit_gives_a_callers_loss_and_metrics_the_targets_own_units(patches, tmp
     named = lockstep.fit(**settings, loss="huber", output=tmp_path / "named")
     assert yaml.safe_load((named.path / "config.yaml").read_text())["loss"] == "huber"
     assert lockstep.load(named).targets == list(TARGETS)
-
-
-def test_a_small_fine_tune_for_numbers_keeps_the_statistics_and_moves_the_head_faster(on_patches, learned, tmp_path):
-    start = weights(learned("classification"), "best")
-    flags = [*on_patches("regression"), "--model", learned("classification"), "--pretrained", "--epochs", "1"]
-    flags += ["--batch-size", "64", "--warmup-epochs", "0", "--weight-decay", "0"]  # one update, of Adam's full step
-    run(*flags, "--output", tmp_path / "gentle").ok()
-    config = yaml.safe_load((tmp_path / "gentle/config.yaml").read_text())
-    tuned = weights(tmp_path / "gentle")
-    assert config["freeze_bn"] and config["head_lr_scale"] >= 10
-    assert all(torch.equal(value, start[key]) for key, value in tuned.items() if "running" in key)
-    assert float(tuned["fc.weight"].abs().max()) == pytest.approx(config["lr"] * config["head_lr_scale"], rel=1e-3)
-    run(*flags, "--lr", "0.001", "--output", tmp_path / "own").ok()
-    own = weights(tmp_path / "own")
-    assert not torch.equal(own["bn1.running_mean"], start["bn1.running_mean"])
-    assert float(own["fc.weight"].abs().max()) == pytest.approx(0.001, rel=1e-3)

@@ -13,6 +13,9 @@ from lockstep.config.settings import TrainSettings
 from lockstep.config.task_kinds import TASK_KINDS, task_kind
 from lockstep.errors import UsageError
 
+# What a user may expect a head fit to heed.
+_OF_UPDATES_ALONE = ["aa", "mixup", "cutmix", "reprob", "vflip", "bce_loss", "bce_pos_weight", "kd_model_name"]
+
 
 def _holds_credentials(url: str) -> bool:
     try:
@@ -135,12 +138,27 @@ def _check_augmentation(settings: TrainSettings) -> None:
 
 
 def _check_schedule(settings: TrainSettings) -> None:
+    if settings.epochs == 0 and not settings.head_fit:
+        raise UsageError("--epochs 0 would train nothing. Give 1 or more, or --config probe, which fits a head alone.")
     if settings.sched == "multistep" and not settings.decay_milestones:
         raise UsageError("--sched multistep needs epochs, such as --decay-milestones 30 60.")
     if settings.decay_milestones and settings.sched != "multistep":
         raise UsageError("--decay-milestones needs --sched multistep.")
     if settings.lr is not None and settings.min_lr > settings.lr:
         raise UsageError("--min-lr is above --lr. Lower it.")
+
+
+def _check_distillation(settings: TrainSettings) -> None:
+    if settings.unlabelled and not settings.kd_model_name:
+        raise UsageError("--unlabelled needs a teacher to answer for those images. Give --kd-model-name.")
+    if settings.unlabelled and settings.sampler == "balanced":
+        raise UsageError("--sampler balanced draws by class, which the images of --unlabelled lack. Remove one.")
+    if (settings.task_loss_weight or 0) > 1 and settings.distill_loss_weight is None:
+        raise UsageError(
+            "--task-loss-weight leaves the rest of 1 to the teacher. Lower it, or add --distill-loss-weight."
+        )
+    if settings.task_loss_weight == settings.distill_loss_weight == 0:
+        raise UsageError("--task-loss-weight and --distill-loss-weight are both 0, so nothing is learned. Raise one.")
 
 
 def _check_destinations(settings: TrainSettings) -> None:
@@ -164,6 +182,7 @@ def check_training(settings: TrainSettings) -> None:
         parse_duration(settings.max_time)
     _check_augmentation(settings)
     _check_schedule(settings)
+    _check_distillation(settings)
     _check_destinations(settings)
     if settings.cache == "off" and settings.cache_size:
         raise UsageError("--cache-size does nothing with --cache off. Remove one.")
@@ -193,6 +212,11 @@ def idle_settings(settings: TrainSettings) -> list[str]:
     unless(settings.crop == "pad", ["pad_mode"], "without --crop pad")
     unless(settings.loss == "asl", ["asl_gamma_pos", "asl_gamma_neg", "asl_clip"], "without --loss asl")
     unless(settings.loss == "huber", ["huber_delta"], "without --loss huber")
+    weights = ["distill_loss_weight", "task_loss_weight"]
+    unless(settings.kd_model_name, ["kd_temperature", *weights], "without --kd-model-name")
+    unless(settings.task_name != "regression", ["kd_temperature"], "for numbers")
+    unless(settings.layer_decay, ["layer_decay_no_opt_scale"], "without --layer-decay")
+    unless(settings.epochs != 0, _OF_UPDATES_ALONE, "with --epochs 0")
     unless(precision == "fp16", ["loss_scale"], f"with --mixed-precision {precision}: only fp16 scales")
     if settings.sampler == "balanced" and ("balanced",) in (settings.class_weights, settings.bce_pos_weight):
         warnings.append("--sampler balanced and a balanced loss both favour rare classes, which then count twice over.")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from tyro.conf import Positional, Suppress
 
-from lockstep.config.fields import Mark
+from lockstep.config.fields import Mark, flag
 from lockstep.config.ranges import (
     AMOUNT,
     ANY_FP32,
@@ -27,6 +27,8 @@ from lockstep.config.settings import (
     SourceSettings,
     SplitSettings,
 )
+
+FEATURE_MODEL = "resnet18.a1_in1k"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +65,8 @@ class InferenceSettings:
     """The values that become black and white in images of over 8 bits. Default: the model's."""
     tta: Literal["auto", "on", "off"] = "auto"
     """Average each image with its mirror image. 'auto' does as the run's validation did."""
+    calibrated: bool | None = None
+    """Divide a classifier's logits by its stored temperature. Default: yes, but evaluate scores as training did."""
     mixed_precision: Literal["auto", "no", "bf16", "fp16"] = "auto"
     """'auto' takes the launcher's bf16 or fp16, else fp32, in which training validates."""
     val_batch_size: Annotated[int | None, ONE_OR_MORE] = None
@@ -73,6 +77,14 @@ class InferenceSettings:
     """Compute threads for each process. Default: from the cores."""
     detector_cache_gb: Annotated[float, AMOUNT] = GroundingSettings.detector_cache_gb
     """Grounding: disk budget for the detector's outputs, for each split. 0 stores none."""
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.calibrated is not False
+
+    @property
+    def needs_head(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +109,10 @@ class ScoringSettings:
 class EvaluateSettings(InferenceSettings, SourceSettings, ScoringSettings, CodeSettings):
     """Score a trained or pretrained model."""
 
+    @property
+    def is_calibrated(self) -> bool:
+        return bool(self.calibrated)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PredictionSettings:
@@ -110,6 +126,12 @@ class PredictionSettings:
     """How many classes to give for each image."""
     probabilities: bool = False
     """Write a column for every class or label."""
+    min_confidence: Annotated[float | None, ZERO_TO_ONE] = None
+    """Leave the label empty where its probability is below this."""
+    unknown: bool = False
+    """Leave the answer empty for an image that is far from the training images in feature space."""
+    explain: Annotated[str | None, Mark.LAUNCH_PATH] = None
+    """Write a heat map of each image into this folder."""
     like: Annotated[str | None, Mark.PATH] = None
     """A sample submission. --output then has its ids, order and columns."""
     output: Annotated[str | None, Mark.WRITTEN] = None
@@ -130,6 +152,39 @@ class PredictSettings(PredictionSettings, InferenceSettings, SourceSettings, Cod
         given = (*self.paths, self.data) if self.data else self.paths
         return given or ((self.like,) if self.like else ())
 
+    @property
+    def review_flags(self) -> list[str]:
+        """Those that were given, of the flags that add columns for a person to look at."""
+        given = {"min_confidence": self.min_confidence is not None, "unknown": self.unknown, "explain": self.explain}
+        return [flag(name) for name, value in given.items() if value]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingSettings:
+    """Embedding"""
+
+    paths: Positional[Annotated[tuple[str, ...], Mark.PATH]] = ()
+    """Images, folders or any data source."""
+    split: tuple[str, ...] = ()
+    """The splits to embed. Default: all of them."""
+    output: Annotated[str | None, Mark.WRITTEN] = None
+    """A .parquet file, or a .npy file, beside which NAME.paths.txt lists the images."""
+    paths_file: Annotated[str | None, Mark.WRITTEN, Suppress] = None
+    """That list."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedSettings(EmbeddingSettings, InferenceSettings, SourceSettings, CodeSettings):
+    """Write the features of images. With no --checkpoint, they are a pretrained --model's; by default resnet18's."""
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (*self.paths, self.data) if self.data else self.paths
+
+    @property
+    def needs_head(self) -> bool:
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class AuditSettings:
@@ -141,6 +196,14 @@ class AuditSettings:
     """The training run's seed, which decides --val-fraction and --max-samples."""
     json: Annotated[str | None, Mark.WRITTEN] = None
     """Write the findings, with every faulty file, to this file."""
+    labels: bool = False
+    """Also look for likely wrong labels, near-duplicates and outliers, with a model's frozen features."""
+    model: Annotated[str | None, Mark.NAME_OR_PATH] = None
+    """For --labels: the pretrained model, or the run, that gives the features. Default: resnet18.a1_in1k."""
+    img_size: Annotated[int | None, SIDES] = None
+    """For --labels: the input side in pixels. Default: the model's."""
+    html: Annotated[str | None, Mark.WRITTEN] = None
+    """For --labels: write a page with the pictures to this file."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,8 +236,16 @@ class OnnxSettings:
     """The values of --checkpoint after the first."""
     output: Annotated[str | None, Mark.WRITTEN] = None
     """The file to write. Default: model.onnx in --checkpoint."""
+    end_to_end: bool = False
+    """Take one RGB image of any size as bytes, and give probabilities: the file holds all of the preprocessing."""
+    int8: bool = False
+    """Quantize on training images, and print the change in score, size and speed. Default --data: the run's."""
+    val_data: Annotated[str | None, Mark.PATH] = None
+    """For --int8: a separate source to score on."""
+    calibrated: bool = True
+    """Divide a classifier's logits by its stored temperature."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportSettings(OnnxSettings, CodeSettings):
+class ExportSettings(OnnxSettings, SourceSettings, CodeSettings):
     """Write an image model as ONNX, checked against PyTorch."""

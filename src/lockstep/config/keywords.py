@@ -20,7 +20,7 @@ class FitKeywords(TypedDict, total=False):
     seed: int | None
     """Decides the initial weights, the order of samples, augmentation and dropout."""
     epochs: int | None
-    """Default: 10 when fine-tuning, 20 on the digits, else 100."""
+    """Default: 10 when fine-tuning, 20 on the digits, else 100. With --head-fit, 0 trains nothing more."""
     batch_size: int | None
     """Samples per update, over all processes and accumulation steps. Default: from the data, model and GPU."""
     grad_accum_steps: int | Literal["auto"] | None
@@ -39,6 +39,8 @@ class FitKeywords(TypedDict, total=False):
     """Start from the model's published weights."""
     initial_checkpoint: str | PathLike[str] | None
     """Start from the weights in a safetensors or torch file, or a run or model folder."""
+    head_fit: bool | None
+    """First fit the head to frozen features. Default: for a new head with --pretrained, unless you choose the rate."""
     model_kwargs: str | Sequence[str] | Mapping[str, Any] | None
     """Extra arguments of the model, as KEY=LITERAL."""
     num_classes: int | None
@@ -201,6 +203,16 @@ class FitKeywords(TypedDict, total=False):
     """The error, in the targets' units, at which --loss huber turns linear. Default: each target's deviation."""
     aux_factor: float | None
     """Build the model's auxiliary heads, and add their losses with this weight."""
+    kd_model_name: str | Sequence[str] | PathLike[str] | None
+    """The teacher: a run, model or folds folder, several to average, or a pretrained model's name."""
+    kd_temperature: float | None
+    """Divides the logits of teacher and student before they are compared."""
+    distill_loss_weight: float | None
+    """The weight of the teacher's loss. Default: 1, or what --task-loss-weight leaves of 1."""
+    task_loss_weight: float | None
+    """The weight of the labels' loss beside a teacher. Default: 1."""
+    unlabelled: str | PathLike[str] | None
+    """More images to train on, for which the teacher's answers stand in as labels."""
     opt: str | None
     """A timm optimizer. 'sgd' is Nesterov, 'momentum' is plain."""
     lr: float | None
@@ -218,13 +230,15 @@ class FitKeywords(TypedDict, total=False):
     filter_bias_and_bn: bool | None
     """Exempt biases and norms from weight decay."""
     layer_decay: float | None
-    """Multiply the learning rate by this for each layer below the head."""
+    """Multiply the learning rate by this for each layer below the head. Default: in some fine-tunes, by the depth."""
+    layer_decay_no_opt_scale: float | None
+    """Do not train the layers that --layer-decay leaves less than this share. Default: the lowest, for a small set."""
     freeze: str | Sequence[str] | None
-    """Patterns of parameters that are not trained, such as 'conv1.*' 'layer1.*'."""
+    """Patterns of parameters that are not trained, such as 'conv1.*' 'layer1.*'; or 'backbone', all but the head."""
     freeze_bn: bool | None
-    """Keep BatchNorm's statistics as they are. Default: only when a small set fine-tunes for regression."""
+    """Keep BatchNorm's statistics as they are. Default: when a small set fine-tunes from a fitted head."""
     head_lr_scale: float | None
-    """Multiply the learning rate of a timm model's head by this. Default: 1; more where --freeze-bn is the default."""
+    """Multiply the learning rate of the head by this. Default: 1; more when a transformer is fine-tuned."""
     clip_grad: float | None
     """Largest gradient norm."""
     loss_scale: float | None

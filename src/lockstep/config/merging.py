@@ -1,5 +1,6 @@
 """Puts what the user gave on top of a recipe."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -68,10 +69,14 @@ def _is_path(value: Any, setting: Setting) -> bool:
     return Mark.PATH in setting.marks
 
 
+def _absolute(value: Any, setting: Setting) -> Any:
+    return os.path.abspath(value) if value and _is_path(value, setting) and os.path.exists(value) else value
+
+
 def with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:
     """Makes config.yaml and checkpoints mean the same from any working folder."""
     values = dict(given)
     for name, value in given.items():
-        if value and _is_path(value, settings_of(TrainSettings)[name]) and os.path.exists(value):
-            values[name] = os.path.abspath(value)
+        absolute = functools.partial(_absolute, setting=settings_of(TrainSettings)[name])
+        values[name] = tuple(map(absolute, value)) if isinstance(value, tuple) else absolute(value)
     return values

@@ -16,6 +16,7 @@ from lockstep.config.ranges import (
     CLASS_COUNTS,
     CROP_SHARES,
     DIVISOR,
+    EPOCHS,
     MARGINS,
     MULTIPLIER,
     NOT_NEGATIVE,
@@ -36,6 +37,7 @@ Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
 Schedule = Literal["cosine", "constant", "linear", "poly", "step", "multistep", "exponential", "onecycle", "cyclic"]
 
 DEFAULT_TASK = "classification"
+BACKBONE = "backbone"  # for --freeze: all but the head
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +54,8 @@ class RunSettings:
     """'auto' continues the run in --output, or starts it. Or a checkpoint's path."""
     seed: Annotated[int, SEEDS] = 42
     """Decides the initial weights, the order of samples, augmentation and dropout."""
-    epochs: Annotated[int | None, REPEATS, OnResume.FREE] = None
-    """Default: 10 when fine-tuning, 20 on the digits, else 100."""
+    epochs: Annotated[int | None, EPOCHS, OnResume.FREE] = None
+    """Default: 10 when fine-tuning, 20 on the digits, else 100. With --head-fit, 0 trains nothing more."""
     batch_size: Annotated[int | None, ONE_OR_MORE] = None
     """Samples per update, over all processes and accumulation steps. Default: from the data, model and GPU."""
     grad_accum_steps: Annotated[int | Literal["auto"], ONE_OR_MORE, OnResume.FREE] = 1
@@ -75,11 +77,13 @@ class ModelSettings:
     """Classifier"""
 
     model: Annotated[str, Mark.NAME_OR_PATH, OnResume.MOVABLE] = "efficientnet_b0"
-    """A timm name, hf-hub:REPO, torchvision/NAME, a name in models/, a model folder, or a TF-NAS file."""
+    """A timm name, hf-hub:REPO, torchvision/NAME, a name in models/, a model or transformers folder, a TF-NAS file."""
     pretrained: bool = False
     """Start from the model's published weights."""
     initial_checkpoint: Annotated[str | None, Mark.PATH, OnResume.MOVABLE] = None
     """Start from the weights in a safetensors or torch file, or a run or model folder."""
+    head_fit: Annotated[bool | None, Formerly(False)] = None
+    """First fit the head to frozen features. Default: for a new head with --pretrained, unless you choose the rate."""
     model_kwargs: Annotated[tuple[str, ...], ReplacedBy("model")] = ()
     """Extra arguments of the model, as KEY=LITERAL."""
     num_classes: Annotated[int | None, CLASS_COUNTS, Follows("data")] = None
@@ -305,6 +309,22 @@ class LossSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DistillationSettings:
+    """Distillation"""
+
+    kd_model_name: Annotated[tuple[str, ...], Mark.PATH, OnResume.LOCATION] = ()
+    """The teacher: a run, model or folds folder, several to average, or a pretrained model's name."""
+    kd_temperature: Annotated[float, Range(0.01, 100)] = 4.0
+    """Divides the logits of teacher and student before they are compared."""
+    distill_loss_weight: Annotated[float | None, MULTIPLIER] = None
+    """The weight of the teacher's loss. Default: 1, or what --task-loss-weight leaves of 1."""
+    task_loss_weight: Annotated[float | None, MULTIPLIER] = None
+    """The weight of the labels' loss beside a teacher. Default: 1."""
+    unlabelled: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
+    """More images to train on, for which the teacher's answers stand in as labels."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
     """Optimizer"""
 
@@ -325,13 +345,15 @@ class OptimizerSettings:
     filter_bias_and_bn: bool = True
     """Exempt biases and norms from weight decay."""
     layer_decay: Annotated[float | None, SHARE] = None
-    """Multiply the learning rate by this for each layer below the head."""
+    """Multiply the learning rate by this for each layer below the head. Default: in some fine-tunes, by the depth."""
+    layer_decay_no_opt_scale: Annotated[float | None, ZERO_TO_ONE] = None
+    """Do not train the layers that --layer-decay leaves less than this share. Default: the lowest, for a small set."""
     freeze: tuple[str, ...] = ()
-    """Patterns of parameters that are not trained, such as 'conv1.*' 'layer1.*'."""
+    """Patterns of parameters that are not trained, such as 'conv1.*' 'layer1.*'; or 'backbone', all but the head."""
     freeze_bn: bool | None = None
-    """Keep BatchNorm's statistics as they are. Default: only when a small set fine-tunes for regression."""
+    """Keep BatchNorm's statistics as they are. Default: when a small set fine-tunes from a fitted head."""
     head_lr_scale: Annotated[float | None, Range(1e-6, 1e6)] = None
-    """Multiply the learning rate of a timm model's head by this. Default: 1; more where --freeze-bn is the default."""
+    """Multiply the learning rate of the head by this. Default: 1; more when a transformer is fine-tuned."""
     clip_grad: Annotated[float | None, POSITIVE, OnResume.FREE] = None
     """Largest gradient norm."""
     loss_scale: Annotated[float | None, DIVISOR, OnResume.FREE] = None
@@ -482,6 +504,7 @@ class TrainSettings(
     SamplerSettings,
     AugmentSettings,
     LossSettings,
+    DistillationSettings,
     OptimizerSettings,
     ScheduleSettings,
     HardwareSettings,

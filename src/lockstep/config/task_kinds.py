@@ -7,6 +7,7 @@ from typing import Any
 from lockstep.config.fields import Formerly, settings_of
 from lockstep.config.settings import (
     AugmentSettings,
+    DistillationSettings,
     FoldSettings,
     GroundingSettings,
     ModelSettings,
@@ -58,7 +59,7 @@ def _flags(*groups: type) -> frozenset[str]:
     return frozenset(name for group in groups for name in settings_of(group))
 
 
-IMAGE_FLAGS = _flags(ModelSettings, AugmentSettings, SplitSettings, FoldSettings)
+IMAGE_FLAGS = _flags(ModelSettings, AugmentSettings, SplitSettings, FoldSettings, DistillationSettings)
 IMAGE_FLAGS -= {"num_classes", "class_map"}
 IMAGE_FLAGS |= {"image_column", "label_column", "split_column", "group_column", "fold_column", "class_depth"}
 IMAGE_FLAGS |= {"layout", "reading", "cache_size", "loss", "aux_factor"}

@@ -330,8 +330,9 @@ class EvalImages:
 
     samples: Samples
     preprocessing: Preprocessing
-    cache: ImageCache | None = None
+    cache: ImageCache | None = None  # of finished crops
     exif: bool = True
+    shrunk: ImageCache | None = None  # training's, which is quicker to read than the files
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -343,7 +344,8 @@ class EvalImages:
         try:
             if self.cache:
                 return self.cache.read(index)
-            picture = read_picture(self.samples.read, index, self.exif, intensity=self.preprocessing.intensity)
+            read = (self.shrunk or self.samples).read
+            picture = read_picture(read, index, self.exif, intensity=self.preprocessing.intensity)
             remarks[index] = picture.remarks
             return self.preprocessing.crop(picture)
         except Unreadable as fault:

@@ -177,13 +177,13 @@ class RunHistory:
                 "Mend the split, or let Lockstep cut one with --val-fraction or --folds."
             )
 
-    def inherit(self, sketches: tuple[Sketch, ...], remedy: str = "") -> None:
-        """Adds what the weights that the run began with had trained on."""
+    def inherit(self, sketches: tuple[Sketch, ...], remedy: str = "", whose: str = "the initial model") -> None:
+        """Adds what the weights that the run began with had trained on, or its teacher."""
         new = tuple(sketch for sketch in sketches if sketch not in self.record.trained)
         found = overlap_with(new, self._val)
         if described := found.described(self._val):
             log.warning(
-                f"Validation overlaps earlier training: {described} are images that the initial model trained on. "
+                f"Validation overlaps earlier training: {described} are images that {whose} trained on. "
                 f"{TOO_HIGH} {remedy}".rstrip()
             )
         self.overlap |= found

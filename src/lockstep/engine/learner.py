@@ -107,7 +107,7 @@ class Learner:
         self._stream = torch.cuda.Stream(self._device) if settings.cuda_graphs else None
         with warnings.catch_warnings(), on_stream(self._stream):  # DDP ties the parameters to a stream
             warnings.filterwarnings("ignore", ".*broadcast_buffers")
-            optimizer = create_optimizer(self.network, settings, self._device)
+            optimizer = create_optimizer(self.network, settings, self._device, head=task.head_parameters)
             self._model, self.optimizer = self.accelerator.prepare(self.network, optimizer)
         keep_whole(self.accelerator, optimizer)
         self._loss = self._create_loss()
@@ -119,7 +119,8 @@ class Learner:
     def _ready_for_training(self, network: nn.Module) -> nn.Module:
         if self._settings.sync_bn and self._plan.processes > 1:
             network = _with_synchronized_norms(network)
-        freeze(network, self._settings.freeze, statistics=bool(self._settings.freeze_bn))
+        statistics = bool(self._settings.freeze_bn)
+        freeze(network, self._settings.freeze, statistics=statistics, head=self._task.head_parameters)
         tune_for_training(network, self._settings.mixed_precision, self._device)
         if not self._settings.compile:
             self._stop.reach_into_backward(network)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from safetensors.torch import load_file
+from torch import nn
 
 from lockstep.config.divergence import divergence_remedy
 from lockstep.config.resolved import Resolved
@@ -31,8 +32,10 @@ from lockstep.engine.recorder import Record, Recorder
 from lockstep.engine.saving.checkpoints import list_checkpoints
 from lockstep.engine.scoring import NonFiniteOutputs, Scoring
 from lockstep.engine.state import RunState
+from lockstep.engine.task_scoring import TaskScoring
 from lockstep.engine.unreadable import TooManyUnreadable, require_few_unreadable
 from lockstep.errors import RunError
+from lockstep.tensors import portable_state
 
 
 class Trainer:
@@ -290,11 +293,23 @@ class Trainer:
             self.recorder.save_checkpoint(write, self.state)
         self._saved_position = self._position
 
-    def _score_saved(self, which: str) -> Scored:
+    def _saved_network(self, which: str) -> nn.Module:
+        """The next call overwrites it."""
         self.folder.check(wait=True)
         saved = self.runtime.ranks.on_main(lambda: load_file(self.folder.path / which / "model.safetensors"))
-        network = self.learner.copy_with({name: saved[name] for name in self.learner.network.state_dict()})
-        return self._scoring.run(network, "validation", self.stop)
+        return self.learner.copy_with({name: saved[name] for name in self.learner.network.state_dict()})
+
+    def _score_saved(self, which: str) -> Scored:
+        return self._scoring.run(self._saved_network(which), "validation", self.stop)
+
+    def _complete_best(self, best: Validation) -> None:
+        network = self._saved_network("best")
+        with self._spending("validation"):
+            is_changed = self.task.conclude(network, best, TaskScoring(self.settings, self.runtime, self.stop))
+        if is_changed:
+            names = ["last", "best"] if best == self.state.last else ["best"]
+            self.recorder.save_models(names, portable_state(network.state_dict()), best)
+            self.folder.check(wait=True)
 
     def _save_held_out(self, last: Validation) -> None:
         chosen_by = ["--model-ema"] if self.settings.model_ema else []
@@ -319,6 +334,7 @@ class Trainer:
         if self.settings.fold is not None and self.is_complete and state.current:
             self._save_held_out(state.current)
         release_freed_memory()
+        self._complete_best(best)
         self.recorder.save_findings(best, self._best_scored, state=state, is_complete=self.is_complete)
         weights = ", averaged weights" if best.weights == "ema" else ""
         scores = self._marked(best.scores, self._best_scored if best.samples is None else best)

@@ -4,7 +4,7 @@ import contextlib
 import fnmatch
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,13 @@ from torch import nn
 
 from lockstep.config.fields import flag
 from lockstep.config.literals import literal_arguments
-from lockstep.config.settings import OptimizerSettings, TrainSettings
+from lockstep.config.settings import BACKBONE, OptimizerSettings, TrainSettings
 from lockstep.console import log
 from lockstep.engine.protocol import Needs
 from lockstep.errors import UsageError, brief, some, suggestion
+
+# Gives the names of the head's parameters. Finding them may take a pass, so it is called only where they are needed.
+HeadNames = Callable[[], Collection[str]]
 
 # Parts of optimizers' names, and how their usual rate compares with AdamW's. The first match counts.
 _RATE_FACTORS = {
@@ -81,7 +84,13 @@ def needs_second_derivatives(name: str) -> bool:
     return timm.optim.get_optimizer_info(_base_name(name)).second_order
 
 
-def freeze(network: nn.Module, patterns: Sequence[str], *, statistics: bool = False) -> None:
+def _head(head: HeadNames, needed_by: str) -> Collection[str]:
+    if not (names := head()):
+        raise UsageError(f"{needed_by} needs a network that ends in a head, and this one has none. Remove it.")
+    return names
+
+
+def freeze(network: nn.Module, patterns: Sequence[str], *, statistics: bool = False, head: HeadNames = tuple) -> None:
     """Puts the network in training mode, but for frozen norms, whose statistics would otherwise keep moving.
 
     With `statistics`, every BatchNorm keeps its own.
@@ -89,7 +98,10 @@ def freeze(network: nn.Module, patterns: Sequence[str], *, statistics: bool = Fa
     parameters = dict(network.named_parameters())
     for pattern in patterns:
         names = [name for name in parameters if fnmatch.fnmatchcase(name, pattern) or name.startswith(pattern + ".")]
-        if not names:
+        if not names and pattern == BACKBONE:  # a network with a part of that name keeps it
+            names = list(parameters.keys() - _head(head, f"--freeze {BACKBONE}"))
+            statistics = True
+        elif not names:
             tops = list(dict.fromkeys(name.partition(".")[0] for name in parameters))
             raise UsageError(f"--freeze {pattern} matches no parameter. Their names start with: {some(tops, 12)}.")
         for name in names:
@@ -141,12 +153,8 @@ def _can_fuse(kind: type, precision: str, device: torch.device) -> bool:
     return kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW) and device.type in ("cpu", "cuda")
 
 
-def _scale_head(optimizer: torch.optim.Optimizer, network: Any, scale: float) -> None:
+def _scale_head(optimizer: torch.optim.Optimizer, head: set[nn.Parameter], scale: float) -> None:
     """Moves the head's parameters into groups of their own."""
-    classifiers = network.get_classifier() if hasattr(network, "get_classifier") else ()
-    head = set(nn.ModuleList(classifiers if isinstance(classifiers, tuple) else [classifiers]).parameters())
-    if not head:
-        raise UsageError("--head-lr-scale needs a timm model, which knows its own head. Remove it.")
     for group in list(optimizer.param_groups):
         own = [parameter for parameter in group["params"] if parameter in head]
         scaled = {"lr_scale": scale * group.get("lr_scale", 1.0)}
@@ -157,10 +165,12 @@ def _scale_head(optimizer: torch.optim.Optimizer, network: Any, scale: float) ->
             optimizer.param_groups.append(group | scaled | {"params": own})
 
 
-def create_optimizer(network: nn.Module, settings: TrainSettings, device: torch.device) -> torch.optim.Optimizer:
+def create_optimizer(
+    network: nn.Module, settings: TrainSettings, device: torch.device, *, head: HeadNames = tuple
+) -> torch.optim.Optimizer:
     arguments = _optimizer_arguments(settings)
     if settings.layer_decay and not hasattr(network, "group_matcher"):
-        raise UsageError("--layer-decay needs a timm model, which knows its own layers. Remove it.")
+        raise UsageError("--layer-decay needs a timm or transformers model, which knows its layers. Remove it.")
     # Given the model, timm exempts its position embeddings from decay even when told to exempt nothing.
     needs_model = settings.filter_bias_and_bn or settings.layer_decay
     trained = network if needs_model else [parameter for parameter in network.parameters() if parameter.requires_grad]
@@ -178,6 +188,7 @@ def create_optimizer(network: nn.Module, settings: TrainSettings, device: torch.
             momentum=settings.momentum,
             filter_bias_and_bn=settings.filter_bias_and_bn,
             layer_decay=settings.layer_decay,
+            layer_decay_no_opt_scale=settings.layer_decay_no_opt_scale,
             **arguments,
         )
     except (TypeError, ValueError, AssertionError, ImportError, RuntimeError, LookupError, ArithmeticError) as error:
@@ -185,7 +196,8 @@ def create_optimizer(network: nn.Module, settings: TrainSettings, device: torch.
             f"Cannot create --opt {settings.opt}: {brief(error)}. Check its flags and --opt-kwargs."
         ) from error
     if settings.head_lr_scale not in (None, 1):
-        _scale_head(optimizer, network, settings.head_lr_scale or 1)
+        own = set(map(network.get_parameter, _head(head, "--head-lr-scale")))
+        _scale_head(optimizer, own, settings.head_lr_scale or 1)
     if isinstance(getattr(optimizer, "generator", None), torch.Generator):
         # AdaHessian would replace one that is on another device, in its first step, and so lose that step's seed.
         optimizer.generator = torch.Generator(device)

@@ -1,6 +1,6 @@
 """All that the engine and a task know of each other."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
@@ -142,6 +142,14 @@ class Scorer(Protocol):
         return 0
 
 
+class Score(Protocol):
+    def __call__(self, scorer: Scorer, title: str = "initializing", key: str | None = None) -> Outputs:
+        """Moves the scorer's network to the device, and runs it over the scorer's data with every process's help.
+
+        Outputs with a `key`, which must cover all that they depend on, are cached.
+        """
+
+
 @dataclass(frozen=True)
 class Needs:
     """What the engine derives the settings that were left open from."""
@@ -159,6 +167,7 @@ class Task(Scorer, Protocol):
     """Subclass this, to inherit the parts that have a default."""
 
     fingerprint: str  # of the data, so that a resume can refuse a changed set
+    also_fingerprinted: str = ""  # a sentence for that refusal, if more than the data went into it
     pool_fingerprint: str = ""  # in a fold: of the images of all folds
     needs: Needs
     summary: Mapping[str, str] = {}  # lines for the start of the log
@@ -167,6 +176,10 @@ class Task(Scorer, Protocol):
 
     @property
     def train_data(self) -> TrainData: ...
+
+    def head_parameters(self) -> Collection[str]:
+        """Their names, for --freeze backbone and --head-lr-scale."""
+        return ()
 
     def review_data(self, before: Mapping[str, str]) -> Mapping[str, str]:
         """What checkpoints keep, to see edits that the fingerprint misses. Warns of any since `before` was returned."""
@@ -179,11 +192,12 @@ class Task(Scorer, Protocol):
         """
         return ()
 
-    def initialize(self, score: Callable[[Scorer], Outputs]) -> None:
-        """Sets the weights that a fresh run starts from. The first process's result is given to all.
+    def prepare(self, score: Score) -> None:
+        """In every launch, once the frozen modules are on the device."""
+        return None
 
-        `score` moves a scorer's network to the device, and runs it over the scorer's data with every process's help.
-        """
+    def initialize(self, score: Score) -> None:
+        """Sets the weights that a fresh run starts from. The first process's result is given to all."""
         return None
 
     def inputs(self, batch: Batch) -> Inputs:
@@ -205,6 +219,10 @@ class Task(Scorer, Protocol):
     def held_out(self, outputs: Outputs) -> tuple[Outputs, list[str]]:
         """For a task that takes folds: a validation's outputs with "indices" that count all folds, and their paths."""
         return outputs, []
+
+    def conclude(self, network: nn.Module, best: Validation, score: Score) -> bool:
+        """Once training has ended, with a network that has the best weights. True if those are to be saved again."""
+        return False
 
     def save(self, folder: Path, state: Mapping[str, torch.Tensor], validation: Validation) -> None:
         """Writes a model folder for these weights of the network.

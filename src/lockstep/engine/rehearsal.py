@@ -45,7 +45,7 @@ def always_does_the_same(network: nn.Module) -> bool:
 def rehearse(task: Task, frozen_patterns: Sequence[str]) -> Rehearsal | None:
     """None for a network that trains only on a GPU."""
     network = copy.deepcopy(task.network)
-    freeze(network, frozen_patterns)
+    freeze(network, frozen_patterns, head=task.head_parameters)
     parameters = list(network.parameters())
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     kept: dict[int, int] = {}  # bytes by address, as several tensors may be views of one

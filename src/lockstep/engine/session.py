@@ -29,7 +29,7 @@ from lockstep.engine.saving.provenance import Provenance, Resumed
 from lockstep.engine.saving.reconcile import asked_for, locations, reconciled
 from lockstep.engine.saving.resume import claimed_folder, find_checkpoint, refuse_taken_mirror
 from lockstep.engine.saving.run_folder import RunFolder
-from lockstep.engine.start import check_continuity, initialize, log_summary, parameters_digest, place_frozen
+from lockstep.engine.start import check_continuity, initialize, log_summary, parameters_digest, prepare_frozen
 from lockstep.errors import UsageError, suggestion
 from lockstep.ownership import CONFIG
 
@@ -82,7 +82,7 @@ def run_in(runtime: Runtime, request: Request) -> Outcome:
         parameters = parameters_digest(task.network)  # before --freeze, as `check_continuity` sees it
 
         stack.enter_context(training_kernels(runtime.device, settings.deterministic))
-        place_frozen(task, runtime.device)
+        prepare_frozen(task, settings, runtime)
         if resumed is None:
             initialize(task, settings, runtime)
 

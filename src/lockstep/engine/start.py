@@ -1,7 +1,5 @@
 """Where a launch starts from: a checkpoint that fits it, or fresh weights that every process shares."""
 
-import contextlib
-
 import torch
 import xxhash
 
@@ -9,12 +7,12 @@ from lockstep.config.resolved import Resolved
 from lockstep.console import log
 from lockstep.engine.hardware.precision import precision_name
 from lockstep.engine.hardware.ranks import Ranks
-from lockstep.engine.hardware.runtime import Runtime, computing_on
+from lockstep.engine.hardware.runtime import Runtime
 from lockstep.engine.plan import Plan
-from lockstep.engine.protocol import Outputs, Scorer, Task
+from lockstep.engine.protocol import Task
 from lockstep.engine.saving.provenance import Resumed
-from lockstep.engine.scoring import Scoring
 from lockstep.engine.state import RunState
+from lockstep.engine.task_scoring import TaskScoring
 from lockstep.engine.unreadable import try_reading
 from lockstep.errors import UsageError
 from lockstep.tensors import portable_state
@@ -37,8 +35,9 @@ def check_continuity(task: Task, plan: Plan, *, resumed: Resumed | None, ranks: 
         return RunState(inheritance=list(task.inheritance(kept=None)))
     if task.fingerprint != resumed.provenance.fingerprint:
         raise UsageError(
-            f"The data set (--data) has changed since {resumed.folder} was saved: its files, labels or classes differ. "
-            "Restore it, or start a new run from this one's weights with --initial-checkpoint."
+            f"The data set (--data) has changed since {resumed.folder} was saved: its files, labels or classes differ."
+            f"{task.also_fingerprinted} Restore it, or start a new run from this one's weights with "
+            "--initial-checkpoint."
         )
     if resumed.provenance.parameters not in (None, parameters_digest(task.network)):
         raise UsageError(
@@ -63,22 +62,16 @@ def _copy_from_main(network: torch.nn.Module, ranks: Ranks) -> None:
             own[name].copy_(value)
 
 
-def place_frozen(task: Task, device: torch.device) -> None:
+def prepare_frozen(task: Task, settings: Resolved, runtime: Runtime) -> None:
     for module in task.frozen:
-        module.to(device).eval().requires_grad_(False)
+        module.to(runtime.device).eval().requires_grad_(False)
+    task.prepare(TaskScoring(settings, runtime))
 
 
 def initialize(task: Task, settings: Resolved, runtime: Runtime) -> None:
     """For a fresh run."""
-
-    def score(scorer: Scorer) -> Outputs:
-        network = scorer.network.to(runtime.device).eval()
-        scoring = Scoring(scorer, runtime, batch_size=settings.val_batch_size, workers=settings.workers)
-        with contextlib.closing(scoring), computing_on(runtime.device, settings.threads):
-            return scoring.run(network, "initializing").outputs
-
     runtime.ranks.on_main(lambda: try_reading(task.val_data, settings.max_unreadable))
-    task.initialize(score)
+    task.initialize(TaskScoring(settings, runtime))
     if runtime.ranks.count > 1:
         _copy_from_main(task.network, runtime.ranks)
 
@@ -100,6 +93,11 @@ def log_summary(task: Task, settings: Resolved, *, plan: Plan, runtime: Runtime,
         "schedule": f"{settings.sched}, {length}, warm-up {settings.warmup_epochs:g}",
         "output": settings.output,
     }
+    if settings.layer_decay:
+        lines["optimizer"] += f", layer decay {settings.layer_decay:g}"
+    if not plan.epochs:
+        del lines["batch"], lines["optimizer"]
+        lines |= {"parameters": f"{total:,}", "schedule": "no updates"}
     for name, text in lines.items():
         log.info(f"{name:<11}{text}")
     if resumed:

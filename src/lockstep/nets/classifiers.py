@@ -9,6 +9,7 @@ from typing import Any
 import timm
 import timm.data
 import yaml
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from timm.models._hub import download_from_hf
 from torch import nn
 
@@ -16,12 +17,13 @@ from lockstep.config.objects import name_of
 from lockstep.config.task_kinds import task_kind
 from lockstep.errors import UsageError, brief, suggestion
 from lockstep.files import open_text, read_json
-from lockstep.nets import torchvision_models
-from lockstep.nets.folder import CONFIG, WEIGHTS, find_model_folder, read_config, stored_range
+from lockstep.nets import torchvision_models, transformers_repos
+from lockstep.nets.folder import CONFIG, TRANSFORMERS, WEIGHTS, find_model_folder, read_config, stored_range
 from lockstep.nets.positions import regridded
 from lockstep.nets.small import FastNet, PreActResNet
 from lockstep.nets.tfnas import TfNas
 from lockstep.nets.tfnas_config import check_config, config_from_search
+from lockstep.nets.transformers_net import TransformersNet
 from lockstep.nets.weights import fit_weights, read_state, read_tensors
 from lockstep.resources import bundled
 from lockstep.sizes import Size
@@ -39,7 +41,7 @@ _TORCH_FILE_STARTS = (b"PK", b"\x80\x02")  # torch.save writes a zip file, or in
 class Architecture:
     """All that is needed to build a network again. `source` and `classes` belong to its published weights."""
 
-    family: str  # timm, torchvision, tfnas, one of _SMALL_FAMILIES, or OWN_MODULE
+    family: str  # timm, torchvision, tfnas, TRANSFORMERS, one of _SMALL_FAMILIES, or OWN_MODULE
     name: str
     data_config: dict[str, Any]
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -160,14 +162,51 @@ def _with_timm_weights(spec: str, name: str, config: dict[str, Any], *, argument
     )
 
 
+def _from_transformers(source: str, published: dict[str, Any]) -> Architecture:
+    config = transformers_repos.image_config(published, source)
+    labels = transformers_repos.published_labels(published)
+    has_imagenet_labels = len(labels) == 1000 and labels[0].startswith("tench")  # data names those by their synsets
+    return Architecture(
+        family=TRANSFORMERS,
+        name=config["model_type"],
+        data_config=_IMAGENET | transformers_repos.data_config(source, config),
+        arguments={"config": config},
+        source=source,
+        num_classes=len(labels),
+        classes=None if has_imagenet_labels else labels or None,
+    )
+
+
 def _from_hub(spec: str) -> Architecture:
     repository = spec.partition(":")[2]
     try:
-        config, name, arguments = timm.models.load_model_config_from_hf(repository)
         whole_config = read_json(Path(download_from_hf(repository, CONFIG)))  # timm drops the keys that are ours
+        if isinstance(whole_config, dict) and whole_config.get("family") == TRANSFORMERS:
+            return Architecture.from_folder(Path(download_from_hf(repository, WEIGHTS)).parent)
+    except UsageError:
+        raise
+    except RemoteEntryNotFoundError as error:
+        raise UsageError(f"{spec} is no model of timm's or transformers': {brief(error)}. Give another.") from error
     except Exception as error:
         raise UsageError(f"Cannot download {spec}: {brief(error)}. Check the name and the network.") from error
+    if transformers_repos.is_in_their_format(whole_config):
+        if "@" in repository:
+            raise UsageError(f"{spec} names a revision. Fetch it with `hf download`, and give its folder as --model.")
+        return _from_transformers(repository, whole_config)
+    if not isinstance(whole_config, dict) or "architecture" not in whole_config:
+        raise UsageError(
+            f"{spec} is no model of timm's or transformers': its {CONFIG} has neither an architecture nor a "
+            "model_type. Give another."
+        )
+    config, name, arguments = timm.models.load_model_config_from_hf(repository)
     return _with_timm_weights(spec, name, config | stored_range(whole_config, spec), arguments=arguments)
+
+
+def _from_any_folder(folder: Path) -> Architecture:
+    config = read_json(folder / CONFIG)
+    if transformers_repos.is_in_their_format(config):
+        return _from_transformers(str(folder), config)
+    return Architecture.from_folder(folder)
 
 
 def _from_timm(spec: str) -> Architecture:
@@ -197,18 +236,21 @@ def find_architecture(spec: str) -> Architecture:
     if spec in models or path.is_file():
         return _from_file(models.get(spec, path))
     if spec.startswith("local-dir:") or (path.is_dir() and not timm.is_model(spec)):
-        return Architecture.from_folder(find_model_folder(str(path)))
+        return _from_any_folder(find_model_folder(str(path)))
     if spec.startswith(("hf-hub:", "hf_hub:")):
         return _from_hub(spec)
     return _from_timm(spec)
 
 
-def _construct(architecture: Architecture, num_classes: int, timm_weights: str | None) -> nn.Module:
+def _construct(architecture: Architecture, num_classes: int, published: str | None) -> nn.Module:
+    """`published` names weights that the family's own library loads."""
     arguments: dict[str, Any] = architecture.arguments | {"num_classes": num_classes}
     if architecture.family == "timm":
-        return timm.create_model(timm_weights or architecture.name, pretrained=bool(timm_weights), **arguments)
+        return timm.create_model(published or architecture.name, pretrained=bool(published), **arguments)
     if architecture.family == "torchvision":
         return torchvision_models.build(architecture.name, **arguments)
+    if architecture.family == TRANSFORMERS:
+        return TransformersNet(**arguments, source=published)
     if architecture.family == "tfnas":
         return TfNas(**arguments)
     return _SMALL_FAMILIES[architecture.family](**arguments)
@@ -233,7 +275,9 @@ def _published_state(source: Any) -> State:
 
 
 def _construct_and_load(architecture: Architecture, num_classes: int, *, source: Any, whole: bool) -> nn.Module:
-    """`source` is a timm name, a model folder, torchvision's weights, or None for random weights."""
+    """`source` is a timm or transformers name, a model folder, torchvision's weights, or None for random weights."""
+    if architecture.family == TRANSFORMERS and isinstance(source, str):
+        return _construct(architecture, num_classes, source)
     timm_weights = source if isinstance(source, str) else None
     if isinstance(source, Path) and architecture.family == "timm" and not whole:
         timm_weights = f"local-dir:{source}"  # its loader also renames the tensors of older folders
@@ -245,7 +289,7 @@ def _construct_and_load(architecture: Architecture, num_classes: int, *, source:
         loaded = _loaded_by_timm(architecture, num_classes, timm_weights)
         if loaded is not None:
             return loaded
-    network = _construct(architecture, num_classes, timm_weights=None)
+    network = _construct(architecture, num_classes, published=None)
     if source is None:
         return network
     origin = source / WEIGHTS if isinstance(source, Path) else source
@@ -265,6 +309,11 @@ def build_classifier(architecture: Architecture, num_classes: int, pretrained: b
     source = architecture.source if pretrained else None
     if pretrained and source is None:
         raise UsageError(f"{name} has no published weights. Remove --pretrained, or give --initial-checkpoint.")
+    if not num_classes:
+        raise UsageError(
+            f"{architecture.source} is a backbone, with no head to give an answer. Train one with --config probe, or "
+            "take its features with `lockstep embed`."
+        )
     try:
         return _construct_and_load(architecture, num_classes, source=source, whole=whole)
     except UsageError:

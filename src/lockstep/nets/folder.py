@@ -17,7 +17,8 @@ WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
 CARD = "README.md"
 INTENSITY_RANGE = "intensity_range"
-# Of a classifier with an intensity range or an oblong input. The first release would open version 1, and ignore those.
+TRANSFORMERS = "transformers"  # a family of networks
+# Of a classifier with an intensity range, an oblong input or that family. The first release would misread version 1.
 EXTENDED_FORMAT = 2
 
 
@@ -49,13 +50,17 @@ def stored_range(config: Mapping[str, Any], origin: object) -> dict[str, Any]:
 def read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / CONFIG)
     if not isinstance(config, dict) or not isinstance(config.get("architecture"), str):
-        raise UsageError(f"{folder / CONFIG} names no architecture. Give a folder that Lockstep or timm saved.")
+        raise UsageError(
+            f"{folder / CONFIG} names no architecture. Give a folder that Lockstep or timm saved. One that "
+            "transformers saved goes as --model, with --pretrained."
+        )
     # timm's folders have neither key.
     config.setdefault("task", DEFAULT_TASK)
     config.setdefault("format_version", 1)
     known = task_kind(str(config["task"])).model_format
     sides = (config.get("pretrained_cfg") or {}).get("input_size", [])[1:]
-    if (stored_range(config, folder / CONFIG) or len(set(sides)) > 1) and config["format_version"] != known:
+    is_extended = stored_range(config, folder / CONFIG) or len(set(sides)) > 1 or config.get("family") == TRANSFORMERS
+    if is_extended and config["format_version"] != known:
         known = EXTENDED_FORMAT
     require_version(config["format_version"], known, folder / CONFIG)
     return config

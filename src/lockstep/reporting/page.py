@@ -16,6 +16,19 @@ from lockstep.reporting import plots
 from lockstep.reporting.runs import RunRecord
 
 
+def template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("lockstep.reporting"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["duration"] = duration
+    environment.globals["plots"] = plots
+    return environment.get_template(name)
+
+
 def _run_names(folders: Sequence[Path]) -> list[str]:
     """The folders' own names, or their paths if two names are the same."""
     names = [folder.resolve().name for folder in folders]
@@ -41,16 +54,7 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
     names = _run_names(folders)
     runs = [RunRecord.read(folder, name) for folder, name in zip(folders, names, strict=True)]
     keys = sorted({key for run in runs for key in run.settings})
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("lockstep.reporting"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["duration"] = duration
-    environment.globals["plots"] = plots
-    page = environment.get_template("page.html.jinja").render(
+    page = template("page.html.jinja").render(
         title=title,
         folds=folds,
         runs=runs,

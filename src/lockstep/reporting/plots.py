@@ -217,3 +217,19 @@ def scatters(findings: dict[str, Any]) -> dict[str, str]:
         spread.set(title="Their distribution", xlabel="predicted less true", ylabel="images")
         figures[f"{points['target']}: predicted against true, and residuals"] = _encoded(figure)
     return figures
+
+
+@matplotlib.rc_context(_STYLE)
+def answered(findings: dict[str, Any]) -> dict[str, str]:
+    shares, accuracies, confidences = (
+        [point[key] for point in findings["answered"]] for key in ("answered", "top1", "confidence")
+    )
+    figure = Figure((8.0, 2.9), layout="constrained")
+    accuracy, confidence = figure.subplots(1, 2, sharex=True)
+    accuracy.plot(shares, accuracies, marker=".")
+    accuracy.set(title="Top-1 of the answered, %", xlabel="answered, %", xlim=(0, 102))
+    confidence.plot(shares, confidences, marker=".")
+    confidence.set(title="The --min-confidence that gives it", xlabel="answered, %")
+    for axes in (accuracy, confidence):
+        axes.grid(alpha=0.25)
+    return {"Accuracy against the share answered": _encoded(figure)}

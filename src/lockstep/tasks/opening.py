@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from lockstep.config.commands import EvaluateSettings, InferenceSettings, PredictSettings
+from lockstep.config.commands import EmbedSettings, EvaluateSettings, ExportSettings, InferenceSettings, PredictSettings
 from lockstep.config.objects import Objects
 from lockstep.config.settings import DEFAULT_TASK, TrainSettings
 from lockstep.config.task_kinds import task_kind
@@ -38,15 +38,16 @@ class Evaluation(Scorer, Protocol):
 class SavedModel(Protocol):
     """What each command does with a model folder."""
 
-    output_name: str = "outputs"  # of its export
-
     def evaluations(self, settings: EvaluateSettings) -> Mapping[str, Evaluation]:
         """By the name of the split."""
 
     def predict(self, settings: PredictSettings, runner: Runner) -> None: ...
 
-    def export(self, output: Path) -> float:
-        """Writes ONNX, and returns the largest difference from PyTorch's outputs."""
+    def embed(self, settings: EmbedSettings, runner: Runner) -> None:
+        raise UsageError("The models of this task give no features of whole images. Give another --checkpoint.")
+
+    def export(self, settings: ExportSettings) -> str:
+        """Writes ONNX to `settings.output`, and returns how it compares."""
 
     def for_python(self, device: torch.device) -> Any:
         """What `lockstep.load` returns."""
@@ -71,7 +72,7 @@ def objective_of(task: str) -> Any:
     return module.OBJECTIVE
 
 
-def _model_folders(location: str) -> list[Path]:
+def model_folders(location: str) -> list[Path]:
     path = Path(location)
     if path.name == WEIGHTS and path.is_file() and describing_folder(path) == path.parent:
         return [path.parent]
@@ -110,7 +111,7 @@ def open_model(settings: InferenceSettings, model_code: str | None, own_module: 
     if settings.checkpoint is None:
         raise UsageError("Give a run or model folder as --checkpoint, or --model NAME --pretrained.")
     locations = (settings.checkpoint, *settings.more_checkpoints)
-    folders = [folder for location in locations for folder in _model_folders(location)]
+    folders = [folder for location in locations for folder in model_folders(location)]
     by_task = {read_config(folder)["task"]: folder for folder in folders}
     if len(by_task) > 1:
         kinds = [f"{folder} is for {task}" for task, folder in by_task.items()]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lockstep.config.commands import EvaluateSettings, PredictSettings
+from lockstep.config.commands import EvaluateSettings, ExportSettings, PredictSettings
 from lockstep.console import log
 from lockstep.data.decode import read_photo
 from lockstep.data.history import History
@@ -71,6 +71,8 @@ class SavedGroundingModel(SavedModel):
         }
 
     def predict(self, settings: PredictSettings, runner: Runner) -> None:
+        for flag in settings.review_flags:
+            raise UsageError(f"{flag} is for models of whole images, and this is a grounding model. Remove it.")
         if settings.like or settings.probabilities:
             raise UsageError("--like and --probabilities are not for grounding models. Remove them.")
         if settings.sources[0].lower().endswith(".json"):
@@ -117,7 +119,7 @@ class SavedGroundingModel(SavedModel):
             write_output(Path(settings.output), json.dumps(labelled) + "\n")
         log.info(f"Wrote {sum(map(len, labelled.values())):,} model-labelled boxes to {settings.output}.")
 
-    def export(self, output: Path) -> float:
+    def export(self, settings: ExportSettings) -> str:
         raise UsageError("--checkpoint holds a grounding model, and only classifiers export. Use lockstep predict.")
 
     def for_python(self, device: torch.device) -> Grounder:

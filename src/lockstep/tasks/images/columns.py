@@ -5,7 +5,18 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 # What a table of predictions may have beside a column for each output.
-_OTHER_COLUMNS = ("path", "fold", "split", "label", "labels", "probability", "true_label", "true_labels", "correct")
+_OTHER_COLUMNS: tuple[str, ...] = (
+    "path",
+    "fold",
+    "split",
+    "label",
+    "labels",
+    "probability",
+    "true_label",
+    "true_labels",
+    "correct",
+)
+_OTHER_COLUMNS += ("reason", "heat_map")
 
 
 def column_names(names: Sequence[str], prefix: str, taken: Collection[str] = ()) -> list[str]:

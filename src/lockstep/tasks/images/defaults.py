@@ -24,9 +24,7 @@ from lockstep.nets.classifiers import Architecture
 from lockstep.sizes import Size
 
 _MOST_SHARE_DROPPED = 0.4
-_LEAST_CROP_WITH_ENDS = 0.8
-_MOST_IMAGES_TUNED_GENTLY = 5000
-_GENTLE_HEAD_LR = 6e-3  # at 128 samples an update
+_LEAST_GENTLE_CROP = 0.8
 
 
 def fine_tunes(asked: TrainSettings) -> bool:
@@ -34,7 +32,7 @@ def fine_tunes(asked: TrainSettings) -> bool:
 
 
 def choose_epochs(asked: TrainSettings) -> int:
-    if asked.epochs:
+    if asked.epochs is not None:
         return asked.epochs
     if fine_tunes(asked):
         return 10
@@ -155,7 +153,8 @@ def _choose_crop(
 ) -> dict[str, object]:
     crop = asked.crop
     if crop is None:
-        crop = "pad" if asked.pad is not None or (images_are_small and asked.scale is None) else "resized"
+        only_shifts = images_are_small or least_crop == 1
+        crop = "pad" if asked.pad is not None or (only_shifts and asked.scale is None) else "resized"
     if asked.scale is not None and crop != "resized":
         raise UsageError(f"--scale does nothing with --crop {crop}. Remove one.")
     if asked.pad is not None and crop != "pad":
@@ -164,9 +163,12 @@ def _choose_crop(
     # A short run has no time to learn from strong augmentation.
     if crop == "resized" and asked.scale is None:
         least = 0.08 if epochs >= 100 and not images_are_small else 0.35
-        choices["scale"] = (max(least, least_crop, _LEAST_CROP_WITH_ENDS if keeps_ends(asked) else 0), 1.0)
+        needed = _LEAST_GENTLE_CROP if keeps_ends(asked) else min(least_crop, _LEAST_GENTLE_CROP)
+        choices["scale"] = (max(least, needed), 1.0)
     if crop == "pad" and asked.pad is None:
         choices["pad"] = size // 16 if epochs <= 20 else size // 8
+        if least_crop == 1 and not images_are_small:
+            choices["pad"] = size // 32
     return choices
 
 
@@ -213,9 +215,13 @@ def default_batch_size(samples: int, image_side: int, images_are_small: bool) ->
     return 128
 
 
+def has_batch_norm(network: nn.Module) -> bool:
+    return any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
+
+
 def default_adamw_lr(network: nn.Module, is_trained: bool, samples_seen: int) -> float:
     """At 128 samples an update."""
-    if not any(isinstance(module, nn.BatchNorm2d) for module in network.modules()):
+    if not has_batch_norm(network):
         return 2e-4 if is_trained else 5e-4  # transformers and ConvNeXts take a fraction of a ResNet's rate
     if not is_trained:
         return 3e-3 if samples_seen < 5e6 else 1e-3
@@ -223,17 +229,3 @@ def default_adamw_lr(network: nn.Module, is_trained: bool, samples_seen: int) ->
     matrices = [parameter.detach() for parameter in network.parameters() if parameter.ndim > 1]
     typical_size = np.median([float(matrix.square().mean().sqrt()) for matrix in matrices])
     return float(np.clip(0.015 * typical_size, 2e-4, 4e-3))
-
-
-def gentle_choices(asked: TrainSettings, network: nn.Module, *, images: int, adamw_lr: float) -> tuple[float, dict]:
-    """A rate in place of `adamw_lr`, and settings, that keep a small set from undoing what a pretrained body knows.
-
-    They belong together: with frozen statistics, nothing damps a high rate. So a rate of the user's turns them off.
-    """
-    has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
-    is_open = asked.lr is None and asked.opt == "adamw" and asked.freeze_bn is not False
-    is_small_fine_tune = asked.pretrained and images <= _MOST_IMAGES_TUNED_GENTLY
-    if not (has_batch_norm and is_open and is_small_fine_tune and hasattr(network, "get_classifier")):
-        return adamw_lr, {}
-    rate = max(adamw_lr / 6, 1e-4)
-    return rate, {"freeze_bn": True, "head_lr_scale": asked.head_lr_scale or float(round(_GENTLE_HEAD_LR / rate))}

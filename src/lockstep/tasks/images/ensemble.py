@@ -75,6 +75,13 @@ class Ensemble(ImageModel):
             raise UsageError("These models want different inputs, so one file cannot hold them. Export each alone.")
         return network(*[inputs] * len(self.members))
 
+    def logits_of_each(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        return self.network(*inputs)
+
+    @property
+    def _head(self) -> None:  # type: ignore[override]
+        return None
+
     @property
     def parts(self) -> Sequence[ImageModel]:
         return self.members

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lockstep.config.commands import EvaluateSettings, PredictSettings
+from lockstep.config.commands import EmbedSettings, EvaluateSettings, ExportSettings, PredictSettings
 from lockstep.console import log
 from lockstep.data.batches import EvalImages
 from lockstep.data.faults import doubt_two_labels
@@ -21,36 +21,26 @@ from lockstep.data.sources.opening import open_images
 from lockstep.data.sources.scored import splits_to_score
 from lockstep.data.subsets import capped
 from lockstep.data.understanding import log_understanding
-from lockstep.engine.protocol import Batch, Forward, Metric, Outputs, Runner, Scorer
+from lockstep.engine.protocol import Batch, Forward, Outputs, Runner
 from lockstep.errors import UsageError
 from lockstep.nets.outputs import count_flops
 from lockstep.outputs import check_ending
 from lockstep.rows import Write, row_writer
 from lockstep.tasks.images.depth import log_intensity, warn_of_other_units
+from lockstep.tasks.images.embedding import write_features
 from lockstep.tasks.images.ensemble import ensemble_of
-from lockstep.tasks.images.model import ImageModel
+from lockstep.tasks.images.features import Features
+from lockstep.tasks.images.int8_data import int8_data
+from lockstep.tasks.images.model import ImageModel, OnImages
 from lockstep.tasks.images.onnx_export import export_onnx
+from lockstep.tasks.images.predicting import Predictions, Wishes
 from lockstep.tasks.images.submission import Submission
 from lockstep.tasks.opening import Evaluation, SavedModel
 
 _WIDEST_LABEL_COLUMN = 24
 
 
-class _OnImages(Scorer):
-    metrics: Sequence[Metric] = ()
-
-    def __init__(self, model: ImageModel, images: EvalImages) -> None:
-        self.model = model
-        self.network = model.network
-        self.image_size = model.preprocessing.size.side
-        self._images = images
-
-    @property
-    def val_data(self) -> EvalImages:
-        return self._images
-
-
-class ImageEvaluation(_OnImages, Evaluation):
+class ImageEvaluation(OnImages, Evaluation):
     def __init__(self, model: ImageModel, images: EvalImages, overlap: Overlap) -> None:
         super().__init__(model, images)
         self.metrics = model.objective.metrics
@@ -79,29 +69,12 @@ class ImageEvaluation(_OnImages, Evaluation):
         self.model.objective.print_details(details)
 
 
-class _Predictions(_OnImages):
-    """For images that need no labels."""
-
-    def __init__(self, model: ImageModel, samples: Samples, top_k: int) -> None:
-        super().__init__(model, EvalImages(samples, model.preprocessing))
-        self._top_k = top_k
-
-    def score(self, network: Forward, batch: Batch) -> dict[str, torch.Tensor]:
-        outputs = self.model.objective.predictions(self.model.logits(network, batch["images"]), self._top_k)
-        return outputs | {"remarks": torch.from_numpy(batch["remarks"])}
-
-    def rows(self, outputs: Outputs) -> Iterator[dict[str, Any]]:
-        for row, index in enumerate(outputs["indices"]):
-            yield {"path": self.val_data.samples.name(index), **self.model.objective.predicted_row(outputs, row)}
-
-
 class SavedImageModel(SavedModel):
     def __init__(self, model: ImageModel) -> None:
-        self._model = model
-        self.output_name = model.objective.output_name
+        self.model = model
 
     def _log_input(self) -> None:
-        for taken in dict.fromkeys(part.preprocessing for part in self._model.parts):
+        for taken in dict.fromkeys(part.preprocessing for part in self.model.parts):
             mean, std = (" ".join(f"{number:.4g}" for number in numbers) for numbers in (taken.mean, taken.std))
             mode = "crop" if taken.crop_mode == "center" else f"{taken.crop_mode}, crop"
             log.info(
@@ -110,11 +83,11 @@ class SavedImageModel(SavedModel):
             )
 
     def joined(self, others: Sequence[SavedModel], folders: Sequence[Path]) -> "SavedImageModel":
-        members = [saved._model for saved in (self, *others) if isinstance(saved, SavedImageModel)]
+        members = [saved.model for saved in (self, *others) if isinstance(saved, SavedImageModel)]
         return SavedImageModel(ensemble_of(members, folders))
 
     def evaluations(self, settings: EvaluateSettings) -> dict[str, ImageEvaluation]:
-        model = self._model
+        model = self.model
         log_intensity(model.preprocessing.intensity)
         location = settings.data or DIGITS
         if settings.data is None:
@@ -136,26 +109,29 @@ class SavedImageModel(SavedModel):
 
     def _writer(self, sources: Sequence[Samples], output: str | None) -> contextlib.AbstractContextManager[Write]:
         path_width = max(len(samples.name(index)) for samples in sources for index in samples.spread(256))
-        label_width = min(max(map(len, self._model.objective.names)), _WIDEST_LABEL_COLUMN)
+        label_width = min(max(map(len, self.model.objective.names)), _WIDEST_LABEL_COLUMN)
         return row_writer(output, path_width, label_width)
 
-    def _each_batch(self, predictions: _Predictions, runner: Runner, tally: Tally) -> Iterator[Outputs]:
-        for outputs, faults in runner.stream(predictions, "predicting"):
+    def _each_batch(self, scorer: OnImages, runner: Runner, tally: Tally) -> Iterator[Outputs]:
+        for outputs, faults in runner.stream(scorer, "predicting"):
             for name, reason in faults:
                 log.warning(f"Cannot read {name}: {reason.rstrip('.')}.")
             if outputs is not None:
-                tally.add(outputs["remarks"], predictions.val_data.samples.name, outputs["indices"])
+                tally.add(outputs["remarks"], scorer.val_data.samples.name, outputs["indices"])
                 yield outputs
 
     def _write_rows(self, sources: Sequence[Samples], settings: PredictSettings, runner: Runner) -> Tally:
         tally = Tally()
+        wishes = Wishes.of(settings, self.model)
+        withheld = 0
         with self._writer(sources, settings.output) if runner.writes else contextlib.nullcontext() as write:
             for samples in sources:
-                predictions = _Predictions(self._model, samples, settings.top_k)
+                predictions = Predictions(self.model, samples, wishes)
                 for outputs in self._each_batch(predictions, runner, tally):
                     if write:
                         for row in predictions.rows(outputs):
                             write(row)
+                            withheld += bool(row.get("reason"))
             if not tally.images:  # inside the block, so that no empty file is left
                 raise UsageError("None of the images can be read. Check the paths and the files.")
         skipped = sum(map(len, sources)) - tally.images
@@ -163,20 +139,24 @@ class SavedImageModel(SavedModel):
             log.info(f"Labelled {tally.images:,} images, and skipped {skipped:,}. Wrote {settings.output}.")
         elif skipped:
             log.info(f"Labelled {tally.images:,} images, and skipped {skipped:,}.")
+        if withheld:
+            log.info(f"{withheld:,} of the answers are left empty. The column reason says why.")
         return tally
 
     def _submit(self, sources: Sequence[Samples], settings: PredictSettings, runner: Runner) -> Tally:
         tally = Tally()
+        wishes = Wishes.of(settings, self.model)
         submission = Submission(
             str(settings.like),
             sources,
-            self._model.objective,
+            self.model.objective,
             locations=settings.sources,
             as_probability=settings.probabilities,
         )
         for source, (samples, wanted) in enumerate(zip(sources, submission.wanted, strict=True)):
             if len(wanted):
-                for outputs in self._each_batch(_Predictions(self._model, samples.take(wanted), 1), runner, tally):
+                predictions = Predictions(self.model, samples.take(wanted), wishes)
+                for outputs in self._each_batch(predictions, runner, tally):
                     submission.add(source, outputs)
         submission.require_all()
         if unnamed := sum(map(len, sources)) - tally.images:
@@ -189,21 +169,41 @@ class SavedImageModel(SavedModel):
         if settings.text or settings.draw:
             raise UsageError("--text and --draw are for grounding models, and this is a classifier. Remove them.")
         check_ending(settings.output, "--output", (".csv", ".tsv") if settings.like else (".csv", ".jsonl"))
-        self._model.objective.writes_every_output = settings.probabilities or bool(settings.like)
+        self.model.objective.writes_every_output = settings.probabilities or bool(settings.like)
+        sources = self._sources(settings, runner, "to label")
+        tally = (self._submit if settings.like else self._write_rows)(sources, settings, runner)
+        tally.warn("labelled images", self.model.preprocessing.intensity)
+
+    def embed(self, settings: EmbedSettings, runner: Runner) -> None:
+        model = self.model
+        tally = Tally()
+        paths: list[str] = []
+        features = []
+        for samples in self._sources(settings, runner, "to embed"):
+            for outputs in self._each_batch(Features(model, EvalImages(samples, model.preprocessing)), runner, tally):
+                paths += map(samples.name, outputs["indices"])
+                features.append(outputs["features"])
+        if not paths:
+            raise UsageError("None of the images can be read. Check the paths and the files.")
+        tally.warn("embedded images", model.preprocessing.intensity)
+        if runner.writes:
+            write_features(settings, paths, np.concatenate(features))
+
+    def _sources(self, settings: PredictSettings | EmbedSettings, runner: Runner, purpose: str) -> list[Samples]:
         opened = runner.prepare(lambda: open_images(settings.sources, settings, settings.split))
         sources = [samples for samples in opened if len(samples)]
         if not sources:
             raise UsageError(f"There are no images in {' or '.join(settings.sources)}. Check the path.")
         self._log_input()
         for samples in sources:
-            log_understanding({"to label": samples})
-            warn_of_other_units(samples, self._model.preprocessing.intensity)
-        log_intensity(self._model.preprocessing.intensity)
-        tally = (self._submit if settings.like else self._write_rows)(sources, settings, runner)
-        tally.warn("labelled images", self._model.preprocessing.intensity)
+            log_understanding({purpose: samples})
+            warn_of_other_units(samples, self.model.preprocessing.intensity)
+        log_intensity(self.model.preprocessing.intensity)
+        return sources
 
-    def export(self, output: Path) -> float:
-        return export_onnx(self._model, output)
+    def export(self, settings: ExportSettings) -> str:
+        data = int8_data(self.model, settings) if settings.int8 else None
+        return export_onnx(self.model, Path(str(settings.output)), is_end_to_end=settings.end_to_end, int8_data=data)
 
     def for_python(self, device: torch.device) -> Any:
-        return self._model.objective.for_python(self._model, device)
+        return self.model.objective.for_python(self.model, device)

@@ -19,6 +19,7 @@ from lockstep.nets.outputs import check_output
 from lockstep.nets.own_module import copy_of, settle_memory_order
 from lockstep.nets.positions import regridded
 from lockstep.nets.weights import fit_weights, read_state, read_tensors
+from lockstep.tasks.images.calibration import stored_temperature
 from lockstep.tasks.images.defaults import overridden
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.network import warn_of_input_scaling
@@ -141,6 +142,8 @@ def load_image_model(
     size = preprocessing.size
     architecture = _with_given_width(architecture, settings.num_classes, has_weights_file=weights_file is not None)
     architecture = architecture.fitted(size, settings.pretrained)
+    if not architecture.num_classes and not settings.needs_head:
+        architecture = dataclasses.replace(architecture, num_classes=1)  # its features are found by what a head gets
 
     network = _built(architecture, weights_file) if own_module is None else copy_of(own_module)
     check_output(network, architecture.name, channels=channels, size=size, width=architecture.num_classes)
@@ -149,12 +152,15 @@ def load_image_model(
         _load_exactly(network, architecture.source / WEIGHTS)
         takes_channels_last = settle_memory_order(network, channels, size)
     objective = _objective(kind, architecture, settings, saved)
-    objective.restore(saved, f"{architecture.source}/{CONFIG}")
+    origin = f"{architecture.source}/{CONFIG}"
+    objective.restore(saved, origin)
     return ImageModel(
         network=network,
         preprocessing=preprocessing,
         objective=objective,
         tta=saved.get("tta", False) if settings.tta == "auto" else settings.tta == "on",
-        history=History.from_config(saved, f"{architecture.source}/{CONFIG}"),
+        history=History.from_config(saved, origin),
         takes_channels_last=takes_channels_last,
+        temperature=stored_temperature(saved, origin) if settings.is_calibrated and not weights_file else 1.0,
+        folder=architecture.source if saved and not weights_file else None,
     )

@@ -100,7 +100,8 @@ def print_detailed_metrics(details: Mapping[str, Any]) -> None:
     low, high = details["top1_interval"]
     log.info(
         f"top1 is within {low:.2f} to {high:.2f} at 95%  balanced accuracy {details['balanced_accuracy']:.2f}  "
-        f"macro F1 {details['macro_f1']:.2f}  calibration error {details['calibration_error']:.2f}"
+        f"macro F1 {details['macro_f1']:.2f}  calibration error {details['calibration_error']:.2f}, and "
+        f"{details['calibration_error_cross_fitted']:.2f} at a cross-fitted temperature"
     )
     if ranking := [
         f"{name} {details[name]:.{digits}f}" for name, digits in (("auroc", 2), ("kappa", 4)) if name in details

@@ -23,6 +23,7 @@ from lockstep.rows import Joined
 from lockstep.tasks.images import tag_scores
 from lockstep.tasks.images.columns import column_names, exactly
 from lockstep.tasks.images.inference import SavedImageModel
+from lockstep.tasks.images.linear import sigmoid_fits
 from lockstep.tasks.images.loading import load_image_model
 from lockstep.tasks.images.losses import TagLoss
 from lockstep.tasks.images.model import ImageModel
@@ -47,6 +48,7 @@ def _warn_of_absent(samples: Samples) -> None:
 class MultiLabel(Objective):
     task = "multilabel"
     label_kind = TAG_LABELS
+    linear_fits = staticmethod(sigmoid_fits)
     noun = "labels"
     note_on_outputs = "An image has each label whose sigmoid reaches its entry of `thresholds` in config.json.\n\n"
     least_crop = 0.5  # a small crop loses labels that its target keeps
@@ -124,6 +126,14 @@ class MultiLabel(Objective):
     def training_loss(self, settings: TrainSettings, train: Samples, own_loss: LossOfLogits | None) -> TagLoss:
         return TagLoss(settings, train.labels, own_loss)
 
+    def distance(self, logits: torch.Tensor, taught: torch.Tensor, temperature: float) -> torch.Tensor:
+        """The divergence of each label's two outcomes, summed over the labels."""
+        wanted = (taught / temperature).sigmoid()
+        own, least = (
+            functional.binary_cross_entropy_with_logits(each / temperature, wanted) for each in (logits, taught)
+        )
+        return temperature**2 * (own - least) * logits.shape[1]
+
     def answers(self, logits: torch.Tensor) -> torch.Tensor:
         return logits.sigmoid()
 
@@ -165,6 +175,9 @@ class MultiLabel(Objective):
     def predicted_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
         cells = self.output_cells(outputs, row) if self.writes_every_output else {}
         return {"labels": self.chosen(outputs["probabilities"][row]), **cells}
+
+    def withheld(self, cells: dict[str, Any]) -> dict[str, Any]:
+        return cells | {"labels": Joined([], self._separator)}
 
     def scored_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
         chosen = {"labels": self.chosen(outputs["probabilities"][row])}

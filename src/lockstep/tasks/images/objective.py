@@ -18,6 +18,7 @@ from lockstep.data.text import whole_number
 from lockstep.engine.protocol import Forward, Metric, Outputs
 from lockstep.errors import UsageError, some
 from lockstep.nets.outputs import heads
+from lockstep.tasks.images.linear import Fits
 
 if TYPE_CHECKING:
     from lockstep.tasks.images.model import ImageModel
@@ -42,8 +43,8 @@ class Objective(Protocol):
     noun: ClassVar[str] = "classes"  # what its outputs stand for
     output_name: ClassVar[str] = "logits"  # in ONNX
     note_on_outputs: ClassVar[str] = ""  # for the model card: how to read the bare network
-    least_crop: ClassVar[float] = 0.0  # the share of an image that a default random crop keeps at least
-    tunes_gently: ClassVar[bool] = False  # as `defaults.gentle_choices` says
+    least_crop: ClassVar[float] = 0.0  # the share of an image that a default random crop keeps; 1 only shifts it
+    linear_fits: ClassVar[Fits | None] = None  # how a head is fitted to frozen features; a staticmethod
     metrics: Sequence[Metric]
     writes_every_output: bool = False  # set before use, for a column each in predictions
     was_numbered: bool = False  # the training data gave numbers, whatever names they were then given
@@ -81,6 +82,10 @@ class Objective(Protocol):
 
     def start_head(self, head: nn.Linear, train: Samples) -> None:
         """May set the weights of a new head."""
+        return None
+
+    def favoured(self, settings: TrainSettings, train: Samples) -> np.ndarray | None:
+        """For one label an image: how much each class weighs in training, if they differ."""
         return None
 
     def targets(self, labels: torch.Tensor) -> torch.Tensor:
@@ -125,12 +130,34 @@ class Objective(Protocol):
     def predicted_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
         """The columns of `predict`, after the path."""
 
+    def withheld(self, cells: dict[str, Any]) -> dict[str, Any]:
+        """Such a row, with its answer left empty."""
+        return dict.fromkeys(cells)
+
+    def explained(self, logits: torch.Tensor) -> torch.Tensor:
+        """How much each logit counts in the evidence that a heat map shows."""
+        return functional.one_hot(logits.argmax(1), logits.shape[1]).float()
+
     def for_python(self, model: "ImageModel", device: torch.device) -> Any:
         """What `lockstep.load` returns."""
 
     def export_facts(self) -> dict[str, Any]:
         """For an ONNX file's metadata."""
         return {}
+
+    # For distillation.
+
+    def from_teacher(self, teacher: "Objective", logits: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+        """A teacher's logits, as this one's. `order` has the teacher's output for each of this one's."""
+        return logits[:, order]
+
+    def taught_targets(self, taught: torch.Tensor) -> torch.Tensor:
+        """Such logits, as `targets` would give them."""
+        return self.answers(taught)
+
+    def distance(self, logits: torch.Tensor, taught: torch.Tensor, temperature: float) -> torch.Tensor:
+        """The batch's mean loss against such logits."""
+        return functional.mse_loss(logits, taught)
 
     # For ensembles.
 

@@ -6,52 +6,58 @@ import json
 import logging
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
+from lockstep.data.decode import read_picture
 from lockstep.delivery import output_file, writing_output
 from lockstep.errors import RunError, brief, missing_extra
+from lockstep.tasks.images import end_to_end, int8
+from lockstep.tasks.images.int8_data import Int8Data
 from lockstep.tasks.images.model import ImageModel
 
 FORMAT_VERSION = 1
-_TOLERANCE = 1e-3  # of the largest logit
+_TOLERANCE = 1e-3  # of the largest output
+_MOST_MEAN_PIXEL_ERROR = 1.0  # of 255; Pillow rounds after each axis
 
 
 class _Exported(nn.Module):
-    def __init__(self, model: ImageModel) -> None:
+    def __init__(self, model: ImageModel, gives_answers: bool) -> None:
         super().__init__()
         self.network = model.network
         self._model = model
+        self._gives_answers = gives_answers
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self._model.objective.outputs_for_caller(self._model.logits_of_inputs(self.network, images))
+        objective = self._model.objective
+        logits = self._model.logits_of_inputs(self.network, images)
+        return objective.answers(logits).float() if self._gives_answers else objective.outputs_for_caller(logits)
+
+    @property
+    def output_name(self) -> str:
+        name = self._model.objective.output_name
+        return "probabilities" if self._gives_answers and name == "logits" else name
+
+    def logits_of(self, outputs: torch.Tensor) -> torch.Tensor:
+        return outputs if self.output_name == "logits" else self._model.objective.logits_of(outputs)
 
 
-def export_onnx(model: ImageModel, output: Path) -> float:
-    """Returns the largest difference that was seen. A file that fails the check is not left behind."""
-    try:
-        import onnx
-        import onnxruntime
-        import onnxscript  # noqa: F401 - torch's exporter needs it
-    except ImportError as error:
-        raise missing_extra("Export", "onnx") from error
-    module = _Exported(model).eval()
-    size = model.preprocessing.size
-    pixels = torch.randint(256, (5, *size, 3), generator=torch.Generator().manual_seed(0))
-    inputs = model.preprocessing.normalize(pixels).contiguous()
+def _traced(module: _Exported, inputs: torch.Tensor) -> Any:
     with torch.no_grad():
-        module(inputs[:2])  # constants that are made on first use must be real ones, and not the tracer's
+        module(inputs)  # constants that are made on first use must be real ones, and not the tracer's
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
             warnings.simplefilter("ignore")
             program = torch.onnx.export(
                 module,
-                (inputs[:2],),
+                (inputs,),
                 input_names=["input"],
-                output_names=[model.objective.output_name],
+                output_names=[module.output_name],
                 dynamic_shapes=({0: "batch"},),
                 dynamo=True,
                 verbose=False,
@@ -64,6 +70,47 @@ def export_onnx(model: ImageModel, output: Path) -> float:
         ) from error
     for node in proto.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
+    return proto
+
+
+def _run(proto: Any, *feeds: np.ndarray) -> list[np.ndarray]:
+    import onnxruntime
+
+    try:
+        session = onnxruntime.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"])
+        return [session.run(None, {session.get_inputs()[0].name: feed})[0] for feed in feeds]
+    except Exception as error:
+        raise RunError(f"onnxruntime cannot run the export: {brief(error)}. Nothing was written.") from error
+
+
+def _largest_difference(proto: Any, module: _Exported, batches: list[torch.Tensor]) -> float:
+    largest = 0.0
+    for batch, found in zip(batches, _run(proto, *(batch.numpy() for batch in batches)), strict=True):
+        with torch.no_grad():
+            expected = module(batch).numpy()
+        difference = float(np.abs(found - expected).max())
+        if not difference <= _TOLERANCE * max(float(np.abs(expected).max()), 1):
+            raise RunError(f"The export's outputs differ from PyTorch's by {difference:.3g}. Nothing was written.")
+        largest = max(largest, difference)
+    return largest
+
+
+def _with_proven_preprocessing(proto: Any, model: ImageModel) -> Any:
+    preprocessing = model.preprocessing
+    blotches = Image.fromarray(np.random.default_rng(0).integers(256, size=(9, 9, 3), dtype=np.uint8))
+    side = preprocessing.size.side
+    photo = np.asarray(blotches.resize((2 * side + 1, 3 * side // 2), Image.Resampling.BICUBIC))
+    (found,) = _run(end_to_end.preprocessing_model(preprocessing, output="inputs", like=proto), photo)
+    expected = preprocessing.crop(read_picture(lambda _: photo, 0))
+    error = float(np.abs(preprocessing.denormalize(torch.from_numpy(found))[0] - expected.astype(float)).mean())
+    if not error <= _MOST_MEAN_PIXEL_ERROR:
+        raise RunError(f"The export's pixels differ from Lockstep's by {error:.3g} of 255. Remove --end-to-end.")
+    whole = end_to_end.with_preprocessing(proto, preprocessing)
+    _run(whole, photo)
+    return whole
+
+
+def _metadata(model: ImageModel) -> dict[str, str]:
     metadata = {
         "format_version": FORMAT_VERSION,
         "task": model.objective.task,
@@ -73,21 +120,31 @@ def export_onnx(model: ImageModel, output: Path) -> float:
     }
     if intensity := model.preprocessing.intensity:
         metadata["intensity_range"] = intensity.bounds
-    onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
+    return {key: json.dumps(value) for key, value in metadata.items()}
 
-    with output_file(output) as partial:
-        with writing_output(output):
-            partial.write_bytes(proto.SerializeToString())
-        largest = 0.0
-        for batch in (inputs[:1], inputs):  # neither is the size that was traced
-            with torch.no_grad():
-                expected = module(batch).numpy()
-            try:
-                session = onnxruntime.InferenceSession(str(partial), providers=["CPUExecutionProvider"])
-                difference = float(np.abs(session.run(None, {"input": batch.numpy()})[0] - expected).max())
-            except Exception as error:
-                raise RunError(f"onnxruntime cannot run the export: {brief(error)}. Nothing was written.") from error
-            if not difference <= _TOLERANCE * max(float(np.abs(expected).max()), 1):
-                raise RunError(f"The export's outputs differ from PyTorch's by {difference:.3g}. Nothing was written.")
-            largest = max(largest, difference)
-    return largest
+
+def export_onnx(model: ImageModel, output: Path, *, is_end_to_end: bool, int8_data: Int8Data | None) -> str:
+    """Returns what to tell the user. A file that fails a check is not written."""
+    try:
+        import onnx
+        import onnxruntime  # noqa: F401
+        import onnxscript  # noqa: F401 - torch's exporter needs it
+    except ImportError as error:
+        raise missing_extra("Export", "onnx") from error
+    module = _Exported(model, gives_answers=is_end_to_end).eval()
+    pixels = torch.randint(256, (5, *model.preprocessing.size, 3), generator=torch.Generator().manual_seed(0))
+    inputs = model.preprocessing.normalize(pixels).contiguous()
+    proto = _traced(module, inputs[:2])
+    difference = _largest_difference(proto, module, [inputs[:1], inputs])  # neither is the size that was traced
+    verdict = f"Under onnxruntime, its {module.output_name} are within {difference:.1e} of PyTorch's."
+    if int8_data:
+        exact = proto
+        proto = int8.quantized(exact, int8_data.train)
+        changes = int8.compared(model, int8_data, protos=(exact, proto), logits_of=module.logits_of)
+        verdict = f"From fp32 to int8, on the validation images:\n{changes}"
+    if is_end_to_end:
+        proto = _with_proven_preprocessing(proto, model)
+    onnx.helper.set_model_props(proto, _metadata(model))
+    with output_file(output) as partial, writing_output(output):
+        partial.write_bytes(proto.SerializeToString())
+    return verdict

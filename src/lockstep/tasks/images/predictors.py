@@ -42,14 +42,27 @@ class _Predictor:
         if model.takes_channels_last:
             to_channels_last(model.network)
 
+    def _pixels(self, images: ImageLike | Iterable[ImageLike]) -> Iterator[torch.Tensor]:
+        preprocessing = self._model.preprocessing
+        crops = map(preprocessing.crop, each_picture(images, preprocessing.intensity))
+        while batch := list(itertools.islice(crops, _BATCH_SIZE)):
+            yield torch.from_numpy(np.stack(batch)).to(self._device)
+
     def _batches(self, images: ImageLike | Iterable[ImageLike], top_k: int = 1) -> Iterator[dict[str, torch.Tensor]]:
         model = self._model
-        crops = map(model.preprocessing.crop, each_picture(images, model.preprocessing.intensity))
-        while batch := list(itertools.islice(crops, _BATCH_SIZE)):
+        for pixels in self._pixels(images):
             with torch.no_grad(), tf32(False):
-                logits = model.logits(model.network, torch.from_numpy(np.stack(batch)).to(self._device))
-                outputs = model.objective.predictions(logits, top_k)
+                outputs = model.objective.predictions(model.logits(model.network, pixels), top_k)
             yield outputs
+
+    def embed(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
+        """One row of float32 features an image: what the head is given. Takes what `predict` takes."""
+        model = self._model
+        rows = []
+        for pixels in self._pixels(images):
+            with torch.no_grad(), tf32(False):
+                rows.append(model.logits_and_features(model.network, pixels)[1].cpu().numpy())
+        return np.concatenate(rows) if rows else np.zeros((0, 0), np.float32)
 
 
 class Classifier(_Predictor):

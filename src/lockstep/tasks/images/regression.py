@@ -23,6 +23,7 @@ from lockstep.errors import UsageError
 from lockstep.tasks.images import number_scores
 from lockstep.tasks.images.columns import column_names
 from lockstep.tasks.images.inference import SavedImageModel
+from lockstep.tasks.images.linear import ridge_fits
 from lockstep.tasks.images.loading import load_image_model
 from lockstep.tasks.images.losses import NumberLoss, number_losses
 from lockstep.tasks.images.model import ImageModel
@@ -48,9 +49,9 @@ class Regression(Objective):
     task = _TASK
     label_kind = NUMBER_LABELS
     noun = "targets"
-    least_crop = 0.8  # a count, an area or a defect changes with the crop, while its target stays
+    least_crop = 1.0  # a count, an area or a defect changes with a crop or a zoom, while its target stays
     note_on_outputs = "Multiply its outputs by `target_std`, and add `target_mean`. Both are in config.json.\n\n"
-    tunes_gently = True
+    linear_fits = staticmethod(ridge_fits)
     output_name = "values"
     metrics = (
         Metric.mean("loss", "Loss, in deviations", higher_is_better=False),
@@ -109,6 +110,13 @@ class Regression(Objective):
     def targets(self, labels: torch.Tensor) -> torch.Tensor:
         return self.logits_of(labels)
 
+    def from_teacher(self, teacher: Objective, logits: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+        """The teacher has standardized the targets by its own images."""
+        return self.logits_of(teacher.answers(logits)[:, order])
+
+    def taught_targets(self, taught: torch.Tensor) -> torch.Tensor:
+        return taught
+
     def outputs_for_caller(self, logits: torch.Tensor) -> torch.Tensor:
         return self.answers(logits).float()
 
@@ -142,6 +150,10 @@ class Regression(Objective):
 
     def predicted_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
         return self.output_cells(outputs, row)
+
+    def explained(self, logits: torch.Tensor) -> torch.Tensor:
+        """What raises the first target."""
+        return torch.eye(1, logits.shape[1], device=logits.device)
 
     def scored_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
         return self.output_cells(outputs, row) | self.true_cells(outputs, row)

@@ -27,16 +27,19 @@ from lockstep.data.sources.training import open_training_data, training_source
 from lockstep.data.understanding import log_understanding
 from lockstep.engine.protocol import Needs
 from lockstep.errors import UsageError
-from lockstep.nets.classifiers import Architecture, find_architecture
+from lockstep.nets.classifiers import OWN_MODULE, Architecture, find_architecture
 from lockstep.nets.own_module import copy_of, settle_memory_order
-from lockstep.tasks.images import defaults, depth
+from lockstep.tasks.images import defaults, depth, fine_tuning
 from lockstep.tasks.images.caches import open_caches
+from lockstep.tasks.images.head_fit import HeadFit
 from lockstep.tasks.images.history import InitialModel, reviewed_splits
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.network import create_network, fitted_architecture
 from lockstep.tasks.images.objective import Objective
 from lockstep.tasks.images.own_code import OwnLoss, own_metrics
 from lockstep.tasks.images.task import ImageTask
+from lockstep.tasks.images.teacher import Teacher
+from lockstep.tasks.images.unlabelled import with_unlabelled
 
 _EXAMPLES = 8  # that a caller's transform and loss are tried on
 
@@ -87,6 +90,24 @@ def _needs(asked: TrainSettings, network: nn.Module, *, images: TrainImages, sur
         pass_multiple=GROUP if asked.mixes else 1,
         light_loading=images_are_small and cache_kind == "raw" and not (asked.aa or asked.transform),
         epochs=images.epochs,
+    )
+
+
+def _head_fit(
+    asked: TrainSettings, model: ImageModel, architecture: Architecture, *, train: EvalImages, images: int
+) -> HeadFit | None:
+    is_own_code = architecture.family == OWN_MODULE or asked.model_code is not None
+    keeps_head = asked.initial_checkpoint or len(model.objective.classes) == architecture.num_classes
+    has_new_head = asked.pretrained and not keeps_head and architecture.family != OWN_MODULE
+    if not fine_tuning.fits_head(asked, model, images=images, has_new_head=has_new_head):
+        return None
+    can_cache = asked.cache != "off" and not is_own_code  # a change to such code cannot be seen
+    return HeadFit(
+        model=model,
+        train=train,
+        class_weights=model.objective.favoured(asked, train.samples),
+        body=ascii((architecture.name, architecture.arguments)) if can_cache else None,
+        is_final=asked.epochs == 0,
     )
 
 
@@ -172,7 +193,9 @@ def create_image_task(
         resuming=resuming,
     )
     takes_channels_last = own_copy is None or settle_memory_order(network, asked.in_chans, size)
-    own_loss = _own_loss(objects.loss, objective, train=train, is_mixed=asked.mixes, on_gpu=on_gpu)
+    own_loss = _own_loss(
+        objects.loss, objective, train=train, is_mixed=asked.mixes or bool(asked.unlabelled), on_gpu=on_gpu
+    )
     training_loss = objective.training_loss(asked, train, own_loss)
     added_metrics = own_metrics(objects.metrics, objective.metrics)
 
@@ -191,16 +214,29 @@ def create_image_task(
         crop_mode=asked.crop_mode or "center",
         balanced=BalancedOrder(train.kind.strata(train.labels)) if asked.sampler == "balanced" else None,
     )
+    if asked.unlabelled:
+        images = with_unlabelled(images, asked, caches=caches, val=val)
     if pipeline:
         images = PipelineImages(**vars(images), pipeline=pipeline)
 
+    model = ImageModel(network=network, preprocessing=preprocessing, objective=objective, tta=asked.tta)
+    unaugmented = EvalImages(train, preprocessing, shrunk=caches.train)
+    head_fit = _head_fit(asked, model, architecture, train=unaugmented, images=len(pool or train))
+    teacher = Teacher.of(asked, model, unaugmented)
+    if teacher and not resuming:  # a checkpoint brings what was inherited
+        history.inherit(teacher.model.history.trained, "Train both on the same split.", whose="the teacher")
     needs = _needs(asked, network, images=images, survey=survey, cache_kind=caches.kind)
-    gentle: dict[str, Any] = {}
-    if kind.tunes_gently:
-        rate, gentle = defaults.gentle_choices(asked, network, images=len(pool or train), adamw_lr=needs.adamw_lr)
-        needs = dataclasses.replace(needs, adamw_lr=rate)
+    rate, gentle = fine_tuning.gentle_choices(
+        asked,
+        network,
+        usual_rate=needs.adamw_lr,
+        images=len(pool or train),
+        updates=epochs * max(len(images) // (asked.batch_size or needs.batch_size), 1),
+        has_fitted_head=head_fit is not None,
+    )
     choices: dict[str, Any] = {
         **gentle,
+        "head_fit": head_fit is not None,
         **vars(augmentation),
         "data": asked.data,
         "num_classes": width if width > 1 and task_kind(kind.task).takes("num_classes") else None,
@@ -226,6 +262,9 @@ def create_image_task(
     }
     if intensity:
         summary["intensity"] = depth.described(intensity)
+    if teacher:
+        more = f", and {len(images) - len(train):,} unlabelled images" if asked.unlabelled else ""
+        summary["teacher"] = f"{' '.join(asked.kd_model_name)}, at a weight of {teacher.weight:g}{more}"
     if choices["loss"]:
         summary["loss"] = choices["loss"]
     if asked.sampler == "balanced":
@@ -233,17 +272,20 @@ def create_image_task(
             "by each image's rarest label" if train.kind.holds == "tags" else "by class"
         )
     return ImageTask(
-        model=ImageModel(network=network, preprocessing=preprocessing, objective=objective, tta=asked.tta),
+        model=model,
         history=history,
         architecture=architecture,
         training_images=images,
+        unaugmented_images=unaugmented,
         validation_images=EvalImages(val, preprocessing, caches.val),
         training_loss=training_loss,
         own_loss=own_loss,
         own_metrics=added_metrics,
         starts_untrained=own_copy is None and not defaults.fine_tunes(asked),
         pool_fingerprint="" if asked.fold is None else data.train_split.samples.fingerprint,
-        needs=needs,
+        head_fit=head_fit,
+        teacher=teacher,
+        needs=dataclasses.replace(needs, adamw_lr=rate),
         summary=summary,
         choices=choices,
     )

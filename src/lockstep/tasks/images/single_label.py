@@ -18,9 +18,10 @@ from lockstep.data.labels import CLASS_LABELS
 from lockstep.data.samples import Samples
 from lockstep.engine.protocol import Metric, Outputs
 from lockstep.errors import some
-from lockstep.tasks.images import metrics
+from lockstep.tasks.images import calibration, metrics
 from lockstep.tasks.images.columns import column_names, exactly
 from lockstep.tasks.images.inference import SavedImageModel
+from lockstep.tasks.images.linear import softmax_fits
 from lockstep.tasks.images.loading import load_image_model
 from lockstep.tasks.images.losses import Criterion, class_weights
 from lockstep.tasks.images.model import ImageModel
@@ -42,6 +43,7 @@ def _minor(name: str, title: str, score: Callable[..., float], *, of: str = "pre
 class SingleLabel(Objective):
     task = "classification"
     label_kind = CLASS_LABELS
+    linear_fits = staticmethod(softmax_fits)
 
     @property
     def _keeps_probabilities(self) -> bool:
@@ -78,6 +80,12 @@ class SingleLabel(Objective):
     def matched(self, samples: Samples) -> Samples:
         return in_classes(samples, self.classes, "the model", self.label_ids)
 
+    def favoured(self, settings: TrainSettings, train: Samples) -> np.ndarray | None:
+        by_sampler = ["balanced"] if settings.sampler == "balanced" else []
+        each = [class_weights(given, train.labels, len(self.classes)) for given in (settings.class_weights, by_sampler)]
+        factors = [weights.numpy() for weights in each if weights is not None]
+        return np.prod(factors, axis=0) if factors else None
+
     def targets(self, labels: torch.Tensor) -> torch.Tensor:
         shares = torch.zeros(len(labels), len(self.classes), dtype=torch.float32, device=labels.device)
         return shares.scatter_(1, labels[:, None], 1.0)
@@ -88,7 +96,7 @@ class SingleLabel(Objective):
 
     def training_loss(self, settings: TrainSettings, train: Samples, own_loss: LossOfLogits | None) -> Criterion:
         weights = class_weights(settings.class_weights, train.labels, len(self.classes))
-        by_label = settings.arithmetic == "timm" and not settings.mixes
+        by_label = settings.arithmetic == "timm" and not settings.mixes and not settings.unlabelled
         return Criterion(settings, weights, settings.dual_cutout, by_label=by_label, own_loss=own_loss)
 
     def per_sample(self, logits: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -104,7 +112,16 @@ class SingleLabel(Objective):
             "prediction": logits.argmax(1),
             "confidence": logits.softmax(1).amax(1),
             **({"every_probability": self.answers(logits)} if self._keeps_probabilities else {}),
+            **calibration.tempering_outputs(logits, labels),
         }
+
+    def fitted_to(self, outputs: Outputs) -> dict[str, Any]:
+        return {calibration.TEMPERATURE: calibration.fitted_temperature(outputs)}
+
+    def distance(self, logits: torch.Tensor, taught: torch.Tensor, temperature: float) -> torch.Tensor:
+        """Hinton's, as in timm. The square keeps the gradient's size the same at any temperature."""
+        own, wanted = ((each / temperature).log_softmax(1) for each in (logits, taught))
+        return temperature**2 * functional.kl_div(own, wanted, reduction="batchmean", log_target=True)
 
     def answers(self, logits: torch.Tensor) -> torch.Tensor:
         return logits.softmax(1)
@@ -139,9 +156,14 @@ class SingleLabel(Objective):
         }
 
     def details(self, outputs: Outputs) -> dict[str, Any]:
-        return metrics.detailed_metrics(
-            outputs["label"], outputs["prediction"], confidences=outputs["confidence"], names=self.names
-        )
+        labels = outputs["label"]
+        found = metrics.detailed_metrics(labels, outputs["prediction"], outputs["confidence"], names=self.names)
+        confidences = calibration.cross_fitted_confidences(outputs)
+        error = metrics.calibration_error(confidences, labels == outputs["prediction"])
+        return found | {"calibration_error_cross_fitted": error}
+
+    def for_plots(self, outputs: Outputs) -> dict[str, Any]:
+        return {"answered": calibration.accuracy_by_share_answered(outputs)}
 
     def print_details(self, details: Mapping[str, Any]) -> None:
         metrics.print_detailed_metrics(details)
@@ -173,6 +195,13 @@ class SingleLabel(Objective):
             suffix = f"_{place}" if place > 1 else ""
             columns |= {f"label{suffix}": self.names[label], f"probability{suffix}": float(share)}
         return columns
+
+    def withheld(self, cells: dict[str, Any]) -> dict[str, Any]:
+        return cells | {"label": ""}
+
+    def explained(self, logits: torch.Tensor) -> torch.Tensor:
+        """The winner against the mean, since what raises every logit decides nothing."""
+        return super().explained(logits) - 1 / logits.shape[1]
 
     def for_python(self, model: ImageModel, device: torch.device) -> Classifier:
         return Classifier(model, device)

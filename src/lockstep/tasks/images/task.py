@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from lockstep.config.settings import DEFAULT_TASK
 from lockstep.data.augment.device_stage import network_inputs
@@ -16,17 +17,37 @@ from lockstep.data.batches import EvalImages, TrainImages
 from lockstep.data.changes import reviewed
 from lockstep.data.history import RunHistory
 from lockstep.data.overlap import Sketch
-from lockstep.engine.protocol import Batch, Forward, Gather, Inputs, Metric, Needs, Outputs, Scorer, Task, Validation
+from lockstep.engine.protocol import (
+    Batch,
+    Forward,
+    Gather,
+    Inputs,
+    Metric,
+    Needs,
+    Outputs,
+    Score,
+    Task,
+    Validation,
+)
 from lockstep.errors import some
 from lockstep.nets.classifiers import OWN_MODULE, Architecture
-from lockstep.nets.folder import EXTENDED_FORMAT, write_model
+from lockstep.nets.folder import EXTENDED_FORMAT, TRANSFORMERS, write_model
+from lockstep.nets.outputs import heads
 from lockstep.nets.tfnas import fitted_config
+from lockstep.ownership import FAMILIAR
 from lockstep.tasks.card import model_card
 from lockstep.tasks.images.depth import card_facts, config_entries
+from lockstep.tasks.images.explaining import heat_of, overlaid
+from lockstep.tasks.images.familiar import MOST_TRAINING_IMAGES, MOST_VALIDATION_IMAGES, Familiar
+from lockstep.tasks.images.features import at_most, features_of, rows_of
+from lockstep.tasks.images.head_fit import HeadFit
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.objective import TrainingLoss
 from lockstep.tasks.images.own_code import OwnLoss
+from lockstep.tasks.images.teacher import Teacher
+from lockstep.tasks.images.unlabelled import completed_targets
 from lockstep.tasks.pictures import grid, thumbnail
+from lockstep.tensors import on_device
 
 _SHOWN = 24
 _PIXELS_TO_INITIALIZE_FROM = 2**20
@@ -48,11 +69,14 @@ class ImageTask(Task):
     architecture: Architecture
     history: RunHistory
     training_images: TrainImages
+    unaugmented_images: EvalImages  # the labelled ones of those
     validation_images: EvalImages
     training_loss: TrainingLoss
     own_loss: OwnLoss | None  # is also inside `training_loss`
     own_metrics: Sequence[Metric]
     starts_untrained: bool
+    head_fit: HeadFit | None
+    teacher: Teacher | None
     pool_fingerprint: str = ""
     needs: Needs
     summary: Mapping[str, str] = dataclasses.field()
@@ -64,8 +88,15 @@ class ImageTask(Task):
         self.metrics = list(
             {metric.name: metric for metric in (*self.model.objective.metrics, *self.own_metrics)}.values()
         )
+        self._probed: dict[str, Outputs] = {}  # each split's features, where no training changes them
+        self._best_network: nn.Module | None = None
+        self._familiar: dict[int, bytes] = {}  # by the step of the weights
         self.frozen = self.own_loss.modules if self.own_loss else ()
         self.fingerprint = self.train_data.samples.fingerprint + self.val_data.samples.fingerprint
+        if self.teacher:
+            self.frozen = (*self.frozen, self.teacher.model.network)
+            self.fingerprint += self.teacher.fingerprint
+            self.also_fingerprinted = " Or the teacher (--kd-model-name) or the images of --unlabelled have."
 
     @property
     def train_data(self) -> TrainImages:
@@ -76,7 +107,7 @@ class ImageTask(Task):
         return self.validation_images
 
     def review_data(self, before: Mapping[str, str]) -> Mapping[str, str]:
-        return reviewed([self.train_data.samples, self.val_data.samples], before)
+        return reviewed([self.unaugmented_images.samples, self.val_data.samples], before)
 
     def inheritance(self, kept: Sequence[Any] | None) -> Sequence[Any]:
         if kept:
@@ -86,11 +117,28 @@ class ImageTask(Task):
     def train_overlap(self, indices: np.ndarray) -> int:
         return self.history.overlap.count(indices)
 
-    def initialize(self, score: Callable[[Scorer], Outputs]) -> None:
-        """Some networks, such as FastNet, derive their first layer from the images."""
+    def head_parameters(self) -> list[str]:
+        return self.model.head_parameters()
+
+    def prepare(self, score: Score) -> None:
+        if self.teacher:
+            self.teacher.prepare(score)
+
+    def initialize(self, score: Score) -> None:
+        self._derive_first_layer()
+        if self.head_fit:
+            trained = self.head_fit.run(score)
+            if self.head_fit.is_final:
+                every = np.arange(len(self.val_data))
+                title = "validation features"
+                held = features_of(self.model, self.val_data, every, score=score, title=title, body=self.head_fit.body)
+                self._probed = {"training": trained, "validation": held}
+
+    def _derive_first_layer(self) -> None:
+        """Some networks, such as FastNet, take it from the images."""
         initialize_from = getattr(self.network, "initialize_from", None)
         if initialize_from and self.starts_untrained:
-            samples = self.train_data.samples
+            samples = self.unaugmented_images.samples
             count = max(_PIXELS_TO_INITIALIZE_FROM // self.image_size**2, 8)
             examples = EvalImages(samples, self.model.preprocessing).load(samples.spread(count))
             initialize_from(self.model.preprocessing.normalize(examples["images"]))
@@ -98,10 +146,24 @@ class ImageTask(Task):
     def inputs(self, batch: Batch) -> Inputs:
         views, targets = network_inputs(self.train_data, batch)
         self.training_loss.move_to(targets.device)
-        return {"views": views, "targets": targets}
+        if self.teacher is None:
+            return {"views": views, "targets": targets}
+        taught = self.teacher.logits(views[0])
+        if len(self.train_data) > len(self.unaugmented_images):
+            targets = completed_targets(targets, self.model.objective.taught_targets(taught))
+        return {"views": views, "targets": targets, "taught": taught}
 
     def loss(self, network: Forward, inputs: Inputs, gather: Gather) -> dict[str, torch.Tensor]:
-        return self.training_loss(network, inputs["views"], inputs["targets"])
+        if self.teacher is None:
+            return self.training_loss(network, inputs["views"], inputs["targets"])
+        outputs = []
+
+        def noting(views: torch.Tensor) -> Any:
+            outputs.append(network(views))
+            return outputs[0]
+
+        values = self.training_loss(noting, inputs["views"], inputs["targets"])
+        return values | self.teacher.loss(values["loss"], heads(outputs[0])[0], inputs["taught"])
 
     def blank_loss(self, network: Forward, count: int, device: torch.device) -> torch.Tensor:
         self.training_loss.move_to(device)
@@ -110,9 +172,15 @@ class ImageTask(Task):
         targets = torch.zeros(count, len(self.model.objective.classes), device=device)
         return self.training_loss(network, views, targets)["loss"]
 
+    def _logits(self, network: Forward, batch: Batch) -> torch.Tensor:
+        features = rows_of(self._probed.get("validation"), batch["indices"])
+        if features is None or not isinstance(network, nn.Module):
+            return self.model.logits(network, batch["images"])
+        return self.model.head.outputs(network, on_device(features, batch["images"].device))
+
     def score(self, network: Forward, batch: Batch) -> dict[str, torch.Tensor]:
         objective = self.model.objective
-        logits = self.model.logits(network, batch["images"])
+        logits = self._logits(network, batch)
         outputs = objective.per_sample(logits, batch["labels"])
         if self.own_loss:  # each sample is given its batch's mean
             outputs["loss"] = self.own_loss(logits, objective.targets(batch["labels"])).repeat(len(logits))
@@ -128,6 +196,23 @@ class ImageTask(Task):
         indices = outputs["indices"]
         return outputs | {"indices": samples.rows[indices]}, [samples.name(index) for index in indices]
 
+    def conclude(self, network: nn.Module, best: Validation, score: Score) -> bool:
+        self._best_network = network
+        model = dataclasses.replace(self.model, network=network)
+        if not model.has_features:
+            return False
+
+        def features(split: str, images: EvalImages, most: int) -> np.ndarray:
+            chosen = at_most(images, most)
+            if split in self._probed:
+                return self._probed[split]["features"][np.isin(self._probed[split]["indices"], chosen)]
+            return features_of(model, images, chosen, score=score, title=f"{split} features", body=None)["features"]
+
+        trained = features("training", self.unaugmented_images, MOST_TRAINING_IMAGES)
+        held = features("validation", self.val_data, MOST_VALIDATION_IMAGES)
+        self._familiar = {best.step: Familiar.of(trained, held).to_bytes()}
+        return True
+
     def _card(self, validation: Validation) -> str:
         objective = self.model.objective
         classes = objective.classes
@@ -136,7 +221,7 @@ class ImageTask(Task):
             objective.noun.capitalize(): f"{len(classes):,}: {some(classes, 20)}",
             "Input": " x ".join(map(str, self.model.preprocessing.to_timm()["input_size"])),
             **card_facts(self.model.preprocessing.intensity),
-            "Training images": f"{len(self.train_data):,}",
+            "Training images": f"{len(self.unaugmented_images):,}",
             "Validation images": f"{len(self.val_data) - validation.skipped:,}{mirrored}",
         }
         metadata = {"pipeline_tag": "image-classification", "tags": ["image-classification", "lockstep"]}
@@ -163,11 +248,13 @@ class ImageTask(Task):
             **self.architecture.to_config(model.preprocessing.to_timm(), classes),
             **self.history.record.to_config(),
         }
-        if not model.preprocessing.size.is_square:
+        if not model.preprocessing.size.is_square or self.architecture.family == TRANSFORMERS:
             config["format_version"] = EXTENDED_FORMAT
         if self.architecture.family == "tfnas":
             layers = fitted_config(self.architecture.arguments["config"], len(classes), model.preprocessing.channels)
             (folder / "model.config").write_text(json.dumps(layers, indent=4))
+        if familiar := self._familiar.get(validation.step):
+            (folder / FAMILIAR).write_bytes(familiar)
         write_model(folder, state, config=config, card=self._card(validation))
 
     def _augmented(self, epoch: int) -> np.ndarray:
@@ -184,11 +271,22 @@ class ImageTask(Task):
         shown = self._validation_pixels(self.val_data.samples.spread(_SHOWN))
         return {"train/images": grid(list(self._augmented(epoch))), "val/images": grid(list(shown))}
 
+    def _heat_map(self, pixels: np.ndarray) -> dict[str, str]:
+        if (network := self._best_network) is None:
+            return {}
+        images = on_device(pixels[None], next(network.parameters()).device)
+        try:
+            heat = heat_of(self.model, network, images)
+        except RuntimeError:  # as of an RNN under cuDNN, which has no gradient in evaluation; the run is whole without
+            return {}
+        return {} if heat is None else {"heat_map": thumbnail(overlaid(pixels, heat[0].cpu().numpy()))}
+
     def findings(self, outputs: Outputs) -> dict[str, Any]:
         objective = self.model.objective
         mistakes = [
             {
                 "image": thumbnail(image),
+                **self._heat_map(image),
                 "path": self.val_data.samples.name(int(outputs["indices"][row])),
                 **objective.mistake(outputs, row),
             }

@@ -7,21 +7,12 @@ import numpy as np
 from PIL import Image
 from torchvision.ops import box_convert
 
-from lockstep.errors import UsageError, brief, missing_extra
+from lockstep.errors import UsageError, brief
+from lockstep.nets.transformers_library import import_transformers
 from lockstep.tasks.grounding.nets.detectors import Detections, Detector, normalized, numbers_like
 
 DEFAULT_SIZE = 800  # the short side that DETR was evaluated at
 _LONG_SIDE_RATIO = 1333 / 800
-
-
-def _transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise missing_extra("DETR", "detr") from error
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers
 
 
 class Detr(Detector):
@@ -33,7 +24,7 @@ class Detr(Detector):
 
     @classmethod
     def from_pretrained(cls, name: str, size: int) -> "Detr":
-        transformers = _transformers()
+        transformers = import_transformers("DETR", "detr")
         try:
             kind = transformers.PretrainedConfig.get_config_dict(name)[0].get("model_type")
             if kind != "detr":
@@ -50,7 +41,7 @@ class Detr(Detector):
 
     @classmethod
     def from_description(cls, description: dict[str, Any]) -> "Detr":
-        transformers = _transformers()
+        transformers = import_transformers("DETR", "detr")
         config = transformers.DetrConfig.from_dict(description["config"])
         return cls(transformers.DetrForObjectDetection(config), description["size"])
 

@@ -1,0 +1,155 @@
+"""Runs fine-tuning recipes on small sets, at about 128 px, and gives each one's last score and its whole time.
+
+The contenders take turns, seed by seed, each in a new process with an empty cache. `release` is the release's finetune
+recipe, and `timm` a plain loop on timm's parts; those two take class folders only. `distilled` learns from the run of
+`finetune-best`, which must come before it. The sets `two` and `ten` have 250 training images, for `short`.
+
+With --tuning, it validates on a third of the training images and never reads the validation images. Choose defaults so.
+Any further flags go to `lockstep train`.
+"""
+
+import argparse
+import csv
+import json
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from against_release import RELEASE, unpacked
+from harness import find_data, finish, isolated, median_ratio, parser
+from plain_timm import PlainLoop
+
+RESNET = "resnet18.a1_in1k"
+CONTENDERS = {
+    "release": "--config finetune --img-size 128",
+    "timm": "",
+    "finetune": "--config finetune --img-size 128",
+    "probe": "--config probe --img-size 126",
+    "finetune-best": "--config finetune-best --img-size 126",
+    "distilled": "--config finetune --img-size 128 --kd-model-name {teacher}",
+    "probe-resnet18": f"--config probe --model {RESNET} --img-size 128",
+    "short": f"--model {RESNET} --pretrained --epochs 3 --img-size 128",
+}
+SETS = ("groceries", "scenes", "cells", "cifar10", "two", "ten")
+TINY = 250
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Path
+    val: Path
+    metric: str = "top1"
+    flags: str = ""
+
+
+def linked(folder: Path, labelled: list[tuple[Path, str]]) -> Path:
+    for photo, label in labelled:
+        (folder / label).mkdir(parents=True, exist_ok=True)
+        (folder / label / photo.name).symlink_to(photo)
+    return folder
+
+
+def sea_or_not(table: Path, count: int | None = None) -> list[tuple[Path, str]]:
+    with open(table, newline="") as file:
+        _, *rows = csv.reader(file)
+    return [(table.parent / path, "sea" if "sea" in labels.split() else "other") for path, labels in rows[:count]]
+
+
+def first_of_each(folder: Path, count: int) -> list[tuple[Path, str]]:
+    return [(photo, label.name) for label in sorted(folder.iterdir()) for photo in sorted(label.iterdir())[:count]]
+
+
+def data_of(name: str, given: Path, scratch: Path) -> Data:
+    if name in ("groceries", "cifar10"):
+        root = find_data(given, name, "train")
+        return Data(root / "train", root / "val")
+    if name == "ten":
+        root = find_data(given, "cifar10", "train")
+        train = linked(scratch / "train", first_of_each(root / "train", TINY // 10))
+        return Data(train, linked(scratch / "val", first_of_each(root / "val", 50)))
+    root = find_data(given, "cells" if name == "cells" else "scenes", "train.csv")
+    if name == "two":
+        train = linked(scratch / "train", sea_or_not(root / "train.csv", TINY))
+        return Data(train, linked(scratch / "val", sea_or_not(root / "val.csv")))
+    if name == "scenes":
+        return Data(root / "train.csv", root / "val.csv", "map", "--task multilabel")
+    return Data(root / "train.csv", root / "val.csv", "r2", "--task regression --label-column defect")
+
+
+def plain_score(data: Data, seed: int) -> float:
+    torch.manual_seed(seed)
+    loop = PlainLoop(RESNET, 128, 32, pretrained=True, num_classes=len(list(data.train.iterdir())))
+    for _ in loop.updates(loop.loader(data.train, training=True), epochs=10):
+        pass
+    return loop.top1(loop.loader(data.val, training=False))
+
+
+def trained_score(flags: list[str], run: Path, *, metric: str, tree: Path | None) -> float:
+    """`tree` is another checkout, whose code is run."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"LOCKSTEP_CACHE": cache} | ({"PYTHONPATH": str(tree / "src")} if tree else {})
+        command = [sys.executable, "-m", "lockstep", "train", *flags, "--output", str(run)]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
+    records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [record[metric] for record in records if record["split"] == "val"][-1]
+
+
+def figures_of(name: str, args: argparse.Namespace, further: list[str], scratch: Path) -> dict[str, float]:
+    data = data_of(name, args.data, scratch)
+    runs = (args.runs or scratch) / name
+    peers = {"timm"} if args.tuning else set()
+    contenders = [
+        each for each in args.contenders if each not in (peers if data.train.is_dir() else {"release", "timm"})
+    ]
+    release = unpacked(RELEASE, scratch / "release") if "release" in contenders else None
+    validation = ["--val-fraction", "0.333"] if args.tuning else ["--val-data", str(data.val)]
+    common = ["--data", str(data.train), *validation, *data.flags.split(), *further]
+    scores: dict[str, list[float]] = {contender: [] for contender in contenders}
+    seconds: dict[str, list[float]] = {contender: [] for contender in contenders}
+    for seed in args.seeds:
+        teacher = shlex.quote(str(runs / f"finetune-best-{seed}/last"))
+        for contender in contenders:
+            flags = [*shlex.split(CONTENDERS[contender].format(teacher=teacher)), *common, "--seed", str(seed)]
+            started = time.perf_counter()
+            if contender == "timm":
+                score, _ = isolated(plain_score, data, seed)
+            else:
+                tree = release if contender == "release" else None
+                score = trained_score(flags, runs / f"{contender}-{seed}", metric=data.metric, tree=tree)
+            seconds[contender].append(time.perf_counter() - started)
+            scores[contender].append(score)
+            print(f"{name} {contender} seed {seed}: {score:.4f} in {seconds[contender][-1]:.0f} s", flush=True)
+    figures = {}
+    for contender in contenders:
+        figures[f"{name}_{contender}_{data.metric}"] = round(statistics.mean(scores[contender]), 4)
+        figures[f"{name}_{contender}_seconds"] = round(statistics.median(seconds[contender]))
+        if release and contender != "release":
+            figures[f"{name}_{contender}_time_over_release"] = median_ratio(seconds[contender], seconds["release"])
+    return figures
+
+
+def main() -> None:
+    flags = parser(__doc__)
+    flags.allow_abbrev = False  # or it would take train's flags for its own
+    flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    flags.add_argument("--sets", nargs="+", choices=SETS, default=SETS[:4])
+    flags.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[:6])
+    flags.add_argument("--runs", type=Path, help="keep the runs in this folder")
+    flags.add_argument("--tuning", action="store_true")
+    args, further = flags.parse_known_args()
+    figures = {}
+    for name in args.sets:
+        with tempfile.TemporaryDirectory() as scratch:
+            figures |= figures_of(name, args, further, Path(scratch))
+    finish(figures, args.json)
+
+
+if __name__ == "__main__":
+    main()

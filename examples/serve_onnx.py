@@ -1,0 +1,36 @@
+"""Labels images with a file of `lockstep export --end-to-end`. It needs onnxruntime and Pillow, and no torch.
+
+python examples/serve_onnx.py model.onnx photo.jpg other.png
+"""
+
+import json
+import sys
+
+import numpy as np
+import onnxruntime
+from PIL import Image, ImageOps
+
+
+class Model:
+    def __init__(self, file: str) -> None:
+        self._session = onnxruntime.InferenceSession(file)
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        self._facts = {key: json.loads(value) for key, value in metadata.items()}
+
+    def __call__(self, image: Image.Image) -> dict[str, float]:
+        """The most probable class, the labels that reach their thresholds, or every number."""
+        upright = ImageOps.exif_transpose(image).convert("RGBA")
+        on_white = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+        answers = self._session.run(None, {"image": np.asarray(on_white)})[0][0]
+        if self._facts["task"] == "classification":
+            chosen = [answers.argmax()]
+        else:
+            chosen = np.flatnonzero(answers >= self._facts.get("thresholds", -np.inf))
+        return {self._facts["labels"][index]: float(answers[index]) for index in chosen}
+
+
+if __name__ == "__main__":
+    model = Model(sys.argv[1])
+    for path in sys.argv[2:]:
+        with Image.open(path) as opened:
+            print(json.dumps({"path": path, "answer": model(opened)}))

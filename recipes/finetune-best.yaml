@@ -1,0 +1,11 @@
+# Fits a head to DINOv2, then fine-tunes with layer decay. It needs the 'transformers' extra.
+# Source: this project.
+# Published: nothing elsewhere.
+# Reproduced by this project: yes; docs/performance.md has the scores and their command.
+model: hf-hub:facebook/dinov2-small
+pretrained: true
+epochs: 10
+opt: adamw
+weight_decay: 0.05
+sched: cosine
+clip_grad: 5

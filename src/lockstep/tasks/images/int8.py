@@ -1,0 +1,125 @@
+"""Quantizes an ONNX model with onnxruntime, and measures what that costs and gains."""
+
+import contextlib
+import logging
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from lockstep.config.task_kinds import task_kind
+from lockstep.console import Progress, log
+from lockstep.data.batches import EvalImages
+from lockstep.engine.protocol import Batch, format_marks
+from lockstep.errors import RunError, UsageError, brief
+from lockstep.tasks.images.features import at_most
+from lockstep.tasks.images.int8_data import Int8Data
+from lockstep.tasks.images.model import ImageModel
+
+_MOST_IMAGES_TO_QUANTIZE_ON = 256
+_BATCH_SIZE = 16
+
+
+def _batches(images: EvalImages, indices: np.ndarray, title: str) -> Iterator[Batch]:
+    """With the network's "inputs"."""
+    is_any_readable = False
+    with Progress(title, len(indices)) as progress:
+        for start in range(0, len(indices), _BATCH_SIZE):
+            wanted = indices[start : start + _BATCH_SIZE]
+            batch = images.load(wanted)
+            if len(batch["indices"]):
+                is_any_readable = True
+                yield batch | {"inputs": images.preprocessing.normalize(batch["images"]).contiguous().numpy()}
+            progress.advance(len(wanted))
+    if not is_any_readable:
+        raise UsageError(f"No image of {images.samples.store.location} can be read. Check the paths and the files.")
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The quantizer gives advice through the root logger."""
+    root = logging.getLogger()
+    before = root.level
+    root.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        root.setLevel(before)
+
+
+def quantized(proto: Any, train: EvalImages) -> Any:
+    import onnx
+    from onnxruntime import quantization
+
+    operations = [node.op_type for node in proto.graph.node]
+    # Weights take seven bits, since CPUs without VNNI overflow in sums of eight-bit products.
+    options = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
+    with tempfile.TemporaryDirectory() as scratch, _quietly():
+        source = Path(scratch, "float.onnx")
+        target = Path(scratch, "int8.onnx")
+        onnx.save(proto, source)
+        try:
+            if operations.count("MatMul") > operations.count("Conv"):
+                # A transformer's activations have outliers, which no fixed range holds.
+                log.info("Quantizing the weights. This is a transformer, so each image sets its activations' ranges.")
+                quantization.quantize_dynamic(source, target, op_types_to_quantize=["MatMul"], **options)
+            else:
+                chosen = at_most(train, _MOST_IMAGES_TO_QUANTIZE_ON)
+                log.info(f"Quantizing on {len(chosen):,} training images.")
+                feeds = ({"input": batch["inputs"]} for batch in _batches(train, chosen, "quantizing"))
+                quantization.quantize_static(
+                    source,
+                    target,
+                    SimpleNamespace(get_next=lambda: next(feeds, None)),
+                    activation_type=quantization.QuantType.QUInt8,
+                    op_types_to_quantize=["Conv", "Add", "Relu", "Clip", "MaxPool"],  # the head stays exact
+                    **options,
+                )
+        except UsageError:
+            raise
+        except Exception as error:
+            raise RunError(f"onnxruntime cannot quantize this model: {brief(error)}. Remove --int8.") from error
+        return onnx.load(target)
+
+
+def compared(
+    model: ImageModel, data: Int8Data, *, protos: tuple[Any, Any], logits_of: Callable[[torch.Tensor], torch.Tensor]
+) -> str:
+    """The change from the first model to the second, which take turns on each batch. `logits_of` takes their output."""
+    import onnxruntime
+
+    files = [proto.SerializeToString() for proto in protos]
+    sessions = [onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"]) for file in files]
+    rows: list[list[dict[str, torch.Tensor]]] = [[], []]
+    speedups = []
+    indices = []
+    for batch in _batches(data.val, np.arange(len(data.val)), "scoring"):
+        seconds = []
+        for session, own in zip(sessions, rows, strict=True):
+            started = time.perf_counter()
+            (outputs,) = session.run(None, {"input": batch["inputs"]})
+            seconds.append(time.perf_counter() - started)
+            own.append(model.objective.per_sample(logits_of(torch.from_numpy(outputs)), batch["labels"]))
+        speedups.append(seconds[0] / seconds[1])
+        indices.append(batch["indices"])
+    name = task_kind(model.objective.task).metric
+    metric = next(metric for metric in model.objective.metrics if metric.name == name)
+    before, after = (
+        metric.compute({key: torch.cat([row[key] for row in own]).numpy() for key in own[0]}) for own in rows
+    )
+    scored = np.concatenate(indices)
+    marks = format_marks(skipped=len(data.val) - len(scored), train_overlap=data.overlap.count(scored))
+    sizes = [len(file) / 1e6 for file in files]
+    digits = 2 if metric.unit == "%" else 4
+    change = f"{before:.{digits}f} -> {after:.{digits}f} ({after - before:+.{digits}f})"
+    return (
+        f"{name:<6}{change}  samples {len(scored)}{marks}\n"
+        f"size  {sizes[0]:.1f} MB -> {sizes[1]:.1f} MB ({sizes[0] / sizes[1]:.2f}x smaller)\n"
+        f"speed {statistics.median(speedups):.2f}x, in onnxruntime on this CPU"
+    )

@@ -1,0 +1,147 @@
+"""Distillation: a frozen teacher, whose answers on the student's own augmented images are a second target."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+import xxhash
+from torch.nn import functional
+
+from lockstep.config.commands import InferenceSettings
+from lockstep.config.settings import TrainSettings
+from lockstep.data.batches import EvalImages
+from lockstep.data.preprocessing import Preprocessing
+from lockstep.engine.protocol import Score
+from lockstep.errors import UsageError, some
+from lockstep.nets.classifiers import build_classifier, find_architecture, published_classes
+from lockstep.nets.folder import read_config
+from lockstep.ownership import is_trained_folder
+from lockstep.tasks.images.ensemble import ensemble_of
+from lockstep.tasks.images.features import weights_digest
+from lockstep.tasks.images.head_fit import HeadFit
+from lockstep.tasks.images.loading import load_image_model
+from lockstep.tasks.images.model import ImageModel
+from lockstep.tasks.images.objective import Objective
+from lockstep.tasks.opening import model_folders
+from lockstep.tensors import constant, to_channels_last
+
+_FLAG = "--kd-model-name"
+
+
+def _trained(names: tuple[str, ...], student: Objective) -> ImageModel:
+    folders = [folder for name in names for folder in model_folders(name)]
+    for folder in folders:
+        if (task := read_config(folder)["task"]) != student.task:
+            raise UsageError(f"{_FLAG} {folder} is for {task}, and this run for {student.task}. Give another teacher.")
+    # --kd-temperature divides the raw logits, as in timm.
+    settings = InferenceSettings(calibrated=False)
+    members = [load_image_model(type(student), settings, folder=folder, own_module=None) for folder in folders]
+    return members[0] if len(members) == 1 else ensemble_of(members, folders)
+
+
+def _published(name: str, student: ImageModel, train: EvalImages) -> tuple[ImageModel, HeadFit | None]:
+    """If its own head lacks the student's classes, it gets a new one, and the means to fit that."""
+    architecture = find_architecture(name)
+    classes, names = published_classes(architecture)
+    knows_classes = student.objective.label_kind.holds == "class" and set(student.objective.classes) <= set(classes)
+    # Numbers are all that is known of some models' classes, and those say nothing of what they mean.
+    keeps_head = knows_classes and not all(name.isdecimal() for name in student.objective.classes)
+    objective = type(student.objective)(classes, names) if keeps_head else student.objective
+    own = Preprocessing.from_timm(architecture.data_config)
+    preprocessing = dataclasses.replace(own, intensity=student.preprocessing.intensity)
+    fitted = architecture.fitted(preprocessing.size, pretrained=True)
+    network = build_classifier(fitted, len(objective.classes), pretrained=True)
+    model = ImageModel(network=network, preprocessing=preprocessing, objective=objective)
+    if keeps_head:
+        return model, None
+    if not objective.linear_fits or not model.head.is_linear:
+        raise UsageError(f"{_FLAG} {name} lacks this data's {objective.noun}. Train it on them, and give that run.")
+    images = dataclasses.replace(train, preprocessing=preprocessing)
+    body = ascii((fitted.name, fitted.arguments)) if train.shrunk else None
+    return model, HeadFit(model=model, train=images, class_weights=None, body=body, is_final=True)
+
+
+def _converted(inputs: torch.Tensor, source: Preprocessing, target: Preprocessing) -> torch.Tensor:
+    """A network's inputs, as those of another."""
+
+    def statistics(preprocessing: Preprocessing) -> list[torch.Tensor]:
+        pair = (preprocessing.mean, preprocessing.std)
+        return [constant(values, inputs.device).float()[:, None, None] for values in pair]
+
+    mean, std = statistics(source)
+    shares = inputs * std + mean
+    if shares.shape[2:] != target.size:
+        shares = functional.interpolate(shares, tuple(target.size), mode="bilinear", antialias=True)
+    return target.normalize(255 * shares.expand(-1, 3, -1, -1).permute(0, 2, 3, 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Teacher:
+    model: ImageModel
+    student: ImageModel
+    order: tuple[int, ...]  # the teacher's output for each of the student's
+    head_fit: HeadFit | None
+    temperature: float
+    task_weight: float
+    weight: float
+
+    @classmethod
+    def of(cls, asked: TrainSettings, student: ImageModel, train: EvalImages) -> Self | None:
+        names = asked.kd_model_name
+        if not names:
+            return None
+        head_fit = None
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)  # a new head is part of the fingerprint
+            others = [name for name in names if not is_trained_folder(Path(name))]
+            if not others:
+                model = _trained(names, student.objective)
+            elif len(names) == 1:
+                model, head_fit = _published(names[0], student, train)
+            else:
+                raise UsageError(f"Several teachers must be run or model folders, and {others[0]} is none. Check it.")
+        place_of = {name: place for place, name in enumerate(model.objective.classes)}
+        if lacking := [name for name in student.objective.classes if name not in place_of]:
+            raise UsageError(
+                f"{_FLAG} {' '.join(names)} lacks the {student.objective.noun} {some(lacking)}. Give a teacher that "
+                "was trained on this data's, or a pretrained name."
+            )
+        # As in timm: a lone task weight leaves the rest to the teacher.
+        task_weight = 1.0 if asked.task_loss_weight is None else asked.task_loss_weight
+        weight = 1.0 if asked.task_loss_weight is None else 1 - task_weight
+        if asked.channels_last:
+            to_channels_last(model.network)
+        return cls(
+            model=model,
+            student=student,
+            order=tuple(place_of[name] for name in student.objective.classes),
+            head_fit=head_fit,
+            temperature=asked.kd_temperature,
+            task_weight=task_weight,
+            weight=weight if asked.distill_loss_weight is None else asked.distill_loss_weight,
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        """Take it before `prepare`, whose last bits depend on the hardware."""
+        inputs = ascii([part.preprocessing for part in self.model.parts])
+        return xxhash.xxh3_128_hexdigest((inputs + weights_digest(self.model.network)).encode())
+
+    def prepare(self, score: Score) -> None:
+        if self.head_fit:
+            self.head_fit.run(score, "the teacher's")
+
+    @torch.no_grad()
+    def logits(self, inputs: torch.Tensor) -> torch.Tensor:
+        """Of the student's inputs, and in the student's terms."""
+        each = [_converted(inputs, self.student.preprocessing, part.preprocessing) for part in self.model.parts]
+        order = constant(self.order, inputs.device).long()
+        return self.student.objective.from_teacher(self.model.objective, self.model.logits_of_each(each), order)
+
+    def loss(self, task_loss: torch.Tensor, logits: torch.Tensor, taught: torch.Tensor) -> dict[str, torch.Tensor]:
+        """`logits` may be of several views, one after another."""
+        repeated = taught.repeat(len(logits) // len(taught), 1)
+        distill_loss = self.student.objective.distance(logits.float(), repeated, self.temperature)
+        return {"loss": self.task_weight * task_loss + self.weight * distill_loss, "distill_loss": distill_loss}

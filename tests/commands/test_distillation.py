@@ -1,0 +1,101 @@
+"""Learning from a teacher."""
+
+import shutil
+
+import pytest
+import timm
+import torch
+from jobs import assert_same_run, records, run, signal_at, weights
+from torch.nn import functional
+
+from lockstep.config.settings import TrainSettings
+from lockstep.data.preprocessing import Preprocessing
+from lockstep.sizes import Size
+from lockstep.tasks.images.model import ImageModel
+from lockstep.tasks.images.single_label import SingleLabel
+from lockstep.tasks.images.teacher import Teacher
+
+
+def teacher_of(folder, **settings):
+    """For a student that has the classes in another order, and another size and normalization."""
+    classes = ["red", "blue", "green"]
+    preprocessing = Preprocessing.from_timm(
+        {
+            "input_size": (3, 64, 64),
+            "mean": (0.1, 0.2, 0.3),
+            "std": (0.9,) * 3,
+            "crop_pct": 1,
+            "interpolation": "bicubic",
+        }
+    )
+    student = ImageModel(
+        network=torch.nn.Flatten(), preprocessing=preprocessing, objective=SingleLabel(classes, classes)
+    )
+    teacher = Teacher.of(TrainSettings(kd_model_name=(str(folder),), **settings), student, train=None)
+    teacher.model.network.eval()
+    return teacher
+
+
+def test_the_teacher_sees_its_own_size_and_normalization_and_answers_in_the_students_order(trained):
+    teacher = teacher_of(trained)
+    assert teacher.model.preprocessing.size == Size(32, 32)
+    pixels = torch.randint(256, (4, 64, 64, 3), generator=torch.Generator().manual_seed(0))
+    network = timm.create_model(f"local-dir:{trained}/best", pretrained=True).eval()
+    mean, std = (torch.tensor(network.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
+    shrunk = functional.interpolate(pixels.permute(0, 3, 1, 2) / 255, 32, mode="bilinear", antialias=True)
+    expected = network((shrunk - mean) / std)[:, [2, 0, 1]]
+    assert torch.allclose(teacher.logits(teacher.student.preprocessing.normalize(pixels)), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "task_weight", "weight"),
+    [({}, 1, 1), ({"task_loss_weight": 0.25}, 0.25, 0.75), ({"task_loss_weight": 2, "distill_loss_weight": 3}, 2, 3)],
+)
+def test_the_loss_is_hintons_with_timms_weights(trained, settings, task_weight, weight):
+    logits, taught = torch.randn(2, 5, 3, generator=torch.Generator().manual_seed(0))
+    wanted = (taught / 2).softmax(1)
+    divergence = (wanted * (wanted / (logits / 2).softmax(1)).log()).sum(1).mean()
+    found = teacher_of(trained, kd_temperature=2, **settings).loss(torch.tensor(0.7), logits, taught)
+    assert float(found["loss"]) == pytest.approx(task_weight * 0.7 + weight * 4 * float(divergence), rel=1e-5)
+
+
+def test_a_resume_with_an_ensemble_and_unlabelled_images_is_exact(quick, trained, unbroken, make_images, tmp_path):
+    shutil.copytree(unbroken, tmp_path / "second")
+    flags = [*quick, "--kd-model-name", trained, tmp_path / "second", "--mixup", "1", "--resume", "auto"]
+    flags += ["--unlabelled", make_images(tmp_path / "more", 44, seed=5), "--output"]
+    assert "and 44 unlabelled images" in run(*flags, tmp_path / "whole").ok().out
+    assert records(tmp_path / "whole")[-1]["step"] == 2 * (144 // 24)
+    assert all(record["distill_loss"] > 0 for record in records(tmp_path / "whole", "train"))
+    checkpoint = "checkpoints/step-00000012"
+    assert weights(tmp_path / "whole", checkpoint).keys() == weights(unbroken).keys()
+
+    assert run(*flags, tmp_path / "parts", prelude=signal_at(7)).code == 143
+    (tmp_path / "second/best").rename(tmp_path / "kept")
+    shutil.copytree(trained / "best", tmp_path / "second/best")
+    run(*flags, tmp_path / "parts").refused("--kd-model-name")
+    shutil.rmtree(tmp_path / "second/best")
+    (tmp_path / "kept").rename(tmp_path / "second/best")
+    run(*flags, tmp_path / "parts").ok()
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+@pytest.mark.parametrize(("task", "metric"), [("multilabel", "map"), ("regression", "r2")])
+def test_a_student_learns_tags_and_numbers_from_the_teacher_alone(on_patches, patches, learned, tmp_path, task, metric):
+    flags = [*on_patches(task), "--val-data", patches / "val.csv", "--epochs", "15", "--lr", "0.004"]
+    flags += ["--val-interval", "15", "--kd-model-name", learned(task), "--task-loss-weight", "0"]
+    run(*flags, "--kd-temperature", "1", "--output", tmp_path).ok()
+    assert records(tmp_path, "val")[-1][metric] > 0.9 * records(learned(task), "val")[-1][metric] > 0
+
+
+def test_a_pretrained_teacher_gets_a_fitted_head_in_every_launch(quick, body, tmp_path):
+    flags = [*quick, "--kd-model-name", f"local-dir:{body}", "--resume", "auto", "--output"]
+    assert "Fitted the teacher's head" in run(*flags, tmp_path / "whole", processes=2).ok().out
+    assert run(*flags, tmp_path / "parts", prelude=signal_at(3), processes=2).code == 143
+    run(*flags, tmp_path / "parts", processes=2).ok()
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_a_teacher_of_other_classes_or_another_task_is_refused(quick, learned, photos):
+    run(*quick, "--kd-model-name", learned("classification")).refused("lacks the classes", "blue")
+    run(*quick, "--kd-model-name", learned("regression")).refused("is for regression")
+    run(*quick, "--unlabelled", photos).refused("--kd-model-name")

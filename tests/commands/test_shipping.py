@@ -1,0 +1,84 @@
+"""`export --end-to-end` and `--int8`."""
+
+import json
+import re
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import timm.data
+import torch
+from jobs import ROOT, run, shell
+from patches import read_csv
+from PIL import Image
+
+import lockstep
+from lockstep.data.preprocessing import Preprocessing
+from lockstep.tasks.images.end_to_end import preprocessing_model
+
+VERSIONS = onnx.helper.make_model(onnx.GraphProto(), opset_imports=[onnx.helper.make_opsetid("", 20)], ir_version=10)
+NO_TORCH = "import runpy, sys; sys.modules['torch'] = sys.modules['lockstep'] = None; sys.argv.pop(0); "
+
+
+def smooth_photo(width, height):
+    blotches = np.random.default_rng(0).integers(256, size=(7, 7, 3), dtype=np.uint8)
+    return Image.fromarray(blotches).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def graph_inputs(preprocessing, photo):
+    graph = preprocessing_model(preprocessing, output="inputs", like=VERSIONS).SerializeToString()
+    return torch.from_numpy(onnxruntime.InferenceSession(graph).run(None, {"image": np.asarray(photo)})[0])
+
+
+@pytest.mark.parametrize("mode", ["center", "squash", "border"])
+@pytest.mark.parametrize("size", [(32, 32), (48, 24)])
+def test_the_graph_resizes_and_crops_as_timm_does(mode, size):
+    config = {"input_size": (3, *size), "mean": (0.4, 0.5, 0.6), "std": (0.2,) * 3, "crop_pct": 0.875}
+    for interpolation in ("bilinear", "bicubic"):
+        config |= {"crop_mode": mode, "interpolation": interpolation}
+        for photo in (smooth_photo(131, 77), smooth_photo(20, 45)):
+            expected = timm.data.create_transform(**config)(photo)
+            found = graph_inputs(Preprocessing.from_timm(config), photo)[0]
+            assert float((found - expected).abs().mean()) * 0.2 * 255 < 0.5
+
+
+def test_the_graph_of_a_grey_model_takes_colour():
+    config = {"input_size": (1, 32, 32), "mean": (0.5,), "std": (0.2,), "crop_pct": 1.0, "interpolation": "bicubic"}
+    photo = smooth_photo(64, 50)
+    expected = timm.data.create_transform(**config)(photo.convert("L"))
+    assert float((graph_inputs(Preprocessing.from_timm(config), photo)[0] - expected).abs().mean()) * 0.2 * 255 < 0.5
+
+
+@pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
+def test_the_example_serves_predicts_answers_without_torch(learned, patches, tmp_path, task):
+    run("export", "--checkpoint", learned(task), "--end-to-end", "--output", tmp_path / "m.onnx").ok()
+    files = sorted((patches / "val").iterdir())[:8]
+    program = NO_TORCH + "runpy.run_path(sys.argv[0], run_name='__main__')"
+    out = shell(sys.executable, "-c", program, ROOT / "examples/serve_onnx.py", tmp_path / "m.onnx", *files).ok().out
+    served = [json.loads(line)["answer"] for line in out.splitlines()]
+    for answer, said in zip(served, lockstep.load(learned(task)).predict(files), strict=True):
+        if task == "classification":
+            said = {said.label: said.probability}
+        elif task == "multilabel":
+            said = {label: said.probabilities[label] for label in said.labels}
+        assert answer == pytest.approx(said, rel=0.02, abs=0.02)
+
+
+def test_int8_prints_the_score_of_the_file_that_it_wrote(learned, patches, tmp_path):
+    folder = learned("classification")
+    out = run("export", "--checkpoint", folder, "--int8", "--end-to-end", "--output", tmp_path / "m.onnx").ok().out
+    before, after = map(float, re.search(r"top1 +(\S+) -> (\S+)", out).groups())
+    assert before == pytest.approx(json.loads((folder / "best/config.json").read_text())["scores"]["top1"], abs=0.01)
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    rows = read_csv(patches / "val.csv")
+    answers = [session.run(None, {"image": np.asarray(Image.open(patches / row["image"]))})[0] for row in rows]
+    hits = [("dark", "dim", "lit")[answer.argmax()] == row["kind"] for answer, row in zip(answers, rows, strict=True)]
+    assert after == pytest.approx(100 * np.mean(hits), abs=101 / len(rows))  # one image, for the resizing's last bit
+    assert float(re.search(r"(\S+)x smaller", out)[1].lstrip("(")) > 2
+
+
+def test_int8_names_the_flag_when_it_has_no_images(trained, tmp_path):
+    run("export", "--checkpoint", trained, trained, "--int8", "--output", tmp_path / "m.onnx").refused("--data")
+    run("export", "--checkpoint", trained, "--data", tmp_path, "--output", tmp_path / "m.onnx").refused("--int8")

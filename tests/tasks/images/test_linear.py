@@ -1,0 +1,72 @@
+"""Linear heads, against scikit-learn's own pipelines."""
+
+import numpy as np
+import pytest
+from scipy.special import expit, log_softmax, softmax
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
+
+from lockstep.data.samples import ArrayStore, Samples
+from lockstep.tasks.images import linear
+
+
+def examples_with(targets_of, count=90):
+    generator = np.random.default_rng(0)
+    features = (generator.normal(size=(count, 12)) * 5 + 20).astype(np.float32)
+    signal = (features - 20) @ generator.normal(size=(12, 3)) / 15 + generator.normal(size=(count, 3))
+    return linear.Examples(features, targets_of(signal).astype(np.float32), np.ones(count))
+
+
+def scaled(features):
+    centred = features - features.mean(0)
+    return centred / centred.std()
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_head_for_classes_gives_scikit_learns_probabilities_from_raw_features(classes):
+    examples = examples_with(lambda signal: np.eye(4)[1 + signal[:, :classes].argmax(1)])
+    peer = LogisticRegression(C=0.3).fit(scaled(examples.features), examples.targets.argmax(1))
+    found = softmax(linear.fitted(linear.softmax_fits, examples, 0.3)(examples.features), axis=1)
+    assert found[:, 1 : 1 + classes] == pytest.approx(peer.predict_proba(scaled(examples.features)), abs=1e-4)
+    assert found[:, 0].max() < 1e-6  # no training image has this class
+
+
+def test_a_head_for_tags_fits_each_alone_and_allows_one_that_never_occurs():
+    examples = examples_with(lambda signal: signal > [0, 1, np.inf])
+    found = expit(linear.fitted(linear.sigmoid_fits, examples, 0.1)(examples.features))
+    for tag in (0, 1):
+        peer = LogisticRegression(C=0.1).fit(scaled(examples.features), examples.targets[:, tag])
+        assert found[:, tag] == pytest.approx(peer.predict_proba(scaled(examples.features))[:, 1], abs=1e-4)
+    assert found[:, 2] == pytest.approx(0.5 / 91, rel=1e-3)
+
+
+def test_a_head_for_numbers_is_ridge_regression():
+    examples = examples_with(lambda signal: signal)
+    expected = Ridge(alpha=10).fit(scaled(examples.features), examples.targets).predict(scaled(examples.features))
+    assert linear.fitted(linear.ridge_fits, examples, 0.1)(examples.features) == pytest.approx(expected, abs=1e-4)
+
+
+def test_cross_validation_chooses_the_strength_with_the_least_held_out_loss():
+    examples = examples_with(lambda signal: np.eye(3)[signal.argmax(1)])
+    labels = examples.targets.argmax(1)
+    folds = np.arange(90) % 3
+
+    def losses(logits, rows):
+        return -log_softmax(logits, axis=1)[np.arange(len(rows)), labels[rows]]
+
+    def held_out(strength):
+        model = LogisticRegression(C=strength)
+        split = PredefinedSplit(folds)
+        return cross_val_predict(model, scaled(examples.features), labels, cv=split, method="decision_function")
+
+    best = min(linear._STRENGTHS, key=lambda strength: losses(held_out(strength), np.arange(90)).sum())
+    found = linear.cross_validated(linear.softmax_fits, examples, folds=folds, losses=losses)
+    assert found.strength == best and best not in (linear._STRENGTHS[0], linear._STRENGTHS[-1])
+    assert found.logits == pytest.approx(held_out(best)[found.rows], abs=0.02)
+
+
+def test_the_only_image_of_a_class_is_never_held_out():
+    labels = np.array([0] * 6 + [1] * 6 + [2])
+    folds = linear.inner_folds(Samples.of(ArrayStore(np.zeros((13, 1, 1)), "made"), labels, ["a", "b", "c"]), 3)
+    assert folds[-1] == -1
+    assert np.bincount(folds[:6]).tolist() == np.bincount(folds[6:12]).tolist() == [2, 2, 2]
