@@ -183,6 +183,8 @@ def learned(on_patches, patches, tmp_path_factory):
             "0.004",
             "--val-interval",
             "5",
+            "--val-batch-size",
+            "1",  # so that images with the same pixels tie to the last bit
             "--report",
         ]
         run(*on_patches(task), *flags, "--output", folder).ok()

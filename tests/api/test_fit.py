@@ -63,7 +63,8 @@ def test_it_learns_and_plain_torch_gives_its_scores(learned, photos):
     assert learned.best["loss"] == pytest.approx(focal_loss(logits, labels).item(), rel=1e-4)
     assert learned.best["f1"] == pytest.approx(macro_f1(logits, labels))
     predictions = lockstep.load(learned, model=network(seed=2)).predict(paths)
-    assert [p.probability for p in predictions] == pytest.approx(logits.softmax(1).amax(1).tolist(), abs=1e-4)
+    tempered = logits / json.loads((learned.path / "best/config.json").read_text())["temperature"]
+    assert [p.probability for p in predictions] == pytest.approx(tempered.softmax(1).amax(1).tolist(), abs=1e-4)
     assert f"<span>f1</span><b>{learned.best['f1']:.4g}</b>" in (learned.path / "report.html").read_text()
 
 

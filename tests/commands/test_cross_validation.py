@@ -183,8 +183,12 @@ def test_an_ensemble_is_the_mean_whatever_the_members_inputs_and_class_order(fol
 def test_folds_export_as_one_file(folded, patches, tmp_path):
     run("export", "--checkpoint", folded, "--output", tmp_path / "m.onnx").ok()
     inputs = torch.randn(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
-    networks = [timm.create_model(f"local-dir:{folded}/fold-{fold}/best", pretrained=True).eval() for fold in range(3)]
-    expected = torch.stack([network(inputs).softmax(1) for network in networks]).mean(0)
+
+    def answers(folder):
+        logits = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()(inputs)
+        return (logits / json.loads((folder / "config.json").read_text())["temperature"]).softmax(1)
+
+    expected = torch.stack([answers(folded / f"fold-{fold}/best") for fold in range(3)]).mean(0)
     (logits,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"input": inputs.numpy()})
     assert torch.allclose(torch.tensor(logits).softmax(1), expected, atol=1e-4)
 

@@ -50,6 +50,7 @@ COMPANIONS = {
     "decay_epochs decay_rate": "--sched exponential --epochs 3",
     "decay_milestones": "--sched multistep",
     "progressive_size": "--epochs 2",
+    "layer_decay_no_opt_scale": "--layer-decay 0.5",
 }
 
 
@@ -112,6 +113,7 @@ def bases(tmp_path_factory, make_images, scenes):
         ("classification", "train"): classify,
         ("classification", "evaluate"): ["--checkpoint", folder / "classifier", "--data", data],
         ("classification", "predict"): ["--checkpoint", folder / "classifier", "--data", data / "val"],
+        ("classification", "embed"): ["--checkpoint", folder / "classifier", "--data", data, "--output", "f.npy"],
         ("classification", "check"): ["--data", data],
         ("classification", "report"): ["--output", "report.html"],
         ("classification", "export"): ["--checkpoint", folder / "classifier"],

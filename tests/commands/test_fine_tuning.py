@@ -111,6 +111,8 @@ def test_a_small_fine_tune_starts_from_its_probe_and_resumes_exactly(body, quick
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     first, second = ((tmp_path / name / "best/familiar.safetensors").read_bytes() for name in ("whole", "parts"))
     assert first == second
+    run("train.py", "--config", tmp_path / "whole/config.yaml", "--output", tmp_path / "repeated").ok()
+    assert_same_run(tmp_path / "whole", tmp_path / "repeated")
 
 
 def test_a_rate_of_the_users_own_turns_the_gentle_defaults_off(body, quick, tmp_path):

@@ -152,6 +152,7 @@ def test_best_has_a_card_that_the_hub_can_read(trained):
     assert sorted(path.name for path in (trained / "best").iterdir()) == [
         "README.md",
         "config.json",
+        "familiar.safetensors",
         "model.safetensors",
     ]
 

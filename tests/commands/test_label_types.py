@@ -70,7 +70,8 @@ def expected_scores(task, rows):
 @pytest.mark.parametrize("task", ["classification", *NEW_TASKS])
 def test_every_score_is_scikit_learns_on_the_written_predictions(learned, patches, tmp_path, task, processes):
     outputs = ["--json", tmp_path / "s.json", "--predictions", tmp_path / "p.csv", "--probabilities"]
-    flags = ["--checkpoint", learned(task), "--data", patches / "val.csv", "--val-batch-size", "10", *outputs]
+    # On some CPUs, the last bits of an image's outputs depend on its place in the batch, and twins would not tie.
+    flags = ["--checkpoint", learned(task), "--data", patches / "val.csv", "--val-batch-size", "1", *outputs]
     result = run("evaluate.py", *flags, processes=processes).ok()
     rows = read_csv(tmp_path / "p.csv")
     found = json.loads((tmp_path / "s.json").read_text())

@@ -65,6 +65,15 @@ def test_tags_and_numbers_resume_exactly_and_never_wait(on_patches, patches, tmp
     assert json.loads((tmp_path / "j").read_text())["loss"] == pytest.approx(logged["loss"], rel=1e-4)
 
 
+def test_a_fitted_head_and_a_teacher_resume_exactly_and_never_wait(quick, body, trained, photos, tmp_path):
+    flags = [*quick, "--model", body, "--pretrained", "--kd-model-name", trained, "--mixed-precision", "fp16"]
+    flags += ["--unlabelled", photos / "train/red", "--cuda-graphs"]
+    assert "Fitted the head" in train_whole_and_in_parts(flags, tmp_path, stop_at=6, prelude=NO_WAITS)
+    model = ["--checkpoint", tmp_path / "whole", photos / "val/red"]
+    run("predict", *model, "--unknown", "--explain", tmp_path / "heat").ok()
+    assert len(list((tmp_path / "heat").iterdir())) == 33
+
+
 def test_a_card_predicts_and_exports_as_a_cpu_does(quick, photos, tmp_path):
     def predicted(name, runner, *flags, **options):
         output = ["--output", tmp_path / name, *flags]

@@ -9,8 +9,9 @@ import pytest
 import torch
 import transformers
 import yaml
-from jobs import assert_same_run, run, signal_at
+from jobs import assert_same_run, run, signal_at, weights
 from PIL import Image
+from safetensors.torch import save_file
 
 import lockstep
 from lockstep.data.decode import read_picture
@@ -100,6 +101,11 @@ def test_it_trains_with_layer_decay_resumes_and_ships_without_its_source(photos,
     (said,) = lockstep.load(tmp_path / "whole").predict([photo])
     found = session.run(None, {"image": np.asarray(Image.open(photo))})[0][0]
     assert found == pytest.approx([share for _, share in sorted(said.top_k)], abs=0.02)
+
+    renamed = {name.replace("layer.", "layers."): value for name, value in weights(tmp_path / "whole").items()}
+    save_file(renamed, tmp_path / "whole/last/model.safetensors")
+    with pytest.raises(UsageError, match=f"transformers=={transformers.__version__}"):
+        lockstep.load(tmp_path / "whole/last")
 
 
 @pytest.mark.parametrize(

@@ -294,6 +294,8 @@ def _construct_and_load(architecture: Architecture, num_classes: int, *, source:
         return network
     origin = source / WEIGHTS if isinstance(source, Path) else source
     state = regridded(_published_state(source), network, trained_size)
+    if isinstance(network, TransformersNet):
+        network.refuse_other_names(state, origin, saved_by=architecture.arguments["config"].get("transformers_version"))
     fit_weights(network, state, origin=origin, whole=whole, width=num_classes)
     return network
 

@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -74,6 +74,14 @@ class TransformersNet(nn.Module):
         body = f"{self.model.base_model_prefix}." if self.head is None else ""
         if lacking := [key for key in new if key.startswith(body) and not key.endswith("num_batches_tracked")]:
             raise UsageError(f"{source} has no weights for {some(lacking, 3)}, which would be random. Give another.")
+
+    def refuse_other_names(self, saved: Collection[str], origin: object, *, saved_by: str | None) -> None:
+        """transformers renames tensors from time to time, and translates only the names that were published."""
+        if lacking := [name for name, _ in self.named_parameters() if name not in saved]:
+            raise UsageError(
+                f"{origin} lacks {some(lacking, 3)}. It was saved with transformers {saved_by}, which may name them "
+                f"in another way. Run pip install transformers=={saved_by}, or restore the file."
+            )
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         pixels = images.expand(-1, 3, -1, -1) if self._is_grey else images

@@ -10,7 +10,6 @@ import numpy as np
 from torch import nn
 
 from lockstep.config.objects import Objects
-from lockstep.config.resolved import Augmentation
 from lockstep.config.settings import TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.console import log
@@ -37,6 +36,7 @@ from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.network import create_network, fitted_architecture
 from lockstep.tasks.images.objective import Objective
 from lockstep.tasks.images.own_code import OwnLoss, own_metrics
+from lockstep.tasks.images.summary import summary_of
 from lockstep.tasks.images.task import ImageTask
 from lockstep.tasks.images.teacher import Teacher
 from lockstep.tasks.images.unlabelled import with_unlabelled
@@ -109,28 +109,6 @@ def _head_fit(
         body=ascii((architecture.name, architecture.arguments)) if can_cache else None,
         is_final=asked.epochs == 0,
     )
-
-
-def _origin(asked: TrainSettings, is_own_module: bool) -> str:
-    if asked.initial_checkpoint:
-        return f"from {asked.initial_checkpoint}"
-    if asked.pretrained:
-        return "pretrained"
-    return "with the weights that it has" if is_own_module else "from scratch"
-
-
-def _described(augmentation: Augmentation, crop_mode: str | None) -> str:
-    if augmentation.transform:
-        return augmentation.transform
-    crops = {
-        "resized": f"random resized crop {augmentation.scale}",
-        "pad": f"shifts of {augmentation.pad} px",
-        "center": "centre crop",
-    }
-    if fitting := {"squash": "stretched to fit", "border": "in a border"}.get(crop_mode or ""):
-        crops |= {"resized": f"margins trimmed at random {augmentation.scale}", "center": "whole"}
-        return f"{fitting}, {crops[augmentation.crop]}, flip {augmentation.hflip:g}"
-    return f"{crops[augmentation.crop]}, flip {augmentation.hflip:g}"
 
 
 def _size_choices(asked: TrainSettings, preprocessing: Preprocessing) -> dict[str, Any]:
@@ -255,22 +233,15 @@ def create_image_task(
         "smoothing": 0.0 if own_loss and task_kind(kind.task).takes("smoothing") else asked.smoothing,
         "loss": asked.loss or next(iter(task_kind(kind.task).losses), None),
     }
-    summary = {
-        "model": f"{asked.model}, {_origin(asked, is_own_module=own_copy is not None)}",
-        "data": f"{len(train):,} training and {len(val):,} validation samples, {width:,} {kind.noun}",
-        "images": f"{size}, {_described(augmentation, asked.crop_mode)}, cache {caches.kind}",
-    }
-    if intensity:
-        summary["intensity"] = depth.described(intensity)
-    if teacher:
-        more = f", and {len(images) - len(train):,} unlabelled images" if asked.unlabelled else ""
-        summary["teacher"] = f"{' '.join(asked.kd_model_name)}, at a weight of {teacher.weight:g}{more}"
-    if choices["loss"]:
-        summary["loss"] = choices["loss"]
-    if asked.sampler == "balanced":
-        summary["sampler"] = "balanced: " + (
-            "by each image's rarest label" if train.kind.holds == "tags" else "by class"
-        )
+    summary = summary_of(
+        asked,
+        images,
+        objective,
+        counts=(len(train), len(val)),
+        teacher=teacher,
+        choices=choices,
+        is_own_module=own_copy is not None,
+    )
     return ImageTask(
         model=model,
         history=history,

@@ -37,19 +37,17 @@ from lockstep.nets.tfnas import fitted_config
 from lockstep.ownership import FAMILIAR
 from lockstep.tasks.card import model_card
 from lockstep.tasks.images.depth import card_facts, config_entries
-from lockstep.tasks.images.explaining import heat_of, overlaid
 from lockstep.tasks.images.familiar import MOST_TRAINING_IMAGES, MOST_VALIDATION_IMAGES, Familiar
 from lockstep.tasks.images.features import at_most, features_of, rows_of
+from lockstep.tasks.images.gallery import Gallery
 from lockstep.tasks.images.head_fit import HeadFit
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.objective import TrainingLoss
 from lockstep.tasks.images.own_code import OwnLoss
 from lockstep.tasks.images.teacher import Teacher
 from lockstep.tasks.images.unlabelled import completed_targets
-from lockstep.tasks.pictures import grid, thumbnail
 from lockstep.tensors import on_device
 
-_SHOWN = 24
 _PIXELS_TO_INITIALIZE_FROM = 2**20
 _USE_WITH_TIMM = """```python
 import timm
@@ -89,6 +87,7 @@ class ImageTask(Task):
             {metric.name: metric for metric in (*self.model.objective.metrics, *self.own_metrics)}.values()
         )
         self._probed: dict[str, Outputs] = {}  # each split's features, where no training changes them
+        self._gallery = Gallery(self.model, self.train_data, self.val_data, self.needs.pass_multiple)
         self._best_network: nn.Module | None = None
         self._familiar: dict[int, bytes] = {}  # by the step of the weights
         self.frozen = self.own_loss.modules if self.own_loss else ()
@@ -257,46 +256,14 @@ class ImageTask(Task):
             (folder / FAMILIAR).write_bytes(familiar)
         write_model(folder, state, config=config, card=self._card(validation))
 
-    def _augmented(self, epoch: int) -> np.ndarray:
-        multiple = self.needs.pass_multiple
-        positions = np.arange(min(_SHOWN, len(self.train_data) // multiple * multiple))
-        views, _ = network_inputs(self.train_data, self.train_data.load(epoch, positions))
-        return self.model.preprocessing.denormalize(views[0])
-
-    def _validation_pixels(self, indices: np.ndarray) -> np.ndarray:
-        """Of those that can be read."""
-        return self.val_data.load(indices)["images"].numpy()
-
     def pictures(self, outputs: Outputs, epoch: int) -> dict[str, np.ndarray]:
-        shown = self._validation_pixels(self.val_data.samples.spread(_SHOWN))
-        return {"train/images": grid(list(self._augmented(epoch))), "val/images": grid(list(shown))}
-
-    def _heat_map(self, pixels: np.ndarray) -> dict[str, str]:
-        if (network := self._best_network) is None:
-            return {}
-        images = on_device(pixels[None], next(network.parameters()).device)
-        try:
-            heat = heat_of(self.model, network, images)
-        except RuntimeError:  # as of an RNN under cuDNN, which has no gradient in evaluation; the run is whole without
-            return {}
-        return {} if heat is None else {"heat_map": thumbnail(overlaid(pixels, heat[0].cpu().numpy()))}
+        return self._gallery.sheets(epoch)
 
     def findings(self, outputs: Outputs) -> dict[str, Any]:
         objective = self.model.objective
-        mistakes = [
-            {
-                "image": thumbnail(image),
-                **self._heat_map(image),
-                "path": self.val_data.samples.name(int(outputs["indices"][row])),
-                **objective.mistake(outputs, row),
-            }
-            for row in objective.worst_rows(outputs)[:_SHOWN]
-            for image in self._validation_pixels(outputs["indices"][[row]])
-        ]
         return {
             **objective.details(outputs),
             **objective.for_plots(outputs),
             "classes": objective.names,
-            "mistakes": mistakes,
-            "augmented": [thumbnail(image) for image in self._augmented(epoch=0)],
+            **self._gallery.for_report(outputs, self._best_network),
         }
