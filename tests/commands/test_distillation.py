@@ -83,7 +83,7 @@ def test_a_resume_with_an_ensemble_and_unlabelled_images_is_exact(quick, trained
 def test_a_student_learns_tags_and_numbers_from_the_teacher_alone(on_patches, patches, learned, tmp_path, task, metric):
     flags = [*on_patches(task), "--val-data", patches / "val.csv", "--epochs", "15", "--lr", "0.004"]
     flags += ["--val-interval", "15", "--kd-model-name", learned(task), "--task-loss-weight", "0"]
-    run(*flags, "--kd-temperature", "1", "--output", tmp_path).ok()
+    run(*flags, "--output", tmp_path).ok()
     assert records(tmp_path, "val")[-1][metric] > 0.9 * records(learned(task), "val")[-1][metric] > 0
 
 

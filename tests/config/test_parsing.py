@@ -56,7 +56,7 @@ def test_every_flag_that_people_bring_is_known_and_documented(shared):
         ("--sched cosin", "cosine"),
         ("--config finetun", "Did you mean finetune"),
         ("--lr nan", "--lr must be"),
-        ("--epochs 0", "--epochs must be 1 or more"),
+        ("--epochs 0", "--epochs 0 would train nothing"),
         ("--scale 1 0.5", "lower bound first"),
         ("--ricap 0.3 --mixup 1", "--ricap"),
         ("--dual-cutout 0.1", "--cutout"),

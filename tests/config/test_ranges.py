@@ -34,8 +34,8 @@ def test_every_number_has_a_range_with_two_ends_that_holds_its_default(command):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--epochs 0", "--epochs must be 1 or more, and is 0."),
-        ("--epochs " + "9" * 401, f"--epochs must be from 1 to 1e18, and is {'9' * 20}... (401 characters)."),
+        ("--batch-size 0", "--batch-size must be 1 or more, and is 0."),
+        ("--epochs " + "9" * 401, f"--epochs must be from 0 to 1e18, and is {'9' * 20}... (401 characters)."),
         ("--threads 99999999999", "--threads must be from 1 to 4096, and is 99999999999."),
         ("--num-classes 1000000000", "--num-classes must be from 2 to 10000000, and is 1000000000."),
         ("--warmup-epochs 1e308", "--warmup-epochs must be from 0 to 1e100, and is 1e+308."),

@@ -57,6 +57,7 @@ def test_auto_takes_the_fewest_passes_that_fit(groups, fitting, gpus, multiple):
 def test_a_rehearsal_counts_what_the_backward_pass_keeps():
     network = torch.nn.Sequential(torch.nn.Linear(100, 300), torch.nn.ReLU(), torch.nn.Linear(300, 1))
     task = SimpleNamespace(network=network, blank_loss=lambda copy, count, _: copy(torch.zeros(count, 100)).sum())
+    task.head_parameters = tuple
     assert rehearse(task, []).sample_bytes == 4 * (100 + 300)  # each layer's input
     frozen = rehearse(task, ["0"])
     assert (frozen.sample_bytes, frozen.trained_bytes, frozen.parameter_bytes) == (4 * 300, 4 * 301, 4 * 30601)

@@ -22,8 +22,6 @@ from release.comparison import checkpoints, differences, read_records
 from release.configurations import COMMON, CONFIGURATIONS, HALFWAY_STEP
 from release.launcher import Launcher
 
-import lockstep
-
 RELEASE = "c0bf3705e6b78f5e1a32a82be60312ea56ec6f94"
 WORKING_TREE = Path(__file__).resolve().parents[2]
 IS_WHOLE_CHECK = bool(os.environ.get("LOCKSTEP_RELEASE_CHECK"))
@@ -167,7 +165,8 @@ for folder in sys.argv[3:]:
     result = shell(sys.executable, "-P", "-c", code, release, photo, *folders, env={"PYTHONPATH": str(release / "src")})
     *refusals, probability = result.ok().out.splitlines()
     assert ["has format version 2" in line for line in refusals] == [True] * 3
-    assert float(probability) == pytest.approx(lockstep.load(folders[-1]).predict(photo)[0].probability, abs=1e-5)
+    run_now("predict", "--checkpoint", folders[-1], photo, "--no-calibrated", "--output", tmp_path / "p.jsonl").ok()
+    assert float(probability) == pytest.approx(json.loads((tmp_path / "p.jsonl").read_text())["probability"], abs=1e-5)
 
 
 def test_one_changed_constant_in_the_pixel_arithmetic_is_found(release, released, tmp_path):

@@ -214,7 +214,6 @@ def idle_settings(settings: TrainSettings) -> list[str]:
     unless(settings.loss == "huber", ["huber_delta"], "without --loss huber")
     weights = ["distill_loss_weight", "task_loss_weight"]
     unless(settings.kd_model_name, ["kd_temperature", *weights], "without --kd-model-name")
-    unless(settings.task_name != "regression", ["kd_temperature"], "for numbers")
     unless(settings.layer_decay, ["layer_decay_no_opt_scale"], "without --layer-decay")
     unless(settings.epochs != 0, _OF_UPDATES_ALONE, "with --epochs 0")
     unless(precision == "fp16", ["loss_scale"], f"with --mixed-precision {precision}: only fp16 scales")
