@@ -1,5 +1,6 @@
 """Learning from a teacher."""
 
+import json
 import shutil
 
 import pytest
@@ -93,6 +94,16 @@ def test_a_pretrained_teacher_gets_a_fitted_head_in_every_launch(quick, body, tm
     assert run(*flags, tmp_path / "parts", prelude=signal_at(3), processes=2).code == 143
     run(*flags, tmp_path / "parts", processes=2).ok()
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_an_unreadable_unlabelled_file_and_a_teachers_other_range_are_named(quick, trained, make_images, tmp_path):
+    more = make_images(tmp_path / "more", 19, seed=5)
+    (more / "bad.jpg").write_text("no image")
+    teacher = shutil.copytree(trained / "best", tmp_path / "teacher")
+    config = json.loads((teacher / "config.json").read_text())
+    (teacher / "config.json").write_text(json.dumps(config | {"intensity_range": [0, 4095]}))
+    out = run(*quick, "--kd-model-name", teacher, "--unlabelled", more, "--output", tmp_path / "run").ok().out
+    assert "bad.jpg" in out and "--intensity-range 0 4095" in out
 
 
 def test_a_teacher_of_other_classes_or_another_task_is_refused(quick, learned, photos):

@@ -172,6 +172,31 @@ def test_the_head_is_found_by_a_pass(name, layer, is_linear):
     assert (head.name, head.is_linear) == (layer, is_linear)
 
 
+def test_finding_the_head_leaves_each_layer_in_its_mode():
+    network = timm.create_model("test_resnet")
+    network.bn1.eval()
+    find_head(network, 3, Size(32, 32))
+    assert [module for module in network.modules() if not module.training] == [network.bn1]
+
+
+def test_a_probe_names_unreadable_training_files_and_stops_at_too_many(body, photos, tmp_path):
+    shutil.copytree(photos, tmp_path / "photos")
+    flags = ["train.py", "--config", "probe", "--model", body, "--data", tmp_path / "photos", "--no-report", "--output"]
+    (tmp_path / "photos/train/red/bad.jpg").write_text("no image")
+    assert run(*flags, tmp_path / "one").ok().out.count("red/bad.jpg: ") == 1
+    for number in range(20):
+        (tmp_path / f"photos/train/red/bad{number}.jpg").write_text(f"no image {number}")
+    run(*flags, tmp_path / "many").refused("21 training files are unreadable")
+    run(*flags, tmp_path / "one", "--resume", "auto", "--epochs", "2").refused("is a probe", "--config finetune")
+
+
+def test_a_short_fine_tunes_rate_does_not_fall_under_min_lr(body, quick, tmp_path):
+    flags = [*quick, "--model", body, "--pretrained", "--epochs", "1", "--output", tmp_path]
+    run(*flags, "--min-lr", "0.5").refused("--min-lr")
+    run(*flags, "--min-lr", "0.0001").ok()
+    assert settings_of(tmp_path)["lr"] == 0.0001
+
+
 def test_no_epochs_without_a_head_fit_are_refused(quick):
     run(*quick, "--epochs", "0").refused("--config probe")
 

@@ -63,6 +63,10 @@ def test_predictions_are_tempered_unless_the_model_has_no_temperature(trained, p
         float(first["probability"]), abs=1e-5
     )
 
+    by_file = ["--model", "test_efficientnet", "--checkpoint", trained / "best/model.safetensors"]
+    run(*flags, tmp_path / "file.csv", *by_file).ok()
+    assert (tmp_path / "file.csv").read_text() == (tmp_path / "tempered.csv").read_text()
+
     shutil.copytree(trained / "best", tmp_path / "older")
     (tmp_path / "older/config.json").write_text(json.dumps(config))
     run(*flags, tmp_path / "older.csv", "--checkpoint", tmp_path / "older").ok()
@@ -98,6 +102,7 @@ def test_an_image_unlike_the_training_images_is_unknown(learned, patches, tmp_pa
 def test_flags_that_cannot_be_served_are_refused(learned, trained, photos):
     photo = photos / "val/blue/0.jpg"
     run("predict", "--checkpoint", trained, trained, "--unknown", photo).refused("familiar.safetensors")
+    run("predict", "--checkpoint", trained, "--unknown", "--img-size", "64", photo).refused("--unknown", "--img-size")
     run("predict", "--checkpoint", learned("regression"), "--min-confidence", "0.5", photo).refused("one label")
     run("predict", "--checkpoint", trained, "--explain", photos / "val/heat", photos / "val").refused("--explain")
 

@@ -6,6 +6,7 @@ Both are driven by their command line and judged by their stored files, so the s
 
 import functools
 import io
+import json
 import os
 import shutil
 import subprocess

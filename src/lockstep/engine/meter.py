@@ -12,11 +12,8 @@ from lockstep.engine.hardware.ranks import Ranks
 from lockstep.engine.plan import Plan
 from lockstep.engine.protocol import Batch, Fault
 from lockstep.engine.state import RunState
-from lockstep.errors import UsageError
+from lockstep.engine.unreadable import require_few_unreadable_in_training
 
-# Training stops once the unreadable files exceed both.
-_MOST_BAD_FILES = 20
-_MOST_BAD_SHARE = 0.01
 _DATA_WAIT_WARNING = 0.2
 _LEAST_SECONDS_FOR_WARNING = 10.0
 
@@ -118,11 +115,8 @@ class Meter:
         for name in sorted(reasons.keys() - set(known)):
             known.append(name)
             log.warning(f"Cannot read {name}: {reasons[name].rstrip('.')}. {fate}.")
-        if split == "train" and len(known) > max(_MOST_BAD_FILES, _MOST_BAD_SHARE * self._plan.samples):
-            raise UsageError(
-                f"{len(known)} training files are unreadable, which is over {_MOST_BAD_FILES} and over "
-                f"{_MOST_BAD_SHARE:.0%} of the set. `lockstep check --data SOURCE` lists them: mend or remove them."
-            )
+        if split == "train":
+            require_few_unreadable_in_training(len(known), self._plan.samples)
 
     def take_reading(self) -> Reading:
         self.collect()

@@ -1,6 +1,7 @@
 """The optimizer, its default rates, and frozen layers."""
 
 import contextlib
+import dataclasses
 import fnmatch
 import inspect
 import math
@@ -67,15 +68,23 @@ def _default_lr(name: str, needs: Needs, batch_size: int) -> float:
     return float(f"{rate:.2g}")
 
 
+def _chosen_lr(name: str, needs: Needs, batch_size: int, *, floor: float) -> float:
+    usual = _default_lr(name, needs, batch_size)
+    if needs.gentle_adamw_lr is None:
+        return usual
+    gentle = _default_lr(name, dataclasses.replace(needs, adamw_lr=needs.gentle_adamw_lr), batch_size)
+    return max(gentle, min(floor, usual))  # a floor above the usual rate is a mistake, which the schedule names
+
+
 def _default_weight_decay(name: str) -> float:
     is_decoupled = _has_any(name, _DECOUPLED) or (name.endswith("w") and not _has_any(name, _LIKE_SGD))
     return 0.05 if is_decoupled else 1e-4
 
 
-def choose_rates(asked: OptimizerSettings, needs: Needs, batch_size: int) -> Rates:
+def choose_rates(asked: OptimizerSettings, needs: Needs, batch_size: int, *, min_lr: float = 0.0) -> Rates:
     name = _base_name(asked.opt)
     return Rates(
-        lr=_default_lr(name, needs, batch_size) if asked.lr is None else asked.lr,
+        lr=_chosen_lr(name, needs, batch_size, floor=min_lr) if asked.lr is None else asked.lr,
         weight_decay=_default_weight_decay(name) if asked.weight_decay is None else asked.weight_decay,
     )
 

@@ -157,6 +157,7 @@ class Needs:
     batch_size: int  # a good one for one device
     adamw_lr: float  # a good peak at 128 samples an update
     sgd_lr: float  # likewise
+    gentle_adamw_lr: float | None = None  # is taken in place of `adamw_lr`, as far as --min-lr allows
     pass_multiple: int = 1  # each process's share of a pass must be a multiple of this
     least_pass: int = 1  # the fewest samples in one pass, over all processes
     light_loading: bool = False  # batches cost next to nothing, so workers would not help
@@ -173,6 +174,7 @@ class Task(Scorer, Protocol):
     summary: Mapping[str, str] = {}  # lines for the start of the log
     choices: Mapping[str, Any] = {}  # the settings that the task derived, by name
     frozen: Sequence[nn.Module] = ()  # used beside the network: moved to its device, and never trained or checkpointed
+    left_out: Sequence[Fault] = ()  # unreadable training files that `initialize` met, if no update will meet them
 
     @property
     def train_data(self) -> TrainData: ...

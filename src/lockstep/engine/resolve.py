@@ -94,7 +94,7 @@ def resolve(asked: TrainSettings, task: Task, runtime: Runtime) -> Resolved:
     limits = _limits(asked, task, runtime, rehearsal=rehearsal, precision=precision)
     samples = len(task.train_data)
     split = split_batch(asked.batch_size, asked.grad_accum_steps, needs=task.needs, samples=samples, limits=limits)
-    rates = choose_rates(asked, task.needs, split.batch_size)
+    rates = choose_rates(asked, task.needs, split.batch_size, min_lr=asked.min_lr)
     epochs = task.needs.epochs if asked.epochs is None else asked.epochs
     choices = _from_hardware(asked, task, runtime) | {
         "task": asked.task_name,

@@ -13,7 +13,7 @@ from lockstep.engine.protocol import Task
 from lockstep.engine.saving.provenance import Resumed
 from lockstep.engine.state import RunState
 from lockstep.engine.task_scoring import TaskScoring
-from lockstep.engine.unreadable import try_reading
+from lockstep.engine.unreadable import name_left_out, try_reading
 from lockstep.errors import UsageError
 from lockstep.tensors import portable_state
 
@@ -72,6 +72,7 @@ def initialize(task: Task, settings: Resolved, runtime: Runtime) -> None:
     """For a fresh run."""
     runtime.ranks.on_main(lambda: try_reading(task.val_data, settings.max_unreadable))
     task.initialize(TaskScoring(settings, runtime))
+    name_left_out(task.left_out, len(task.train_data))
     if runtime.ranks.count > 1:
         _copy_from_main(task.network, runtime.ranks)
 

@@ -1,14 +1,17 @@
-"""Refuses a score for which too many images cannot be read."""
+"""Refuses a score, or training, for which too many images cannot be read."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from lockstep.console import Progress
+from lockstep.console import Progress, log
 from lockstep.engine.protocol import EvalData, Fault
 from lockstep.errors import UsageError, some
 
 _ALWAYS_ALLOWED_FILES = 2
+# Training stops once the unreadable files exceed both.
+_MOST_BAD_TRAINING_FILES = 20
+_MOST_BAD_TRAINING_SHARE = 0.01
 _TRIED_FIRST = 128
 _READ_AT_ONCE = 16
 
@@ -37,6 +40,22 @@ def require_few_unreadable(faults: Sequence[Fault], *, skipped: int, total: int,
             f"{skipped:,} of the {total:,} samples to score are unreadable, which is over --max-unreadable {limit:g}: "
             f"{_examples(faults)}. Mend or remove the files, or score the rest with --max-unreadable 1."
         )
+
+
+def require_few_unreadable_in_training(count: int, total: int) -> None:
+    if count > max(_MOST_BAD_TRAINING_FILES, _MOST_BAD_TRAINING_SHARE * total):
+        raise UsageError(
+            f"{count} training files are unreadable, which is over {_MOST_BAD_TRAINING_FILES} and over "
+            f"{_MOST_BAD_TRAINING_SHARE:.0%} of the set. `lockstep check --data SOURCE` lists them: mend or remove "
+            "them."
+        )
+
+
+def name_left_out(faults: Sequence[Fault], total: int) -> None:
+    """Of training, in a run that makes no updates."""
+    for name, reason in faults:
+        log.warning(f"Cannot read {name}: {reason.rstrip('.')}. It is left out.")
+    require_few_unreadable_in_training(len(faults), total)
 
 
 def _unreadable(data: EvalData, indices: np.ndarray) -> tuple[int, list[Fault]]:

@@ -45,7 +45,7 @@ def _pooled(inputs: torch.Tensor) -> torch.Tensor:
 
 
 def find_head(network: nn.Module, channels: int, size: Size) -> Head | None:
-    """The last linear layer or convolution that a pass goes through. Leaves the network in evaluation mode."""
+    """The last linear layer or convolution that a pass goes through."""
     names: dict[nn.Module, str] = {
         module: name for name, module in network.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)
     }
@@ -55,6 +55,8 @@ def find_head(network: nn.Module, channels: int, size: Size) -> Head | None:
         last[:] = [(layer, output, output._version)]
 
     with contextlib.ExitStack() as hooks, torch.no_grad():
+        for module in network.modules():  # each gets its own mode back, as a frozen BatchNorm must
+            hooks.callback(setattr, module, "training", module.training)
         for module in names:
             hooks.enter_context(module.register_forward_hook(note))
         device = next(network.parameters(), torch.zeros(0)).device

@@ -112,6 +112,11 @@ def reconciled(
         values[name] = value
         if value != stored.get(name):
             log.info(f"Changed on resume: {change}.")
+    if stored.get("epochs") == 0 and values["epochs"]:
+        raise UsageError(
+            "This run is a probe, and chose no settings for training, so --epochs cannot extend it. Give another "
+            "--output and --config finetune, with the same --model. That run starts from the same head."
+        )
     if refused:
         raise UsageError(
             f"A resumed run cannot change {'; '.join(refused)}. Keep the old value, or start a new run from this one's "

@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 MOST_TRAINING_IMAGES = 1000
 MOST_VALIDATION_IMAGES = 250
 _SHARE_ACCEPTED = 0.95  # of the validation images
+_ROUNDING = 1e-4  # or the image at the limit would fall on either side, by the batch that it comes in
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Familiar:
         centre = train_features.mean(0)
         known = directions(train_features, centre).astype(np.float16)
         distances = cls(centre, known, limit=0).distances(val_features)
-        return cls(centre, known, limit=float(np.quantile(distances, _SHARE_ACCEPTED, method="higher")))
+        return cls(centre, known, limit=float(np.quantile(distances, _SHARE_ACCEPTED, method="higher")) + _ROUNDING)
 
     def distances(self, features: np.ndarray) -> np.ndarray:
         return nearest(directions(features, self.centre), self.known.astype(np.float32))[1][:, 0]

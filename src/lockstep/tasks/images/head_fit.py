@@ -9,7 +9,7 @@ import torch
 from lockstep.console import log
 from lockstep.data.batches import EvalImages, label_tensor
 from lockstep.data.samples import Samples
-from lockstep.engine.protocol import Outputs, Score
+from lockstep.engine.protocol import Fault, Outputs, Score
 from lockstep.tasks.images.features import at_most, features_of
 from lockstep.tasks.images.linear import CrossValidation, Examples, cross_validated, fitted, inner_folds
 from lockstep.tasks.images.model import ImageModel
@@ -47,12 +47,20 @@ class HeadFit:
         objective = self.model.objective
         return cross_validation(objective, samples.take(rows), examples.take(rows), folds=_FOLDS).strength
 
+    @property
+    def chosen(self) -> np.ndarray:
+        return at_most(self.train, _MOST_IMAGES_OF_A_PROBE if self.is_final else _MOST_IMAGES_BEFORE_TRAINING)
+
+    def unreadable(self, outputs: Outputs) -> list[Fault]:
+        """The files for which `run` gave no features."""
+        missing = np.setdiff1d(self.chosen, outputs["indices"])
+        return [fault for index in missing for fault in self.train.load(np.array([index]))["faults"]]
+
     def run(self, score: Score, whose: str = "the") -> Outputs:
         """Returns the features."""
         model = self.model
         assert model.objective.linear_fits
-        chosen = at_most(self.train, _MOST_IMAGES_OF_A_PROBE if self.is_final else _MOST_IMAGES_BEFORE_TRAINING)
-        outputs = features_of(model, self.train, chosen, score=score, title="training features", body=self.body)
+        outputs = features_of(model, self.train, self.chosen, score=score, title="training features", body=self.body)
         samples = self.train.samples.take(outputs["indices"])
         weights = np.ones(len(samples)) if self.class_weights is None else self.class_weights[samples.labels]
         examples = examples_of(model.objective, samples, outputs["features"], weights)

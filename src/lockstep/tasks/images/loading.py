@@ -59,6 +59,10 @@ def _as_config_describes(named: Architecture, weights_file: Path, num_classes: i
     return dataclasses.replace(described, family=sized.family, name=sized.name, arguments=sized.arguments)
 
 
+def _are_weights_of(folder: Path, weights_file: str | None) -> bool:
+    return weights_file is None or Path(weights_file).resolve() == (folder / WEIGHTS).resolve()
+
+
 def _built(architecture: Architecture, weights_file: str | None) -> nn.Module:
     if weights_file is None:
         return build_classifier(architecture, architecture.num_classes, pretrained=True, whole=True)
@@ -154,6 +158,8 @@ def load_image_model(
     objective = _objective(kind, architecture, settings, saved)
     origin = f"{architecture.source}/{CONFIG}"
     objective.restore(saved, origin)
+    # The temperature and the familiar features were fitted to the folder's own weights, and hold for no others.
+    is_as_saved = bool(saved) and _are_weights_of(architecture.source, weights_file)
     return ImageModel(
         network=network,
         preprocessing=preprocessing,
@@ -161,6 +167,6 @@ def load_image_model(
         tta=saved.get("tta", False) if settings.tta == "auto" else settings.tta == "on",
         history=History.from_config(saved, origin),
         takes_channels_last=takes_channels_last,
-        temperature=stored_temperature(saved, origin) if settings.is_calibrated and not weights_file else 1.0,
-        folder=architecture.source if saved and not weights_file else None,
+        temperature=stored_temperature(saved, origin) if settings.is_calibrated and is_as_saved else 1.0,
+        folder=architecture.source if is_as_saved else None,
     )

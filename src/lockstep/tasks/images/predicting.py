@@ -9,12 +9,27 @@ import torch
 
 from lockstep.config.commands import PredictSettings
 from lockstep.data.batches import EvalImages
+from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.samples import Samples
 from lockstep.engine.protocol import Batch, Forward, Outputs
 from lockstep.errors import UsageError
+from lockstep.nets.classifiers import Architecture
+from lockstep.nets.folder import read_config
 from lockstep.tasks.images.explaining import HeatMapFolder, heat_of, overlaid
 from lockstep.tasks.images.familiar import Familiar
 from lockstep.tasks.images.model import ImageModel, OnImages
+
+
+def _familiar(model: ImageModel) -> Familiar:
+    familiar = Familiar.read(model.folder)
+    assert model.folder
+    stored = Preprocessing.from_timm(Architecture.from_folder(model.folder).data_config)
+    if (model.preprocessing, model.tta) != (stored, read_config(model.folder).get("tta", False)):
+        raise UsageError(
+            "--unknown holds only for images that are prepared as in the run's validation. Remove the flags that "
+            "change that, such as --img-size, --crop-pct and --tta."
+        )
+    return familiar
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +52,7 @@ class Wishes:
         return cls(
             top_k=settings.top_k,
             min_confidence=settings.min_confidence,
-            familiar=Familiar.read(model.folder) if settings.unknown else None,
+            familiar=_familiar(model) if settings.unknown else None,
             heat_maps=HeatMapFolder(Path(settings.explain), settings.sources) if settings.explain else None,
         )
 

@@ -256,7 +256,7 @@ def create_image_task(
         pool_fingerprint="" if asked.fold is None else data.train_split.samples.fingerprint,
         head_fit=head_fit,
         teacher=teacher,
-        needs=dataclasses.replace(needs, adamw_lr=rate),
+        needs=dataclasses.replace(needs, gentle_adamw_lr=rate),
         summary=summary,
         choices=choices,
     )

@@ -128,6 +128,7 @@ class ImageTask(Task):
         if self.head_fit:
             trained = self.head_fit.run(score)
             if self.head_fit.is_final:
+                self.left_out = self.head_fit.unreadable(trained)
                 every = np.arange(len(self.val_data))
                 title = "validation features"
                 held = features_of(self.model, self.val_data, every, score=score, title=title, body=self.head_fit.body)

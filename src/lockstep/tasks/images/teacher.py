@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from lockstep.config.commands import InferenceSettings
 from lockstep.config.settings import TrainSettings
+from lockstep.console import log
 from lockstep.data.batches import EvalImages
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.engine.protocol import Score
@@ -63,6 +64,15 @@ def _published(name: str, student: ImageModel, train: EvalImages) -> tuple[Image
     return model, HeadFit(model=model, train=images, class_weights=None, body=body, is_final=True)
 
 
+def _warn_of_other_intensity(teacher: ImageModel, student: ImageModel) -> None:
+    ranges = [part.preprocessing.intensity for part in teacher.parts]
+    if other := next((own for own in ranges if own != student.preprocessing.intensity), None):
+        log.warning(
+            f"The teacher learned from values of {other} as black to white, and will get this run's images in another "
+            f"range. To agree with it, give --intensity-range {other.low:.10g} {other.high:.10g}."
+        )
+
+
 def _converted(inputs: torch.Tensor, source: Preprocessing, target: Preprocessing) -> torch.Tensor:
     """A network's inputs, as those of another."""
 
@@ -108,6 +118,7 @@ class Teacher:
                 f"{_FLAG} {' '.join(names)} lacks the {student.objective.noun} {some(lacking)}. Give a teacher that "
                 "was trained on this data's, or a pretrained name."
             )
+        _warn_of_other_intensity(model, student)
         # As in timm: a lone task weight leaves the rest to the teacher.
         task_weight = 1.0 if asked.task_loss_weight is None else asked.task_loss_weight
         weight = 1.0 if asked.task_loss_weight is None else 1 - task_weight

@@ -42,6 +42,9 @@ class _Chained(Store):
         part, index = self._place(row)
         return self._readers[part](index)
 
+    def content(self, row: int) -> bytes:
+        return b""  # the parts' fingerprints cover their files, and a cache's bytes depend on the decoder
+
     def digests(self, rows: np.ndarray) -> tuple[str, str]:
         return xxhash.xxh3_128_hexdigest("".join(part.fingerprint for part in self._parts).encode()), ""
 
