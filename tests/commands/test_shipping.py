@@ -66,6 +66,18 @@ def test_the_example_serves_predicts_answers_without_torch(learned, patches, tmp
         assert answer == pytest.approx(said, rel=0.02, abs=0.02)
 
 
+def test_the_end_to_end_file_gives_predicts_label_on_real_photos(imagenet, tmp_path):
+    network = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    timm.models._hub.save_for_hf(network, tmp_path / "model", safe_serialization=True)
+    model = ["--checkpoint", tmp_path / "model"]
+    run("export", *model, "--end-to-end", "--output", tmp_path / "m.onnx").ok()
+    run("predict", *model, imagenet / "list.txt", "--output", tmp_path / "p.csv").ok()
+    rows = read_csv(tmp_path / "p.csv")
+    out = shell(sys.executable, ROOT / "examples/serve_onnx.py", tmp_path / "m.onnx", *(row["path"] for row in rows))
+    served = [next(iter(json.loads(line)["answer"])) for line in out.ok().out.splitlines()]
+    assert sum(label == row["label"] for label, row in zip(served, rows, strict=True)) >= 99
+
+
 def test_int8_prints_the_score_of_the_file_that_it_wrote(learned, patches, tmp_path):
     folder = learned("classification")
     out = run("export", "--checkpoint", folder, "--int8", "--end-to-end", "--output", tmp_path / "m.onnx").ok().out
