@@ -157,11 +157,11 @@ class Needs:
     batch_size: int  # a good one for one device
     adamw_lr: float  # a good peak at 128 samples an update
     sgd_lr: float  # likewise
-    gentle_adamw_lr: float | None = None  # is taken in place of `adamw_lr`, as far as --min-lr allows
     pass_multiple: int = 1  # each process's share of a pass must be a multiple of this
     least_pass: int = 1  # the fewest samples in one pass, over all processes
     light_loading: bool = False  # batches cost next to nothing, so workers would not help
     epochs: int = 10
+    gentle_adamw_lr: float | None = None  # is taken in place of `adamw_lr`, as far as --min-lr allows
 
 
 class Task(Scorer, Protocol):
