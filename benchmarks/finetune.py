@@ -4,7 +4,8 @@ The contenders take turns, seed by seed, each in a new process with an empty cac
 recipe, and `timm` a plain loop on timm's parts; those two take class folders only. `distilled` learns from the run of
 `finetune-best`, which must come before it. The sets `two` and `ten` have 250 training images, for `short`.
 
-With --tuning, it validates on a third of the training images and never reads the validation images. Choose defaults so.
+With --tuning, it validates on some of the training images and never reads the validation images. Choose defaults so.
+Those are a random third, or for `groceries` the photos of each product that look least like its others.
 Any further flags go to `lockstep train`.
 """
 
@@ -21,10 +22,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from against_release import RELEASE, unpacked
 from harness import find_data, finish, isolated, median_ratio, parser
+from PIL import Image
 from plain_timm import PlainLoop
+from sklearn.cluster import AgglomerativeClustering
 
 RESNET = "resnet18.a1_in1k"
 CONTENDERS = {
@@ -64,6 +68,25 @@ def sea_or_not(table: Path, count: int | None = None) -> list[tuple[Path, str]]:
 
 def first_of_each(folder: Path, count: int) -> list[tuple[Path, str]]:
     return [(photo, label.name) for label in sorted(folder.iterdir()) for photo in sorted(label.iterdir())[:count]]
+
+
+def colours_of(photo: Path) -> np.ndarray:
+    pixels = np.asarray(Image.open(photo).convert("RGB")).reshape(-1, 3)
+    counts, _ = np.histogramdd(pixels, bins=6, range=[(0, 256)] * 3)
+    return np.sqrt(counts.ravel() / len(pixels))
+
+
+def split_by_looks(folder: Path, scratch: Path) -> Data:
+    """Each product was photographed in a few bursts. A random holdout shares them, and so rewards learning by heart."""
+    kept = []
+    held = []
+    for label in sorted(folder.iterdir()):
+        photos = sorted(label.iterdir())
+        clusters = AgglomerativeClustering(2).fit_predict([colours_of(photo) for photo in photos])
+        smaller = np.bincount(clusters).argmin()
+        for photo, cluster in zip(photos, clusters, strict=True):
+            (held if cluster == smaller else kept).append((photo, label.name))
+    return Data(linked(scratch / "kept", kept), linked(scratch / "held", held))
 
 
 def data_of(name: str, given: Path, scratch: Path) -> Data:
@@ -109,7 +132,12 @@ def figures_of(name: str, args: argparse.Namespace, further: list[str], scratch:
         each for each in args.contenders if each not in (peers if data.train.is_dir() else {"release", "timm"})
     ]
     release = unpacked(RELEASE, scratch / "release") if "release" in contenders else None
-    validation = ["--val-fraction", "0.333"] if args.tuning else ["--val-data", str(data.val)]
+    validation = ["--val-data", str(data.val)]
+    if args.tuning and name == "groceries":
+        data = split_by_looks(data.train, scratch)
+        validation = ["--val-data", str(data.val)]
+    elif args.tuning:
+        validation = ["--val-fraction", "0.333"]
     common = ["--data", str(data.train), *validation, *data.flags.split(), *further]
     scores: dict[str, list[float]] = {contender: [] for contender in contenders}
     seconds: dict[str, list[float]] = {contender: [] for contender in contenders}

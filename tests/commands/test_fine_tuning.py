@@ -20,7 +20,7 @@ import lockstep
 from lockstep.config.settings import TrainSettings
 from lockstep.nets.heads import find_head
 from lockstep.sizes import Size
-from lockstep.tasks.images.fine_tuning import gentle_choices
+from lockstep.tasks.images.fine_tuning import Job, tuned_choices
 
 
 def settings_of(folder):
@@ -97,7 +97,7 @@ def test_a_probe_fits_tags_and_numbers_on_two_processes(body, on_patches, patche
         assert logged["map"] == pytest.approx(expected, abs=1)
 
 
-def test_a_small_fine_tune_starts_from_its_probe_and_resumes_exactly(body, quick, tmp_path):
+def test_a_short_fine_tune_starts_from_its_probe_and_resumes_exactly(body, quick, tmp_path):
     flags = [*quick, "--model", body, "--pretrained", "--drop", "0", "--drop-path", "0", "--resume", "auto", "--output"]
     assert "Fitted the head" in run(*flags, tmp_path / "whole").ok().out
     chosen = settings_of(tmp_path / "whole")
@@ -115,7 +115,25 @@ def test_a_small_fine_tune_starts_from_its_probe_and_resumes_exactly(body, quick
     assert_same_run(tmp_path / "whole", tmp_path / "repeated")
 
 
-def test_a_rate_of_the_users_own_turns_the_gentle_defaults_off(body, quick, tmp_path):
+def test_a_longer_fine_tune_trains_a_new_head_above_frozen_low_layers_and_resumes_exactly(body, quick, tmp_path):
+    flags = [*quick, "--model", body, "--pretrained", "--epochs", "5", "--batch-size", "4", "--val-interval", "5"]
+    flags += ["--resume", "auto", "--output"]
+    assert "Fitted the head" not in run(*flags, tmp_path / "whole").ok().out  # 125 updates
+    moved = changed(tmp_path / "whole", body)
+    assert {"layer2.0.conv1.weight", "layer2.0.bn1.running_mean"} <= moved
+    assert not any(key.startswith(("conv1.", "bn1.", "layer1.")) for key in moved)
+
+    assert run(*flags, tmp_path / "parts", prelude=signal_at(60)).code == 143
+    run(*flags, tmp_path / "parts").ok()
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+    run(*flags, tmp_path / "unfrozen", "--no-freeze-bn").ok()
+    assert "conv1.0.weight" in changed(tmp_path / "unfrozen", body)
+    rates = [settings_of(tmp_path / name)["lr"] for name in ("whole", "unfrozen")]
+    assert rates[0] == pytest.approx(2 * rates[1], rel=0.1)
+
+
+def test_a_rate_of_the_users_own_turns_the_tuned_defaults_off(body, quick, tmp_path):
     run(*quick, "--model", body, "--pretrained", "--lr", "0.001", "--epochs", "1", "--output", tmp_path).ok()
     chosen = settings_of(tmp_path)
     assert not (chosen["head_fit"] or chosen["freeze_bn"] or chosen["layer_decay"])
@@ -137,21 +155,21 @@ def test_a_frozen_backbone_keeps_its_statistics_and_its_head_gets_a_high_rate(qu
 def test_the_rate_follows_the_updates_and_a_large_set_keeps_the_usual_one():
     network = timm.create_model("test_resnet")
 
-    def chosen(updates, has_fitted_head=True):
+    def chosen(updates, has_fitted_head=True, images=250):
         asked = TrainSettings(pretrained=True)
-        return gentle_choices(
-            asked, network, usual_rate=0.004, images=250, updates=updates, has_fitted_head=has_fitted_head
-        )
+        job = Job(images=images, updates=updates, has_new_head=True)
+        return tuned_choices(asked, network, job, usual_rate=0.004, has_fitted_head=has_fitted_head)
 
     assert [chosen(updates)[0] for updates in (12, 60, 120, 5000)] == pytest.approx([3e-4, 1.5e-3, 3e-3, 3e-3])
     assert chosen(12, has_fitted_head=False) == (0.004, {})
+    assert chosen(120, has_fitted_head=False) == (0.008, {"freeze": ("conv1", "bn1", "layer1")})
+    assert chosen(120, has_fitted_head=False, images=5001) == (0.004, {})
 
 
 def test_a_pretrained_transformer_gets_a_low_rate_that_falls_towards_its_first_layer():
     network = timm.create_model("test_vit")
-    rate, chosen = gentle_choices(
-        TrainSettings(pretrained=True), network, usual_rate=1, images=10**6, updates=10**5, has_fitted_head=True
-    )
+    job = Job(images=10**6, updates=10**5, has_new_head=True)
+    rate, chosen = tuned_choices(TrainSettings(pretrained=True), network, job, usual_rate=1, has_fitted_head=True)
     groups = timm.optim.param_groups_layer_decay(network, layer_decay=chosen["layer_decay"])
     assert rate * min(group["lr_scale"] for group in groups) == pytest.approx(1e-5, rel=0.1)
     assert rate * chosen["head_lr_scale"] == pytest.approx(2e-3)

@@ -70,10 +70,10 @@ def _default_lr(name: str, needs: Needs, batch_size: int) -> float:
 
 def _chosen_lr(name: str, needs: Needs, batch_size: int, *, floor: float) -> float:
     usual = _default_lr(name, needs, batch_size)
-    if needs.gentle_adamw_lr is None:
+    if needs.tuned_adamw_lr is None:
         return usual
-    gentle = _default_lr(name, dataclasses.replace(needs, adamw_lr=needs.gentle_adamw_lr), batch_size)
-    return max(gentle, min(floor, usual))  # a floor above the usual rate is a mistake, which the schedule names
+    tuned = _default_lr(name, dataclasses.replace(needs, adamw_lr=needs.tuned_adamw_lr), batch_size)
+    return max(tuned, min(floor, usual))  # a floor above the usual rate is a mistake, which the schedule names
 
 
 def _default_weight_decay(name: str) -> float:

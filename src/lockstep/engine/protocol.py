@@ -161,7 +161,7 @@ class Needs:
     least_pass: int = 1  # the fewest samples in one pass, over all processes
     light_loading: bool = False  # batches cost next to nothing, so workers would not help
     epochs: int = 10
-    gentle_adamw_lr: float | None = None  # is taken in place of `adamw_lr`, as far as --min-lr allows
+    tuned_adamw_lr: float | None = None  # is taken in place of `adamw_lr`, as far as --min-lr allows
 
 
 class Task(Scorer, Protocol):

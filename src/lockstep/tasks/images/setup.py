@@ -93,14 +93,17 @@ def _needs(asked: TrainSettings, network: nn.Module, *, images: TrainImages, sur
     )
 
 
+def _has_new_head(asked: TrainSettings, architecture: Architecture, width: int) -> bool:
+    keeps_head = asked.initial_checkpoint or width == architecture.num_classes
+    return asked.pretrained and not keeps_head and architecture.family != OWN_MODULE
+
+
 def _head_fit(
-    asked: TrainSettings, model: ImageModel, architecture: Architecture, *, train: EvalImages, images: int
+    asked: TrainSettings, model: ImageModel, architecture: Architecture, *, train: EvalImages, job: fine_tuning.Job
 ) -> HeadFit | None:
-    is_own_code = architecture.family == OWN_MODULE or asked.model_code is not None
-    keeps_head = asked.initial_checkpoint or len(model.objective.classes) == architecture.num_classes
-    has_new_head = asked.pretrained and not keeps_head and architecture.family != OWN_MODULE
-    if not fine_tuning.fits_head(asked, model, images=images, has_new_head=has_new_head):
+    if not fine_tuning.fits_head(asked, model, job):
         return None
+    is_own_code = architecture.family == OWN_MODULE or asked.model_code is not None
     can_cache = asked.cache != "off" and not is_own_code  # a change to such code cannot be seen
     return HeadFit(
         model=model,
@@ -199,21 +202,21 @@ def create_image_task(
 
     model = ImageModel(network=network, preprocessing=preprocessing, objective=objective, tta=asked.tta)
     unaugmented = EvalImages(train, preprocessing, shrunk=caches.train)
-    head_fit = _head_fit(asked, model, architecture, train=unaugmented, images=len(pool or train))
+    needs = _needs(asked, network, images=images, survey=survey, cache_kind=caches.kind)
+    job = fine_tuning.Job(
+        images=len(pool or train),
+        updates=epochs * max(len(images) // (asked.batch_size or needs.batch_size), 1),
+        has_new_head=_has_new_head(asked, architecture, width),
+    )
+    head_fit = _head_fit(asked, model, architecture, train=unaugmented, job=job)
     teacher = Teacher.of(asked, model, unaugmented)
     if teacher and not resuming:  # a checkpoint brings what was inherited
         history.inherit(teacher.model.history.trained, "Train both on the same split.", whose="the teacher")
-    needs = _needs(asked, network, images=images, survey=survey, cache_kind=caches.kind)
-    rate, gentle = fine_tuning.gentle_choices(
-        asked,
-        network,
-        usual_rate=needs.adamw_lr,
-        images=len(pool or train),
-        updates=epochs * max(len(images) // (asked.batch_size or needs.batch_size), 1),
-        has_fitted_head=head_fit is not None,
+    rate, tuned = fine_tuning.tuned_choices(
+        asked, network, job, usual_rate=needs.adamw_lr, has_fitted_head=head_fit is not None
     )
     choices: dict[str, Any] = {
-        **gentle,
+        **tuned,
         "head_fit": head_fit is not None,
         **vars(augmentation),
         "data": asked.data,
@@ -256,7 +259,7 @@ def create_image_task(
         pool_fingerprint="" if asked.fold is None else data.train_split.samples.fingerprint,
         head_fit=head_fit,
         teacher=teacher,
-        needs=dataclasses.replace(needs, gentle_adamw_lr=rate),
+        needs=dataclasses.replace(needs, tuned_adamw_lr=rate),
         summary=summary,
         choices=choices,
     )
