@@ -133,6 +133,14 @@ def test_a_longer_fine_tune_trains_a_new_head_above_frozen_low_layers_and_resume
     assert rates[0] == pytest.approx(2 * rates[1], rel=0.1)
 
 
+@pytest.mark.parametrize("task", ["multilabel", "regression"])
+def test_a_longer_fine_tune_of_tags_or_numbers_still_starts_from_its_probe(body, on_patches, task, tmp_path):
+    flags = ["--model", body, "--pretrained", "--epochs", "200", "--output", tmp_path]
+    assert run(*on_patches(task), *flags, prelude=signal_at(1)).code == 143
+    chosen = settings_of(tmp_path)
+    assert chosen["head_fit"] and chosen["freeze_bn"] and not chosen["freeze"]
+
+
 def test_a_rate_of_the_users_own_turns_the_tuned_defaults_off(body, quick, tmp_path):
     run(*quick, "--model", body, "--pretrained", "--lr", "0.001", "--epochs", "1", "--output", tmp_path).ok()
     chosen = settings_of(tmp_path)

@@ -40,7 +40,7 @@ class FitKeywords(TypedDict, total=False):
     initial_checkpoint: str | PathLike[str] | None
     """Start from the weights in a safetensors or torch file, or a run or model folder."""
     head_fit: bool | None
-    """First fit the head to frozen features. Default: with --pretrained, in a short run or with no BatchNorm."""
+    """First fit the head to frozen features. Default: in some fine-tunes of a new head, unless you give --lr."""
     model_kwargs: str | Sequence[str] | Mapping[str, Any] | None
     """Extra arguments of the model, as KEY=LITERAL."""
     num_classes: int | None

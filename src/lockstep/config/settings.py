@@ -83,7 +83,7 @@ class ModelSettings:
     initial_checkpoint: Annotated[str | None, Mark.PATH, OnResume.MOVABLE] = None
     """Start from the weights in a safetensors or torch file, or a run or model folder."""
     head_fit: Annotated[bool | None, Formerly(False)] = None
-    """First fit the head to frozen features. Default: with --pretrained, in a short run or with no BatchNorm."""
+    """First fit the head to frozen features. Default: in some fine-tunes of a new head, unless you give --lr."""
     model_kwargs: Annotated[tuple[str, ...], ReplacedBy("model")] = ()
     """Extra arguments of the model, as KEY=LITERAL."""
     num_classes: Annotated[int | None, CLASS_COUNTS, Follows("data")] = None

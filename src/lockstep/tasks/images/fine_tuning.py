@@ -62,8 +62,8 @@ def fits_head(asked: TrainSettings, model: ImageModel, job: Job) -> bool:
         return False  # such a loss reads the logits in another way than a softmax does
     keeps_statistics = asked.freeze_bn or asked.freeze == (BACKBONE,)
     if asked.freeze_bn is None and job.is_small:
-        # Given the time, classes and labels gain from a new head: a fitted one leaves the body little to learn.
-        keeps_statistics = keeps_statistics or job.is_short or model.objective.label_kind.holds == "numbers"
+        # Given the time, classes score higher from a new head. Many labels and numbers score higher from a fitted one.
+        keeps_statistics = keeps_statistics or job.is_short or asked.task_name != DEFAULT_TASK
     # With each batch's own statistics, training would see other features than the head was fitted to.
     return bool(keeps_statistics or not has_batch_norm(model.network)) and model.head.is_linear
 
