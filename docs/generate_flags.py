@@ -19,6 +19,7 @@ COMMANDS = {
     "check": commands.CheckSettings,
     "report": commands.ReportSettings,
     "export": commands.ExportSettings,
+    "from-timm": commands.FromTimmSettings,
 }
 INTRODUCTION = """# Flags
 

@@ -18,7 +18,7 @@ SEED = 13
 EMPTY = ("", " ")
 NOT_FINITE = ("nan", "inf", "-inf", "9" * 401, "9" * 5000)
 EXTREMES = (*EMPTY, *NOT_FINITE, "-1", "0", "99999999999", "1e308")
-SETTINGS = {name: getattr(commands, f"{name.capitalize()}Settings", TrainSettings) for name in COMMANDS}
+SETTINGS = {name: getattr(commands, f"{name.title().replace('-', '')}Settings", TrainSettings) for name in COMMANDS}
 # Texts that hold numbers.
 TEMPLATES = {
     "aa": ("rand-m{}", "rand-n{}", "rand-mstd{}", "augmix-w{}", "augmix-a{}"),

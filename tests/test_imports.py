@@ -34,6 +34,7 @@ ALLOWED = {
     },
     "tasks.grounding.data": {"data"},
     "tasks.grounding.nets": {"nets"},
+    "migration": {"nets"},
     "folds": {
         "engine",
         "engine.hardware",

@@ -21,6 +21,7 @@ COMMANDS = {
     "check": "Look for faults in a data set",
     "report": "Write an HTML report on one run or several",
     "export": "Write an image model as ONNX",
+    "from-timm": "Turn a command of timm's train.py into a recipe",
 }
 _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
@@ -70,12 +71,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         argv = sys.argv[1:]
     name, *rest = argv or ["--help"]
     if name in COMMANDS:
-        import_module(f"lockstep.{name}").main(rest)
+        import_module(f"lockstep.{name.replace('-', '_')}").main(rest)
     elif name == "--version":
         print(f"lockstep {__version__}")
     elif name in ("-h", "--help"):
         print("usage: lockstep COMMAND [--help]\n")
-        print("\n".join(f"  {command:<10}{purpose}" for command, purpose in COMMANDS.items()))
+        print("\n".join(f"  {command:<11}{purpose}" for command, purpose in COMMANDS.items()))
     else:
         print(f"error: Unknown command {name!r}.{suggestion(name, COMMANDS)} See lockstep --help.", file=sys.stderr)
         sys.exit(2)

@@ -65,6 +65,10 @@ def train(given: Mapping[str, Any], started: float, objects: Objects = NO_OBJECT
         on_finish=_write_report,
         callbacks=objects.callbacks,
     )
+    if asked.dry_run:
+        from lockstep.engine.dry_run import dry_run
+
+        return dry_run(request)
     if _has_several_runs(asked):
         from lockstep.folds.running import run_folds
 

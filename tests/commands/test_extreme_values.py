@@ -50,6 +50,15 @@ COMPANIONS = {
     "decay_epochs decay_rate": "--sched exponential --epochs 3",
     "decay_milestones": "--sched multistep",
     "progressive_size": "--epochs 2",
+    "jsd_loss resplit split_bn": "--aug-splits 2",
+    "bce_sum bce_target_thresh": "--bce-loss",
+    "clip_mode": "--clip-grad 1",
+    "lr_base_size lr_base_scale": "--lr-base 0.1",
+    "lr_cycle_mul lr_cycle_decay": "--lr-cycle-limit 2 --early-stop 1",
+    "lr_cycle_limit cooldown_epochs": "--early-stop 1 --lr 0",
+    "epoch_repeats": "--max-time 8",
+    "lr_noise_pct lr_noise_std": "--lr-noise 0",
+    "patience_epochs": "--sched plateau",
     "layer_decay_no_opt_scale": "--layer-decay 0.5",
 }
 
@@ -117,6 +126,7 @@ def bases(tmp_path_factory, make_images, scenes):
         ("classification", "check"): ["--data", data],
         ("classification", "report"): ["--output", "report.html"],
         ("classification", "export"): ["--checkpoint", folder / "classifier"],
+        ("classification", "from-timm"): [],
         ("grounding", "train"): ground,
         ("grounding", "evaluate"): ["--checkpoint", folder / "grounder", *annotations, "--max-samples", 8],
         ("grounding", "predict"): ["--checkpoint", folder / "grounder", *code, "--data", photo, "--text", "red disc"],
@@ -127,6 +137,8 @@ def command_line(task, case, bases):
     argv = [case.command, *bases[task, case.command], *companions(case), *case.argv]
     if case.setting.name in ("threads", "workers"):
         return [*argv, case.setting.spelling, min(int(case.words[0]), MOST_STARTED)]
+    if case.command == "from-timm" and not case.setting.is_positional:
+        return [*argv, "--", "photos"]
     if case.command == "report" and not case.setting.is_positional:
         return [*argv, bases[task, "export"][1]]
     return argv

@@ -74,6 +74,13 @@ def test_a_fitted_head_and_a_teacher_resume_exactly_and_never_wait(quick, body, 
     assert len(list((tmp_path / "heat").iterdir())) == 33
 
 
+def test_timms_features_resume_exactly_and_never_wait_and_a_dry_run_gives_the_cards_memory(quick, tmp_path):
+    flags = "--aug-splits 2 --jsd-loss --split-bn --resplit --reprob 0.5 --color-jitter 0.4 --color-jitter-prob 0.5"
+    flags += " --clip-grad 0.02 --clip-mode agc --mixed-precision fp16"
+    train_whole_and_in_parts([*quick, *flags.split()], tmp_path, stop_at=5, prelude=NO_WAITS)
+    assert "GB of each GPU" in run(*quick, "--dry-run").ok().out
+
+
 def test_a_card_predicts_and_exports_as_a_cpu_does(quick, photos, tmp_path):
     def predicted(name, runner, *flags, **options):
         output = ["--output", tmp_path / name, *flags]

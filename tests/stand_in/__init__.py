@@ -52,6 +52,7 @@ def _install_card(capability, memory_bytes):
         "get_arch_list": ["sm_75", "sm_80", "sm_90"],
         "get_device_capability": capability,
         "get_device_name": NAME,
+        "max_memory_allocated": 0,
         "get_device_properties": types.SimpleNamespace(L2_cache_size=50 << 20, total_memory=memory_bytes),
         "is_current_stream_capturing": False,
         "set_device": None,

@@ -9,7 +9,7 @@ from lockstep.config.literals import literal_arguments, parse_duration
 from lockstep.config.memory import require_room_for_image
 from lockstep.config.objects import names_object, shown
 from lockstep.config.ranges import Range
-from lockstep.config.settings import TrainSettings
+from lockstep.config.settings import RESTARTING_SCHEDULES, TrainSettings
 from lockstep.config.task_kinds import TASK_KINDS, task_kind
 from lockstep.errors import UsageError
 
@@ -129,7 +129,7 @@ def _check_task(settings: TrainSettings) -> None:
 def _check_augmentation(settings: TrainSettings) -> None:
     if len(settings.color_jitter) not in (0, 1, 3):
         raise UsageError("--color-jitter takes one number or three. Give the hue as --hue.")
-    if settings.ricap and (settings.mixup or settings.cutmix):
+    if settings.ricap and (settings.mixup or settings.cuts):
         raise UsageError("--ricap cannot be combined with --mixup or --cutmix. Choose one.")
     if settings.dual_cutout is not None and not settings.cutout:
         raise UsageError("--dual-cutout needs the square's side, such as --cutout 16.")
@@ -137,7 +137,26 @@ def _check_augmentation(settings: TrainSettings) -> None:
         raise UsageError("--alternate-flip flips half the images. Remove --hflip.")
 
 
+def _check_splits(settings: TrainSettings) -> None:
+    if settings.aug_splits == 1:
+        raise UsageError("--aug-splits 1 leaves only the clean version. Give 2 or more, or remove it.")
+    for name in ("jsd_loss", "resplit", "split_bn"):
+        if getattr(settings, name) and not settings.aug_splits:
+            raise UsageError(f"{flag(name)} needs several versions of each image. Give, say, --aug-splits 3.")
+    if settings.aug_splits and (settings.mixes or settings.dual_cutout is not None):
+        raise UsageError("--aug-splits cannot be combined with --mixup, --cutmix, --ricap or --dual-cutout. Choose.")
+    if settings.split_bn and settings.sync_bn:
+        raise UsageError("--split-bn cannot be combined with --sync-bn. Choose one.")
+    for name in ("bce_loss", "class_weights", "unlabelled"):
+        if settings.jsd_loss and getattr(settings, name):
+            raise UsageError(f"--jsd-loss cannot be combined with {flag(name)}. Choose one.")
+
+
 def _check_schedule(settings: TrainSettings) -> None:
+    if len(settings.lr_noise) > 2 or list(settings.lr_noise) != sorted(settings.lr_noise):
+        raise UsageError("--lr-noise takes the share of the run at which it starts, and then at most one to end at.")
+    if settings.sched == "plateau" and settings.decay_rate >= 1:
+        raise UsageError("--sched plateau multiplies the rate by --decay-rate. Give a factor below 1, such as 0.1.")
     if settings.epochs == 0 and not settings.head_fit:
         raise UsageError("--epochs 0 would train nothing. Give 1 or more, or --config probe, which fits a head alone.")
     if settings.sched == "multistep" and not settings.decay_milestones:
@@ -181,6 +200,7 @@ def check_training(settings: TrainSettings) -> None:
     if settings.max_time is not None:
         parse_duration(settings.max_time)
     _check_augmentation(settings)
+    _check_splits(settings)
     _check_schedule(settings)
     _check_distillation(settings)
     _check_destinations(settings)
@@ -201,13 +221,25 @@ def idle_settings(settings: TrainSettings) -> list[str]:
 
     sched = settings.sched
     precision = settings.mixed_precision
-    unless(sched in ("step", "multistep", "exponential", "poly"), ["decay_rate"], f"with --sched {sched}")
-    unless(sched in ("step", "exponential", "cyclic"), ["decay_epochs"], f"with --sched {sched}")
+    unless(sched in ("step", "multistep", "exponential", "poly", "plateau"), ["decay_rate"], f"with --sched {sched}")
+    unless(sched in ("step", "exponential", "cyclic", "wsd"), ["decay_epochs"], f"with --sched {sched}")
+    unless(sched in RESTARTING_SCHEDULES, ["lr_cycle_limit"], f"with --sched {sched}")
+    unless(sched in (*RESTARTING_SCHEDULES, "wsd"), ["cooldown_epochs"], f"with --sched {sched}")
+    unless(sched in ("cosine", "poly", "linear"), ["lr_k_decay"], f"with --sched {sched}")
+    unless(sched == "plateau", ["patience_epochs"], f"with --sched {sched}")
+    unless(sched == "wsd", ["lr_decay_fn"], f"with --sched {sched}")
+    unless(settings.lr_cycle_limit > 1, ["lr_cycle_mul", "lr_cycle_decay"], "without --lr-cycle-limit")
+    unless(settings.lr_noise, ["lr_noise_pct", "lr_noise_std"], "without --lr-noise")
+    unless(settings.lr_base is not None, ["lr_base_size", "lr_base_scale"], "without --lr-base")
+    unless(settings.clip_grad, ["clip_mode"], "without --clip-grad")
+    unless(settings.color_jitter or settings.hue, ["color_jitter_prob"], "without --color-jitter or --hue")
+    unless(settings.bce_loss or settings.loss == "bce", ["bce_sum", "bce_target_thresh"], "without --bce-loss")
+    unless(settings.reprob, ["resplit"], "without --reprob")
     unless(settings.model_ema, ["model_ema_decay", "model_ema_warmup"], "without --model-ema")
     unless(settings.reprob, ["remode", "recount", "re_scale", "re_ratio"], "without --reprob")
     unless(settings.reprob and settings.remode == "const", ["re_value"], "without --reprob and --remode const")
     unless(settings.mixes, ["mixup_prob", "mixup_off_epoch"], "without --mixup, --cutmix or --ricap")
-    unless(settings.mixup and settings.cutmix, ["mixup_switch_prob"], "without both --mixup and --cutmix")
+    unless(settings.mixup and settings.cuts, ["mixup_switch_prob"], "without both --mixup and --cutmix")
     unless(settings.crop == "resized", ["ratio"], "without --crop resized")
     unless(settings.crop == "pad", ["pad_mode"], "without --crop pad")
     unless(settings.loss == "asl", ["asl_gamma_pos", "asl_gamma_neg", "asl_clip"], "without --loss asl")
@@ -221,7 +253,7 @@ def idle_settings(settings: TrainSettings) -> list[str]:
         warnings.append("--sampler balanced and a balanced loss both favour rare classes, which then count twice over.")
 
     epochs = settings.epochs or math.inf
-    if settings.warmup_epochs and settings.warmup_epochs >= epochs:
+    if settings.warmup_epochs and settings.warmup_epochs >= epochs and settings.warmup_mode != "prefix":
         warnings.append(f"--warmup-epochs {settings.warmup_epochs:g} takes the whole run, so the rate never decays.")
     if late := [f"{epoch:g}" for epoch in settings.decay_milestones if epoch >= epochs]:
         warnings.append(f"--decay-milestones {' '.join(late)} lie past --epochs {epochs}.")

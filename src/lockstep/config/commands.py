@@ -18,6 +18,7 @@ from lockstep.config.ranges import (
     THREAD_COUNTS,
     WORKER_COUNTS,
     ZERO_TO_ONE,
+    Range,
 )
 from lockstep.config.settings import (
     CodeSettings,
@@ -249,3 +250,22 @@ class OnnxSettings:
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings(OnnxSettings, SourceSettings, CodeSettings):
     """Write an image model as ONNX, checked against PyTorch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConversionSettings:
+    """Conversion"""
+
+    files: Positional[Annotated[tuple[str, ...], Mark.PATH]] = ()
+    """timm's args.yaml. Its flags go after a lone --, and beat the file."""
+    processes: Annotated[int | None, Range(1, 1_000_000)] = None
+    """The number of processes that timm ran on. Default: 1."""
+    output: Annotated[str | None, Mark.WRITTEN] = None
+    """The recipe to write. Default: recipe.yaml."""
+    allow_partial: bool = False
+    """Write the recipe even if it lacks flags that change the result."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FromTimmSettings(ConversionSettings):
+    """Write a recipe that trains as a command of timm's train.py does."""

@@ -21,6 +21,8 @@ class FitKeywords(TypedDict, total=False):
     """Decides the initial weights, the order of samples, augmentation and dropout."""
     epochs: int | None
     """Default: 10 when fine-tuning, 20 on the digits, else 100. With --head-fit, 0 trains nothing more."""
+    epoch_repeats: float | None
+    """Go through the data this many times in an epoch, in a new order each time. 0 is once."""
     batch_size: int | None
     """Samples per update, over all processes and accumulation steps. Default: from the data, model and GPU."""
     grad_accum_steps: int | Literal["auto"] | None
@@ -35,6 +37,8 @@ class FitKeywords(TypedDict, total=False):
     """Stop after this many validations without a better score. 0 never stops."""
     max_time: str | float | None
     """Save and exit with code 75 before this much time has passed: seconds, 90m, 4h or HH:MM:SS."""
+    dry_run: bool | None
+    """Read the data, print the settings, try an update and a validation batch, and estimate the run. Write no run."""
     pretrained: bool | None
     """Start from the model's published weights."""
     initial_checkpoint: str | PathLike[str] | None
@@ -51,6 +55,22 @@ class FitKeywords(TypedDict, total=False):
     """Dropout before the classifier. Default: the model's."""
     drop_path: float | None
     """Stochastic depth, also called drop-connect. Default: the model's."""
+    drop_block: float | None
+    """DropBlock's rate, for the timm models that have it, such as ResNets."""
+    gp: str | None
+    """A timm model's global pooling, such as avg, max, avgmax or token. Default: the model's."""
+    bn_momentum: float | None
+    """How far a batch moves BatchNorm's statistics. Default: the model's."""
+    bn_eps: float | None
+    """BatchNorm's epsilon, for timm's EfficientNets and their kin. Default: the model's."""
+    split_bn: bool | None
+    """Give each of --aug-splits its own BatchNorm. The saved model has the clean split's."""
+    head_init_scale: float | None
+    """Multiply the head's initial weights and bias by this."""
+    head_init_bias: float | None
+    """The head's initial bias."""
+    grad_checkpointing: bool | None
+    """Recompute a timm model's activations in the backward pass, to save memory."""
     img_size: int | None
     """Input side in pixels. Default: the model's; from scratch, no larger than the images need."""
     input_size: Sequence[int] | None
@@ -127,6 +147,8 @@ class FitKeywords(TypedDict, total=False):
     """Train only this fold, as one job of an array. The last job to finish writes the out-of-fold results."""
     sampler: Literal["shuffle", "balanced"] | None
     """Draw each image once an epoch, or each class equally often."""
+    aug: bool | None
+    """--no-aug trains on centre crops, whatever the flags for crops, flips, colours, policies and erasing say."""
     crop: Literal["resized", "pad", "center"] | None
     """Random resized crop, pad and crop, or none. Default: pad for images up to 64 px, else resized."""
     scale: Sequence[float] | None
@@ -149,6 +171,12 @@ class FitKeywords(TypedDict, total=False):
     """Brightness, contrast and saturation jitter: one number for all, or three."""
     hue: float | None
     """Hue jitter, up to 0.5."""
+    color_jitter_prob: float | None
+    """Chance that an image gets those jitters."""
+    grayscale_prob: float | None
+    """Chance that an image is turned grey."""
+    gaussian_blur_prob: float | None
+    """Chance of a blur, with a deviation of 0.1 to 2 px."""
     aa: str | None
     """A policy: timm's rand-m9-mstd0.5, augmix-m5-w3, original, originalr, v0, v0r or 3a; or trivial."""
     reprob: float | None
@@ -165,6 +193,10 @@ class FitKeywords(TypedDict, total=False):
     """The value, after normalizing, of --remode const."""
     re_noise: Literal["image", "table"] | None
     """Draw erasing's noise for each image, or take it from one table. Default: table on a GPU, else image."""
+    aug_splits: int | None
+    """Pass this many versions of each crop through the network: a clean one, and others with policies and colours."""
+    resplit: bool | None
+    """Erase nothing in the clean one of --aug-splits."""
     cutout: int | None
     """Side of a square that is set to zero after normalizing."""
     dual_cutout: float | None
@@ -173,6 +205,8 @@ class FitKeywords(TypedDict, total=False):
     """Mixup's alpha."""
     cutmix: float | None
     """CutMix's alpha."""
+    cutmix_minmax: Sequence[float] | None
+    """Turn CutMix on, with each side of its box drawn from this range of shares, in place of by alpha."""
     ricap: float | None
     """RICAP's beta."""
     mixup_prob: float | None
@@ -189,6 +223,12 @@ class FitKeywords(TypedDict, total=False):
     """Label smoothing. For multilabel, it moves targets towards 0.5, and the default is 0."""
     bce_loss: bool | None
     """Binary cross-entropy in place of cross-entropy."""
+    bce_sum: bool | None
+    """Sum binary cross-entropy over the classes. --no-bce-sum takes the mean, as timm does by default."""
+    bce_target_thresh: float | None
+    """For binary cross-entropy, turn smoothed or mixed targets above this into 1, and the others into 0."""
+    jsd_loss: bool | None
+    """Cross-entropy on the clean one of --aug-splits, and the Jensen-Shannon divergence between all of them."""
     class_weights: str | Sequence[str] | Sequence[float] | None
     """'balanced', or one weight a class in index order."""
     bce_pos_weight: str | Sequence[str] | float | Sequence[float] | None
@@ -216,7 +256,13 @@ class FitKeywords(TypedDict, total=False):
     opt: str | None
     """A timm optimizer. 'sgd' is Nesterov, 'momentum' is plain."""
     lr: float | None
-    """Peak learning rate. Default: from the optimizer, model and batch size."""
+    """Peak learning rate. Default: from --lr-base, or else from the optimizer, model and batch size."""
+    lr_base: float | None
+    """The peak rate for a batch of --lr-base-size, which is scaled to --batch-size."""
+    lr_base_size: int | None
+    """The batch size that --lr-base is for."""
+    lr_base_scale: Literal["linear", "sqrt"] | None
+    """How --lr-base follows the batch size. Default: sqrt if the optimizer's name has 'ada' or 'lamb', else linear."""
     weight_decay: float | None
     """Default: 0.05 where the optimizer decouples it, else 1e-4."""
     momentum: float | None
@@ -240,7 +286,9 @@ class FitKeywords(TypedDict, total=False):
     head_lr_scale: float | None
     """Multiply the learning rate of the head by this. Default: 1; more when a transformer is fine-tuned."""
     clip_grad: float | None
-    """Largest gradient norm."""
+    """The limit for gradients."""
+    clip_mode: Literal["norm", "value", "agc"] | None
+    """It limits their joint norm, each value, or each unit's norm as a share of its weights' (all but the head's)."""
     loss_scale: float | None
     """A static loss scale for fp16. Default: dynamic."""
     model_ema: bool | None
@@ -249,7 +297,7 @@ class FitKeywords(TypedDict, total=False):
     """The average's decay per update."""
     model_ema_warmup: bool | None
     """Limit the decay at update t to (t + 1) / (t + 10)."""
-    sched: Literal["cosine", "constant", "linear", "poly", "step", "multistep", "exponential", "onecycle", "cyclic"] | None
+    sched: Literal["cosine", "constant", "linear", "poly", "step", "multistep", "exponential", "onecycle", "cyclic", "tanh", "wsd", "plateau"] | None
     """The shape of the schedule."""
     sched_on_updates: bool | None
     """Change the rate at every update, and not only at every epoch."""
@@ -257,16 +305,36 @@ class FitKeywords(TypedDict, total=False):
     """Default: a tenth of the run, at most 5 epochs; three tenths for onecycle."""
     warmup_lr: float | None
     """Where the warm-up starts."""
-    warmup_mode: Literal["before", "replace", "scale"] | None
-    """The warm-up comes before the decay, replaces its start as in timm, or scales it as in TF-NAS."""
+    warmup_mode: Literal["before", "replace", "prefix", "scale"] | None
+    """The warm-up precedes the decay, replaces its start (timm), adds to --epochs, or scales the decay (TF-NAS)."""
     min_lr: float | None
     """The floor after the warm-up."""
     decay_epochs: float | None
-    """Epochs per decay of step and exponential; per half cycle of cyclic."""
+    """Epochs per decay of step and exponential; per half cycle of cyclic; of wsd's decay, or its share (0.2)."""
     decay_milestones: float | Sequence[float] | None
     """The epochs at which multistep decays."""
     decay_rate: float | None
-    """The factor of step, multistep and exponential; the power of poly."""
+    """The factor of step, multistep, exponential and plateau; the power of poly."""
+    patience_epochs: int | None
+    """plateau decays after more than this many validations without a better score."""
+    lr_decay_fn: Literal["1-sqrt", "linear", "cosine", "power", "exp"] | None
+    """The shape of wsd's decay."""
+    lr_k_decay: float | None
+    """cosine and poly go by the time to this power."""
+    lr_cycle_limit: int | None
+    """The cycles of cosine, tanh, poly or linear. --epochs is the first, and the others add to it."""
+    lr_cycle_mul: float | None
+    """Each cycle is this many times as long as the one before."""
+    lr_cycle_decay: float | None
+    """Each cycle peaks at this share of the one before."""
+    cooldown_epochs: int | None
+    """Add this many epochs at --min-lr to cosine, tanh, poly, linear or wsd."""
+    lr_noise: float | Sequence[float] | None
+    """Shake the rate from this share of --epochs on, or between two shares."""
+    lr_noise_pct: float | None
+    """The most that the noise moves the rate, as a share of it."""
+    lr_noise_std: float | None
+    """The noise's deviation before that limit."""
     arithmetic: Literal["timm", "legacy"] | None
     """Whose warm-up and label smoothing to use. They differ in the last bits; 'legacy' repeats the first release."""
     mixed_precision: Literal["auto", "no", "bf16", "fp16"] | None

@@ -65,5 +65,5 @@ REPLACED = {
     "--gpus": _LAUNCHER,
     "--local-rank": _LAUNCHER,
     "--ckpt-save-policy": "Use --keep-policy: 'latest' for latest_k, 'best' for top_k; --keep-checkpoints 0 keeps all.",
-    "--warmup-prefix": "Use --warmup-mode before, the default. The warm-up counts towards --epochs.",
+    "--warmup-prefix": "Use --warmup-mode prefix; or the default, before, where the warm-up counts towards --epochs.",
 }

@@ -1,7 +1,7 @@
 """Reads and writes recipes: flat YAML with the flags as keys."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,17 +57,17 @@ def _text(node: yaml.Node, where: str) -> str:
     return str(node.value)
 
 
-def _value(key: str, node: yaml.Node, where: str) -> Value:
+def _value(node: yaml.Node, where: str, *, takes_pairs: bool) -> Value:
     if node.tag == "tag:yaml.org,2002:null":
         return None
     if "python" not in node.tag and isinstance(node, yaml.SequenceNode):
         return [_text(item, where) for item in node.value]
-    if key.endswith("kwargs") and isinstance(node, yaml.MappingNode):
+    if takes_pairs and isinstance(node, yaml.MappingNode):
         return [f"{_text(name, where)}={_text(item, where)}" for name, item in node.value]
     return _text(node, where)
 
 
-def _spelled_values(path: Path) -> dict[str, Value]:
+def spelled_values(path: Path, mapping_keys: Collection[str] = ()) -> dict[str, Value]:
     """As they are spelled, so that YAML cannot turn `no` into False or `1e-3` into a name."""
     too_large = UsageError(f"{path} is over the limit of 1 MB for a recipe, aliases expanded. Is it a recipe?")
     with open_text(path) as file:
@@ -88,12 +88,12 @@ def _spelled_values(path: Path) -> dict[str, Value]:
         key = _text(key_node, where).lstrip("-").replace("-", "_")
         if key in values:
             raise UsageError(f"{where}: {key} is set twice. Keep one.")
-        values[key] = _value(key, node, where)
+        values[key] = _value(node, where, takes_pairs=key.endswith("kwargs") or key in mapping_keys)
     return values
 
 
 def open_recipe(path: Path) -> Recipe:
-    values = _spelled_values(path)
+    values = spelled_values(path)
     was_written_by_a_run = values.keys() >= _ONLY_A_RUN_WRITES
     require_version(values.pop("format_version", str(FORMAT_VERSION)), str(FORMAT_VERSION), path)
     if not was_written_by_a_run:
@@ -107,7 +107,11 @@ def read_recipe(path: Path) -> dict[str, Value]:
     return open_recipe(path).values
 
 
-def write_recipe(path: Path, values: Mapping[str, Any]) -> None:
+def recipe_text(values: Mapping[str, Any]) -> str:
     plain = {key: list(value) if isinstance(value, tuple) else value for key, value in sorted(values.items())}
     document = {"format_version": FORMAT_VERSION, **plain}
-    write_text(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
+
+
+def write_recipe(path: Path, values: Mapping[str, Any]) -> None:
+    write_text(path, recipe_text(values))

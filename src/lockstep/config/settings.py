@@ -34,10 +34,25 @@ from lockstep.config.ranges import (
 
 CropMode = Literal["center", "squash", "border"]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
-Schedule = Literal["cosine", "constant", "linear", "poly", "step", "multistep", "exponential", "onecycle", "cyclic"]
+Schedule = Literal[
+    "cosine",
+    "constant",
+    "linear",
+    "poly",
+    "step",
+    "multistep",
+    "exponential",
+    "onecycle",
+    "cyclic",
+    "tanh",
+    "wsd",
+    "plateau",
+]
 
 DEFAULT_TASK = "classification"
 BACKBONE = "backbone"  # for --freeze: all but the head
+RESTARTING_SCHEDULES = ("cosine", "tanh", "poly", "linear")
+WSD_DECAY_SHARE = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +71,8 @@ class RunSettings:
     """Decides the initial weights, the order of samples, augmentation and dropout."""
     epochs: Annotated[int | None, EPOCHS, OnResume.FREE] = None
     """Default: 10 when fine-tuning, 20 on the digits, else 100. With --head-fit, 0 trains nothing more."""
+    epoch_repeats: Annotated[float, Range(0, 1_000_000)] = 0.0
+    """Go through the data this many times in an epoch, in a new order each time. 0 is once."""
     batch_size: Annotated[int | None, ONE_OR_MORE] = None
     """Samples per update, over all processes and accumulation steps. Default: from the data, model and GPU."""
     grad_accum_steps: Annotated[int | Literal["auto"], ONE_OR_MORE, OnResume.FREE] = 1
@@ -70,6 +87,8 @@ class RunSettings:
     """Stop after this many validations without a better score. 0 never stops."""
     max_time: Annotated[str | None, OnResume.THIS_LAUNCH] = None
     """Save and exit with code 75 before this much time has passed: seconds, 90m, 4h or HH:MM:SS."""
+    dry_run: Annotated[bool, OnResume.THIS_LAUNCH] = False
+    """Read the data, print the settings, try an update and a validation batch, and estimate the run. Write no run."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +113,22 @@ class ModelSettings:
     """Dropout before the classifier. Default: the model's."""
     drop_path: Annotated[float | None, BELOW_ONE, ReplacedBy("model")] = None
     """Stochastic depth, also called drop-connect. Default: the model's."""
+    drop_block: Annotated[float | None, BELOW_ONE, ReplacedBy("model")] = None
+    """DropBlock's rate, for the timm models that have it, such as ResNets."""
+    gp: Annotated[str | None, ReplacedBy("model")] = None
+    """A timm model's global pooling, such as avg, max, avgmax or token. Default: the model's."""
+    bn_momentum: Annotated[float | None, ZERO_TO_ONE] = None
+    """How far a batch moves BatchNorm's statistics. Default: the model's."""
+    bn_eps: Annotated[float | None, DIVISOR, ReplacedBy("model")] = None
+    """BatchNorm's epsilon, for timm's EfficientNets and their kin. Default: the model's."""
+    split_bn: Annotated[bool, ReplacedBy("model")] = False
+    """Give each of --aug-splits its own BatchNorm. The saved model has the clean split's."""
+    head_init_scale: Annotated[float | None, MULTIPLIER, ReplacedBy("model")] = None
+    """Multiply the head's initial weights and bias by this."""
+    head_init_bias: Annotated[float | None, ANY_FP32, ReplacedBy("model")] = None
+    """The head's initial bias."""
+    grad_checkpointing: Annotated[bool, OnResume.FREE] = False
+    """Recompute a timm model's activations in the backward pass, to save memory."""
     img_size: Annotated[int | None, SIDES, YieldsTo(("input_size",))] = None
     """Input side in pixels. Default: the model's; from scratch, no larger than the images need."""
     input_size: Annotated[tuple[int, int, int] | None, SIDES, YieldsTo(("img_size",))] = None
@@ -209,6 +244,8 @@ class SamplerSettings:
 class AugmentSettings:
     """Augmentation"""
 
+    aug: Annotated[bool, ReplacedBy("transform")] = True
+    """--no-aug trains on centre crops, whatever the flags for crops, flips, colours, policies and erasing say."""
     crop: Annotated[Literal["resized", "pad", "center"] | None, ReplacedBy("transform")] = None
     """Random resized crop, pad and crop, or none. Default: pad for images up to 64 px, else resized."""
     scale: Annotated[tuple[float, float] | None, SHARE, Mark.BOUNDS, Follows("crop"), ReplacedBy("transform")] = None
@@ -233,6 +270,12 @@ class AugmentSettings:
     """Brightness, contrast and saturation jitter: one number for all, or three."""
     hue: Annotated[float, Range(0, 0.5), ReplacedBy("transform")] = 0.0
     """Hue jitter, up to 0.5."""
+    color_jitter_prob: Annotated[float, ZERO_TO_ONE, ReplacedBy("transform")] = 1.0
+    """Chance that an image gets those jitters."""
+    grayscale_prob: Annotated[float, ZERO_TO_ONE, ReplacedBy("transform")] = 0.0
+    """Chance that an image is turned grey."""
+    gaussian_blur_prob: Annotated[float, ZERO_TO_ONE, ReplacedBy("transform")] = 0.0
+    """Chance of a blur, with a deviation of 0.1 to 2 px."""
     aa: Annotated[str | None, ReplacedBy("transform")] = None
     """A policy: timm's rand-m9-mstd0.5, augmix-m5-w3, original, originalr, v0, v0r or 3a; or trivial."""
     reprob: Annotated[float, ZERO_TO_ONE, ReplacedBy("transform")] = 0.0
@@ -249,6 +292,10 @@ class AugmentSettings:
     """The value, after normalizing, of --remode const."""
     re_noise: Annotated[Literal["image", "table"] | None, Formerly("image")] = None
     """Draw erasing's noise for each image, or take it from one table. Default: table on a GPU, else image."""
+    aug_splits: Annotated[int, Range(0, 64), ReplacedBy("transform")] = 0
+    """Pass this many versions of each crop through the network: a clean one, and others with policies and colours."""
+    resplit: Annotated[bool, ReplacedBy("transform")] = False
+    """Erase nothing in the clean one of --aug-splits."""
     cutout: Annotated[int, MARGINS, ReplacedBy("transform")] = 0
     """Side of a square that is set to zero after normalizing."""
     dual_cutout: Annotated[float | None, MULTIPLIER, ReplacedBy("transform")] = None
@@ -257,6 +304,8 @@ class AugmentSettings:
     """Mixup's alpha."""
     cutmix: Annotated[float, MULTIPLIER] = 0.0
     """CutMix's alpha."""
+    cutmix_minmax: Annotated[tuple[float, float] | None, ZERO_TO_ONE, Mark.BOUNDS] = None
+    """Turn CutMix on, with each side of its box drawn from this range of shares, in place of by alpha."""
     ricap: Annotated[float, MULTIPLIER] = 0.0
     """RICAP's beta."""
     mixup_prob: Annotated[float, ZERO_TO_ONE] = 1.0
@@ -273,13 +322,21 @@ class AugmentSettings:
     """The name of the pipeline that was given to `fit`."""
 
     @property
+    def cuts(self) -> bool:
+        return bool(self.cutmix or self.cutmix_minmax)
+
+    @property
     def mixes(self) -> bool:
-        return bool(self.mixup or self.cutmix or self.ricap)
+        return bool(self.mixup or self.cuts or self.ricap)
+
+    @property
+    def splits(self) -> int:
+        return max(self.aug_splits, 1)
 
     @property
     def views(self) -> int:
         """How many times each image passes through the network."""
-        return 1 if self.dual_cutout is None else 2
+        return self.splits if self.dual_cutout is None else 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -292,6 +349,12 @@ class LossSettings:
     """Label smoothing. For multilabel, it moves targets towards 0.5, and the default is 0."""
     bce_loss: Annotated[bool, ReplacedBy("loss")] = False
     """Binary cross-entropy in place of cross-entropy."""
+    bce_sum: Annotated[bool, ReplacedBy("loss")] = True
+    """Sum binary cross-entropy over the classes. --no-bce-sum takes the mean, as timm does by default."""
+    bce_target_thresh: Annotated[float | None, BELOW_ONE, ReplacedBy("loss")] = None
+    """For binary cross-entropy, turn smoothed or mixed targets above this into 1, and the others into 0."""
+    jsd_loss: Annotated[bool, ReplacedBy("loss")] = False
+    """Cross-entropy on the clean one of --aug-splits, and the Jensen-Shannon divergence between all of them."""
     class_weights: Annotated[tuple[str, ...], ReplacedBy("loss")] = ()
     """'balanced', or one weight a class in index order."""
     bce_pos_weight: Annotated[tuple[str, ...], ReplacedBy("loss")] = ()
@@ -330,8 +393,14 @@ class OptimizerSettings:
 
     opt: str = "adamw"
     """A timm optimizer. 'sgd' is Nesterov, 'momentum' is plain."""
-    lr: Annotated[float | None, MULTIPLIER, OnResume.FREE] = None
-    """Peak learning rate. Default: from the optimizer, model and batch size."""
+    lr: Annotated[float | None, MULTIPLIER, OnResume.FREE, YieldsTo(("lr_base",))] = None
+    """Peak learning rate. Default: from --lr-base, or else from the optimizer, model and batch size."""
+    lr_base: Annotated[float | None, MULTIPLIER] = None
+    """The peak rate for a batch of --lr-base-size, which is scaled to --batch-size."""
+    lr_base_size: Annotated[int, REPEATS] = 256
+    """The batch size that --lr-base is for."""
+    lr_base_scale: Literal["linear", "sqrt"] | None = None
+    """How --lr-base follows the batch size. Default: sqrt if the optimizer's name has 'ada' or 'lamb', else linear."""
     weight_decay: Annotated[float | None, MULTIPLIER] = None
     """Default: 0.05 where the optimizer decouples it, else 1e-4."""
     momentum: Annotated[float, BELOW_ONE] = 0.9
@@ -355,7 +424,9 @@ class OptimizerSettings:
     head_lr_scale: Annotated[float | None, Range(1e-6, 1e6)] = None
     """Multiply the learning rate of the head by this. Default: 1; more when a transformer is fine-tuned."""
     clip_grad: Annotated[float | None, POSITIVE, OnResume.FREE] = None
-    """Largest gradient norm."""
+    """The limit for gradients."""
+    clip_mode: Annotated[Literal["norm", "value", "agc"], OnResume.FREE] = "norm"
+    """It limits their joint norm, each value, or each unit's norm as a share of its weights' (all but the head's)."""
     loss_scale: Annotated[float | None, DIVISOR, OnResume.FREE] = None
     """A static loss scale for fp16. Default: dynamic."""
     model_ema: bool = False
@@ -364,6 +435,15 @@ class OptimizerSettings:
     """The average's decay per update."""
     model_ema_warmup: bool = True
     """Limit the decay at update t to (t + 1) / (t + 10)."""
+
+    def given_lr(self, batch_size: int) -> float | None:
+        """The peak rate, if the user chose it in either way."""
+        if self.lr is not None or self.lr_base is None:
+            return self.lr
+        is_adaptive = "ada" in self.opt.lower() or "lamb" in self.opt.lower()
+        takes_root = self.lr_base_scale == "sqrt" if self.lr_base_scale else is_adaptive
+        ratio = batch_size / self.lr_base_size
+        return self.lr_base * (ratio**0.5 if takes_root else ratio)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -378,16 +458,36 @@ class ScheduleSettings:
     """Default: a tenth of the run, at most 5 epochs; three tenths for onecycle."""
     warmup_lr: Annotated[float, NOT_NEGATIVE] = 1e-6
     """Where the warm-up starts."""
-    warmup_mode: Literal["before", "replace", "scale"] = "before"
-    """The warm-up comes before the decay, replaces its start as in timm, or scales it as in TF-NAS."""
+    warmup_mode: Literal["before", "replace", "prefix", "scale"] = "before"
+    """The warm-up precedes the decay, replaces its start (timm), adds to --epochs, or scales the decay (TF-NAS)."""
     min_lr: Annotated[float, MULTIPLIER] = 0.0
     """The floor after the warm-up."""
     decay_epochs: Annotated[float, POSITIVE] = 30.0
-    """Epochs per decay of step and exponential; per half cycle of cyclic."""
+    """Epochs per decay of step and exponential; per half cycle of cyclic; of wsd's decay, or its share (0.2)."""
     decay_milestones: Annotated[tuple[float, ...], NOT_NEGATIVE, Follows("sched")] = ()
     """The epochs at which multistep decays."""
     decay_rate: Annotated[float, POSITIVE] = 0.1
-    """The factor of step, multistep and exponential; the power of poly."""
+    """The factor of step, multistep, exponential and plateau; the power of poly."""
+    patience_epochs: Annotated[int, EPOCHS] = 10
+    """plateau decays after more than this many validations without a better score."""
+    lr_decay_fn: Literal["1-sqrt", "linear", "cosine", "power", "exp"] = "1-sqrt"
+    """The shape of wsd's decay."""
+    lr_k_decay: Annotated[float, Range(0.01, 10)] = 1.0
+    """cosine and poly go by the time to this power."""
+    lr_cycle_limit: Annotated[int, Range(1, 1000)] = 1
+    """The cycles of cosine, tanh, poly or linear. --epochs is the first, and the others add to it."""
+    lr_cycle_mul: Annotated[float, Range(1, 100)] = 1.0
+    """Each cycle is this many times as long as the one before."""
+    lr_cycle_decay: Annotated[float, SHARE] = 0.5
+    """Each cycle peaks at this share of the one before."""
+    cooldown_epochs: Annotated[int, EPOCHS, OnResume.FREE] = 0
+    """Add this many epochs at --min-lr to cosine, tanh, poly, linear or wsd."""
+    lr_noise: Annotated[tuple[float, ...], ZERO_TO_ONE] = ()
+    """Shake the rate from this share of --epochs on, or between two shares."""
+    lr_noise_pct: Annotated[float, Range(0.01, 1)] = 0.67
+    """The most that the noise moves the rate, as a share of it."""
+    lr_noise_std: Annotated[float, Range(0, 10)] = 1.0
+    """The noise's deviation before that limit."""
     arithmetic: Annotated[Literal["timm", "legacy"], Formerly("legacy")] = "timm"
     """Whose warm-up and label smoothing to use. They differ in the last bits; 'legacy' repeats the first release."""
 

@@ -65,13 +65,14 @@ IMAGE_FLAGS |= {"image_column", "label_column", "split_column", "group_column", 
 IMAGE_FLAGS |= {"layout", "reading", "cache_size", "loss", "aux_factor"}
 _CLASS_FLAGS = IMAGE_FLAGS | {"num_classes", "class_map", "first_label", "literal_labels", "sampler", "smoothing"}
 _CLASS_FLAGS |= {"kd_temperature"}
+_BCE_FLAGS = frozenset({"bce_loss", "bce_sum", "bce_target_thresh"})
 
 TASK_KINDS = {
     "classification": TaskKind(
         module="lockstep.tasks.images.single_label",
         metric="top1",
         template="classification.html.jinja",
-        flags=_CLASS_FLAGS | {"bce_loss", "class_weights"},
+        flags=_CLASS_FLAGS | _BCE_FLAGS | {"class_weights", "jsd_loss"},
         named_after="model",
         model_format=1,
     ),
@@ -80,7 +81,8 @@ TASK_KINDS = {
         metric="map",
         template="multilabel.html.jinja",
         flags=_CLASS_FLAGS
-        | {"label_separator", "bce_loss", "bce_pos_weight", "asl_gamma_pos", "asl_gamma_neg", "asl_clip"},
+        | _BCE_FLAGS
+        | {"label_separator", "bce_pos_weight", "asl_gamma_pos", "asl_gamma_neg", "asl_clip"},
         defaults={"smoothing": 0.0},  # among many labels, smoothed negatives would outweigh the positives
         losses=("bce", "asl"),
         has_several_columns=True,

@@ -12,7 +12,7 @@ import torch
 
 from lockstep.config.resolved import Augmentation
 from lockstep.data.augment import resize
-from lockstep.data.augment.colour import jitter_factors, jitter_image, jitters
+from lockstep.data.augment.colour import grey_and_blur, jitter_factors, jitter_image, jitters
 from lockstep.data.augment.pipeline import Pipeline
 from lockstep.data.augment.policies import apply_policy, create_policy
 from lockstep.data.cache import Block, ImageCache
@@ -30,6 +30,7 @@ SMALL_SIDE = 64  # images up to this size are batched whole
 _MAX_REPLACEMENTS = 200
 _MAX_OPEN_PICTURES = 16  # in one thread
 _MIRROR = 1  # cv2.flip's code for left to right
+_SPLIT_STRIDE = 1 << 40  # beyond any position
 
 Batch = dict[str, Any]
 Fault = tuple[str, str]  # an image's name, and why it cannot be read
@@ -85,6 +86,11 @@ def _slot_groups(count: int, threads: int) -> list[list[int]]:
     return [list(range(start, min(start + length, count))) for start in range(0, count, length)]
 
 
+def split_positions(positions: np.ndarray, split: int) -> np.ndarray:
+    """What a version of --aug-splits draws by, so that it differs from the others."""
+    return positions + split * _SPLIT_STRIDE
+
+
 def label_tensor(labels: np.ndarray) -> torch.Tensor:
     tensor = torch.from_numpy(labels)
     return tensor if tensor.is_floating_point() else tensor.long()
@@ -99,6 +105,7 @@ class TrainImages:
     targets_of: Callable[[torch.Tensor], torch.Tensor]  # labels, as rows that can be mixed by their shares
     seed: int
     epochs: int
+    epoch_repeats: float = 1.0  # an `epoch` that is given to a method counts rounds through the data
     on_gpu: bool = False
     crop_mode: str = "center"  # of training, which a model's own way to validate does not change
     balanced: BalancedOrder | None = None
@@ -107,7 +114,7 @@ class TrainImages:
         return len(self.samples)
 
     def shared_bytes(self, count: int) -> int:
-        return ring_bytes(count, self.preprocessing.size)
+        return ring_bytes(count * self.augment.splits, self.preprocessing.size)
 
     def __getstate__(self) -> dict[str, Any]:
         # The block is a view of the whole cache, which pickling would copy to every worker.
@@ -131,7 +138,7 @@ class TrainImages:
         """Progressive resizing grows the long side in steps of 8 pixels, over the first three quarters of the run."""
         start = self.augment.progressive_size
         final = self.preprocessing.size
-        ramp_epochs = self.epochs * 3 // 4
+        ramp_epochs = int(self.epochs * self.epoch_repeats) * 3 // 4
         if start is None or epoch >= ramp_epochs:
             return final
         growth = int((max(final) - start) * epoch / ramp_epochs)
@@ -258,25 +265,34 @@ class TrainImages:
             mirrored = draws[:, 0] < augment.hflip
         _flip(images, mirrored, upended=draws[:, 1] < augment.vflip)
 
-    def _augmented(self, indices: np.ndarray, epoch: int, positions: np.ndarray) -> tuple[torch.Tensor, list[Fault]]:
-        """Changes `indices` where an image had to be replaced."""
+    def _recolour(self, images: np.ndarray, *, epoch: int, positions: np.ndarray) -> None:
+        """In place: all that the clean one of --aug-splits is spared."""
         augment = self.augment
-        size = self.size_at(epoch)
-        batch = empty_batch(len(positions), size)
-        images = batch.numpy()
-        if self._block is None:
-            faults = self._crop_each(images, indices, epoch=epoch, positions=positions)
-        else:
-            faults = self._crop_block(images, indices, epoch=epoch, positions=positions)
-        self._shift_and_flip(images, indices, epoch=epoch, positions=positions)
         if augment.aa:
             mean = self.preprocessing.mean
-            policy = _policy(augment.aa, min(size), mean=mean, interpolation=augment.train_interpolation)
+            policy = _policy(augment.aa, min(images.shape[1:3]), mean=mean, interpolation=augment.train_interpolation)
             apply_policy(policy, images, seeds(self.seed, epoch, Stream.POLICY, positions=positions))
         if self.jitters_in_workers:
             factors = jitter_factors(augment, self.seed, epoch, positions=positions)
             for image, own_factors in zip(images, factors.tolist(), strict=True):
                 jitter_image(image, own_factors)
+        grey_and_blur(images, augment, seed=self.seed, epoch=epoch, positions=positions)
+
+    def _augmented(self, indices: np.ndarray, epoch: int, positions: np.ndarray) -> tuple[torch.Tensor, list[Fault]]:
+        """Changes `indices` where an image had to be replaced. Any splits follow one another in the batch."""
+        splits = self.augment.splits
+        batch = empty_batch(splits * len(positions), self.size_at(epoch))
+        images, *copies = batch.numpy().reshape(splits, len(positions), *batch.shape[1:])
+        if self._block is None:
+            faults = self._crop_each(images, indices, epoch=epoch, positions=positions)
+        else:
+            faults = self._crop_block(images, indices, epoch=epoch, positions=positions)
+        self._shift_and_flip(images, indices, epoch=epoch, positions=positions)
+        if not copies:
+            self._recolour(images, epoch=epoch, positions=positions)
+        for split, copy in enumerate(copies, start=1):
+            copy[:] = images
+            self._recolour(copy, epoch=epoch, positions=split_positions(positions, split))
         return batch, faults
 
     def load(self, epoch: int, positions: np.ndarray) -> Batch:

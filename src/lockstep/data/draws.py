@@ -24,6 +24,8 @@ class Stream(enum.IntEnum):
     NOISE = 13
     BALANCE = 14
     FOLD = 15
+    FILTER = 16
+    SHARD = 17
 
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's step: 2**64 over the golden ratio

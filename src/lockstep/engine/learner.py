@@ -13,9 +13,11 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs, patch_environment
 from safetensors.torch import load_file, save_file
+from timm.utils import adaptive_clip_grad
 from torch import nn
 
 from lockstep.config.memory import smaller_network
+from lockstep.config.ranges import LARGEST_FP32
 from lockstep.config.resolved import Resolved
 from lockstep.data.draws import Stream, seeds
 from lockstep.engine.average import Average
@@ -111,7 +113,8 @@ class Learner:
             self._model, self.optimizer = self.accelerator.prepare(self.network, optimizer)
         keep_whole(self.accelerator, optimizer)
         self._loss = self._create_loss()
-        self.rate_at = create_schedule(settings, settings.lr, plan)
+        self._schedule = create_schedule(settings, settings.lr, plan)
+        self.plateau_share = 1.0
         self._buffers = Buffers(self.network)
         if plan.processes > 1 and not settings.find_unused_parameters:
             self._settle_buckets()
@@ -158,6 +161,9 @@ class Learner:
             return {"raw": self.network}
         return {"raw": self.network, "ema": self.average.module}
 
+    def rate_at(self, step: int) -> float:
+        return self._schedule(step, self.plateau_share)
+
     def _reseed(self, step: int, number: int) -> None:
         position = np.array([number * self._ranks.count + self._ranks.rank])
         (seed,) = seeds(self._settings.seed, step, Stream.MODEL, positions=position)
@@ -195,6 +201,16 @@ class Learner:
         values = {name: torch.stack([result[name] for result in results]).mean() for name in results[0]}
         return values if overflowed is None else values | {"overflow": overflowed}
 
+    def _clip(self, limit: float) -> None:
+        parameters = list(self.network.parameters())
+        if self._settings.clip_mode == "norm":
+            self.accelerator.clip_grad_norm_(parameters, limit)
+        elif self._settings.clip_mode == "value":
+            self.accelerator.clip_grad_value_(parameters, min(limit, LARGEST_FP32))
+        else:
+            self.accelerator.unscale_gradients()
+            adaptive_clip_grad(parameters[:-2], min(limit, LARGEST_FP32))  # timm takes the last two for the head
+
     def _step(self, step: int) -> torch.Tensor | None:
         """Under fp16, returns whether the update was skipped."""
         settings = self._settings
@@ -203,7 +219,7 @@ class Learner:
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group.get("lr_scale", 1.0)
         if settings.clip_grad:
-            self.accelerator.clip_grad_norm_(self.network.parameters(), settings.clip_grad)
+            self._clip(settings.clip_grad)
         _reseed_optimizer(self.optimizer.optimizer, settings.seed, step)
         # A fused optimizer never reports a skipped step, and `get_scale` would wait for the GPU.
         scale_before = scaler.scale(torch.ones((), device=self._device)) if scaler else None

@@ -30,6 +30,7 @@ from lockstep.engine.protocol import (
 )
 from lockstep.engine.recorder import Record, Recorder
 from lockstep.engine.saving.checkpoints import list_checkpoints
+from lockstep.engine.schedule import plateau_share
 from lockstep.engine.scoring import NonFiniteOutputs, Scoring
 from lockstep.engine.state import RunState
 from lockstep.engine.task_scoring import TaskScoring
@@ -64,6 +65,7 @@ class Trainer:
         self.stop = stop
         self._metric = recorder.metric
         self._meter = Meter(state, runtime.ranks, plan)
+        self._follow_plateaus()
         self._saved_position: tuple[int, bool] | None = None
         self._best_scored: Scored | None = None  # if this launch scored the best weights
         self._last_scored: Scored | None = None  # likewise; only a fold keeps it
@@ -214,6 +216,10 @@ class Trainer:
             )
         return self._metric.signed(scores[self._metric.name])
 
+    def _follow_plateaus(self) -> None:
+        scores = self.state.plateau_scores
+        self.learner.plateau_share = plateau_share(self.settings, scores, self._metric.higher_is_better)
+
     def _validate(self) -> Record:
         state = self.state
         self._require_finite_weights()
@@ -240,6 +246,9 @@ class Trainer:
         is_best = state.best is None or self._merit(validation.scores) > self._merit(state.best.scores)
         record = self._record_validation(results, is_best)
 
+        if self.settings.sched == "plateau" and validation.epoch > self.settings.warmup_epochs:
+            state.plateau_scores.append(validation.scores[self._metric.name])
+            self._follow_plateaus()
         state.last = validation
         if self.settings.fold is not None:
             self._last_scored = scored
@@ -297,7 +306,9 @@ class Trainer:
         """The next call overwrites it."""
         self.folder.check(wait=True)
         saved = self.runtime.ranks.on_main(lambda: load_file(self.folder.path / which / "model.safetensors"))
-        return self.learner.copy_with({name: saved[name] for name in self.learner.network.state_dict()})
+        # A model folder leaves out what only training uses, such as the further norms of --split-bn.
+        current = self.learner.network.state_dict()
+        return self.learner.copy_with({name: saved.get(name, tensor) for name, tensor in current.items()})
 
     def _score_saved(self, which: str) -> Scored:
         return self._scoring.run(self._saved_network(which), "validation", self.stop)

@@ -83,8 +83,9 @@ def _default_weight_decay(name: str) -> float:
 
 def choose_rates(asked: OptimizerSettings, needs: Needs, batch_size: int, *, min_lr: float = 0.0) -> Rates:
     name = _base_name(asked.opt)
+    given = asked.given_lr(batch_size)
     return Rates(
-        lr=_chosen_lr(name, needs, batch_size, floor=min_lr) if asked.lr is None else asked.lr,
+        lr=_chosen_lr(name, needs, batch_size, floor=min_lr) if given is None else given,
         weight_decay=_default_weight_decay(name) if asked.weight_decay is None else asked.weight_decay,
     )
 

@@ -16,14 +16,27 @@ class Plan:
     epochs: int
     passes: int = 1  # accumulation steps
     processes: int = 1
+    repeats: float = 1.0  # the rounds through the data that make an epoch
+    added_epochs: int = 0  # those of `epochs` that the schedule puts on top of --epochs
 
     @classmethod
     def of(cls, settings: Resolved, samples: int, processes: int) -> "Plan":
-        return cls(samples, settings.batch_size, settings.epochs, passes=settings.grad_accum_steps, processes=processes)
+        return cls(
+            samples,
+            settings.batch_size,
+            settings.epochs,
+            passes=settings.grad_accum_steps,
+            processes=processes,
+            repeats=settings.epoch_repeats or 1.0,
+        )
+
+    @property
+    def steps_per_round(self) -> int:
+        return self.samples // self.batch_size
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.samples // self.batch_size
+        return max(int(self.steps_per_round * self.repeats), 1)
 
     @property
     def total_steps(self) -> int:
@@ -41,9 +54,12 @@ class Plan:
         return step % (self.steps_per_epoch * every) == 0 or step == self.total_steps
 
     def requests(self, done_steps: int, rank: int) -> Iterator[tuple[int, np.ndarray]]:
-        """The (epoch, positions) of this process's every pass from here to the end of the run."""
+        """The (epoch, positions) of this process's every pass from here to the end of the run.
+
+        To a task, each round through the data is an epoch, with an order and draws of its own.
+        """
         for step in range(done_steps, self.total_steps):
-            epoch, in_epoch = divmod(step, self.steps_per_epoch)
+            epoch, in_epoch = divmod(step, self.steps_per_round)
             for number in range(self.passes):
                 start = in_epoch * self.batch_size + (number * self.processes + rank) * self.pass_size
                 yield epoch, np.arange(start, start + self.pass_size)

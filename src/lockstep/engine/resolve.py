@@ -48,6 +48,8 @@ def _obstacle_to_graphs(asked: TrainSettings, network: nn.Module, limits: Limits
         return "without a CUDA GPU"
     if needs_second_derivatives(asked.opt):
         return f"with --opt {asked.opt}, which takes second derivatives"
+    if asked.grad_checkpointing:
+        return "with --grad-checkpointing, which saves and restores the random state in the middle of a pass"
     if asked.sync_bn and limits.processes > 1:
         return "with --sync-bn, which talks to the other processes in the middle of a pass"
     if any(isinstance(module, DeformConv2d) for module in network.modules()):

@@ -1,14 +1,16 @@
 """The learning rate as a function of the step: timm's schedulers, and our own for the shapes that timm lacks."""
 
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from timm import scheduler as timm_schedulers
 
-from lockstep.config.ranges import LARGEST_FP32
-from lockstep.config.settings import ScheduleSettings
+from lockstep.config.ranges import LARGEST_FP32, LARGEST_INT64
+from lockstep.config.settings import RESTARTING_SCHEDULES, ScheduleSettings, TrainSettings
 from lockstep.engine.plan import Plan
 from lockstep.errors import UsageError
 
@@ -27,9 +29,29 @@ class _Shape:
     settings: ScheduleSettings
     peak: float
     ticks_an_epoch: int
+    nominal_ticks: int  # of --epochs
     decay_ticks: int
     warmup_ticks: int
     decay_start: int  # the end of the warm-up if the decay waits for it, and else 0
+
+    @classmethod
+    def of(cls, settings: ScheduleSettings, peak: float, plan: Plan) -> "_Shape":
+        ticks_an_epoch = plan.steps_per_epoch if settings.sched_on_updates else 1
+        warmup_ticks = round((settings.warmup_epochs or 0) * ticks_an_epoch)
+        nominal_ticks = (plan.epochs - plan.added_epochs) * ticks_an_epoch
+        is_prefix = settings.warmup_mode == "prefix"
+        decay_waits = settings.warmup_mode == "before" and settings.sched not in _KEEP_THEIR_EPOCHS
+        if settings.sched == "wsd" and settings.warmup_mode == "replace":
+            decay_waits = True  # timm's always does
+        return cls(
+            settings=settings,
+            peak=peak,
+            ticks_an_epoch=ticks_an_epoch,
+            nominal_ticks=nominal_ticks,
+            decay_ticks=max(nominal_ticks - warmup_ticks if decay_waits else nominal_ticks, 1),
+            warmup_ticks=warmup_ticks,
+            decay_start=warmup_ticks if decay_waits or is_prefix else 0,
+        )
 
     @property
     def first_rate(self) -> float:
@@ -39,36 +61,87 @@ class _Shape:
     def period(self) -> float:
         return self.settings.decay_epochs * self.ticks_an_epoch
 
+    @property
+    def cycles(self) -> int:
+        return self.settings.lr_cycle_limit if self.settings.sched in RESTARTING_SCHEDULES else 1
 
-def _by_timm(shape: _Shape, warms_up: bool) -> Curve:
-    settings = shape.settings
-    holder = torch.optim.Optimizer([torch.zeros(1)], {"lr": shape.peak})  # timm writes to it, and it is read back
-    warmup = {
-        "warmup_t": shape.warmup_ticks if warms_up else 0,
-        "warmup_lr_init": shape.first_rate,
-        "warmup_prefix": shape.decay_start > 0,
-    }
-    if settings.sched == "step":
-        scheduler = timm_schedulers.StepLRScheduler(holder, shape.period, settings.decay_rate, **warmup)
-    elif settings.sched == "multistep":
-        # timm decays one tick before each milestone.
-        milestones = sorted(epoch * shape.ticks_an_epoch + 1 for epoch in settings.decay_milestones)
-        scheduler = timm_schedulers.MultiStepLRScheduler(holder, milestones, settings.decay_rate, **warmup)
-    elif settings.sched == "constant" or shape.decay_ticks == 1:  # timm warns of a cosine of one tick
-        scheduler = timm_schedulers.StepLRScheduler(holder, decay_t=1, decay_rate=1.0, **warmup)
-    elif settings.sched in ("poly", "linear"):
-        power = settings.decay_rate if settings.sched == "poly" else 1.0
-        scheduler = timm_schedulers.PolyLRScheduler(
-            holder, shape.decay_ticks, power=power, lr_min=settings.min_lr, **warmup
-        )
-    else:
-        scheduler = timm_schedulers.CosineLRScheduler(holder, shape.decay_ticks, lr_min=settings.min_lr, **warmup)
+    @property
+    def cooldown_epochs(self) -> int:
+        return self.settings.cooldown_epochs if self.settings.sched in (*RESTARTING_SCHEDULES, "wsd") else 0
 
+    @property
+    def wsd_ticks(self) -> int:
+        """Those of its decay."""
+        epochs = self.settings.decay_epochs
+        ticks = epochs * self.decay_ticks if epochs < 1 else self.period
+        if ticks > self.decay_ticks:
+            raise UsageError(
+                f"--decay-epochs {epochs:g} is longer than the run after its warm-up. For --sched wsd, give fewer, or "
+                "a share such as 0.2."
+            )
+        return max(round(ticks), 1)
+
+
+def _holder(rate: float) -> torch.optim.Optimizer:
+    """A scheduler writes to it, and it is read back."""
+    return torch.optim.Optimizer([torch.zeros(1)], {"lr": rate})
+
+
+def _curve_of(scheduler: Any) -> Curve:
     def rate(tick: int) -> float:
         scheduler.step(tick)
-        return holder.param_groups[0]["lr"]
+        return scheduler.optimizer.param_groups[0]["lr"]
 
     return rate
+
+
+def _timm_scheduler(shape: _Shape, warms_up: bool) -> Any:
+    settings = shape.settings
+    holder = _holder(shape.peak)
+    warmup: dict[str, Any] = {"warmup_t": shape.warmup_ticks if warms_up else 0, "warmup_lr_init": shape.first_rate}
+    if settings.sched == "wsd":
+        decay = {"decay_t": shape.wsd_ticks, "decay_fn": settings.lr_decay_fn, "lr_min": settings.min_lr}
+        return timm_schedulers.WSDLRScheduler(holder, shape.decay_ticks, **decay, **warmup)
+    warmup["warmup_prefix"] = shape.decay_start > 0
+    if settings.sched == "step":
+        return timm_schedulers.StepLRScheduler(holder, shape.period, settings.decay_rate, **warmup)
+    if settings.sched == "multistep":
+        # timm decays one tick before each milestone.
+        milestones = sorted(epoch * shape.ticks_an_epoch + 1 for epoch in settings.decay_milestones)
+        return timm_schedulers.MultiStepLRScheduler(holder, milestones, settings.decay_rate, **warmup)
+    is_one_tick = shape.decay_ticks * shape.cycles + shape.cooldown_epochs == 1  # timm warns of such a cosine
+    if settings.sched in ("constant", "plateau") or is_one_tick:
+        return timm_schedulers.StepLRScheduler(holder, decay_t=1, decay_rate=1.0, **warmup)
+    options = warmup | {"lr_min": settings.min_lr, "cycle_limit": shape.cycles}
+    if shape.cycles > 1:
+        options |= {"cycle_mul": settings.lr_cycle_mul, "cycle_decay": settings.lr_cycle_decay}
+    if settings.sched == "tanh":
+        return timm_schedulers.TanhLRScheduler(holder, shape.decay_ticks, **options)
+    if settings.sched in RESTARTING_SCHEDULES:
+        options["k_decay"] = settings.lr_k_decay
+    if settings.sched in ("poly", "linear"):
+        power = settings.decay_rate if settings.sched == "poly" else 1.0
+        return timm_schedulers.PolyLRScheduler(holder, shape.decay_ticks, power=power, **options)
+    return timm_schedulers.CosineLRScheduler(holder, shape.decay_ticks, **options)
+
+
+def _noise(shape: _Shape, seed: int) -> Curve:
+    """A factor for the rate, which timm draws from the seed and the tick."""
+    settings = shape.settings
+    if not settings.lr_noise:
+        return lambda tick: 1.0
+    start, end, *_ = (*(share * shape.nominal_ticks for share in settings.lr_noise), math.inf)
+    # timm's script never steps its schedule to tick 0, and its plateau schedule leaves the warm-up alone.
+    first_tick = shape.warmup_ticks + 1 if settings.sched == "plateau" else 1
+    scheduler = timm_schedulers.StepLRScheduler(
+        _holder(1.0),
+        decay_t=1,
+        noise_range_t=(max(start, first_tick), end),
+        noise_pct=settings.lr_noise_pct,
+        noise_std=settings.lr_noise_std,
+        noise_seed=seed,
+    )
+    return _curve_of(scheduler)
 
 
 def _decay_alone(shape: _Shape) -> Curve:
@@ -78,7 +151,7 @@ def _decay_alone(shape: _Shape) -> Curve:
         return lambda tick: shape.peak * shape.settings.decay_rate ** (tick / shape.period)
     if shape.settings.sched == "cyclic" and shape.decay_ticks > 1:
         return lambda tick: floor + (shape.peak - floor) * abs(tick / shape.period % 2 - 1)
-    return _by_timm(shape, warms_up=False)
+    return _curve_of(_timm_scheduler(shape, warms_up=False))
 
 
 def _with_own_warmup(shape: _Shape) -> Curve:
@@ -118,30 +191,54 @@ def _refuse_overflow(rate: Callable[[int], float], settings: ScheduleSettings, p
     raise UsageError(f"--decay-epochs {settings.decay_epochs:g} is too short to compute with. Raise it.")
 
 
-def create_schedule(settings: ScheduleSettings, peak: float, plan: Plan) -> Callable[[int], float]:
-    """The rate of the update that follows a given number of finished ones."""
+def with_added_epochs(plan: Plan, settings: ScheduleSettings) -> Plan:
+    """As in timm, further cycles, the cooldown and a prefixed warm-up come on top of --epochs."""
+    if not plan.epochs:
+        return plan
+    shape = _Shape.of(settings, peak=1.0, plan=plan)
+    endless = UsageError("--lr-cycle-limit, --lr-cycle-mul and --warmup-epochs make a run with no end. Lower them.")
+    ticks = shape.warmup_ticks if settings.warmup_mode == "prefix" else 0
+    if shape.cycles > 1:
+        try:
+            ticks += _timm_scheduler(shape, warms_up=False).get_cycle_length() - shape.decay_ticks
+        except OverflowError:
+            raise endless from None
+    if ticks > LARGEST_INT64:
+        raise endless
+    # timm rounds down, and its warm-up is whole epochs. With a part of one, that would cut off the end of the decay.
+    rounded = math.ceil if shape.warmup_ticks % shape.ticks_an_epoch else math.floor
+    added = rounded(ticks / shape.ticks_an_epoch) + shape.cooldown_epochs
+    return dataclasses.replace(plan, epochs=plan.epochs + added, added_epochs=added)
+
+
+def plateau_share(settings: ScheduleSettings, scores: Sequence[float], higher_is_better: bool) -> float:
+    """What is left of the rate after these validations. timm's own, which wraps this scheduler, is deprecated."""
+    if not scores:
+        return 1.0
+    holder = _holder(1.0)
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
+        holder, "max" if higher_is_better else "min", factor=settings.decay_rate, patience=settings.patience_epochs
+    )
+    for score in scores:
+        scheduler.step(score)
+    return holder.param_groups[0]["lr"]
+
+
+def create_schedule(settings: TrainSettings, peak: float, plan: Plan) -> Callable[..., float]:
+    """The rate of the update that follows a given number of finished ones. It also takes the `plateau_share`."""
     if settings.min_lr > peak:
         raise UsageError(f"--min-lr {settings.min_lr} is above the learning rate {peak}. Lower it, or give --lr.")
-    ticks_an_epoch = plan.steps_per_epoch if settings.sched_on_updates else 1
-    warmup_ticks = round((settings.warmup_epochs or 0) * ticks_an_epoch)
-    decay_waits = settings.warmup_mode == "before" and settings.sched not in _KEEP_THEIR_EPOCHS
-    decay_start = warmup_ticks if decay_waits else 0
-    shape = _Shape(
-        settings=settings,
-        peak=peak,
-        ticks_an_epoch=ticks_an_epoch,
-        decay_ticks=max(plan.epochs * ticks_an_epoch - decay_start, 1),
-        warmup_ticks=warmup_ticks,
-        decay_start=decay_start,
-    )
+    shape = _Shape.of(settings, peak, plan)
     if settings.arithmetic == "timm" and _timm_has_all_of(settings):
-        curve = _by_timm(shape, warms_up=True)
+        curve = _curve_of(_timm_scheduler(shape, warms_up=True))
     else:
         curve = _with_own_warmup(shape)
+    noise = _noise(shape, settings.seed)
 
-    def rate(step: int) -> float:
+    def rate(step: int, share: float = 1.0) -> float:
         tick = step if settings.sched_on_updates else step // plan.steps_per_epoch
-        return curve(tick) if tick < warmup_ticks else max(curve(tick), settings.min_lr)
+        floor = 0.0 if tick < shape.warmup_ticks else settings.min_lr
+        return max(curve(tick) * share, floor) * noise(tick)
 
     _refuse_overflow(rate, settings, plan)
     return rate

@@ -47,7 +47,8 @@ def check_continuity(task: Task, plan: Plan, *, resumed: Resumed | None, ranks: 
     state = RunState.from_json(resumed.progress)
     if state.step > plan.total_steps:
         raise UsageError(
-            f"--epochs {plan.epochs} is less than the run has done. Give {plan.epoch_of(state.step)} or more."
+            f"--epochs {plan.epochs - plan.added_epochs} is less than the run has done. Give "
+            f"{plan.epoch_of(state.step) - plan.added_epochs} or more."
         )
     task.inheritance(kept=state.inheritance)
     return state

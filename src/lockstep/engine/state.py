@@ -19,6 +19,7 @@ class RunState:
     overflows: int = 0  # fp16 updates that were skipped
     unreadable: dict[str, list[str]] = field(default_factory=lambda: {"train": [], "val": []})
     seconds: dict[str, float] = field(default_factory=dict)  # by activity, over all launches
+    plateau_scores: list[float] = field(default_factory=list)  # those that --sched plateau has seen
     inheritance: list[Any] = field(default_factory=list)  # as the task gave it
 
     @classmethod

@@ -322,8 +322,8 @@ def build_classifier(architecture: Architecture, num_classes: int, pretrained: b
         raise
     except (TypeError, AssertionError) as error:
         raise UsageError(
-            f"Cannot build {name}: {brief(error)}. It may not take one of --drop, --drop-path, --aux-factor, "
-            "--model-kwargs or this --img-size."
+            f"Cannot build {name}: {brief(error)}. It may not take one of --drop, --drop-path, --drop-block, --gp, "
+            "--bn-eps, --aux-factor, --model-kwargs or this --img-size."
         ) from error
     except Exception as error:
         if source is None:

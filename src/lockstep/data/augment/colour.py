@@ -1,4 +1,4 @@
-"""Colour jitter, on one image in a worker or on a batch on the device. Both follow torchvision's formulas."""
+"""Colour jitter, greying and blur, by torchvision's formulas. Jitter runs in a worker, or by batch on the device."""
 
 import cv2
 import numpy as np
@@ -8,6 +8,9 @@ from lockstep.config.settings import AugmentSettings
 from lockstep.data.draws import Stream, uniform
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # the shares of red, green and blue in grey
+_NO_JITTER = (1.0, 1.0, 1.0, 0.0)
+_BLUR_KERNEL = (23, 23)  # as timm has it
+_BLUR_DEVIATIONS = (0.1, 2.0)
 
 
 def jitters(settings: AugmentSettings) -> bool:
@@ -19,8 +22,9 @@ def jitter_factors(settings: AugmentSettings, seed: int, epoch: int, positions: 
     strengths = np.broadcast_to(settings.color_jitter or 0.0, 3)
     low = np.append((1 - strengths).clip(0), -settings.hue)
     high = np.append(1 + strengths, settings.hue)
-    draws = uniform(seed, epoch, Stream.JITTER, positions=positions, count=4)
-    return (low + draws * (high - low)).astype(np.float32)
+    draws = uniform(seed, epoch, Stream.JITTER, positions=positions, count=5)
+    is_jittered = draws[:, 4:] < settings.color_jitter_prob
+    return np.where(is_jittered, low + draws[:, :4] * (high - low), _NO_JITTER).astype(np.float32)
 
 
 def jitter_image(image: np.ndarray, factors: list[float]) -> None:
@@ -37,6 +41,21 @@ def jitter_image(image: np.ndarray, factors: list[float]) -> None:
         hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
         hsv[..., 0] += np.uint8(round(hue * 256) % 256)
         cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, dst=image)
+
+
+def grey_and_blur(
+    images: np.ndarray, settings: AugmentSettings, *, seed: int, epoch: int, positions: np.ndarray
+) -> None:
+    """In place, on (B, H, W, 3) bytes."""
+    if not (settings.grayscale_prob or settings.gaussian_blur_prob):
+        return
+    draws = uniform(seed, epoch, Stream.FILTER, positions=positions, count=3)
+    for image, (grey_draw, blur_draw, deviation_draw) in zip(images, draws.tolist(), strict=True):
+        if grey_draw < settings.grayscale_prob:
+            image[:] = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
+        if blur_draw < settings.gaussian_blur_prob:
+            deviation = float(np.interp(deviation_draw, (0, 1), _BLUR_DEVIATIONS))
+            cv2.GaussianBlur(image, _BLUR_KERNEL, deviation, dst=image)
 
 
 def _grey(images: torch.Tensor) -> torch.Tensor:

@@ -33,11 +33,22 @@ def _beta(alpha: float, draws: np.ndarray) -> np.ndarray:
 
 def _cutmix_probability(settings: AugmentSettings) -> float:
     """That a group which is mixed gets CutMix and not Mixup."""
-    if not settings.cutmix:
+    if not settings.cuts:
         return 0.0
     if not settings.mixup:
         return 1.0
     return settings.mixup_switch_prob
+
+
+def _cut_boxes(settings: AugmentSettings, draws: np.ndarray, size: Size) -> np.ndarray:
+    place_draws = draws[:, 3:5]
+    if settings.cutmix_minmax is None:
+        side_shares = np.sqrt(1 - _beta(settings.cutmix, draws[:, 2]))
+        return centred_boxes(place_draws, (side_shares[:, None] * size.xy).astype(np.int64), size)
+    least, most = settings.cutmix_minmax
+    sides = ((least + draws[:, 5:7] * (most - least)) * size.xy).astype(np.int64)
+    corners = (place_draws * (size.xy - sides + 1)).astype(np.int64)  # the box lies wholly inside
+    return np.concatenate([corners, corners + sides], axis=1)
 
 
 def _blend(inputs: torch.Tensor, settings: AugmentSettings, draws: np.ndarray) -> _Mixture:
@@ -49,14 +60,12 @@ def _blend(inputs: torch.Tensor, settings: AugmentSettings, draws: np.ndarray) -
     is_mixed = draws[:, 0] < settings.mixup_prob
     is_cut = is_mixed & (draws[:, 1] < _cutmix_probability(settings))
     share_draws = draws[:, 2]
-    centre_draws = draws[:, 3:5]
 
     # One interpolation does both: Mixup's box is empty, and CutMix's weight is 0 outside its box and 1 inside.
-    side_shares = np.where(is_cut, np.sqrt(1 - _beta(settings.cutmix, share_draws)), 0)
-    boxes = centred_boxes(centre_draws, (side_shares[:, None] * size.xy).astype(np.int64), size)
+    boxes = _cut_boxes(settings, draws, size) * is_cut[:, None]
     mixup_shares = np.where(is_mixed & ~is_cut, 1 - _beta(settings.mixup, share_draws), 0).astype(np.float32)
     weights = on_device(mixup_shares, inputs.device).view(-1, 1, 1, 1)
-    if settings.cutmix:
+    if settings.cuts:
         weights = weights + box_masks(boxes, inputs)
     images = inputs.clone().lerp_(inputs[on_device(partners, inputs.device)], weights)
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from lockstep.config.commands import InferenceSettings
-from lockstep.config.fields import settings_of
+from lockstep.config.fields import ReplacedBy, Setting, settings_of
 from lockstep.config.memory import require_room_for_crop
 from lockstep.config.resolved import Augmentation
 from lockstep.config.settings import AugmentSettings, TrainSettings
@@ -25,6 +25,7 @@ from lockstep.sizes import Size
 
 _MOST_SHARE_DROPPED = 0.4
 _LEAST_GENTLE_CROP = 0.8
+_LEFT_ON_BY_NO_AUG = ("aug", "aug_splits", "aug_repeats", "progressive_size", "transform")
 
 
 def fine_tunes(asked: TrainSettings) -> bool:
@@ -172,12 +173,20 @@ def _choose_crop(
     return choices
 
 
+def _is_off(setting: Setting) -> bool:
+    """Under --no-aug: what a caller's transform would replace too. Mixing stays, as in timm."""
+    return setting.mark(ReplacedBy) is not None and setting.name not in _LEFT_ON_BY_NO_AUG
+
+
 def choose_augmentation(
     asked: TrainSettings, preprocessing: Preprocessing, *, survey: Survey, epochs: int, on_gpu: bool, least_crop: float
 ) -> Augmentation:
     images_are_small = survey.short_side <= SMALL_SIDE
     values = {name: getattr(asked, name) for name in settings_of(AugmentSettings)}
-    if asked.transform:
+    if not asked.aug:
+        values |= {name: setting.default for name, setting in settings_of(AugmentSettings).items() if _is_off(setting)}
+        values["train_interpolation"] = preprocessing.interpolation
+    if asked.transform or not asked.aug:
         values |= {"crop": "center", "hflip": 0.0}  # which is to say none of ours
     else:
         values |= _choose_crop(
@@ -186,9 +195,9 @@ def choose_augmentation(
     if values["hflip"] is None:
         shows_digits = (asked.data or "").lower() in (DIGITS, "torchvision:mnist")  # a mirrored digit is no digit
         values["hflip"] = 0.0 if shows_digits and not asked.alternate_flip else 0.5
-    if asked.train_interpolation is None:
+    if values["train_interpolation"] is None:
         values["train_interpolation"] = preprocessing.interpolation if images_are_small else "bilinear"
-    if asked.re_noise is None:
+    if values["re_noise"] is None:
         values["re_noise"] = "table" if on_gpu else "image"
     return Augmentation(**values)
 

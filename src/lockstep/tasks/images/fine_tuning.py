@@ -43,7 +43,7 @@ class Job:
 
 
 def _leaves_rates_open(asked: TrainSettings) -> bool:
-    return asked.lr is None and asked.opt == "adamw"
+    return asked.lr is None and asked.lr_base is None and asked.opt == "adamw"
 
 
 def fits_head(asked: TrainSettings, model: ImageModel, job: Job) -> bool:
@@ -57,6 +57,8 @@ def fits_head(asked: TrainSettings, model: ImageModel, job: Job) -> bool:
             )
         return True
     if not (job.has_new_head and model.objective.linear_fits and _leaves_rates_open(asked)):
+        return False
+    if asked.head_init_scale is not None or asked.head_init_bias is not None or asked.split_bn:
         return False
     if asked.task_name == DEFAULT_TASK and (asked.bce_loss or asked.loss):
         return False  # such a loss reads the logits in another way than a softmax does

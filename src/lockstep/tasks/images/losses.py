@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from timm.loss import AsymmetricLossMultiLabel, LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
+from timm.loss import AsymmetricLossMultiLabel, JsdCrossEntropy, LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
 from torch.nn import functional
 
 from lockstep.config.settings import LossSettings, TrainSettings
@@ -36,6 +36,21 @@ def class_weights(given: Sequence[str], labels: np.ndarray, num_classes: int) ->
     return weights
 
 
+def _binary_loss(
+    logits: torch.Tensor,
+    targets: torch.Tensor,
+    settings: LossSettings,
+    *,
+    weight: torch.Tensor | None = None,
+    pos_weight: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """By default it is summed over the outputs, since a mean shrinks the gradient with their number."""
+    if settings.bce_target_thresh is not None:
+        targets = (targets > settings.bce_target_thresh).to(targets.dtype)
+    mean = functional.binary_cross_entropy_with_logits(logits, targets, weight, pos_weight=pos_weight)
+    return mean * targets.shape[1] if settings.bce_sum else mean
+
+
 class Criterion:
     """A plain mean over samples, even with class weights, so that splitting a batch does not change the gradient."""
 
@@ -47,6 +62,7 @@ class Criterion:
         *,
         by_label: bool = False,
         own_loss: LossOfLogits | None = None,
+        splits: int = 1,
     ) -> None:
         """`by_label` lets the loss read each target as one class, which holds when images are not mixed."""
         self._settings = settings
@@ -56,6 +72,7 @@ class Criterion:
         self._own_loss = own_loss
         self._label_smoothing = LabelSmoothingCrossEntropy(settings.smoothing)
         self._soft_targets = SoftTargetCrossEntropy()
+        self._consistency = JsdCrossEntropy(splits, smoothing=settings.smoothing)
 
     def move_to(self, device: torch.device) -> None:
         if self._weights is not None:
@@ -64,13 +81,14 @@ class Criterion:
     def _of_logits(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         if self._own_loss:
             return self._own_loss(logits, targets)
+        if self._settings.jsd_loss:
+            return self._consistency(logits, targets.argmax(1))
         if self._by_label and self._weights is None and not self._settings.bce_loss:
             return self._label_smoothing(logits, targets.argmax(1))
         smoothing = self._settings.smoothing
         smoothed = targets * (1 - smoothing) + smoothing / targets.shape[1]
         if self._settings.bce_loss:
-            # Summed over classes, as timm's --bce-sum: a mean would shrink the gradient with their number.
-            return functional.binary_cross_entropy_with_logits(logits, smoothed, self._weights) * targets.shape[1]
+            return _binary_loss(logits, smoothed, self._settings, weight=self._weights)
         return self._soft_targets(logits, smoothed if self._weights is None else smoothed * self._weights)
 
     def __call__(self, network: Forward, views: list[torch.Tensor], targets: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -106,8 +124,6 @@ def _over_views(settings: TrainSettings) -> Callable[..., tuple[torch.Tensor, to
 
 
 class TagLoss(TrainingLoss):
-    """Summed over labels: a mean would shrink the gradient with their number."""
-
     def __init__(self, settings: TrainSettings, labels: np.ndarray, own_loss: LossOfLogits | None) -> None:
         self._settings = settings
         self._over_views = _over_views(settings)
@@ -136,9 +152,7 @@ class TagLoss(TrainingLoss):
         smoothed = targets * (1 - smoothing) + smoothing / 2
         if self._settings.loss == "asl":
             return self._asymmetric(logits, smoothed)
-        return (
-            functional.binary_cross_entropy_with_logits(logits, smoothed, pos_weight=self._weights) * targets.shape[1]
-        )
+        return _binary_loss(logits, smoothed, self._settings, pos_weight=self._weights)
 
     def __call__(self, network: Forward, views: list[torch.Tensor], targets: torch.Tensor) -> dict[str, torch.Tensor]:
         loss, _ = self._over_views(network, views, targets, of_logits=self._of_logits)

@@ -1,10 +1,11 @@
 """Builds the network that an image run starts from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from timm.layers import convert_splitbn_model
 from torch import nn
 
 from lockstep.config.literals import literal_arguments
@@ -25,6 +26,7 @@ from lockstep.tensors import State
 
 def fitted_architecture(architecture: Architecture, asked: TrainSettings, size: Size) -> Architecture:
     arguments: dict[str, Any] = {"drop_rate": asked.drop, "drop_path_rate": asked.drop_path}
+    arguments |= {"drop_block_rate": asked.drop_block, "global_pool": asked.gp, "bn_eps": asked.bn_eps}
     if asked.aux_factor:
         arguments["aux_logits"] = True
     if asked.in_chans != architecture.arguments.get("in_chans", 3):
@@ -53,6 +55,43 @@ def _calm_head(network: nn.Module) -> None:
     head = _linear_head(network)
     if head and (excess := float(head.weight.detach().std()) * head.in_features**0.5) > 1:
         head.weight.data /= excess
+
+
+@torch.no_grad()
+def _initialize_head(network: nn.Module, asked: TrainSettings) -> None:
+    if asked.head_init_scale is None and asked.head_init_bias is None:
+        return
+    head = _linear_head(network)
+    if head is None or head.bias is None:
+        raise UsageError(f"{asked.model} names no linear head with a bias. Remove --head-init-scale and -bias.")
+    if asked.head_init_scale is not None:
+        head.weight.mul_(asked.head_init_scale)
+        head.bias.mul_(asked.head_init_scale)
+    if asked.head_init_bias is not None:
+        head.bias.fill_(asked.head_init_bias)
+
+
+def _checkpoint_gradients(network: Any, name: str) -> None:
+    try:
+        network.set_grad_checkpointing(True)
+    except (AttributeError, AssertionError, NotImplementedError):
+        raise UsageError(f"{name} has no --grad-checkpointing. Remove it, and raise --grad-accum-steps.") from None
+
+
+def _with_training_options(network: nn.Module, asked: TrainSettings, name: str) -> nn.Module:
+    """Those that change nothing in a saved model but its weights."""
+    _initialize_head(network, asked)
+    if asked.grad_checkpointing:
+        _checkpoint_gradients(network, name)
+    if asked.bn_momentum is not None:
+        for module in network.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                module.momentum = asked.bn_momentum
+    return convert_splitbn_model(network, asked.aug_splits) if asked.split_bn else network
+
+
+def without_split_norms(state: Mapping[str, torch.Tensor]) -> State:
+    return {name: tensor for name, tensor in state.items() if ".aux_bn." not in name}
 
 
 def _initial_state(path: Path, network: nn.Module) -> State:
@@ -97,4 +136,4 @@ def create_network(
             path = find_model_folder(str(path)) / WEIGHTS
         fit_weights(network, _initial_state(path, network), path, width=width)
         warn_of_input_scaling(architecture)
-    return network
+    return _with_training_options(network, asked, name)

@@ -232,7 +232,7 @@ def loss_over_views(
     aux_factor: float,
     dual_cutout: float | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The loss, with that of any auxiliary heads and of a second view, and one row of logits an image."""
+    """The loss, with that of any auxiliary heads and of further views, and one row of logits an image."""
     logits, *auxiliary = heads(network(views[0] if len(views) == 1 else torch.cat(views)))
     repeated = targets.repeat(len(views), 1)
     loss = of_logits(logits, repeated)
@@ -240,5 +240,7 @@ def loss_over_views(
         loss = loss + aux_factor * sum(of_logits(head, repeated) for head in auxiliary)
     if len(views) == 1:
         return loss, logits
+    if dual_cutout is None:
+        return loss, logits[: len(targets)]  # the clean split's
     first, second = logits.chunk(2)
-    return loss + (dual_cutout or 0) * functional.mse_loss(first, second), (first + second) / 2
+    return loss + dual_cutout * functional.mse_loss(first, second), (first + second) / 2

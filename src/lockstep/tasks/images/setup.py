@@ -191,6 +191,7 @@ def create_image_task(
         targets_of=objective.targets,
         seed=asked.seed,
         epochs=epochs,
+        epoch_repeats=asked.epoch_repeats or 1.0,
         on_gpu=on_gpu,
         crop_mode=asked.crop_mode or "center",
         balanced=BalancedOrder(train.kind.strata(train.labels)) if asked.sampler == "balanced" else None,
@@ -205,7 +206,7 @@ def create_image_task(
     needs = _needs(asked, network, images=images, survey=survey, cache_kind=caches.kind)
     job = fine_tuning.Job(
         images=len(pool or train),
-        updates=epochs * max(len(images) // (asked.batch_size or needs.batch_size), 1),
+        updates=epochs * max(int(len(images) // (asked.batch_size or needs.batch_size) * images.epoch_repeats), 1),
         has_new_head=_has_new_head(asked, architecture, width),
     )
     head_fit = _head_fit(asked, model, architecture, train=unaugmented, job=job)

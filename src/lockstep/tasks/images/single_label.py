@@ -97,7 +97,9 @@ class SingleLabel(Objective):
     def training_loss(self, settings: TrainSettings, train: Samples, own_loss: LossOfLogits | None) -> Criterion:
         weights = class_weights(settings.class_weights, train.labels, len(self.classes))
         by_label = settings.arithmetic == "timm" and not settings.mixes and not settings.unlabelled
-        return Criterion(settings, weights, settings.dual_cutout, by_label=by_label, own_loss=own_loss)
+        return Criterion(
+            settings, weights, settings.dual_cutout, by_label=by_label, own_loss=own_loss, splits=settings.splits
+        )
 
     def per_sample(self, logits: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
         true_logit = logits.gather(1, labels[:, None])

@@ -42,6 +42,7 @@ from lockstep.tasks.images.features import at_most, features_of, rows_of
 from lockstep.tasks.images.gallery import Gallery
 from lockstep.tasks.images.head_fit import HeadFit
 from lockstep.tasks.images.model import ImageModel
+from lockstep.tasks.images.network import without_split_norms
 from lockstep.tasks.images.objective import TrainingLoss
 from lockstep.tasks.images.own_code import OwnLoss
 from lockstep.tasks.images.teacher import Teacher
@@ -255,6 +256,8 @@ class ImageTask(Task):
             (folder / "model.config").write_text(json.dumps(layers, indent=4))
         if familiar := self._familiar.get(validation.step):
             (folder / FAMILIAR).write_bytes(familiar)
+        if self.train_data.augment.aug_splits:
+            state = without_split_norms(state)
         write_model(folder, state, config=config, card=self._card(validation))
 
     def pictures(self, outputs: Outputs, epoch: int) -> dict[str, np.ndarray]:

@@ -1,0 +1,1 @@
+"""Turns a command of timm's train.py into a recipe."""
