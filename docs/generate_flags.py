@@ -20,6 +20,8 @@ COMMANDS = {
     "report": commands.ReportSettings,
     "export": commands.ExportSettings,
     "from-timm": commands.FromTimmSettings,
+    "pack": commands.PackSettings,
+    "cache": commands.CacheSettings,
 }
 INTRODUCTION = """# Flags
 

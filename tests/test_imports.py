@@ -7,7 +7,7 @@ from jobs import ROOT
 
 PACKAGE = ROOT / "src/lockstep"
 BASICS = {"config", "console", "errors", "files", "generators", "kernels", "machine", "resources", "rows", "tensors"}
-BASICS |= {"delivery", "outputs", "ownership", "recognition", "sizes", "folds_folder"}
+BASICS |= {"delivery", "outputs", "ownership", "recognition", "sizes", "folds_folder", "caches"}
 # What each folder may import beside itself and the basics. A subfolder that is listed is a layer of its own.
 ALLOWED = {
     "config": set(),
@@ -16,7 +16,8 @@ ALLOWED = {
     "reporting": set(),
     "data": {"data.augment"},
     "data.augment": {"data"},
-    "data.sources": {"data", "storage"},
+    "data.sources": {"data", "data.sources.shards", "storage"},
+    "data.sources.shards": {"data", "data.augment", "data.sources", "storage"},
     "engine": {"engine.hardware", "engine.saving", "data.draws"},
     "engine.hardware": set(),
     "engine.saving": {"engine.hardware.ranks", "storage"},

@@ -22,6 +22,8 @@ COMMANDS = {
     "report": "Write an HTML report on one run or several",
     "export": "Write an image model as ONNX",
     "from-timm": "Turn a command of timm's train.py into a recipe",
+    "pack": "Write a data set as WebDataset shards",
+    "cache": "List or remove caches",
 }
 _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 

@@ -177,9 +177,13 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def cache_folder(chosen: str | None, kind: str) -> Path:
+def cache_root(chosen: str | None) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(chosen or os.environ.get("LOCKSTEP_CACHE") or home / "lockstep") / kind
+    return Path(chosen or os.environ.get("LOCKSTEP_CACHE") or home / "lockstep")
+
+
+def cache_folder(chosen: str | None, kind: str) -> Path:
+    folder = cache_root(chosen) / kind
     with writing(folder, "Give --cache-dir a folder that you can write to."):
         folder.mkdir(parents=True, exist_ok=True)
     return folder

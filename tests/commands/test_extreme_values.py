@@ -127,6 +127,8 @@ def bases(tmp_path_factory, make_images, scenes):
         ("classification", "report"): ["--output", "report.html"],
         ("classification", "export"): ["--checkpoint", folder / "classifier"],
         ("classification", "from-timm"): [],
+        ("classification", "pack"): ["--data", data, "--output", "shards"],
+        ("classification", "cache"): ["prune", "--cache-dir", "cache"],
         ("grounding", "train"): ground,
         ("grounding", "evaluate"): ["--checkpoint", folder / "grounder", *annotations, "--max-samples", 8],
         ("grounding", "predict"): ["--checkpoint", folder / "grounder", *code, "--data", photo, "--text", "red disc"],

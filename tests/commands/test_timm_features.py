@@ -27,7 +27,7 @@ RESUMED = {
     "--cutmix-minmax 0.2 0.8 --bce-loss --no-bce-sum --bce-target-thresh 0.2 --clip-grad 0.02 --clip-mode agc "
     "--gp max --bn-eps 0.01 --bn-momentum 0.3 --grad-checkpointing --head-init-scale 0.1 --head-init-bias -1 "
     "--sched tanh --lr-cycle-limit 2 --cooldown-epochs 1 --lr-noise 0.2 --lr-base 0.01 --epoch-repeats 1.5",
-    "plateau": "--sched plateau --patience-epochs 0 --epochs 5 --warmup-epochs 0 --no-aug --opt sgd --lr 1e-4 --bn-momentum 0",
+    "plateau": "--sched plateau --patience-epochs 0 --epochs 5 --warmup-epochs 0 --no-aug --lr 1e-4 --eval-metric top5",
 }
 
 
@@ -58,7 +58,7 @@ def test_each_keeps_exact_resume_and_a_model_that_timm_loads(name, step, process
         rates = {record["epoch"]: record["lr"] for record in records(tmp_path / "whole", "train")}
         for record in records(tmp_path / "whole", "val"):
             assert rates[record["epoch"]] == pytest.approx(optimizer.param_groups[0]["lr"], abs=1.1e-8)
-            scheduler.step(record["epoch"], record["top1"])
+            scheduler.step(record["epoch"], record["top5"])
         assert rates[4] < 1e-4
 
 

@@ -115,11 +115,9 @@ def test_the_balanced_sampler_draws_classes_evenly_and_their_images_too(seed, ep
     labels = np.repeat([0, 2, 5], [70, 25, 3])
     positions = np.arange(len(labels))
     order = BalancedOrder(labels)
-    drawn = samples_at(positions, len(labels), seed, epoch, balanced=order)
+    drawn = samples_at(positions, len(labels), seed, epoch, order=order)
     assert sorted(np.unique(labels[drawn], return_counts=True)[1]) == [32, 33, 33]
     times = np.bincount(drawn, minlength=len(labels))
     assert all(np.ptp(times[labels == label]) <= 1 for label in (0, 2, 5))
-    assert not np.array_equal(samples_at(positions, len(labels), seed, epoch + 1, balanced=order), drawn)
-    assert np.array_equal(
-        samples_at(positions[40:], len(labels), seed, epoch, balanced=BalancedOrder(labels)), drawn[40:]
-    )
+    assert not np.array_equal(samples_at(positions, len(labels), seed, epoch + 1, order=order), drawn)
+    assert np.array_equal(samples_at(positions[40:], len(labels), seed, epoch, order=BalancedOrder(labels)), drawn[40:])

@@ -1,23 +1,19 @@
 """Against moto's S3 server, on loopback."""
 
 import io
-import logging
 import os
 import shutil
 import tarfile
 import threading
 import time
 import tomllib
-import uuid
 import zipfile
 from pathlib import Path
 
-import boto3
 import pytest
-from jobs import ROOT, Job, assert_same_run, free_port, run, saved_steps, signal_at
-from moto.server import create_backend_app
+from jobs import ROOT, Job, assert_same_run, run, saved_steps, signal_at
 from packaging.requirements import Requirement
-from werkzeug.serving import make_server
+from s3_server import Store
 
 from lockstep.config.settings import SourceSettings
 from lockstep.errors import UsageError
@@ -28,50 +24,6 @@ QUICK_RETRIES = """
 from lockstep.engine.saving import mirror
 mirror.remote.RETRY_DELAYS_S, mirror._RETRY_AFTER_S = (0.05, 0.05), 0.1
 """
-
-
-class Store:
-    """A server that can go away and come back, refuse requests, and list the writes that it got."""
-
-    def __init__(self):
-        logging.getLogger("werkzeug").setLevel(logging.ERROR)
-        self.port, self.bucket = free_port(), f"b{uuid.uuid4().hex}"
-        self.endpoint, self.url = f"http://127.0.0.1:{self.port}", f"s3://{self.bucket}"
-        self.requests, self.refuses = [], lambda method, path: False
-        self._moto = create_backend_app("s3")
-        self.start()
-        self.client = boto3.client("s3", endpoint_url=self.endpoint)
-        self.client.create_bucket(Bucket=self.bucket)
-        self.flags = ["--endpoint-url", self.endpoint]
-
-    def _serve(self, environ, respond):
-        request = (environ["REQUEST_METHOD"], environ["PATH_INFO"])
-        if self.refuses(*request):
-            respond("503 Slow Down", [])
-            return [b"<Error><Code>SlowDown</Code><Message>key dummy-key-id is throttled</Message></Error>"]
-        self.requests.append(request)
-        return self._moto(environ, respond)
-
-    def start(self):
-        self._server = make_server("127.0.0.1", self.port, self._serve, threaded=True)
-        threading.Thread(target=self._server.serve_forever, daemon=True).start()
-
-    def stop(self):
-        self._server.shutdown()
-        self._server.server_close()
-
-    def put(self, key, content):
-        from moto.s3.models import s3_backends
-
-        s3_backends["123456789012"]["aws"].put_object(self.bucket, key, content)
-
-    def keys(self, prefix):
-        return [
-            item["Key"] for item in self.client.list_objects_v2(Bucket=self.bucket, Prefix=prefix).get("Contents", [])
-        ]
-
-    def stage(self, key, cache):
-        return Path(staged(f"{self.url}/{key}", SourceSettings(cache_dir=str(cache), endpoint_url=self.endpoint)))
 
 
 @pytest.fixture

@@ -269,3 +269,45 @@ class ConversionSettings:
 @dataclass(frozen=True, kw_only=True)
 class FromTimmSettings(ConversionSettings):
     """Write a recipe that trains as a command of timm's train.py does."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackingSettings:
+    """Packing"""
+
+    output: Annotated[str | None, Mark.LAUNCH_PATH] = None
+    """A new folder for the shards and their _info.json."""
+    task: str | None = None
+    """As for training: classification, multilabel or regression."""
+    split: tuple[str, ...] = ()
+    """The splits to pack. Default: all of them."""
+    short_side: Annotated[int | None, SIDES] = None
+    """Shrink larger images to this short side, as JPEG. Default: keep every file's bytes."""
+    shard_mb: Annotated[float, Range(0.001, 1e9)] = 200.0
+    """Begin a new shard at this size."""
+    seed: Annotated[int, SEEDS] = 42
+    """Decides the order."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackSettings(PackingSettings, SourceSettings):
+    """Write any source as shuffled WebDataset shards."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CleaningSettings:
+    """Cache"""
+
+    action: Positional[tuple[str, ...]] = ()
+    """list, prune or clear."""
+    days: Annotated[float | None, AMOUNT] = None
+    """prune removes what has not been used for this long. Default: 30, unless --max-gb is given."""
+    max_gb: Annotated[float | None, AMOUNT] = None
+    """prune removes the least recently used, until the rest is no larger."""
+    cache_dir: Annotated[str | None, Mark.PATH] = None
+    """Default: $LOCKSTEP_CACHE, or ~/.cache/lockstep."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSettings(CleaningSettings):
+    """List or remove caches. One that a running job uses is left alone."""

@@ -109,14 +109,16 @@ class FitKeywords(TypedDict, total=False):
     """Read numbers as places among the classes, counted from this. Default: 0, unless classes are named by numbers."""
     literal_labels: bool | None
     """Take each label as a class as it is written, even if it looks like a missing value, a measurement or a list."""
-    layout: Literal["classes", "splits", "table", "arrow"] | None
-    """For a folder with two readings: it holds class folders, split folders, a table of labels, or Parquet or Arrow."""
+    layout: Literal["classes", "splits", "table", "arrow", "shards"] | None
+    """For a source with two readings: class folders, split folders, a table of labels, Parquet or Arrow, or shards."""
     reading: Literal["checked", "legacy"] | None
     """'legacy' reads tables, folders, class maps and deep images as the first release did, for its stored runs."""
     max_unreadable: float | None
     """The share of the scored images that may be unreadable. 1 also accepts a class with no readable image."""
     cache_dir: str | PathLike[str] | None
     """For caches, downloads and staged data. Default: $LOCKSTEP_CACHE, or ~/.cache/lockstep."""
+    shard_cache_gb: float | None
+    """Disk budget for copies of remote shards. A larger set is streamed."""
     endpoint_url: str | None
     """The address of an S3-compatible store, such as MinIO or Huawei OBS."""
     train_list: str | PathLike[str] | None
@@ -147,6 +149,8 @@ class FitKeywords(TypedDict, total=False):
     """Train only this fold, as one job of an array. The last job to finish writes the out-of-fold results."""
     sampler: Literal["shuffle", "balanced"] | None
     """Draw each image once an epoch, or each class equally often."""
+    shard_block: int | None
+    """Shuffle within blocks of this many shards, or with 0 over all. Default: 0, or as --shard-cache-gb allows."""
     aug: bool | None
     """--no-aug trains on centre crops, whatever the flags for crops, flips, colours, policies and erasing say."""
     crop: Literal["resized", "pad", "center"] | None

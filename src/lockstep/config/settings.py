@@ -154,7 +154,7 @@ class SourceSettings:
     """Data source"""
 
     data: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
-    """Class folders, a list or table, Parquet or Arrow, hf:NAME, torchvision:NAME, s3://..., or 'digits'."""
+    """Class folders, a list or table, Parquet or Arrow, shards, hf:NAME, torchvision:NAME, s3://..., or 'digits'."""
     image_root: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """The folder that the paths in a list, table or annotation file start from. Default: the file's folder."""
     image_column: str | None = None
@@ -175,14 +175,16 @@ class SourceSettings:
     """Read numbers as places among the classes, counted from this. Default: 0, unless classes are named by numbers."""
     literal_labels: bool = False
     """Take each label as a class as it is written, even if it looks like a missing value, a measurement or a list."""
-    layout: Literal["classes", "splits", "table", "arrow"] | None = None
-    """For a folder with two readings: it holds class folders, split folders, a table of labels, or Parquet or Arrow."""
+    layout: Literal["classes", "splits", "table", "arrow", "shards"] | None = None
+    """For a source with two readings: class folders, split folders, a table of labels, Parquet or Arrow, or shards."""
     reading: Annotated[Literal["checked", "legacy"], Formerly("legacy")] = "checked"
     """'legacy' reads tables, folders, class maps and deep images as the first release did, for its stored runs."""
     max_unreadable: Annotated[float, ZERO_TO_ONE, OnResume.FREE, Formerly(1.0)] = 0.1
     """The share of the scored images that may be unreadable. 1 also accepts a class with no readable image."""
     cache_dir: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """For caches, downloads and staged data. Default: $LOCKSTEP_CACHE, or ~/.cache/lockstep."""
+    shard_cache_gb: Annotated[float, AMOUNT, OnResume.FREE] = 32.0
+    """Disk budget for copies of remote shards. A larger set is streamed."""
     endpoint_url: Annotated[str | None, OnResume.LOCATION] = None
     """The address of an S3-compatible store, such as MinIO or Huawei OBS."""
 
@@ -238,6 +240,8 @@ class SamplerSettings:
 
     sampler: Literal["shuffle", "balanced"] = "shuffle"
     """Draw each image once an epoch, or each class equally often."""
+    shard_block: Annotated[int | None, EPOCHS] = None
+    """Shuffle within blocks of this many shards, or with 0 over all. Default: 0, or as --shard-cache-gb allows."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ from lockstep.data.decode import Picture, Unreadable, read_picture
 from lockstep.data.draws import Stream, seeds, uniform
 from lockstep.data.handover import empty_batch, ring_bytes
 from lockstep.data.preprocessing import Preprocessing
-from lockstep.data.sampler import BalancedOrder, replacement, samples_at
+from lockstep.data.sampler import Order, replacement, samples_at
 from lockstep.data.samples import Samples
 from lockstep.errors import UsageError
 from lockstep.machine import parallel_map
@@ -108,7 +108,7 @@ class TrainImages:
     epoch_repeats: float = 1.0  # an `epoch` that is given to a method counts rounds through the data
     on_gpu: bool = False
     crop_mode: str = "center"  # of training, which a model's own way to validate does not change
-    balanced: BalancedOrder | None = None
+    order: Order | None = None
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -296,8 +296,16 @@ class TrainImages:
         return batch, faults
 
     def load(self, epoch: int, positions: np.ndarray) -> Batch:
+        if self.order:
+            self.order.prepare(self.seed, epoch, place=int(positions[-1]) // self.augment.aug_repeats)
+        return self.batch_at(epoch, positions)
+
+    def batch_at(self, epoch: int, positions: np.ndarray) -> Batch:
+        """By itself, as for a picture: no shard is copied for the batches after it."""
         repeats = self.augment.aug_repeats
-        indices = samples_at(positions, len(self), seed=self.seed, epoch=epoch, repeats=repeats, balanced=self.balanced)
+        indices = samples_at(positions, len(self), seed=self.seed, epoch=epoch, repeats=repeats, order=self.order)
+        if self.cache is None:
+            self.samples.read_ahead(indices)
         images, faults = self._augmented(indices, epoch, positions)
         labels = label_tensor(self.samples.labels[indices])
         return {"images": images, "labels": labels, "epoch": epoch, "positions": positions, "faults": faults}
@@ -369,6 +377,8 @@ class EvalImages:
 
     def load(self, indices: np.ndarray) -> Batch:
         threads = 1 if self.cache else decoding_threads()  # the cache holds finished crops
+        if self.cache is None and self.shrunk is None:
+            self.samples.read_ahead(indices)
         remarks: dict[int, int] = {}
         read = functools.partial(self._pixels, remarks=remarks)
         results = list(parallel_map(read, indices.tolist(), threads, chunk=2))

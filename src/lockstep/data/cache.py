@@ -18,12 +18,13 @@ import numpy as np
 import simplejpeg
 import xxhash
 
+from lockstep.caches import cache_entry
 from lockstep.console import Progress, log
 from lockstep.data.augment.resize import shrink, shrunk_shape
 from lockstep.data.decode import Picture, Unreadable, read_picture
 from lockstep.data.intensity import IntensityRange
 from lockstep.data.samples import Samples
-from lockstep.files import atomic_file, cache_folder, locked, writing
+from lockstep.files import atomic_file, locked, writing
 from lockstep.machine import parallel_map, usable_cores
 
 FORMAT_VERSION = 2
@@ -31,6 +32,7 @@ BUDGET_BYTES = 8 << 30
 JPEG_QUALITY = 90
 _JPEG_BYTES_PER_PIXEL = 0.4
 _SURVEYED_IMAGES = 128
+_SURVEYED_STREAMED_IMAGES = 32
 _HASHED_AT_ONCE_BYTES = 4 << 20
 _INDEX_TYPE = np.dtype("<i8")
 _INDEX_COLUMNS = 5
@@ -192,7 +194,7 @@ def open_cache(
     identity = (
         ascii((store.location, os.path.realpath(store.root), recipe, intensity)).encode() + samples.rows.tobytes()
     )
-    path = cache_folder(cache_dir, "images") / f"{xxhash.xxh3_64_hexdigest(identity)}.cache"
+    path = cache_entry(cache_dir, "images", f"{xxhash.xxh3_64_hexdigest(identity)}.cache")
     with writing(path, "Give --cache-dir a folder with more room, or --cache off."), locked(path.with_suffix(".lock")):
         if cache := _open_current(path, samples):
             return cache
@@ -229,7 +231,9 @@ class Survey:
         remarks = 0
         sizes = []
         faults = []
-        for index in samples.spread(_SURVEYED_IMAGES):
+        surveyed = samples.spread(_SURVEYED_STREAMED_IMAGES if samples.store.is_streamed else _SURVEYED_IMAGES)
+        samples.read_ahead(surveyed)
+        for index in surveyed:
             try:
                 picture = read_picture(samples.read, index, intensity=intensity)
                 remarks |= picture.remarks

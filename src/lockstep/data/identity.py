@@ -119,6 +119,8 @@ def _read_hashes(samples: Samples) -> Iterator[int]:
 
 def content_hashes(samples: Samples) -> np.ndarray:
     """Of each image's bytes, which it reads."""
+    if (indexed := samples.store.content_hashes(samples.rows)) is not None:
+        return indexed
     known = _contents.get(samples.store, np.zeros(0, np.uint64))
     if len(known) <= samples.rows.max(initial=-1):
         known = np.pad(known, (0, int(samples.rows.max()) + 1 - len(known)))

@@ -1,6 +1,7 @@
 """Which sample stands at each position of an epoch."""
 
 import functools
+from typing import Protocol
 
 import numpy as np
 
@@ -14,7 +15,17 @@ def _order(size: int, seed: int, epoch: int) -> np.ndarray:
     return permutation(size, seed, epoch, stream=Stream.ORDER).astype(np.int32)
 
 
-class BalancedOrder:
+class Order(Protocol):
+    """In place of a plain shuffle."""
+
+    def of_epoch(self, seed: int, epoch: int) -> np.ndarray: ...
+
+    def prepare(self, seed: int, epoch: int, place: int) -> None:
+        """Before the sample at that place of the order is read."""
+        return None
+
+
+class BalancedOrder(Order):
     """Gives every class the same number of an epoch's positions, give or take one, and likewise a class's images."""
 
     def __init__(self, classes: np.ndarray) -> None:
@@ -39,13 +50,13 @@ class BalancedOrder:
 
 
 def samples_at(
-    positions: np.ndarray, size: int, seed: int, epoch: int, repeats: int = 1, *, balanced: BalancedOrder | None = None
+    positions: np.ndarray, size: int, seed: int, epoch: int, repeats: int = 1, *, order: Order | None = None
 ) -> np.ndarray:
     """With repeats, whole groups are repeated (abcd abcd efgh efgh), so no image is mixed with itself."""
     groups = positions // (GROUP * repeats)
     places_in_group = positions % GROUP
-    order = balanced.of_epoch(seed, epoch) if balanced else _order(size, seed, epoch)
-    return order[groups * GROUP + places_in_group]
+    samples = order.of_epoch(seed, epoch) if order else _order(size, seed, epoch)
+    return samples[groups * GROUP + places_in_group]
 
 
 def replacement(position: int, attempt: int, size: int, seed: int, epoch: int) -> int:

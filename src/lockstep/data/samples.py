@@ -9,7 +9,7 @@ import functools
 import os
 import unicodedata
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -33,12 +33,31 @@ def file_version(path: str) -> tuple[int, bytes]:
     return status.st_size, b"%d %d %d " % (status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
 
 
+class Shards(Protocol):
+    """The numbered files that a store's images lie in, which may be far away."""
+
+    def of_rows(self, rows: np.ndarray) -> np.ndarray: ...
+
+    @property
+    def most_at_once(self) -> int | None:
+        """How many this machine has room for. None if it has them all."""
+
+    def copy(self, numbers: Sequence[int], *, sparing: Sequence[int], waits: bool) -> None:
+        """To this machine, in place of any but those to be spared."""
+
+
 class Store(Protocol):
     """Holds images by row. Subclass this, to inherit the parts that have a default."""
 
     location: str
     root: str = ""  # the folder that its paths start from
     can_be_cached: bool = True  # false if `digests` cannot see an edit
+    shards: Shards | None = None
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether it is too large for this machine, so that every read may go over the network."""
+        return self.shards is not None and self.shards.most_at_once is not None
 
     def name(self, row: int) -> str:
         """What the user would call this image."""
@@ -49,6 +68,14 @@ class Store(Protocol):
 
     def read(self, row: int) -> bytes | np.ndarray:
         """The encoded file, or RGB pixels. Raises OSError if there is neither."""
+
+    def read_ahead(self, rows: np.ndarray) -> None:
+        """Says that these are about to be read, for a store that fetches many faster than one by one."""
+        return None
+
+    def content_hashes(self, rows: np.ndarray) -> np.ndarray | None:
+        """Those of `identity.content_hashes`, if they are known without reading."""
+        return None
 
     def digests(self, rows: np.ndarray) -> tuple[str, str]:
         """Two hashes: one that survives a copy to another machine, and one that any edit changes."""
@@ -200,6 +227,9 @@ class Samples:
 
     def read(self, index: int) -> bytes | np.ndarray:
         return self.store.read(int(self.rows[index]))
+
+    def read_ahead(self, indices: np.ndarray) -> None:
+        self.store.read_ahead(self.rows[indices])
 
     @property
     def lacks_label(self) -> np.ndarray:

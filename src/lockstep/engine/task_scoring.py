@@ -9,13 +9,14 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
+from lockstep.caches import cache_entry
 from lockstep.config.resolved import Resolved
 from lockstep.console import log
 from lockstep.engine.hardware.runtime import Runtime, computing_on
 from lockstep.engine.hardware.stopping import StopRequest
 from lockstep.engine.protocol import Outputs, Scorer
 from lockstep.engine.scoring import Scoring
-from lockstep.files import atomic_file, cache_folder, writing
+from lockstep.files import atomic_file, writing
 from lockstep.tensors import to_channels_last
 
 FORMAT_VERSION = 1
@@ -70,8 +71,8 @@ class TaskScoring:
         settings = self._settings
         kernels = (self._runtime.signature, torch.__version__, settings.deterministic, settings.channels_last)
         identity = ascii((FORMAT_VERSION, key, kernels, settings.threads, settings.val_batch_size))
-        return (
-            cache_folder(settings.cache_dir, "features") / f"{xxhash.xxh3_128_hexdigest(identity.encode())}.safetensors"
+        return cache_entry(
+            settings.cache_dir, "features", f"{xxhash.xxh3_128_hexdigest(identity.encode())}.safetensors"
         )
 
     def __call__(self, scorer: Scorer, title: str = "initializing", key: str | None = None) -> Outputs:

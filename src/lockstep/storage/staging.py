@@ -10,10 +10,11 @@ from typing import Any
 
 import xxhash
 
+from lockstep.caches import cache_entry
 from lockstep.config.settings import SourceSettings
 from lockstep.console import Progress, log
 from lockstep.errors import LockstepError, UsageError
-from lockstep.files import atomic_file, cache_folder, fresh_folder, locked, write_json
+from lockstep.files import atomic_file, fresh_folder, locked, write_json
 from lockstep.machine import parallel_map
 from lockstep.storage.archives import inside, is_archive, unpack
 from lockstep.storage.remote import (
@@ -34,6 +35,14 @@ _CHANGE_MARKS = (
     *("mtime", "last_modified", "LastModified", "Last-Modified", "modify", "created"),
 )
 _SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "test")
+
+
+def change_mark(filesystem: Any, info: dict[str, Any]) -> Any:
+    """What changes when the file does. None if the file system gives nothing."""
+    if not getattr(filesystem, "local_file", False):
+        return next((info[key] for key in _CHANGE_MARKS if info.get(key)), None)
+    status = os.stat(info["name"])  # a copy can keep the modification time, but not the other two
+    return status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 @dataclass(frozen=True)
@@ -57,12 +66,7 @@ class _Source:
         return _digest([(name, info["size"], str(self.change_mark(name))) for name, info in self.files.items()])
 
     def change_mark(self, name: str) -> Any:
-        """None if the file system gives none."""
-        info = self.files[name]
-        if not getattr(self.filesystem, "local_file", False):
-            return next((info[key] for key in _CHANGE_MARKS if info.get(key)), None)
-        status = os.stat(info["name"])  # a copy can keep the modification time, but not the other two
-        return status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+        return change_mark(self.filesystem, self.files[name])
 
 
 def _digest(value: object) -> str:
@@ -145,7 +149,7 @@ def _stage(location: str, cache_dir: str | None, endpoint_url: str | None, *, an
     if not source.files:
         raise UsageError(f"There is nothing at {location}. Check the bucket, the path and --endpoint-url.")
     version = source.version
-    home = cache_folder(cache_dir, "staged") / _digest((location, endpoint_url))
+    home = cache_entry(cache_dir, "staged", _digest((location, endpoint_url)))
     home.mkdir(exist_ok=True)
     folder = home / version
     if folder.is_dir() and source.change_mark(source.file_name) is None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import xxhash
 
+from lockstep.caches import cache_entry
 from lockstep.config.settings import SourceSettings
 from lockstep.console import log
 from lockstep.data.labels import LabelKind
@@ -17,7 +18,6 @@ from lockstep.data.sources.arrow_files import count_image_files, files_by_split,
 from lockstep.data.sources.arrow_tables import arrow_samples, table_as_splits
 from lockstep.data.sources.hub import HubSet
 from lockstep.errors import LockstepError, UsageError, brief, some
-from lockstep.files import cache_folder
 
 _HUB_REMEDY = "Check the name and the network; a gated set needs `hf auth login`."
 
@@ -44,7 +44,7 @@ def _load_local(path: Path, options: SourceSettings) -> dict[str, Any]:
         log.info(f"{path}: {'; '.join(described)}")
     # `datasets` knows a file by its path and modification time alone, and would serve its copy of a replaced one.
     versions = [file_version(str(file)) for files in groups.values() for file in files]
-    cache_dir = str(cache_folder(options.cache_dir, "arrow") / xxhash.xxh3_64_hexdigest(ascii(versions).encode()))
+    cache_dir = str(cache_entry(options.cache_dir, "arrow", xxhash.xxh3_64_hexdigest(ascii(versions).encode())))
     # `datasets` calls any plain list of files "train".
     return {
         split: datasets.load_dataset(

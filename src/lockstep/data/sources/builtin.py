@@ -4,9 +4,10 @@ import functools
 
 import numpy as np
 
+from lockstep.caches import download_folder
 from lockstep.data.samples import ArrayStore, Samples, Splits
 from lockstep.errors import UsageError, brief, suggestion
-from lockstep.files import cache_folder, locked
+from lockstep.files import locked
 
 DIGITS = "digits"
 TORCHVISION = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
@@ -29,7 +30,7 @@ def digits_splits() -> Splits:
 def _torchvision_split(name: str, split: str, cache_dir: str | None) -> Samples:
     import torchvision
 
-    root = cache_folder(cache_dir, "torchvision")
+    root = download_folder(cache_dir, "torchvision")
     try:
         with locked(root / ".lock"):
             dataset = getattr(torchvision.datasets, TORCHVISION[name])(root, train=split == "train", download=True)

@@ -14,7 +14,8 @@ from typing import Any
 
 import xxhash
 
-from lockstep.files import cache_folder, locked, write_json
+from lockstep.caches import download_folder
+from lockstep.files import locked, write_json
 
 
 def _is_built(builder: Any) -> bool:
@@ -83,7 +84,7 @@ class HubSet:
         self._downloads: Path | None = None
         self._arrow = Path(datasets.config.HF_DATASETS_CACHE).expanduser()
         if cache_dir or os.environ.get("LOCKSTEP_CACHE"):
-            home = cache_folder(cache_dir, "huggingface").absolute()
+            home = download_folder(cache_dir, "huggingface").absolute()
             self._downloads = home / "hub"
             self._arrow = home / "datasets"
         self._by_split = self._arrow / "lockstep" / xxhash.xxh3_64_hexdigest(ascii(spelled).encode())

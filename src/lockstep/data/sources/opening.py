@@ -18,6 +18,8 @@ from lockstep.data.sources.columns import NO_COLUMN
 from lockstep.data.sources.folder_layouts import folder_splits
 from lockstep.data.sources.folders import unlabelled_folder
 from lockstep.data.sources.label_files import label_files
+from lockstep.data.sources.shards.finding import find_shards
+from lockstep.data.sources.shards.splits import shard_splits
 from lockstep.data.sources.splits import named_split, read_under
 from lockstep.data.sources.tables import table_splits
 from lockstep.errors import UsageError
@@ -52,11 +54,13 @@ def _open(location: str, options: SourceSettings, kind: LabelKind) -> Splits:
         return torchvision_splits(location.removeprefix("torchvision:"), options.cache_dir)
     if location == DIGITS and not Path(location).exists():
         return digits_splits()
+    if shards := find_shards(location, options):
+        return shard_splits(shards, location, options=options, kind=kind)
     path = Path(staged(location, options))
     if not path.exists():
         raise UsageError(
             f"The data source {location} does not exist. Give a folder of class folders, a list or table, "
-            "Parquet or Arrow files, hf:NAME, torchvision:NAME or an s3:// URL."
+            "Parquet or Arrow files, shards, hf:NAME, torchvision:NAME or an s3:// URL."
         )
     if _holds_arrow(path, options):
         return arrow_splits(str(path), options, kind)
@@ -90,9 +94,10 @@ def open_images(locations: Sequence[str], options: SourceSettings, split_names: 
     found: list[Samples | FileStore] = []
     for location in locations:
         with _looking_at(location):
-            path = Path(staged(location, options))
-            is_one_image = _is_one_image(path)
-            is_image_folder = path.is_dir() and not _holds_arrow(path, options)
+            are_shards = not has_image_extension(location) and find_shards(location, unlabelled) is not None
+            path = Path(location if are_shards else staged(location, options))
+            is_one_image = not are_shards and _is_one_image(path)
+            is_image_folder = not are_shards and path.is_dir() and not _holds_arrow(path, options)
         if is_one_image:
             # Files that follow each other share a store, so that they share batches.
             files = found[-1] if found else None

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from lockstep.caches import cache_entry
 from lockstep.config.settings import SourceSettings
 from lockstep.console import log
 from lockstep.data.history import History
 from lockstep.errors import UsageError
-from lockstep.files import cache_folder
 from lockstep.storage.staging import staged
 from lockstep.tasks.grounding.data.detections import DetectionCache
 from lockstep.tasks.grounding.data.referring import Annotations
@@ -40,7 +40,8 @@ def open_caches(
         return [DetectionCache() for _ in photo_counts]
     example = model.detect(BLANK_PHOTO, torch.device("cpu"))
     room = int(budget_gb * 1e9 / sum(value.nbytes for value in example.values()))
-    folder = cache_folder(cache_dir, f"detections/{model.blueprint.detector_key}")
+    folder = cache_entry(cache_dir, "detections", model.blueprint.detector_key)
+    folder.mkdir(exist_ok=True)
     wanted = sum(photo_counts)
     if room < wanted:
         log.info(f"--detector-cache-gb {budget_gb:g} holds {room:,} of {wanted:,} photos. The rest are recomputed.")

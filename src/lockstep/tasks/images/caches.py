@@ -25,6 +25,8 @@ def _cache_kind(asked: TrainSettings, train: Samples, *, survey: Survey, short_s
         return "off"
     if asked.cache != "auto":
         return asked.cache
+    if train.store.is_streamed:
+        return "off"  # the disk has no room for the shards, so a cache would break their budget
     if asked.transform and not asked.cache_size:
         return "off"  # a cache shrinks the images, which would change what a crop of a fixed size shows
     return survey.best_cache(short_side)

@@ -26,7 +26,7 @@ class Gallery:
 
     def _augmented(self, epoch: int) -> np.ndarray:
         positions = np.arange(min(_SHOWN, len(self.train) // self.pass_multiple * self.pass_multiple))
-        views, _ = network_inputs(self.train, self.train.load(epoch, positions))
+        views, _ = network_inputs(self.train, self.train.batch_at(epoch, positions))
         return self.model.preprocessing.denormalize(views[0])
 
     def _validation_pixels(self, indices: np.ndarray) -> np.ndarray:

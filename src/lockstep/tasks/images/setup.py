@@ -19,7 +19,7 @@ from lockstep.data.cache import Survey
 from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.intensity import IntensityRange
 from lockstep.data.preprocessing import Preprocessing
-from lockstep.data.sampler import GROUP, BalancedOrder
+from lockstep.data.sampler import GROUP
 from lockstep.data.samples import Samples
 from lockstep.data.sources.builtin import DIGITS
 from lockstep.data.sources.training import open_training_data, training_source
@@ -35,6 +35,7 @@ from lockstep.tasks.images.history import InitialModel, reviewed_splits
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.network import create_network, fitted_architecture
 from lockstep.tasks.images.objective import Objective
+from lockstep.tasks.images.order import choose_shard_block, create_order
 from lockstep.tasks.images.own_code import OwnLoss, own_metrics
 from lockstep.tasks.images.summary import summary_of
 from lockstep.tasks.images.task import ImageTask
@@ -183,6 +184,7 @@ def create_image_task(
     caches = open_caches(asked, train, val, pool=pool, preprocessing=preprocessing, survey=survey)
     depth.warn_of_remarks(train, "training images", cache=caches.train, survey=survey, intensity=intensity)
     depth.warn_of_remarks(val, "validation images", cache=caches.val, survey=val_survey, intensity=intensity)
+    shard_block = choose_shard_block(asked, train)
     images = TrainImages(
         samples=train,
         cache=caches.train,
@@ -194,7 +196,7 @@ def create_image_task(
         epoch_repeats=asked.epoch_repeats or 1.0,
         on_gpu=on_gpu,
         crop_mode=asked.crop_mode or "center",
-        balanced=BalancedOrder(train.kind.strata(train.labels)) if asked.sampler == "balanced" else None,
+        order=create_order(asked, train, block=shard_block, rounds=epochs * (asked.epoch_repeats or 1)),
     )
     if asked.unlabelled:
         images = with_unlabelled(images, asked, caches=caches, val=val)
@@ -231,6 +233,7 @@ def create_image_task(
         "crop_pct": preprocessing.crop_pct,
         "interpolation": preprocessing.interpolation,
         "intensity_range": intensity.bounds if intensity else None,
+        "shard_block": shard_block,
         "cache": caches.kind,
         "cache_size": caches.short_side,
         "channels_last": asked.channels_last and takes_channels_last,

@@ -58,6 +58,8 @@ def summary_of(
         summary["teacher"] = f"{' '.join(asked.kd_model_name)}, at a weight of {teacher.weight:g}{more}"
     if choices["loss"]:
         summary["loss"] = choices["loss"]
+    if choices["shard_block"]:
+        summary["sampler"] = f"shuffled within blocks of {choices['shard_block']:,} shards"
     if asked.sampler == "balanced":
         by = "each image's rarest label" if objective.label_kind.holds == "tags" else "class"
         summary["sampler"] = f"balanced: by {by}"

@@ -50,6 +50,8 @@ from lockstep.tasks.images.unlabelled import completed_targets
 from lockstep.tensors import on_device
 
 _PIXELS_TO_INITIALIZE_FROM = 2**20
+_STREAMED_FOR_EACH_FAMILIAR = 20
+_FEWEST_FAMILIAR = 20
 _USE_WITH_TIMM = """```python
 import timm
 
@@ -204,6 +206,8 @@ class ImageTask(Task):
             return False
 
         def features(split: str, images: EvalImages, most: int) -> np.ndarray:
+            if images.samples.store.is_streamed:  # they are fetched once more for this
+                most = min(most, max(len(images) // _STREAMED_FOR_EACH_FAMILIAR, _FEWEST_FAMILIAR))
             chosen = at_most(images, most)
             if split in self._probed:
                 return self._probed[split]["features"][np.isin(self._probed[split]["indices"], chosen)]

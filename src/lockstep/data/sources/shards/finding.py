@@ -1,0 +1,232 @@
+"""Tells whether a location names shards, and which files each split has."""
+
+import contextlib
+import fnmatch
+import glob
+import itertools
+import json
+import os
+import posixpath
+import tarfile
+from dataclasses import dataclass, field
+from typing import Any
+
+from braceexpand import braceexpand
+
+from lockstep.config.settings import SourceSettings
+from lockstep.data.decode import has_image_extension
+from lockstep.data.samples import WHOLE
+from lockstep.data.sources.shards.index import compressed, is_hidden, label_kind, sample_keys
+from lockstep.data.sources.split_words import names_a_split, split_word
+from lockstep.errors import LockstepError, UsageError, brief, some
+from lockstep.storage.places import Place, PlacedFile
+from lockstep.storage.remote import describe, is_url, with_retries
+
+INFO = "_info.json"
+MOST_SHARDS = 1_000_000
+_TARS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".tar.zst")
+_TABLES = (".csv", ".tsv", ".jsonl", ".parquet", ".arrow")
+_SNIFFED_MEMBERS = 2000
+_SNIFFED_REMOTE_MEMBERS = 32
+_SNIFFED_AT_ONCE_BYTES = 1 << 16
+
+Details = dict[str, Any]  # fsspec's, of one file
+
+
+@dataclass(frozen=True)
+class ShardSet:
+    splits: dict[str, list[PlacedFile]]
+    classes: list[str] | None = None  # the names of the numbers in .cls, as `lockstep pack` lists them
+    label_keys: dict[str, str] = field(default_factory=dict)  # by split: timm's alt_label
+
+
+def _is_tar(name: str) -> bool:
+    return name.lower().endswith(_TARS)
+
+
+def _is_pattern(location: str) -> bool:
+    return ("{" in location or glob.has_magic(location)) and _is_tar(location) and not os.path.exists(location)
+
+
+def _info(place: Place, path: str) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    if place.details(path) is None:
+        return {}
+    try:
+        return dict(json.loads(with_retries(lambda: place.filesystem.cat_file(path))))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UsageError(f"{path} is not a JSON object: {brief(error)}. Mend or remove it.") from None
+
+
+def _classes(info: dict[str, Any]) -> list[str] | None:
+    names = info.get("lockstep_classes")
+    return [str(name) for name in names] if isinstance(names, list) else None
+
+
+class _Listings:
+    """Lists each folder once, where asking for each shard would take a request each."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._folders: dict[str, dict[str, Details]] = {}
+
+    def _children(self, folder: str) -> dict[str, Details]:
+        if folder not in self._folders:
+            self._folders[folder] = {}
+            with contextlib.suppress(OSError if self._place.is_local else FileNotFoundError):
+                self._folders[folder] = self._place.children(folder)
+        return self._folders[folder]
+
+    def file(self, path: str) -> Details:
+        folder, name = posixpath.split(path)
+        if found := self._children(folder).get(name) or self._place.details(path):  # a web server may list nothing
+            return found
+        raise UsageError(f"The shard {path} does not exist. Mend the pattern or the list that names it, or add it.")
+
+    def matching(self, pattern: str) -> list[Details]:
+        folder, name = posixpath.split(pattern)
+        if glob.has_magic(folder):
+            return list(map(self.file, sorted(with_retries(lambda: self._place.filesystem.glob(pattern)))))
+        if glob.has_magic(name):
+            return [info for own, info in self._children(folder).items() if fnmatch.fnmatchcase(own, name)]
+        return [self.file(pattern)]
+
+
+def _by_split(place: Place, found: list[Details], location: str) -> dict[str, list[PlacedFile]]:
+    """By a word such as train in each file's name, or else its folder's. Those of one split are taken as a whole."""
+    by_word: dict[str | None, list[PlacedFile]] = {}
+    for info in found:
+        folder, name = posixpath.split(info["name"])
+        parent = posixpath.basename(folder)
+        word = split_word(name) or (split_word(parent) if names_a_split(parent) else None)
+        by_word.setdefault(word, []).append(place.file(info))
+    if len(by_word) == 1:
+        return {WHOLE: next(iter(by_word.values()))}
+    if strays := by_word.get(None):
+        raise UsageError(
+            f"Some shards of {location} name a split, and these do not: {some([shard.name for shard in strays], 3)}. "
+            "Give a pattern for each split, as --data and --val-data."
+        )
+    return {str(word): shards for word, shards in by_word.items()}
+
+
+def _from_pattern(place: Place, pattern: str, location: str) -> list[Details]:
+    try:
+        expanded = list(itertools.islice(braceexpand(pattern), MOST_SHARDS + 1))
+    except ValueError:
+        raise UsageError(f"The braces of {location} do not match. Write, say, 'train-{{000..127}}.tar'.") from None
+    if len(expanded) > MOST_SHARDS:
+        raise UsageError(f"{location} names over {MOST_SHARDS:,} shards, which is the limit. Narrow it.")
+    listings = _Listings(place)
+    found = {info["name"]: info for each in expanded for info in listings.matching(each)}
+    if not found:
+        raise UsageError(f"No file matches {location}. Check the pattern.")
+    return list(found.values())
+
+
+def _from_info(place: Place, path: str) -> ShardSet | None:
+    info = _info(place, path)
+    splits = info.get("splits")
+    if not isinstance(splits, dict) or not all(isinstance(split, dict) for split in splits.values()):
+        return None
+    if not splits or not all(isinstance(split.get("filenames"), list) for split in splits.values()):
+        return None
+    listings = _Listings(place)
+    folder = posixpath.dirname(path)
+
+    def files(split: dict[str, Any]) -> list[PlacedFile]:
+        names = [str(name) for name in split["filenames"]]
+        if outside := [name for name in names if is_url(name) or name.startswith("/") or ".." in name.split("/")]:
+            raise UsageError(f"{path} names {outside[0]}, outside its folder. Give those shards as --data.")
+        return [place.file(listings.file(f"{folder}/{name}")) for name in names]
+
+    label_keys = {name: str(split["alt_label"]) for name, split in splits.items() if split.get("alt_label")}
+    return ShardSet({name: files(split) for name, split in splits.items()}, _classes(info), label_keys)
+
+
+def _tars_in(place: Place, children: dict[str, Details], *, is_insisted: bool) -> list[Details]:
+    """Empty if the folder holds data in another form too, of which its tars may be the download."""
+    folders = [name for name, info in children.items() if info["type"] == "directory"]
+    has_other_data = any(has_image_extension(name) or name.lower().endswith(_TABLES) for name in children)
+    if not is_insisted and (has_other_data or not all(map(names_a_split, folders))):
+        return []
+    found = [info for name, info in children.items() if _is_tar(name) and name not in folders]
+    for name in filter(names_a_split, folders):
+        own = _tars_in(place, place.children(children[name]["name"]), is_insisted=is_insisted)
+        if not own and not is_insisted:
+            return []
+        found += own
+    return found
+
+
+def _first_members(place: Place, path: str) -> list[str]:
+    most = _SNIFFED_MEMBERS if place.is_local else _SNIFFED_REMOTE_MEMBERS
+    names = []
+    with (
+        contextlib.suppress(Exception),  # unpacking it will say what is wrong
+        place.filesystem.open(path, block_size=_SNIFFED_AT_ONCE_BYTES) as file,
+        tarfile.open(fileobj=file) as tar,
+    ):
+        for member in itertools.islice(tar, most):
+            if member.isfile() and not is_hidden(member.name):
+                names.append(member.name)
+    return names
+
+
+def _is_shard(place: Place, path: str, *, wants_labels: bool) -> bool:
+    """Any other tar is unpacked, even if its class folders have notes beside the images."""
+    names = _first_members(place, path)
+    images = list(filter(has_image_extension, names))
+    labels = list(filter(label_kind, names))
+    if any(label_kind(name) == "cls" for name in labels):
+        return True
+    keys = sample_keys(images, labels)
+    is_flat = len(set(map(posixpath.dirname, images))) == 1 and not any(name.endswith(_TABLES) for name in names)
+    is_in_class_folder = any(name.removeprefix("./").count("/") for name in images)
+    are_paired = not {keys[name] for name in images}.isdisjoint(keys[name] for name in labels)
+    return wants_labels and is_flat and are_paired and not is_in_class_folder
+
+
+def _find(location: str, options: SourceSettings) -> ShardSet | None:
+    place, path = Place.of(location, options.endpoint_url)
+    is_insisted = options.layout == "shards"
+    if _is_pattern(location):
+        found = _from_pattern(place, path, location)
+    elif (details := place.details(path)) is None:
+        return None
+    elif details["type"] == "directory" or (place.is_local and os.path.isdir(path)):
+        children = place.children(path)
+        if INFO in children and (described := _from_info(place, f"{path}/{INFO}")):
+            return described
+        found = _tars_in(place, children, is_insisted=is_insisted)
+    elif posixpath.basename(path) in (INFO, "info.json"):
+        return _from_info(place, path)
+    else:
+        is_shard = _is_tar(path) and (is_insisted or _is_shard(place, path, wants_labels=options.label_column != ""))
+        found = [details] if is_shard else []
+    if not found:
+        return None
+    for info in found:
+        if not info["name"].lower().endswith(".tar"):
+            raise compressed(place.file(info).name)
+    classes = _classes(_info(place, f"{posixpath.dirname(found[0]['name'])}/{INFO}"))
+    return ShardSet(_by_split(place, found, location), classes)
+
+
+def find_shards(location: str, options: SourceSettings) -> ShardSet | None:
+    """None if the location is of another kind."""
+    if options.layout not in (None, "shards") or options.reading == "legacy":
+        return None
+    try:
+        found = _find(location, options)
+    except LockstepError:
+        raise
+    except Exception as error:
+        if not is_url(location):
+            raise
+        if not _is_pattern(location) and options.layout is None:
+            return None  # copying it says what is wrong
+        raise UsageError(f"Cannot list {location}: {describe(error)}. Check --endpoint-url and credentials.") from None
+    if found is None and options.layout == "shards":
+        raise UsageError(f"{location} holds no .tar files. Give a folder or a pattern of them, or remove --layout.")
+    return found

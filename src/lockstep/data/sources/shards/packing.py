@@ -1,0 +1,141 @@
+"""Writes samples as shuffled shards, with the _info.json that timm reads."""
+
+import functools
+import io
+import json
+import re
+import tarfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from lockstep.config.commands import PackSettings
+from lockstep.config.several import cells_of_row
+from lockstep.console import Progress, log
+from lockstep.data.augment.resize import shrink
+from lockstep.data.cache import JPEG_QUALITY
+from lockstep.data.decode import Unreadable, has_image_extension, open_picture
+from lockstep.data.draws import Stream, permutation
+from lockstep.data.intensity import SIXTEEN_BITS
+from lockstep.data.labels import natural_order
+from lockstep.data.remarks import Remark
+from lockstep.data.samples import Samples
+from lockstep.data.sources.shards.finding import INFO
+from lockstep.errors import UsageError, brief
+from lockstep.files import write_json
+from lockstep.machine import parallel_map, usable_cores
+
+FORMAT_VERSION = 1
+
+Members = dict[str, bytes]  # by extension
+
+
+def _extension(samples: Samples, index: int, content: bytes) -> str:
+    if content.startswith(b"\x89PNG"):
+        return "png"
+    name = samples.name(index)
+    return name.rpartition(".")[2].lower() if has_image_extension(name) and content[:2] != b"\xff\xd8" else "jpg"
+
+
+def _shrunk(source: bytes | np.ndarray, short_side: int) -> bytes | None:
+    """None for an image that stays as it is: a small one, a deep one, or one that must go on counting as unreadable."""
+    try:
+        picture = open_picture(source, True, SIXTEEN_BITS)
+        if min(picture.width, picture.height) <= short_side or picture.remarks & Remark.DEEP:
+            return None
+        pixels = np.ascontiguousarray(shrink(picture, short_side))
+    except Unreadable:
+        return None
+    return simplejpeg.encode_jpeg(pixels, JPEG_QUALITY, colorsubsampling="420")
+
+
+def _image(samples: Samples, index: int, short_side: int | None) -> Members:
+    try:
+        source = samples.read(index)
+    except OSError as error:
+        raise UsageError(f"Cannot read {samples.name(index)}: {brief(error)}. Restore it, or remove its row.") from None
+    if short_side and (shrunk := _shrunk(source, short_side)):
+        return {"jpg": shrunk}
+    if isinstance(source, bytes):
+        return {_extension(samples, index, source): source}
+    encoded = io.BytesIO()
+    Image.fromarray(source).save(encoded, "PNG")
+    return {"png": encoded.getvalue()}
+
+
+def _labels(samples: Samples, index: int, *, numbers: Mapping[str, int] | None, settings: PackSettings) -> Members:
+    """`numbers` has the index of each class, and is None where classes are numbers already."""
+    members = {}
+    fields: dict[str, Any] = {}
+    label = samples.labels[index]
+    if samples.kind.missing(label[None])[0]:
+        pass
+    elif samples.kind.holds == "class":
+        name = samples.classes[label]
+        members["cls"] = (name if numbers is None else str(numbers[name])).encode()
+    elif samples.kind.holds == "tags":
+        names = [samples.classes[place] for place in np.flatnonzero(label)]
+        is_one_column = settings.label_column and len(cells_of_row(settings.label_column)) == 1
+        key = str(settings.label_column) if is_one_column else "labels"  # so that the same flags read the shards
+        fields[key] = list(map(int, names)) if samples.numbered else names
+    else:
+        fields |= dict(zip(samples.classes, label.tolist(), strict=True))
+    for column, coded in ((settings.group_column, samples.groups), (settings.fold_column, samples.folds)):
+        if column and coded:
+            fields[column] = coded.spellings[coded.codes[samples.rows[index]]]
+    return members | ({"json": json.dumps(fields).encode()} if fields else {})
+
+
+def _add(tar: tarfile.TarFile, key: str, members: Members) -> None:
+    for extension, content in members.items():
+        header = tarfile.TarInfo(f"{key}.{extension}")
+        header.size = len(content)
+        tar.addfile(header, io.BytesIO(content))
+
+
+def _write_split(
+    samples: Samples, name: str, folder: Path, *, numbers: Mapping[str, int] | None, settings: PackSettings
+) -> dict[str, Any]:
+    """Returns its part of _info.json."""
+    labels = functools.partial(_labels, samples, numbers=numbers, settings=settings)
+
+    def members_of(index: int) -> tuple[int, Members]:
+        return index, _image(samples, index, settings.short_side) | labels(index)
+
+    order = permutation(len(samples), settings.seed, 0, stream=Stream.SHARD).tolist()
+    waiting = parallel_map(members_of, order, usable_cores(), chunk=16)
+    stem = re.sub(r"[^\w-]", "_", name)
+    lengths: dict[str, int] = {}
+    with Progress(f"Packing {name}", len(samples)) as progress:
+        while progress.done < len(samples):
+            file = f"{stem}-{len(lengths):06d}.tar"
+            lengths[file] = 0
+            with tarfile.open(folder / file, "x") as tar:
+                for index, members in waiting:
+                    _add(tar, f"{stem}_{index:09d}", members)
+                    lengths[file] += 1
+                    progress.advance()
+                    if tar.offset >= settings.shard_mb * 1e6:
+                        break
+    log.info(f"{name}: {len(samples):,} images in {len(lengths):,} shards")
+    return {"name": name, "num_samples": len(samples), "filenames": list(lengths), "shard_lengths": [*lengths.values()]}
+
+
+def write_shards(splits: Mapping[str, Samples], folder: Path, settings: PackSettings) -> None:
+    labelled = [samples for samples in splits.values() if samples.kind.holds == "class" and samples.classes]
+    if len({samples.numbered for samples in labelled}) > 1:
+        raise UsageError("Some splits name their classes, and others number them. Pack each by itself, with --split.")
+    names = {name for samples in labelled if not samples.numbered for name in samples.classes}
+    classes = sorted(names, key=natural_order)
+    numbers = {name: number for number, name in enumerate(classes)} if classes else None
+    described = {
+        name: _write_split(samples, name, folder, numbers=numbers, settings=settings)
+        for name, samples in splits.items()
+    }
+    write_json(
+        folder / INFO, {"format_version": FORMAT_VERSION, "lockstep_classes": classes or None, "splits": described}
+    )
