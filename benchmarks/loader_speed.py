@@ -3,11 +3,14 @@
 All crop at random (0.08 to 1 of the area), resize bilinearly, flip, and deliver uint8 batches of 64 from one
 worker process. Worker and consumer share one core, so the hand-over counts. Building a cache does not.
 `jitter` adds TF-NAS's colour jitter and normalizing, against Pillow and torchvision's float pipeline.
+`shards` reads the same photos from WebDataset shards, against timm's reader of those, and against our own `files`.
 """
 
 import itertools
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -55,6 +58,41 @@ def with_timm(data: Path, size: int, options: dict[str, Any]) -> Iterator[Any]:
     images, shape = create_dataset("", str(data)), (3, size, size)
     loader = create_loader(images, shape, BATCH, True, color_jitter=None, num_workers=1, device=torch.device("cpu"))
     return _endless(loader.loader)  # beneath its prefetcher, which would normalize too
+
+
+def with_timm_shards(data: Path, size: int, options: dict[str, Any]) -> Iterator[Any]:
+    images, shape = (
+        create_dataset("wds/", str(packed(data)), "train", is_training=True, batch_size=BATCH),
+        (3, size, size),
+    )
+    loader = create_loader(images, shape, BATCH, True, color_jitter=None, num_workers=1, device=torch.device("cpu"))
+    return _endless(loader.loader)
+
+
+def ours_from_shards(data: Path, size: int, options: dict[str, Any]) -> Iterator[Any]:
+    return ours(packed(data), size, options)
+
+
+def packed(data: Path) -> Path:
+    shards = data.with_name("shards")
+    if not shards.exists():
+        command = [sys.executable, "-m", "lockstep", "pack", "--data", data, "--output", shards, "--shard-mb", "20"]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return shards
+
+
+def shard_figures(data: Path, repeats: int, seconds: float) -> dict[str, float]:
+    packed(data)
+    rates: dict[Any, list[float]] = {with_timm_shards: [], ours: [], ours_from_shards: []}
+    for _ in range(repeats):
+        for contender, own in rates.items():
+            own.append(isolated(rate, contender, data, 224, {"cache": "off"}, seconds)[0])
+        print(*(f"{contender.__name__} {own[-1]:,.0f}/s;" for contender, own in rates.items()), flush=True)
+    return {
+        "shards": median_ratio(rates[ours_from_shards], rates[with_timm_shards]),
+        "shards_vs_files": median_ratio(rates[ours_from_shards], rates[ours]),
+        "shards_images_per_s": round(statistics.median(rates[ours_from_shards])),
+    }
 
 
 def with_torchvision(data: Path, size: int, options: dict[str, Any]) -> Iterator[Any]:
@@ -138,6 +176,8 @@ def main() -> None:
                 if with_torchvision in rivals:
                     figures[f"{case}_vs_torchvision"] = median_ratio(rates[case], rates["with_torchvision"])
                 figures[f"{case}_images_per_s"] = round(statistics.median(rates[case]))
+        if "shards" in (args.cases or ["shards"]):
+            figures |= shard_figures(usual, args.repeats, args.seconds)
     finish(figures, args.json)
 
 

@@ -20,6 +20,7 @@ COMMANDS = {
     "report": commands.ReportSettings,
     "export": commands.ExportSettings,
     "from-timm": commands.FromTimmSettings,
+    "sweep": commands.SweepSettings,
     "pack": commands.PackSettings,
     "cache": commands.CacheSettings,
 }

@@ -9,6 +9,8 @@ from jobs import shell
 CASES = {
     "train_speed --cases b0_64 --repeats 1 --steps 2 --batch-size 4": {"b0_64", "b0_64_vs_tuned", "b0_64_memory"},
     "loader_speed --cases raw_cache --repeats 1 --seconds 0.1": {"raw_cache", "raw_cache_vs_torchvision"},
+    "loader_speed --cases shards --repeats 1 --seconds 0.1": {"shards", "shards_vs_files"},
+    "shard_index --shards 1 --repeats 1": {"shard_index_growth"},
     "predict_speed --repeats 1 --images 4 --no-memory": {"predict"},
 }
 

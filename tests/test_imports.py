@@ -35,6 +35,7 @@ ALLOWED = {
     },
     "tasks.grounding.data": {"data"},
     "tasks.grounding.nets": {"nets"},
+    "sweeps": {"engine", "engine.hardware", "tasks", "reporting"},
     "migration": {"nets"},
     "folds": {
         "engine",

@@ -22,6 +22,7 @@ COMMANDS = {
     "report": "Write an HTML report on one run or several",
     "export": "Write an image model as ONNX",
     "from-timm": "Turn a command of timm's train.py into a recipe",
+    "sweep": "Search for the best values of some flags",
     "pack": "Write a data set as WebDataset shards",
     "cache": "List or remove caches",
 }

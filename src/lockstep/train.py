@@ -1,6 +1,7 @@
 """`lockstep train`, and `accelerate launch -m lockstep.train`."""
 
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -76,8 +77,17 @@ def train(given: Mapping[str, Any], started: float, objects: Objects = NO_OBJECT
     return run_training(request)
 
 
+def _under_wandb_agent(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The agent learns the score only from W&B, and says in the environment where the run belongs."""
+    if not os.environ.get("WANDB_SWEEP_ID"):
+        return given
+    trackers = tuple(dict.fromkeys((*given.get("log_with", ()), "wandb")))
+    place = {"wandb_project": os.environ.get("WANDB_PROJECT"), "wandb_entity": os.environ.get("WANDB_ENTITY")}
+    return {**given, "log_with": trackers, **{name: value for name, value in place.items() if value}}
+
+
 def _command(argv: Sequence[str]) -> int:
-    return train(parse_flags(TrainSettings, argv, "train"), process_start()).exit_code
+    return train(_under_wandb_agent(parse_flags(TrainSettings, argv, "train")), process_start()).exit_code
 
 
 def main(argv: Sequence[str] | None = None) -> None:

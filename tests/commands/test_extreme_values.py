@@ -127,6 +127,7 @@ def bases(tmp_path_factory, make_images, scenes):
         ("classification", "report"): ["--output", "report.html"],
         ("classification", "export"): ["--checkpoint", folder / "classifier"],
         ("classification", "from-timm"): [],
+        ("classification", "sweep"): [*classify, "--output", "sweep", "--trials", 1, "--max-time", 10],
         ("classification", "pack"): ["--data", data, "--output", "shards"],
         ("classification", "cache"): ["prune", "--cache-dir", "cache"],
         ("grounding", "train"): ground,

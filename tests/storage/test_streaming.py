@@ -74,6 +74,8 @@ def test_an_epoch_fetches_the_set_about_once_within_the_budget(server, local, tm
     flags = [*streamed(server, tmp_path), "--workers", workers]
     with watching_size(tmp_path / "cache/shards/copies") as sizes:
         run(*flags, "--dry-run", "--output", tmp_path / "run").ok()  # which indexes the shards
+        for copy in tmp_path.glob("cache/shards/copies/*.tar"):
+            copy.unlink()
         server.sent_bytes = 0
         out = run(*flags, "--output", tmp_path / "run", processes=processes).ok().out
     print(f"fetched {server.sent_bytes / server.total:.3f} of the set, and held {max(sizes) / server.total:.3f}")

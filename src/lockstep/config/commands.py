@@ -311,3 +311,24 @@ class CleaningSettings:
 @dataclass(frozen=True, kw_only=True)
 class CacheSettings(CleaningSettings):
     """List or remove caches. One that a running job uses is left alone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSettings:
+    """Search"""
+
+    output: Annotated[str | None, Mark.LAUNCH_PATH] = None
+    """The sweep's folder. The same command continues it, or adds a worker to it."""
+    search: tuple[str, ...] = ()
+    """Ranges, such as lr=1e-4:1e-2:log mixup=0:0.8 opt=adamw,sgd. Default: the rate, weight decay and smoothing."""
+    trials: Annotated[int | None, ONE_OR_MORE] = None
+    """How many in all. Default: 20, or as many as --max-time allows."""
+    max_time: str | None = None
+    """Save and stop before this much time has passed: seconds, 90m, 4h or HH:MM:SS."""
+    prune: bool = True
+    """Stop a trial that falls behind the median of the finished ones."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSettings(SearchSettings):
+    """Search for the best values of some flags. Any other flag is train's, and holds for every trial."""

@@ -90,6 +90,10 @@ class Setting:
         return self.kind in (bool, bool | None)
 
     @property
+    def takes_several(self) -> bool:
+        return any(typing.get_origin(kind) is tuple for kind in (self.kind, *typing.get_args(self.kind)))
+
+    @property
     def is_path(self) -> bool:
         return any(mark in self.marks for mark in (Mark.PATH, Mark.NAME_OR_PATH, Mark.WRITTEN, Mark.LAUNCH_PATH))
 

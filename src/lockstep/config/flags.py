@@ -1,5 +1,6 @@
 """Turns a command line into values, through tyro."""
 
+import ast
 import contextlib
 import dataclasses
 import io
@@ -46,6 +47,14 @@ def _not_for_switch(name: str, value: str) -> UsageError:
     return UsageError(f"{name} takes true, false or no value, and got {shown(value)}.")
 
 
+def _listed(value: str) -> list[str] | None:
+    """The items of `[0.5, 1.0]`, which is how W&B's agent writes a list."""
+    if value.startswith("[") and value.endswith("]"):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return list(map(str, ast.literal_eval(value)))
+    return None
+
+
 def _respelled(token: str, known: Mapping[str, Setting]) -> Sequence[str]:
     """One flag, with any `=value`, in today's spelling."""
     name, equals, value = token.partition("=")
@@ -62,6 +71,8 @@ def _respelled(token: str, known: Mapping[str, Setting]) -> Sequence[str]:
         return [_plain_switch(name, value, known[name])]
     if equals and known[name].is_switch and not (value == "None" and known[name].default is None):
         raise _not_for_switch(name, value)
+    if known[name].takes_several and (items := _listed(value)) is not None:
+        return [name, *items]
     return [name + equals + value]
 
 
@@ -115,6 +126,20 @@ def _by_tyro(fields: list[Any], args: list[str], *, command: str, description: s
         if not stop.code:
             raise
         raise UsageError(f"{_cause(complaint.getvalue())} (--help lists the flags and their values.)") from None
+
+
+def split_flags(command_settings: type, argv: Iterable[str]) -> tuple[list[str], list[str]]:
+    """The flags that `command_settings` has, each with its values, and all others."""
+    known = {*_known_flags(command_settings), "-h", "--help"}
+    own: list[str] = []
+    others: list[str] = []
+    current = others
+    for token in argv:
+        if _FLAG.fullmatch(token):
+            current = own if token.partition("=")[0].replace("_", "-") in known else others
+        if token != "--":
+            current.append(token)
+    return own, others
 
 
 def parse_flags(command_settings: type, argv: Iterable[str], command: str) -> dict[str, Any]:

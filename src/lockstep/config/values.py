@@ -52,8 +52,7 @@ def _as_typed(value: Any, setting: Setting) -> str | list[str] | None:
         return None
     if Mark.ROW in setting.marks and len(words) > 1:
         return joined_row(words)
-    takes_several = any(typing.get_origin(kind) is tuple for kind in alternatives)
-    return words if takes_several or len(words) != 1 else words[0]
+    return words if setting.takes_several or len(words) != 1 else words[0]
 
 
 @functools.cache

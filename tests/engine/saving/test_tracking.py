@@ -1,12 +1,10 @@
 import json
-import struct
 
 import pytest
 from jobs import records, run, signal_at
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from wandb.proto.wandb_internal_pb2 import Record
+from wandb_files import wandb_records
 
-BLOCK, HEADER = 32768, 7
 END_CHILDREN = """
 import contextlib, psutil
 def end_children():
@@ -14,20 +12,6 @@ def end_children():
         with contextlib.suppress(psutil.NoSuchProcess):  # the service's own helpers end with it
             child.terminate()
 """
-
-
-def wandb_records(path):
-    """A .wandb file is a LevelDB log of protocol buffers."""
-    data, at, pieces = path.read_bytes(), HEADER, b""
-    while at + HEADER <= len(data):
-        if BLOCK - at % BLOCK < HEADER:
-            at += BLOCK - at % BLOCK
-            continue
-        _, length, kind = struct.unpack_from("<IHB", data, at)
-        pieces, at = pieces + data[at + HEADER : at + HEADER + length], at + HEADER + length
-        if kind in (1, 4):
-            yield Record.FromString(pieces)
-            pieces = b""
 
 
 def history(rows):

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import io
 import json
+import os
 import shlex
 import threading
 from collections.abc import Callable, Mapping
@@ -46,9 +47,10 @@ class _Wandb:
         mode = wandb_mode()
         if mode == "disabled":
             raise UsageError("W&B is disabled. To use it, run `wandb enabled` and unset WANDB_MODE")
+        agents_id = os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
         self._tracker = WandBTracker(
             settings.wandb_project,
-            id=run_id,
+            id=agents_id or run_id,
             resume="allow" if mode == "online" else None,
             mode=mode,
             dir=str(folder),

@@ -72,9 +72,7 @@ def _labels(samples: Samples, index: int, *, numbers: Mapping[str, int] | None, 
     members = {}
     fields: dict[str, Any] = {}
     label = samples.labels[index]
-    if samples.kind.missing(label[None])[0]:
-        pass
-    elif samples.kind.holds == "class":
+    if samples.kind.holds == "class":
         name = samples.classes[label]
         members["cls"] = (name if numbers is None else str(numbers[name])).encode()
     elif samples.kind.holds == "tags":
@@ -101,10 +99,11 @@ def _write_split(
     samples: Samples, name: str, folder: Path, *, numbers: Mapping[str, int] | None, settings: PackSettings
 ) -> dict[str, Any]:
     """Returns its part of _info.json."""
+    has_labels = not samples.lacks_label.all()
     labels = functools.partial(_labels, samples, numbers=numbers, settings=settings)
 
     def members_of(index: int) -> tuple[int, Members]:
-        return index, _image(samples, index, settings.short_side) | labels(index)
+        return index, _image(samples, index, settings.short_side) | (labels(index) if has_labels else {})
 
     order = permutation(len(samples), settings.seed, 0, stream=Stream.SHARD).tolist()
     waiting = parallel_map(members_of, order, usable_cores(), chunk=16)

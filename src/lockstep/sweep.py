@@ -1,0 +1,64 @@
+"""`lockstep sweep`, and `accelerate launch -m lockstep.sweep`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lockstep.cli import run_command
+from lockstep.config.checks import check_values
+from lockstep.config.commands import SweepSettings
+from lockstep.config.fields import flag
+from lockstep.config.flags import parse_flags, split_flags
+from lockstep.config.literals import parse_duration
+from lockstep.config.merging import with_absolute_paths, with_recipe
+from lockstep.config.settings import TrainSettings
+from lockstep.errors import UsageError
+from lockstep.machine import process_start
+from lockstep.sweeps.folder import Definition, SweepFolder
+from lockstep.sweeps.ranges import parse_ranges, usual_entries
+
+_OF_ONE_RUN = ("output", "resume", "max_time")  # a recipe may have them, and a sweep sets them for each trial
+_REFUSED = ("folds", "fold_column", "fold", "upload_to", "dry_run")
+
+
+def _definition(sweep: SweepSettings, flags: Mapping[str, Any], folder: SweepFolder) -> Definition:
+    values = with_absolute_paths(with_recipe(TrainSettings, flags))
+    given = {name: value for name, value in values.items() if name not in _OF_ONE_RUN and value is not None}
+    asked = TrainSettings(**given)
+    check_values(asked)
+    for name in _REFUSED:
+        if given.get(name):
+            raise UsageError(f"A sweep does not take {flag(name)}. Remove it, and give it to train with best.yaml.")
+    for each in parse_ranges(sweep.search):
+        if each.name in flags:
+            raise UsageError(f"{flag(each.name)} is given, and is in --search too. Remove one.")
+    if folder.has_begun:
+        return folder.continued(given, sweep.search)
+    return Definition(given, sweep.search or tuple(usual_entries(asked, flags)), tries_defaults=not sweep.search)
+
+
+def _command(argv: Sequence[str]) -> int:
+    own, others = split_flags(SweepSettings, argv)
+    sweep = SweepSettings(**parse_flags(SweepSettings, own, "sweep"))
+    check_values(sweep)
+    if sweep.max_time:
+        parse_duration(sweep.max_time)
+    flags = parse_flags(TrainSettings, others, "sweep")
+    if not sweep.output or "://" in sweep.output:
+        raise UsageError("Give a local folder for the sweep as --output. The same command then continues it.")
+    if flags.get("resume") not in (None, "auto"):
+        raise UsageError("A sweep continues by itself, from its --output. Remove --resume.")
+    folder = SweepFolder(Path(sweep.output))
+    folder.refuse_if_taken()
+    definition = _definition(sweep, flags, folder)
+    from lockstep.sweeps.running import run_sweep
+
+    return run_sweep(sweep, definition, folder, started=process_start())
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_command(_command, argv)
+
+
+if __name__ == "__main__":
+    main()

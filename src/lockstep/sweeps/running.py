@@ -1,0 +1,148 @@
+"""Runs a sweep's trials one after another, in one job. The main process talks to the study."""
+
+import functools
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lockstep import console
+from lockstep.config.commands import SweepSettings
+from lockstep.config.literals import parse_duration
+from lockstep.config.objects import NO_OBJECTS
+from lockstep.config.settings import TrainSettings
+from lockstep.console import log
+from lockstep.engine.hardware.runtime import Runtime, joined
+from lockstep.engine.hardware.stopping import OUT_OF_TIME, stopping_time
+from lockstep.engine.session import Outcome, Request, run_in
+from lockstep.errors import LockstepError, RunError, UsageError
+from lockstep.files import writing
+from lockstep.reporting.runs import RunRecord
+from lockstep.sweeps.folder import Definition, SweepFolder
+from lockstep.sweeps.ranges import parse_ranges
+from lockstep.sweeps.results import write_results
+from lockstep.sweeps.study import Claim, Study
+from lockstep.tasks.opening import create_task
+
+DEFAULT_TRIALS = 20
+_MOST_FAILURES_IN_A_ROW = 3
+
+
+def _signed_score(run: Path) -> float:
+    """The best so far."""
+    record = RunRecord.read(run, run.name)
+    score = record.best_score or 0.0
+    return score if record.watched.higher_is_better else -score
+
+
+@dataclass(kw_only=True)
+class _Worker:
+    sweep: SweepSettings
+    definition: Definition
+    folder: SweepFolder
+    runtime: Runtime
+    started: float
+    failures_in_a_row: int = 0
+
+    @functools.cached_property
+    def asked(self) -> TrainSettings:
+        return TrainSettings(**self.definition.settings)
+
+    @functools.cached_property
+    def study(self) -> Study:
+        with writing(self.folder.path, "Give another --output."):
+            self.folder.path.mkdir(parents=True, exist_ok=True)
+            return Study(self.folder, self.definition.study_name, seed=self.asked.seed)
+
+    @property
+    def is_out_of_time(self) -> bool:
+        limit = self.sweep.max_time
+        return limit is not None and time.monotonic() >= stopping_time(self.started, parse_duration(limit))
+
+    def _claim(self) -> Claim | None:
+        if self.is_out_of_time:
+            return None
+        most = self.sweep.trials or (None if self.sweep.max_time else DEFAULT_TRIALS)
+        ranges = parse_ranges(self.definition.search)
+        return self.study.claim(ranges, most=most, tries_defaults=self.definition.tries_defaults)
+
+    def _prunes(self, number: int, record: dict[str, Any]) -> bool:
+        if record["split"] != "val":
+            return False
+        is_poor = self.study.should_prune(number, _signed_score(self.folder.trial(number)), record["epoch"])
+        return is_poor and self.sweep.prune
+
+    def _train(self, claim: Claim) -> Outcome:
+        console.configure(speak=self.runtime.ranks.is_main)  # so that this trial's log.txt starts here
+        values = ", ".join(f"{name} {value}" for name, value in claim.values.items())
+        log.info(f"Trial {claim.number}: {values or 'the defaults'}")
+        own = {"output": str(self.folder.trial(claim.number)), "resume": "auto", "max_time": self.sweep.max_time}
+        request = Request(
+            given={**self.definition.settings, **claim.values, **own, "report": False},
+            recipe=None,
+            started=self.started,
+            create_task=functools.partial(create_task, objects=NO_OBJECTS),
+            on_begin=lambda _: self.folder.record(self.definition),
+            on_finish=lambda _: None,
+            callbacks=[functools.partial(self._prunes, claim.number)],
+        )
+        return run_in(self.runtime.for_next_run(), request)
+
+    def _end(self, number: int, outcome: Outcome) -> None:
+        if outcome.exit_code == 0 and outcome.is_complete:
+            self.study.complete(number, _signed_score(outcome.folder))
+        elif outcome.exit_code == 0:
+            log.info(f"Trial {number} is pruned: it is behind the median of the finished ones.")
+            self.study.prune(number)
+        self.study.release(number)
+
+    def _fail(self, number: int, error: LockstepError) -> None:
+        """A trial may diverge, or draw values that do not go together. Raises what is likely to hit every trial."""
+        ranks = self.runtime.ranks
+        if isinstance(error, UsageError) and not self.folder.has_begun:
+            raise error
+        if ranks.is_main:
+            self.study.fail(number, str(error))
+            self.study.release(number)
+        self.failures_in_a_row += 1
+        if ranks.count > 1 or self.failures_in_a_row == _MOST_FAILURES_IN_A_ROW:  # one failure ends a process group
+            raise error
+        log.warning(f"Trial {number} failed: {error}")
+
+    def _run_trials(self) -> int:
+        ranks = self.runtime.ranks
+        while claim := ranks.on_main(self._claim):
+            try:
+                outcome = self._train(claim)
+            except LockstepError as error:
+                self._fail(claim.number, error)
+                continue
+            self.failures_in_a_row = 0
+            ranks.on_main(functools.partial(self._end, claim.number, outcome))
+            if outcome.exit_code:
+                return outcome.exit_code
+        return 0
+
+    def _conclude(self, exit_code: int) -> int:
+        names = [each.name for each in parse_ranges(self.definition.search)]
+        with self.study.turn:
+            trials = self.study.trials
+            has_winner = write_results(self.folder, trials, names=names, with_report=self.asked.report)
+        ended = sum(trial.state.is_finished() for trial in trials)
+        if exit_code == OUT_OF_TIME or self.is_out_of_time:
+            is_done = ended >= self.sweep.trials if self.sweep.trials else has_winner
+            return 0 if is_done else OUT_OF_TIME
+        if not has_winner and ended == len(trials):
+            raise RunError(f"Every trial failed, as {self.folder.path}/trials.csv says. Narrow the ranges.")
+        return exit_code
+
+    def run(self) -> int:
+        exit_code = self._run_trials()
+        if exit_code not in (0, OUT_OF_TIME):  # a signal leaves no time for plots
+            return exit_code
+        return self.runtime.ranks.on_main(lambda: self._conclude(exit_code))
+
+
+def run_sweep(sweep: SweepSettings, definition: Definition, folder: SweepFolder, *, started: float) -> int:
+    with joined() as runtime:
+        return _Worker(sweep=sweep, definition=definition, folder=folder, runtime=runtime, started=started).run()
