@@ -86,7 +86,9 @@ def run_line(line, folder):
             words = [words[1].removeprefix("lockstep."), *words[2:]]
     else:
         assert words.pop(0) == "lockstep", f"mark the block of this command as not run: {line}"
-    if words[0] in ("train.py", "train"):
+    if words[0] == "cache":  # not the one that other tests are using
+        words += ["--cache-dir", "cache"]
+    if words[0] in ("train.py", "train", "sweep"):
         short = SHORT | ({"img_size": 160} if "yolov3" in line else {})
         if "--input-size" in words:
             del short["img_size"]
