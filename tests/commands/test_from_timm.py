@@ -149,6 +149,8 @@ def test_timms_defaults_are_written_out_and_the_batch_and_rate_follow_the_proces
     assert (scaled.batch_size, scaled.grad_accum_steps, scaled.lr) == (256, 2, 2e-3)
     _, _, short = converted("-- /--data-dir imagenet/ --jsd --aug-sp 3 --aa v0")
     assert short.jsd_loss and short.data == "imagenet/" and short.color_jitter == ()
+    for launcher in ("torchrun --nnodes 2 --nproc_per_node=3 train.py", "bash distributed_train.sh 6"):
+        assert converted(f"-- {launcher} photos -b 10")[2].batch_size == 60
     assert not converted("-- --bce-loss")[2].bce_sum
     shards = converted("-- --dataset wds/x --data-dir d --train-split t-{0..3}.tar|40 --val-split v.tar|5")[2]
     assert (shards.data, shards.val_data) == ("d/t-{0..3}.tar", "d/v.tar")

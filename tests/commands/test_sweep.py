@@ -9,8 +9,9 @@ from patches import read_csv
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from wandb_files import wandb_records
 
+from lockstep.config.settings import TrainSettings
 from lockstep.errors import UsageError
-from lockstep.sweeps.ranges import parse_ranges
+from lockstep.sweeps.ranges import parse_ranges, usual_entries
 
 SEARCH = ["--search", "lr=1e-4:1e-2:log", "model-ema=true,false", "aug_repeats=1:2", "scale=0.3 1,0.8 1"]
 IN_THIRD_TRIAL = signal_at(6, "SIGKILL").replace(
@@ -71,13 +72,19 @@ def test_with_no_ranges_it_tries_the_defaults_first_on_any_number_of_processes(s
 
 def test_a_failed_trial_is_recorded_and_mended_flags_start_afresh(sweep, tmp_path):
     flags = [*sweep, "--trials", "4", "--epochs", "1", "--output", tmp_path / "s"]
-    run(*flags, "--search", "opt=nothing").refused("Unknown optimizer")
+    run(*flags, "--search", "opt=nothing").refused("3 trials failed in a row", "Unknown optimizer")
+    assert [row["state"] for row in table(tmp_path / "s")] == ["failed"] * 3
+    run(*flags, "--data", "absent").refused("absent does not exist")
     assert "failed" in run(*flags, "--opt", "sgd", "--search", "lr=0.01,1e30").ok().out
     assert {(row["lr"], row["state"]) for row in table(tmp_path / "s")} == {("0.01", "complete"), ("1e30", "failed")}
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/best.yaml").touch()
     run(*flags, "--output", tmp_path / "mine").refused("other files")
     assert run(*flags, "--output", tmp_path / "late", "--max-time", "0.001").code == 75
+
+
+def test_a_base_rate_is_not_searched_over():
+    assert not any(entry.startswith("lr=") for entry in usual_entries(TrainSettings(lr_base=0.1), {}))
 
 
 @pytest.mark.parametrize(

@@ -172,6 +172,8 @@ def test_a_dry_run_leaves_a_run_alone_and_meets_what_training_would(quick, unbro
     before = listing()
     assert "a fold" in run(*quick, "--data", quick[-1] / "train", "--folds", "2", "--dry-run").out
     run(*quick, "--dry-run", "--resume", "auto", "--output", unbroken).ok()
+    run(*quick, "--dry-run", "--output", unbroken).refused("already holds a run")
+    run("train", "--dry-run", "--resume", unbroken).refused("as --config")
     assert listing() == before
     run(*grounding, "--dry-run").ok()
     run(*quick, "--dry-run", "--opt-kwargs", "betas=(0.5,)").refused("--opt-kwargs")

@@ -7,6 +7,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 
@@ -28,6 +29,7 @@ from lockstep.engine.scoring import Scoring
 from lockstep.engine.session import Outcome, Request
 from lockstep.engine.start import log_summary, prepare_frozen
 from lockstep.engine.unreadable import try_reading
+from lockstep.errors import UsageError
 
 _TRIES = 2  # the first also starts workers and chooses kernels, so only the last is timed
 
@@ -83,6 +85,12 @@ def _memory(device: torch.device) -> str:
 def dry_run(request: Request) -> Outcome:
     given = dict(request.given)
     launch = TrainSettings(**given)
+    if launch.resume not in (None, "auto"):
+        raise UsageError(
+            "--dry-run tries a run from its start. Give RUN/config.yaml as --config, in place of --resume."
+        )
+    if launch.output and not launch.resume and RunFolder(Path(launch.output)).holds_run:
+        raise UsageError(f"{launch.output} already holds a run. Give --resume auto, or another --output.")
     if launch.has_folds:
         given.setdefault("fold", 0)
     with joined() as runtime:

@@ -4,6 +4,7 @@ import os
 import re
 
 from lockstep.config.settings import OptimizerSettings
+from lockstep.config.task_kinds import task_kind
 from lockstep.migration.ledger import Ledger
 from lockstep.migration.timm_command import TimmCommand
 from lockstep.migration.timm_flags import FLAGS, SAME, Fate
@@ -196,7 +197,7 @@ def _positive_weight(ledger: Ledger, name: str, *, has_tags: bool) -> None:
 
 
 def _loss(ledger: Ledger) -> None:
-    has_tags = ledger["task"] == "multilabel"
+    has_tags = task_kind(ledger["task"]).takes("bce_pos_weight")
     switched = next((name for name in ("bce", "jsd") if ledger[f"{name}_loss"]), None)
     loss = ledger["loss"] or switched or ("bce" if has_tags else "ce")
     names = ("loss", "bce_loss", "jsd_loss")

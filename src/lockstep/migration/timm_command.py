@@ -1,6 +1,8 @@
 """Reads timm's command line and its args.yaml as its script does, abbreviations included."""
 
 import argparse
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +21,7 @@ _MISPRINTS = {"/--data-dir": "--data-dir"}  # of timm's training guide
 class TimmCommand:
     given: dict[str, Any]
     unknown: dict[str, Value]  # keys of the file that are in no version of timm's script that Lockstep knows
-    processes: int | None  # if it began with distributed_train.sh
+    processes: int | None  # if it began with a launcher
     file: str | None
 
 
@@ -68,15 +70,22 @@ def _from_file(path: Path) -> tuple[dict[str, Any], dict[str, Value]]:
     return known, {name: value for name, value in written.items() if name not in FLAGS}
 
 
+def _without_launcher(words: list[str]) -> tuple[list[str], int | None]:
+    """The script's own flags, and the number of processes if the line gives it."""
+    names = [Path(word).name for word in words]
+    if "distributed_train.sh" in names[:-1]:
+        count, *rest = words[names.index("distributed_train.sh") + 1 :]
+        return (rest, int(count)) if count.isdecimal() else ([count, *rest], None)
+    if "train.py" not in names:
+        return words, None
+    script = names.index("train.py")
+    counts = re.findall(r"--(?:nproc[-_]per[-_]node|nnodes)[= ](\d+)", " ".join(words[:script]))
+    return words[script + 1 :], math.prod(map(int, counts)) if counts else None
+
+
 def read_command(words: Sequence[str], file: str | None) -> TimmCommand:
-    """`words` may begin with the script. Flags beat the file, as in timm."""
-    words = [_MISPRINTS.get(word, word) for word in words]
-    processes = None
-    if len(words) > 1 and words[0].endswith("distributed_train.sh") and words[1].isdecimal():
-        processes = int(words[1])
-        words = words[2:]
-    elif script := next((place for place, word in enumerate(words[:2], 1) if Path(word).name == "train.py"), 0):
-        words = words[script:]
+    """`words` may begin with a launcher and the script. Flags beat the file, as in timm."""
+    words, processes = _without_launcher([_MISPRINTS.get(word, word) for word in words])
     parsed, strays = _parser().parse_known_args(words)
     if strays:
         raise UsageError(

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from lockstep.config.settings import DEFAULT_TASK
+
 
 class Fate(enum.Enum):
     CARRIED = "Carried over"
@@ -87,7 +89,7 @@ SAME = {
 
 # A rule decides on each of these.
 _RULED = {
-    "task": TimmFlag(str, "classification"),
+    "task": TimmFlag(str, DEFAULT_TASK),
     "data": TimmFlag(str, None),
     "data_dir": TimmFlag(str, None),
     "dataset": TimmFlag(str, ""),

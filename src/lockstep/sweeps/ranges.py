@@ -8,6 +8,7 @@ from typing import Any
 from lockstep.config.checks import check_values
 from lockstep.config.fields import Setting, flag, settings_of
 from lockstep.config.settings import (
+    DEFAULT_TASK,
     CheckpointSettings,
     CodeSettings,
     FoldSettings,
@@ -105,8 +106,10 @@ def usual_entries(asked: TrainSettings, flags: Mapping[str, Any]) -> list[str]:
         ranges = {"lr": "1e-3:0.1:log" if is_trained else "0.01:0.5:log", "weight_decay": "1e-5:2e-3:log"}
     else:
         ranges = {"lr": "2e-5:1e-2:log" if is_trained else "2e-4:1e-2:log", "weight_decay": "1e-3:0.3:log"}
-    if asked.task_name == "classification":
+    if asked.task_name == DEFAULT_TASK:
         ranges["smoothing"] = "0:0.2"
+    if asked.lr_base is not None:
+        del ranges["lr"]
     entries = [f"{name}={text}" for name, text in ranges.items() if name not in flags]
     if not entries:
         raise UsageError(f"All that a sweep searches by default is given as flags. Give ranges as --search. {_FORMS}")

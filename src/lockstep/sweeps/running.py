@@ -8,6 +8,7 @@ from typing import Any
 
 from lockstep import console
 from lockstep.config.commands import SweepSettings
+from lockstep.config.fields import flag
 from lockstep.config.literals import parse_duration
 from lockstep.config.objects import NO_OBJECTS
 from lockstep.config.settings import TrainSettings
@@ -96,18 +97,26 @@ class _Worker:
             self.study.prune(number)
         self.study.release(number)
 
-    def _fail(self, number: int, error: LockstepError) -> None:
+    def _fail(self, claim: Claim, error: LockstepError) -> None:
         """A trial may diverge, or draw values that do not go together. Raises what is likely to hit every trial."""
         ranks = self.runtime.ranks
-        if isinstance(error, UsageError) and not self.folder.has_begun:
+        is_about_a_draw = any(flag(name) in str(error) for name in claim.values)
+        if isinstance(error, UsageError) and not (self.folder.has_begun or is_about_a_draw):
             raise error
         if ranks.is_main:
-            self.study.fail(number, str(error))
-            self.study.release(number)
-        self.failures_in_a_row += 1
-        if ranks.count > 1 or self.failures_in_a_row == _MOST_FAILURES_IN_A_ROW:  # one failure ends a process group
+            self.study.fail(claim.number, str(error))
+            self.study.release(claim.number)
+        if ranks.count > 1:  # one failure ends a process group
             raise error
-        log.warning(f"Trial {number} failed: {error}")
+        log.warning(f"Trial {claim.number} failed: {error}")
+        self.failures_in_a_row += 1
+        if self.failures_in_a_row == _MOST_FAILURES_IN_A_ROW:
+            self._write_results()
+            kind = UsageError if isinstance(error, UsageError) else RunError
+            raise kind(
+                f"The sweep stops, since {_MOST_FAILURES_IN_A_ROW} trials failed in a row. Run it again to go on, or "
+                f"narrow its ranges in another --output. The last one said: {error}"
+            )
 
     def _run_trials(self) -> int:
         ranks = self.runtime.ranks
@@ -115,7 +124,7 @@ class _Worker:
             try:
                 outcome = self._train(claim)
             except LockstepError as error:
-                self._fail(claim.number, error)
+                self._fail(claim, error)
                 continue
             self.failures_in_a_row = 0
             ranks.on_main(functools.partial(self._end, claim.number, outcome))
@@ -123,11 +132,14 @@ class _Worker:
                 return outcome.exit_code
         return 0
 
-    def _conclude(self, exit_code: int) -> int:
+    def _write_results(self) -> bool:
         names = [each.name for each in parse_ranges(self.definition.search)]
         with self.study.turn:
-            trials = self.study.trials
-            has_winner = write_results(self.folder, trials, names=names, with_report=self.asked.report)
+            return write_results(self.folder, self.study.trials, names=names, with_report=self.asked.report)
+
+    def _conclude(self, exit_code: int) -> int:
+        has_winner = self._write_results()
+        trials = self.study.trials
         ended = sum(trial.state.is_finished() for trial in trials)
         if exit_code == OUT_OF_TIME or self.is_out_of_time:
             is_done = ended >= self.sweep.trials if self.sweep.trials else has_winner

@@ -15,6 +15,7 @@ from shards import samples_of, write_shards
 from timm.data import create_dataset
 
 from lockstep.config.settings import SourceSettings
+from lockstep.data.labels import CLASS_LABELS
 from lockstep.data.numbers import NumberLabels
 from lockstep.data.sources.opening import open_source
 from lockstep.data.sources.shards import splits as shard_splits
@@ -73,6 +74,15 @@ def test_long_and_dotted_names_pair_up_in_any_order(tmp_path):
     members = {"a.v2.cls": b"2", f"{long}.JPG": b"L", "a.v1.jpg": b"A", "b.input.png": b"B", "._b.jpg": b"junk"}
     members |= {"a.v2.jpg": b"C", "b.cls": b"3\r\n", f"{long}.cls": b"\xef\xbb\xbf0", "a.v1.cls": b"1", "b.npy": b""}
     assert pairs(read(tar_of(tmp_path / "x.tar", members))) == [(b"L", "0"), (b"A", "1"), (b"B", "3"), (b"C", "2")]
+
+
+def test_no_sample_is_hidden_by_its_name_and_no_label_by_another(tmp_path):
+    members = {"__Xy.jpg": b"A", "__Xy.cls": b"1", "__Xy.teacher.cls": b"7", "b.jpg": b"B", "b.output.cls": b"0"}
+    assert pairs(read(tar_of(tmp_path / "x.tar", members | {"README.txt": b""}))) == [(b"A", "1"), (b"B", "0")]
+    two = tar_of(tmp_path / "y.tar", {"a.jpg": b"A", "a.fine.cls": b"5", "a.coarse.cls": b"1"})
+    with pytest.raises(UsageError, match=r"fine\.cls, coarse\.cls.*--label-column"):
+        read(two)
+    assert pairs(read(two, label_column="fine.cls")) == [(b"A", "5")]
 
 
 def test_labels_come_from_text_or_a_key_for_every_task(tmp_path):
@@ -135,7 +145,7 @@ def test_a_shard_is_indexed_once_and_a_changed_one_is_never_a_skipped_sample(tmp
 
 def test_a_tar_of_class_folders_is_still_unpacked_even_with_notes(photos, tmp_path):
     image = (photos / "val/blue/0.jpg").read_bytes()
-    members = {"cat/1.jpg": image, "cat/1.json": b"{}", "dog/2.jpg": image, "dog/2.txt": b"note"}
+    members = {"cat/1.jpg": image, "cat/1.json": b"{}", "dog/2.jpg": image, "dog/2.txt": b"note", "x.cls": b""}
     assert read(tar_of(tmp_path / "x.tar", members)).classes == ["cat", "dog"]
 
 
@@ -178,8 +188,10 @@ def test_packed_shards_are_shuffled_and_read_by_webdataset_timm_and_lockstep(pho
     assert {min(Image.open(io.BytesIO(image)).size) for image, _ in pairs(read(tmp_path / "small", "train"))} == {32}
 
 
-@pytest.mark.parametrize(("task", "kind"), [("multilabel", TagLabels()), ("regression", NumberLabels())])
-def test_tags_and_numbers_survive_packing_and_train(task, kind, patches, on_patches, tmp_path):
+@pytest.mark.parametrize(
+    ("task", "kind"), [("classification", CLASS_LABELS), ("multilabel", TagLabels()), ("regression", NumberLabels())]
+)
+def test_every_kind_of_label_survives_packing_and_trains_with_the_same_flags(task, kind, patches, on_patches, tmp_path):
     def by_image(samples):
         return sorted((samples.read(index), samples.labels[index].tolist()) for index in range(len(samples)))
 

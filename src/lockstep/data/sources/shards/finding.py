@@ -14,6 +14,7 @@ from typing import Any
 from braceexpand import braceexpand
 
 from lockstep.config.settings import SourceSettings
+from lockstep.console import log
 from lockstep.data.decode import has_image_extension
 from lockstep.data.samples import WHOLE
 from lockstep.data.sources.shards.index import compressed, is_hidden, label_kind, sample_keys
@@ -55,7 +56,8 @@ def _info(place: Place, path: str) -> dict[str, Any]:
     try:
         return dict(json.loads(with_retries(lambda: place.filesystem.cat_file(path))))
     except (ValueError, TypeError, RecursionError) as error:
-        raise UsageError(f"{path} is not a JSON object: {brief(error)}. Mend or remove it.") from None
+        log.warning(f"{path} is not a JSON object, so it is not read as a list of shards: {brief(error)}.")
+        return {}
 
 
 def _classes(info: dict[str, Any]) -> list[str] | None:
@@ -175,16 +177,30 @@ def _first_members(place: Place, path: str) -> list[str]:
 
 def _is_shard(place: Place, path: str, *, wants_labels: bool) -> bool:
     """Any other tar is unpacked, even if its class folders have notes beside the images."""
+    if not place.is_local and not path.lower().endswith(".tar"):
+        return False  # it cannot be streamed, and looking inside would fetch its start at every launch
     names = _first_members(place, path)
     images = list(filter(has_image_extension, names))
     labels = list(filter(label_kind, names))
-    if any(label_kind(name) == "cls" for name in labels):
-        return True
     keys = sample_keys(images, labels)
+    classed = {keys[name] for name in labels if label_kind(name) == "cls"}
+    if classed and (not images or any(keys[name] in classed for name in images)):  # its labels may all come first
+        return True
     is_flat = len(set(map(posixpath.dirname, images))) == 1 and not any(name.endswith(_TABLES) for name in names)
     is_in_class_folder = any(name.removeprefix("./").count("/") for name in images)
     are_paired = not {keys[name] for name in images}.isdisjoint(keys[name] for name in labels)
     return wants_labels and is_flat and are_paired and not is_in_class_folder
+
+
+def _may_hold_shards(folder: str) -> bool:
+    """By names alone. fsspec would ask for the status of each file, of which a folder of images may have millions."""
+    with os.scandir(folder) as entries:
+        return any(
+            entry.name == INFO
+            or _is_tar(entry.name)
+            or (entry.is_dir() and names_a_split(entry.name) and _may_hold_shards(entry.path))
+            for entry in entries
+        )
 
 
 def _find(location: str, options: SourceSettings) -> ShardSet | None:
@@ -195,7 +211,7 @@ def _find(location: str, options: SourceSettings) -> ShardSet | None:
     elif (details := place.details(path)) is None:
         return None
     elif details["type"] == "directory" or (place.is_local and os.path.isdir(path)):
-        children = place.children(path)
+        children = place.children(path) if not place.is_local or _may_hold_shards(path) else {}
         if INFO in children and (described := _from_info(place, f"{path}/{INFO}")):
             return described
         found = _tars_in(place, children, is_insisted=is_insisted)

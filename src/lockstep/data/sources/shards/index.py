@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,12 +22,15 @@ FORMAT_VERSION = 1
 LABEL_KINDS = ("cls", "txt", "json")
 _LARGEST_LABEL_BYTES = 1 << 20
 _COMPRESSION_MARKS = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")  # gzip, bzip2, xz and zstd
+_HIDDEN = re.compile(r"\..+|__MACOSX|__\w+__")  # macOS's own files, and WebDataset's
+_NOTES = ("readme.txt", "license.txt")
 
 
 def compressed(name: str) -> UsageError:
     return UsageError(
         f"{name} is a compressed shard, which cannot be read by offset. Decompress each to a plain .tar, with gunzip, "
-        "unxz or unzstd. The images are compressed already, so it will hardly grow."
+        "unxz or unzstd. The images are compressed already, so it will hardly grow. If it is an archive of class "
+        "folders, give that one file as --data."
     )
 
 
@@ -36,8 +40,7 @@ def label_kind(member: str) -> str | None:
 
 
 def is_hidden(member: str) -> bool:
-    """Such as macOS's ._ files, and WebDataset's own __meta__."""
-    return any(part.startswith((".", "__")) for part in member.split("/") if part != ".")
+    return any(_HIDDEN.fullmatch(part) for part in member.split("/"))
 
 
 def _stem(member: str) -> str:
@@ -59,7 +62,7 @@ def sample_keys(images: list[str], labels: list[str]) -> dict[str, str]:
 class ShardIndex(NamedTuple):
     members: list[str]  # of the images, in the shard's order
     keys: list[str]
-    labels: list[dict[str, str]]  # each image's texts, by kind
+    labels: list[dict[str, str]]  # each image's texts, by their ending
     places: np.ndarray  # each image's offset, size and hash
 
 
@@ -110,6 +113,15 @@ def _read_members(file: IO[bytes], shard: str, size: int) -> _Members:
     return found
 
 
+def _by_kind(texts: dict[str, str]) -> dict[str, str]:
+    """A lone output.cls counts as cls. Several of a kind, such as fine.cls and coarse.cls, keep their endings."""
+    kinds = [ending.rpartition(".")[2] for ending in texts]
+    return {
+        kind if kinds.count(kind) == 1 else ending: text
+        for kind, (ending, text) in zip(kinds, texts.items(), strict=True)
+    }
+
+
 def scan(file: IO[bytes], shard: str, size: int) -> ShardIndex:
     """`file` is buffered."""
     if file.peek(8).startswith(_COMPRESSION_MARKS):  # type: ignore[attr-defined]
@@ -123,9 +135,12 @@ def scan(file: IO[bytes], shard: str, size: int) -> ShardIndex:
     keys = sample_keys(found.images, list(found.labels))
     labels: dict[str, dict[str, str]] = {keys[image]: {} for image in found.images}
     for member, text in found.labels.items():
-        if keys[member] not in labels:
-            raise UsageError(f"The sample {keys[member]} in {shard} has {member}, and no image. Add one, or remove it.")
-        labels[keys[member]][str(label_kind(member))] = text
+        key = keys[member]
+        if key in labels:
+            labels[key][member.removeprefix(f"{key}.").lower()] = text
+        elif member.lower() not in _NOTES:
+            raise UsageError(f"The sample {key} in {shard} has {member}, and no image. Add one, or remove it.")
+    labels = {key: _by_kind(texts) for key, texts in labels.items()}
     own_keys = [keys[image] for image in found.images]
     places = np.array(found.places, np.uint64).reshape(-1, 3)
     return ShardIndex(found.images, own_keys, [labels[key] for key in own_keys], places)

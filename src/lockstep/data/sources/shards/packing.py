@@ -24,6 +24,7 @@ from lockstep.data.intensity import SIXTEEN_BITS
 from lockstep.data.labels import natural_order
 from lockstep.data.remarks import Remark
 from lockstep.data.samples import Samples
+from lockstep.data.sources.columns import ONE_HOT
 from lockstep.data.sources.shards.finding import INFO
 from lockstep.errors import UsageError, brief
 from lockstep.files import write_json
@@ -72,14 +73,16 @@ def _labels(samples: Samples, index: int, *, numbers: Mapping[str, int] | None, 
     members = {}
     fields: dict[str, Any] = {}
     label = samples.labels[index]
+    key = settings.label_column  # so that the same flags read the shards
+    if key and (key in (ONE_HOT, "cls") or len(cells_of_row(key)) > 1):
+        key = None
     if samples.kind.holds == "class":
         name = samples.classes[label]
         members["cls"] = (name if numbers is None else str(numbers[name])).encode()
+        fields |= {key: name} if key else {}
     elif samples.kind.holds == "tags":
         names = [samples.classes[place] for place in np.flatnonzero(label)]
-        is_one_column = settings.label_column and len(cells_of_row(settings.label_column)) == 1
-        key = str(settings.label_column) if is_one_column else "labels"  # so that the same flags read the shards
-        fields[key] = list(map(int, names)) if samples.numbered else names
+        fields[key or "labels"] = list(map(int, names)) if samples.numbered else names
     else:
         fields |= dict(zip(samples.classes, label.tolist(), strict=True))
     for column, coded in ((settings.group_column, samples.groups), (settings.fold_column, samples.folds)):

@@ -33,7 +33,10 @@ from lockstep.storage.places import PlacedFile
 from lockstep.storage.shard_cache import ShardCache
 
 Fields = dict[str, Any]
-_IMAGE = "(image)"  # the first column, under a name that no key has
+_HINT = (
+    "In a shard, give each image a .cls, .txt or .json of the same name. If these are archives of class folders, give "
+    "one file as --data and one as --val-data. Unpack those that hold one class each."
+)
 
 
 def _made(folder: Path) -> Path:
@@ -118,7 +121,7 @@ def _usual_label(names: Sequence[str], kind: LabelKind) -> str | None:
 
 
 def _roles(top: list[Fields], location: str, *, options: SourceSettings, kind: LabelKind) -> Roles:
-    names = [_IMAGE, *dict.fromkeys(name for fields in top for name in fields)]
+    names = ["image", *dict.fromkeys(name for fields in top for name in fields)]
 
     def as_text(value: Any) -> str:
         return "" if value is None else json.dumps(value) if isinstance(value, list) else str(value)
@@ -171,9 +174,8 @@ def _split(found: ShardSet, name: str, *, location: str, options: SourceSettings
 
     facts = [f"{len(files):,} shards", *(fact.replace("column", "field") for fact in roles.reading.facts[1:])]
     if not roles.labels:
-        hint = "In a shard, give each image a .cls, .txt or .json of the same name."
         return dataclasses.replace(
-            Samples.unlabelled(store, len(store)), reading=Reading(facts=tuple(facts), hint=hint)
+            Samples.unlabelled(store, len(store)), reading=Reading(facts=tuple(facts), hint=_HINT)
         )
     labels = roles.joined_labels([columns[column] for column in roles.labels], store)
     if found.classes and roles.label_header == "cls":
