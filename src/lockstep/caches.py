@@ -50,6 +50,13 @@ def cache_entry(chosen: str | None, kind: str, name: str) -> Path:
     return entry
 
 
+def cache_subfolder(chosen: str | None, kind: str, name: str) -> Path:
+    """Such an entry, made as a folder."""
+    folder = cache_entry(chosen, kind, name)
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 def download_folder(chosen: str | None, kind: str) -> Path:
     """Likewise, for another library to fill."""
     root = cache_root(chosen)

@@ -20,7 +20,7 @@ from lockstep.engine.hardware.precision import training_kernels
 from lockstep.engine.hardware.runtime import Runtime, computing_on, joined
 from lockstep.engine.hardware.stopping import StopRequest
 from lockstep.engine.learner import Learner
-from lockstep.engine.loading import Loader
+from lockstep.engine.loop import training_loader
 from lockstep.engine.plan import Plan
 from lockstep.engine.protocol import Task
 from lockstep.engine.saving.resume import choose_output
@@ -52,11 +52,7 @@ def _seconds_of_last(action: Callable[[int], object], count: int) -> float:
 
 
 def _update_seconds(task: Task, learner: Learner, *, settings: Resolved, plan: Plan, runtime: Runtime) -> float:
-    requests = itertools.islice(plan.requests(0, runtime.ranks.rank), _TRIES * plan.passes)
-    shares_memory = runtime.shared_room.claim(settings.workers * task.train_data.shared_bytes(plan.pass_size))
-    loader = Loader(
-        task.train_data.load, requests, workers=settings.workers, device=runtime.device, shares_memory=shares_memory
-    )
+    loader = training_loader(task, plan, runtime, workers=settings.workers, done_steps=0)
     with contextlib.closing(loader):
         batches = iter(loader)
         # Reading the loss waits for the device.

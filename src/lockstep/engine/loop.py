@@ -39,6 +39,17 @@ from lockstep.errors import RunError
 from lockstep.tensors import portable_state
 
 
+def training_loader(task: Task, plan: Plan, runtime: Runtime, *, workers: int, done_steps: int) -> Loader:
+    wanted_bytes = workers * task.train_data.shared_bytes(plan.pass_size)
+    return Loader(
+        task.train_data.load,
+        plan.requests(done_steps, runtime.ranks.rank),
+        workers=workers,
+        device=runtime.device,
+        shares_memory=runtime.shared_room.claim(wanted_bytes),
+    )
+
+
 class Trainer:
     """Decides when to update, validate and save. The learner and the recorder do it."""
 
@@ -70,14 +81,7 @@ class Trainer:
         self._best_scored: Scored | None = None  # if this launch scored the best weights
         self._last_scored: Scored | None = None  # likewise; only a fold keeps it
         # Training claims its shared memory before validation, which matters less.
-        wanted_bytes = settings.workers * task.train_data.shared_bytes(plan.pass_size)
-        self._loader = Loader(
-            task.train_data.load,
-            plan.requests(state.step, runtime.ranks.rank),
-            workers=settings.workers,
-            device=runtime.device,
-            shares_memory=runtime.shared_room.claim(wanted_bytes),
-        )
+        self._loader = training_loader(task, plan, runtime, workers=settings.workers, done_steps=state.step)
         self._scoring = Scoring(task, runtime, batch_size=settings.val_batch_size, workers=settings.workers)
 
     @property
@@ -306,9 +310,10 @@ class Trainer:
         """The next call overwrites it."""
         self.folder.check(wait=True)
         saved = self.runtime.ranks.on_main(lambda: load_file(self.folder.path / which / "model.safetensors"))
-        # A model folder leaves out what only training uses, such as the further norms of --split-bn.
         current = self.learner.network.state_dict()
-        return self.learner.copy_with({name: saved.get(name, tensor) for name, tensor in current.items()})
+        if self.settings.split_bn:  # a model folder leaves out its further norms, which only training uses
+            saved = current | saved
+        return self.learner.copy_with({name: saved[name] for name in current})
 
     def _score_saved(self, which: str) -> Scored:
         return self._scoring.run(self._saved_network(which), "validation", self.stop)

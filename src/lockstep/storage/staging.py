@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from lockstep.caches import cache_entry
+from lockstep.caches import cache_subfolder
 from lockstep.config.settings import SourceSettings
 from lockstep.console import Progress, log
 from lockstep.errors import LockstepError, UsageError
@@ -149,8 +149,7 @@ def _stage(location: str, cache_dir: str | None, endpoint_url: str | None, *, an
     if not source.files:
         raise UsageError(f"There is nothing at {location}. Check the bucket, the path and --endpoint-url.")
     version = source.version
-    home = cache_entry(cache_dir, "staged", _digest((location, endpoint_url)))
-    home.mkdir(exist_ok=True)
+    home = cache_subfolder(cache_dir, "staged", _digest((location, endpoint_url)))
     folder = home / version
     if folder.is_dir() and source.change_mark(source.file_name) is None:
         log.warning(

@@ -20,7 +20,7 @@ from lockstep.errors import LockstepError, RunError, UsageError
 from lockstep.files import writing
 from lockstep.reporting.runs import RunRecord
 from lockstep.sweeps.folder import Definition, SweepFolder
-from lockstep.sweeps.ranges import parse_ranges
+from lockstep.sweeps.ranges import SearchRange, parse_ranges
 from lockstep.sweeps.results import write_results
 from lockstep.sweeps.study import Claim, Study
 from lockstep.tasks.opening import create_task
@@ -50,6 +50,10 @@ class _Worker:
         return TrainSettings(**self.definition.settings)
 
     @functools.cached_property
+    def ranges(self) -> list[SearchRange]:
+        return parse_ranges(self.definition.search)
+
+    @functools.cached_property
     def study(self) -> Study:
         with writing(self.folder.path, "Give another --output."):
             self.folder.path.mkdir(parents=True, exist_ok=True)
@@ -64,8 +68,7 @@ class _Worker:
         if self.is_out_of_time:
             return None
         most = self.sweep.trials or (None if self.sweep.max_time else DEFAULT_TRIALS)
-        ranges = parse_ranges(self.definition.search)
-        return self.study.claim(ranges, most=most, tries_defaults=self.definition.tries_defaults)
+        return self.study.claim(self.ranges, most=most, tries_defaults=self.definition.tries_defaults)
 
     def _prunes(self, number: int, record: dict[str, Any]) -> bool:
         if record["split"] != "val":
@@ -133,7 +136,7 @@ class _Worker:
         return 0
 
     def _write_results(self) -> bool:
-        names = [each.name for each in parse_ranges(self.definition.search)]
+        names = [each.name for each in self.ranges]
         with self.study.turn:
             return write_results(self.folder, self.study.trials, names=names, with_report=self.asked.report)
 

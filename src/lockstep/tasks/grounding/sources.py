@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lockstep.caches import cache_entry
+from lockstep.caches import cache_subfolder
 from lockstep.config.settings import SourceSettings
 from lockstep.console import log
 from lockstep.data.history import History
@@ -40,8 +40,7 @@ def open_caches(
         return [DetectionCache() for _ in photo_counts]
     example = model.detect(BLANK_PHOTO, torch.device("cpu"))
     room = int(budget_gb * 1e9 / sum(value.nbytes for value in example.values()))
-    folder = cache_entry(cache_dir, "detections", model.blueprint.detector_key)
-    folder.mkdir(exist_ok=True)
+    folder = cache_subfolder(cache_dir, "detections", model.blueprint.detector_key)
     wanted = sum(photo_counts)
     if room < wanted:
         log.info(f"--detector-cache-gb {budget_gb:g} holds {room:,} of {wanted:,} photos. The rest are recomputed.")

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from lockstep.caches import cache_entry
+from lockstep.caches import cache_subfolder
 from lockstep.config.settings import SourceSettings
 from lockstep.console import Progress
 from lockstep.data.coded import Coded, Coder
@@ -37,11 +37,6 @@ _HINT = (
     "In a shard, give each image a .cls, .txt or .json of the same name. If these are archives of class folders, give "
     "one file as --data and one as --val-data. Unpack those that hold one class each."
 )
-
-
-def _made(folder: Path) -> Path:
-    folder.mkdir(exist_ok=True)
-    return folder
 
 
 def _index_of(file: PlacedFile, *, folder: Path, cache: ShardCache | None) -> ShardIndex:
@@ -99,7 +94,7 @@ def _rows(
     store: ShardStore, files: Sequence[PlacedFile], cache: ShardCache | None, options: SourceSettings
 ) -> Iterator[Fields]:
     """Fills the store as it goes."""
-    folder = _made(cache_entry(options.cache_dir, "shards", "indices"))
+    folder = cache_subfolder(options.cache_dir, "shards", "indices")
     indexed = functools.partial(_index_of, folder=folder, cache=cache)
     threads = cache.parallel_copies(files) if cache else 1
     with Progress(f"Indexing {store.location}", len(files), "shards") as progress:
@@ -162,7 +157,7 @@ def _split(found: ShardSet, name: str, *, location: str, options: SourceSettings
         options = dataclasses.replace(options, label_column=found.label_keys[name])
     cache = None
     if files and not files[0].place.is_local:
-        folder = _made(cache_entry(options.cache_dir, "shards", "copies"))
+        folder = cache_subfolder(options.cache_dir, "shards", "copies")
         cache = ShardCache(folder, budget_bytes=int(options.shard_cache_gb * 1e9))
     store = ShardStore(location if name == WHOLE else f"{location} ({name})", files, cache)
     rows = _rows(store, files, cache, options)

@@ -89,14 +89,16 @@ class ShardStore(Store, Shards):
     def read(self, row: int) -> bytes:
         shard, offset, size, expected = self._places[4 * row : 4 * row + 4]
         content = self._from_disk(shard, offset, size) if size else b""
-        if self._cache and (content is None or xxhash.xxh3_64_intdigest(content) != expected):
-            content = _recent.get(expected)
-            if content is None:
-                (content,) = fetch_ranges(self._files[shard], [(offset, offset + size)])
-                _remember({xxhash.xxh3_64_intdigest(content): content})
-        if content is None or xxhash.xxh3_64_intdigest(content) != expected:
-            raise RunError(f"{self.name(row)} has changed since its shard was indexed. Run the command again.")
-        return content
+        if content is not None and xxhash.xxh3_64_intdigest(content) == expected:
+            return content
+        if self._cache:
+            if (recent := _recent.get(expected)) is not None:
+                return recent
+            (content,) = fetch_ranges(self._files[shard], [(offset, offset + size)])
+            if xxhash.xxh3_64_intdigest(content) == expected:
+                _remember({expected: content})
+                return content
+        raise RunError(f"{self.name(row)} has changed since its shard was indexed. Run the command again.")
 
     def read_ahead(self, rows: np.ndarray) -> None:
         if self._cache is None:
