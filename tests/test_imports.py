@@ -21,7 +21,7 @@ ALLOWED = {
     "engine": {"engine.hardware", "engine.saving", "data.draws"},
     "engine.hardware": set(),
     "engine.saving": {"engine.hardware.ranks", "storage"},
-    "tasks": {"engine.protocol", "nets"},
+    "tasks": {"engine.protocol", "nets", "data.reading"},
     "tasks.images": {"engine.protocol", "tasks", "nets", "data", "data.augment", "data.sources"},
     "tasks.grounding": {
         "engine.protocol",

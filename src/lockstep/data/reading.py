@@ -1,6 +1,9 @@
 """What a source says of how it was read."""
 
+import contextlib
+import contextvars
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lockstep.console import log
@@ -40,8 +43,23 @@ class Reading:
 NOTHING_TO_SAY = Reading()
 
 
-def doubt(message: str, *, is_legacy: bool) -> None:
-    """Stops where the data has a second reading. A stored run was started on the first, so it is only warned."""
+_is_settled = contextvars.ContextVar("is_settled", default=False)
+
+
+@contextlib.contextmanager
+def settled_reading(is_settled: bool = True) -> Iterator[None]:
+    """For work that has begun, whose fingerprint holds it to the reading that it began with. Nothing is doubted."""
+    token = _is_settled.set(is_settled or _is_settled.get())
+    try:
+        yield
+    finally:
+        _is_settled.reset(token)
+
+
+def doubt(message: str, *, is_legacy: bool = False) -> None:
+    """Stops where the data has a second reading. If it returns, the caller goes on with the first."""
+    if _is_settled.get():
+        return
     if not is_legacy:
         raise UsageError(message)
     log.warning(f"With --reading legacy, this is read as it was before: {message}")

@@ -12,6 +12,7 @@ from lockstep.config.objects import Objects
 from lockstep.config.settings import DEFAULT_TASK, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.console import log
+from lockstep.data.reading import settled_reading
 from lockstep.engine.protocol import Outputs, Runner, Scorer, Task
 from lockstep.errors import UsageError, some
 from lockstep.folds_folder import FoldsFolder
@@ -61,7 +62,8 @@ def create_task(settings: TrainSettings, *, on_gpu: bool, resuming: bool, object
     objects.require_all_in(vars(settings))
     import_user_code(settings.model_code)
     module = import_module(task_kind(settings.task_name).module)
-    return module.create_task(settings, on_gpu=on_gpu, resuming=resuming, objects=objects)
+    with settled_reading(resuming):
+        return module.create_task(settings, on_gpu=on_gpu, resuming=resuming, objects=objects)
 
 
 def objective_of(task: str) -> Any:

@@ -11,7 +11,6 @@ from lockstep.data.history import History, RunHistory, given_options
 from lockstep.data.overlap import Sketch
 from lockstep.data.samples import Samples
 from lockstep.data.sources.training import TrainingData
-from lockstep.errors import some
 from lockstep.files import read_json
 from lockstep.nets.classifiers import Architecture
 from lockstep.nets.folder import CONFIG, WEIGHTS, find_model_folder
@@ -39,17 +38,6 @@ class InitialModel:
         if asked.holdout_seed is not None or self.history.holdout is None or repeats_first_release:
             return asked
         return dataclasses.replace(asked, holdout_seed=self.history.holdout.seed)
-
-    def warn_of_moved_classes(self, classes: list[str]) -> None:
-        """A head of the same width is loaded as it is."""
-        if len(classes) != len(self.classes):
-            return
-        known = set(self.classes)
-        if moved := [name for name, own in zip(classes, self.classes, strict=True) if name != own and name in known]:
-            log.warning(
-                f"The initial model has {some(moved)} at other outputs, so its head starts wrong for them and must "
-                f"learn them anew. To keep what it knows, give a --class-map in its order: {some(self.classes)}."
-            )
 
     def trained(self, data: TrainingData) -> tuple[Sketch, ...]:
         """The first release recorded only a holdout, which tells the trained images of the very same set alone."""

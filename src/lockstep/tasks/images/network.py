@@ -1,6 +1,6 @@
 """Builds the network that an image run starts from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 from lockstep.config.literals import literal_arguments
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
+from lockstep.data.samples import Samples
 from lockstep.errors import UsageError
 from lockstep.files import read_json
 from lockstep.nets.classifiers import Architecture, build_classifier
@@ -20,6 +21,7 @@ from lockstep.nets.own_module import require_trainable
 from lockstep.nets.positions import regridded
 from lockstep.nets.weights import fit_weights, read_state
 from lockstep.sizes import Size
+from lockstep.tasks.images.objective import Objective
 from lockstep.tasks.weights_file import describing_folder
 from lockstep.tensors import State
 
@@ -107,11 +109,12 @@ def create_network(
     *,
     own_copy: nn.Module | None,
     size: Size,
-    width: int,
-    start_head: Callable[[nn.Linear], None],
+    objective: Objective,
+    train: Samples,
     resuming: bool,
 ) -> nn.Module:
     """`own_copy` is the copy of a caller's module. If `resuming`, no weights are read: a checkpoint's follow."""
+    width = len(objective.classes)
     torch.manual_seed(asked.seed)
     if own_copy is not None:
         require_trainable(own_copy)
@@ -121,7 +124,7 @@ def create_network(
         if not asked.pretrained or width != architecture.num_classes:
             _calm_head(network)
             if head := _linear_head(network):
-                start_head(head)
+                objective.start_head(head, train)
     name = asked.model if own_copy is None else architecture.name
     first_size = size.with_long_side(asked.progressive_size or max(size))
     for each_size in dict.fromkeys((first_size, size)):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -143,7 +142,6 @@ def create_image_task(
     )
     objective, train, val = kind.for_training(data.train, data.val, asked)
     log_understanding({"train": train, "val": val}, unused=data.unused)
-    initial.warn_of_moved_classes(objective.classes)
     width = len(objective.classes)
 
     # Every fold makes its choices from all the images, so that one cache serves them and their models can be averaged.
@@ -170,8 +168,8 @@ def create_image_task(
         architecture,
         own_copy=own_copy,
         size=size,
-        width=width,
-        start_head=functools.partial(objective.start_head, train=train),
+        objective=objective,
+        train=train,
         resuming=resuming,
     )
     takes_channels_last = own_copy is None or settle_memory_order(network, asked.in_chans, size)
