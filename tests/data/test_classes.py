@@ -6,7 +6,11 @@ from layouts import counts, items, opened, read_back, save
 from lockstep.config.settings import SourceSettings
 from lockstep.data.class_map import ClassMap, read_class_map
 from lockstep.data.classes import in_classes
+from lockstep.data.labels import CLASS_LABELS
+from lockstep.data.matching import in_tags
+from lockstep.data.reading import settled_reading
 from lockstep.data.sources.opening import open_source
+from lockstep.data.tags import TAG_LABELS
 from lockstep.errors import UsageError
 
 ITEMS = items()
@@ -94,9 +98,20 @@ def test_a_bad_class_map_is_named(tmp_path, text, words):
         read_class_map(class_map(tmp_path, text))
 
 
-def test_a_heading_that_is_not_known_leaves_an_empty_class(tmp_path, messages):
-    opened(**lists(tmp_path, first=0), class_map=class_map(tmp_path, "Tiere\ncat\ndog\nfox"))
-    assert "empty, with no image in training or validation: fox. If 'Tiere' is a heading" in messages()
+def test_a_first_line_that_may_be_a_heading_stops(tmp_path):
+    data = lists(tmp_path, first=0)
+    path = class_map(tmp_path, "Tiere\ncat\ndog\nfox")
+    with pytest.raises(UsageError, match=r"If 'Tiere' is a heading, remove it.*--first-label 0"):
+        opened(**data, class_map=path)
+    for flags in ({"first_label": 0}, {"num_classes": 4}):
+        assert counts(opened(**data, class_map=path, **flags)[0]) == {"Tiere": 4, "cat": 4, "dog": 4, "fox": 0}
+
+
+@pytest.mark.parametrize(
+    "text", ["name\ncat\ndog\nfox\nowl", "0 cat\n1 dog\n2 fox\n3 owl", '["cat", "dog", "fox", "owl"]']
+)
+def test_a_last_class_may_be_empty_where_no_heading_can_hide(tmp_path, text):
+    assert read_back(*opened(**lists(tmp_path, first=0), class_map=class_map(tmp_path, text))) == ITEMS
 
 
 def test_labels_that_start_at_one(tmp_path, messages):
@@ -141,13 +156,52 @@ def test_numbered_folders_that_may_be_another_count(tmp_path, folders):
     assert matched(tmp_path, folders, THOUSAND, first_label=first).labels.tolist() == [int(n) - first for n in folders]
 
 
-def test_numbers_that_are_both_names_and_indices(tmp_path, messages):
-    save(tmp_path, ITEMS, lambda item: item.file)
-    (tmp_path / "l.txt").write_text("p1.png 1\np2.png 2\n")
+def listed(tmp_path, labels, name="l.txt"):
+    save(tmp_path, ITEMS[: len(labels)], lambda item: item.file)
+    (tmp_path / name).write_text("".join(f"p{row}.png {label}\n" for row, label in enumerate(labels)))
+    return str(tmp_path / name)
 
-    def labels(**options):
-        samples = open_source(str(tmp_path / "l.txt"), SourceSettings(**options))["all"]()
-        return in_classes(samples, ["1", "2", "3"], "the model").labels.tolist()
 
-    assert labels() == [0, 1] and "give --first-label 0" in messages()
-    assert labels(first_label=0) == [1, 2]
+def read(path, kind=CLASS_LABELS, **options):
+    return open_source(path, SourceSettings(**options), kind)["all"]()
+
+
+def test_numbers_that_are_both_names_and_indices(tmp_path):
+    path = listed(tmp_path, [1, 2])
+    grades = ["1", "2", "3"]
+    with pytest.raises(UsageError, match=r"names, give --literal-labels.*indices, give --first-label 0"):
+        in_classes(read(path), grades, "the model")
+    assert in_classes(read(path, literal_labels=True), grades, "the model").labels.tolist() == [0, 1]
+    assert in_classes(read(path, first_label=0), grades, "the model").labels.tolist() == [1, 2]
+    assert in_classes(read(path), grades, "the model", ids=grades).labels.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("labels", [[1, 2, 3], [1, 3], [2]])
+def test_labels_that_may_count_from_zero_or_from_one(tmp_path, labels):
+    path = listed(tmp_path, labels)
+    classes = [*NAMES, "owl"]
+    for kind, match in ((CLASS_LABELS, in_classes), (TAG_LABELS, in_tags)):
+        with pytest.raises(UsageError, match=r"--first-label 0.*--first-label 1"):
+            match(read(path, kind), classes, "the model")
+    for first in (0, 1):
+        assert (in_classes(read(path, first_label=first), classes, "the model").labels + first).tolist() == labels
+    with settled_reading():
+        assert in_classes(read(path), classes, "the model").labels.tolist() == labels
+
+
+def test_indices_whose_start_is_known_need_no_flag(tmp_path):
+    assert in_classes(read(listed(tmp_path, [3, 993])), THOUSAND, "the model").labels.tolist() == [3, 993]
+    part = read(listed(tmp_path, [0, 1, 2])).take([1, 2])
+    assert in_classes(part, NAMES, "the model").labels.tolist() == [1, 2]
+    data = lists(tmp_path, first=0) | {"val_list": listed(tmp_path, [1, 2])}
+    assert opened(**data, class_map=class_map(tmp_path, "cat\ndog\nfox"))[1].labels.tolist() == [1, 2]
+
+
+def test_a_model_remembers_that_labels_with_no_zero_count_from_it(tmp_path):
+    data = lists(tmp_path, first=1)
+    with pytest.raises(UsageError, match=r"If 1 is 'cat', give --first-label 0"):
+        opened(**data, class_map=class_map(tmp_path, "owl\ncat\ndog\nfox"))
+    for text, flags in (("owl\ncat\ndog\nfox", {"first_label": 0}), ("0 owl\n1 cat\n2 dog\n3 fox", {})):
+        train, _ = opened(**data, class_map=class_map(tmp_path, text), **flags)
+        val = in_classes(read(data["val_list"]), train.classes, "the model", train.reading.label_ids)
+        assert read_back(train, val) == ITEMS

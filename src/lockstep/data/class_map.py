@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lockstep.console import log
@@ -27,6 +27,8 @@ _SYNSET = re.compile(r"n[0-9]{8}")
 class ClassMap:
     names: list[str]  # in the order of the network's outputs
     ids: tuple[str, ...] | None = None  # what a table calls each class, unless that is its index
+    has_indices: bool = field(default=False, compare=False)  # the file gives each class's, so they count from 0
+    may_have_heading: bool = field(default=False, compare=False)  # bare lines, of which all are taken for names
 
 
 def told_apart(names: list[str]) -> list[str]:
@@ -119,7 +121,7 @@ def _from_pairs(pairs: list[tuple[str, str]], path: str) -> ClassMap:
         numbered = dict(sorted(numbered.items()))
     ids = tuple(map(str, numbered))
     are_indices = ids == tuple(map(str, range(len(ids))))
-    return ClassMap(told_apart(list(numbered.values())), None if are_indices else ids)
+    return ClassMap(told_apart(list(numbered.values())), None if are_indices else ids, has_indices=are_indices)
 
 
 def _json_name(text: str, path: str) -> str:
@@ -171,7 +173,8 @@ def _parsed(lines: list[str], path: str, *, known: Collection[str], count: int |
     if len(lines) > 1 and (pairs := _pairs(lines, known)):
         found = _from_pairs(pairs, path)
     else:
-        found = ClassMap(_without_headings([_bare(line) for line in lines], known, count))
+        names = _without_headings([_bare(line) for line in lines], known, count)
+        found = ClassMap(names, may_have_heading=len(names) == len(lines))
         _refuse_several_columns(found.names, path)
     if headings := lines[: len(lines) - len(found.names)]:
         log.info(f"--class-map {path} starts with a heading, which is no class: {some(headings)}")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from lockstep.console import log
 from lockstep.data.class_map import ClassMap, read_class_map
 from lockstep.data.label_doubts import AS_CLASSES
 from lockstep.data.labels import ClassLabels
-from lockstep.data.reading import doubt
+from lockstep.data.reading import doubt, settled_reading
 from lockstep.data.samples import Samples
 from lockstep.errors import UsageError, some, suggestion
 
@@ -19,6 +19,8 @@ MAX_CLASSES = 1_000_000
 _INTEGER = re.compile(r"-?[0-9]+")
 _ENOUGH_TO_JUDGE = 20  # distinct labels, to tell measurements by their never repeating
 _ENOUGH_CAPTIONS = 8
+_PUBLISHED_CLASSES = 1000  # so many, as ImageNet's, have indices that everyone counts from 0
+_TRAINING_DATA = "the training data"
 
 
 def numbered_classes(count: int, first: int = 0) -> list[str]:
@@ -41,21 +43,45 @@ class _Match:
     ids: tuple[str, ...] | None = None
 
 
-def _by_place(present: list[str], count: int, first: int) -> _Match:
-    index_of = {name: int(name) - first for name in present if 0 <= int(name) - first < count}
-    ids = tuple(numbered_classes(count, first)) if first else None
+def _written_numbers(samples: Samples) -> set[int]:
+    """Those of the whole source, since a holdout or a subset may lack some."""
+    return {int(name) for name in samples.classes if _INTEGER.fullmatch(name)}
+
+
+def _by_place(samples: Samples, count: int, first: int) -> _Match:
+    index_of = {name: int(name) - first for name in present_classes(samples) if 0 <= int(name) - first < count}
+    # A model remembers where they count from, unless the labels show it.
+    is_plain = first == 0 and 0 in _written_numbers(samples)
+    ids = None if is_plain else tuple(numbered_classes(count, first))
     return _Match(index_of, f"numbers count the classes from {first}", ids)
 
 
-def _warn_of_places(samples: Samples, by_name: dict[str, int], classes: list[str]) -> None:
+def _doubt_names(samples: Samples, by_name: dict[str, int], classes: list[str], owner: str) -> None:
     """Labels such as 1 and 2 are both names and indices of the classes 1, 2 and 3."""
-    present = present_classes(samples)
-    differing = [name for name in present if by_name.get(name) != int(name)]
-    if samples.numbered and differing and all(0 <= int(name) < len(classes) for name in present):
+    differing = [name for name in present_classes(samples) if by_name[name] != int(name)]
+    if samples.numbered and differing and all(0 <= number < len(classes) for number in _written_numbers(samples)):
         name = differing[0]
-        log.warning(
-            f"The label {name} of {samples.store.location} is taken as the class named {name}. If the labels are "
-            f"indices, so that it is the class named {classes[int(name)]}, give --first-label 0."
+        # The flag would number the training data's classes anew too.
+        remedy = "write the classes' names in their place" if owner == _TRAINING_DATA else "give --first-label 0"
+        doubt(
+            f"The label {name} of {samples.store.location} may be the class named {name}, or the index of the class "
+            f"named {classes[int(name)]}. If the labels are names, give --literal-labels. If they are indices, "
+            f"{remedy}.",
+            is_legacy=samples.reading.is_legacy,
+        )
+
+
+def _doubt_first_label(samples: Samples, classes: list[str]) -> None:
+    """With neither 0 nor the number of classes among them, labels may count from either."""
+    numbers = _written_numbers(samples)
+    first = min(numbers)
+    is_few_of_many = len(classes) >= _PUBLISHED_CLASSES and len(numbers) < max(numbers)
+    if first >= 1 and max(numbers) < len(classes) and not is_few_of_many:
+        doubt(
+            f"The labels of {samples.store.location} run from {first} to {max(numbers)}, and there are "
+            f"{len(classes):,} classes. If {first} is {classes[first]!r}, give --first-label 0. If it is "
+            f"{classes[first - 1]!r}, give --first-label 1.",
+            is_legacy=samples.reading.is_legacy,
         )
 
 
@@ -63,17 +89,17 @@ def _may_be_places(samples: Samples) -> bool:
     return samples.numbered or samples.reading.has_class_folders
 
 
-def _match_numbers(samples: Samples, classes: list[str], ids: Sequence[str] | None) -> _Match:
+def _match_numbers(samples: Samples, classes: list[str], owner: str, ids: Sequence[str] | None) -> _Match:
     present = present_classes(samples)
     numbers = {int(name) for name in present}
     if samples.reading.first_label is not None:
-        return _by_place(present, len(classes), samples.reading.first_label)
+        return _by_place(samples, len(classes), samples.reading.first_label)
     by_name = {name: index for index, name in enumerate(classes)}
     by_number = {int(name): index for index, name in enumerate(classes) if _INTEGER.fullmatch(name)}
     if by_name.keys() >= set(present) or (by_number and not ids):  # the folder 007 is the label 7
         index_of = {name: by_number[int(name)] for name in present if int(name) in by_number} | by_name
-        if index_of.keys() >= set(present):
-            _warn_of_places(samples, index_of, classes)
+        if index_of.keys() >= set(present) and list(ids or ()) != classes:
+            _doubt_names(samples, index_of, classes, owner)
         return _Match(index_of, "numbers are the names of classes")
     if ids:
         by_id = {identifier: index for index, identifier in enumerate(ids)}
@@ -90,18 +116,14 @@ def _match_numbers(samples: Samples, classes: list[str], ids: Sequence[str] | No
             f"these classes: {some(classes, 3)}. If they are places in that list, say where they count from: "
             "--first-label 0 or --first-label 1. If not, rename the folders."
         )
-    if may_count_from_one and len(numbers) == max(numbers):
-        log.warning(
-            f"The labels of {samples.store.location} run from 1 to {max(numbers)}, and 1 is taken as {classes[1]!r}. "
-            f"If 1 is {classes[0]!r}, give --first-label 1."
-        )
-    return _by_place(present, len(classes), first=0)
+    _doubt_first_label(samples, classes)
+    return _by_place(samples, len(classes), first=0)
 
 
-def _match(samples: Samples, classes: list[str], ids: Sequence[str] | None) -> _Match:
+def _match(samples: Samples, classes: list[str], owner: str, ids: Sequence[str] | None) -> _Match:
     present = present_classes(samples)
     if present and all(_INTEGER.fullmatch(name) for name in present):
-        return _match_numbers(samples, classes, ids)
+        return _match_numbers(samples, classes, owner, ids)
     by_name = {name: index for index, name in enumerate(classes)}
     if ids and set(ids) >= set(present) and not by_name.keys() >= set(present):
         return _Match({name: index for index, name in enumerate(ids)}, "labels are the ids of classes", tuple(ids))
@@ -126,7 +148,7 @@ def _unknown_classes(samples: Samples, unknown: list[str], classes: list[str], o
         remedy = "If its labels start at 1, give --first-label 1."
     elif int(unknown[0]) < 0:
         remedy = "Label or remove such rows, or give --literal-labels to make each number a class."
-    elif owner == "the training data":
+    elif owner == _TRAINING_DATA:
         remedy = f"Mend {location}, or give --num-classes if it is a class with no training image."
     else:
         remedy = f"Mend {location}."
@@ -138,7 +160,7 @@ def _unknown_classes(samples: Samples, unknown: list[str], classes: list[str], o
 def in_classes(samples: Samples, classes: list[str], owner: str, ids: Sequence[str] | None = None) -> Samples:
     """`samples` with labels that index `classes`. Names match by name; numbers are indices unless they are names."""
     present = present_classes(samples)
-    match = _match(samples, classes, ids)
+    match = _match(samples, classes, owner, ids)
     if unknown := [name for name in present if name not in match.index_of]:
         raise _unknown_classes(samples, unknown, classes, owner)
     reading = dataclasses.replace(samples.reading, label_ids=match.ids)
@@ -214,16 +236,40 @@ def training_classes(train: Samples, class_map: str | None, num_classes: int | N
         )
     if num_classes and num_classes > len(classes):
         log.warning(f"--num-classes is {num_classes}, and the data has {len(classes)}: the other outputs stay unused.")
-    return ClassMap(classes + [f"(unused {index})" for index in range(len(classes), num_classes or 0)], found.ids)
+    unused = [f"(unused {index})" for index in range(len(classes), num_classes or 0)]
+    return dataclasses.replace(
+        found, names=classes + unused, may_have_heading=found.may_have_heading and not num_classes
+    )
 
 
-def _warn_of_empty_classes(empty: list[str], classes: list[str], *, are_places: bool, class_map: str | None) -> None:
-    advice = ""
-    if are_places and empty[0] == classes[0]:
-        advice = " If the labels start at 1, give --first-label 1."
-    elif are_places and class_map and empty == classes[-1:]:
-        advice = f" If {classes[0]!r} is a heading of {class_map}, remove it: it shifts every name."
-    log.warning(f"These classes are empty, with no image in training or validation: {some(empty)}.{advice}")
+def _doubt_heading(found: ClassMap, class_map: str | None, train: Samples, val: Samples) -> None:
+    """A heading that is taken for a name shifts every other, and leaves the last with no image."""
+    names = found.names
+    if not found.may_have_heading or train.reading.first_label is not None or not _may_be_places(train):
+        return
+    numbers = _written_numbers(train) | _written_numbers(val)
+    if 0 in numbers and max(numbers) == len(names) - 2 and not any(map(_INTEGER.fullmatch, names)):
+        doubt(
+            f"No label of {train.store.location} is {len(names) - 1}, the place of {names[-1]!r} in {class_map}. If "
+            f"{names[0]!r} is a heading, remove it: it shifts every name. If it is the class 0, give --first-label 0.",
+            is_legacy=train.reading.is_legacy,
+        )
+
+
+Matcher = Callable[[Samples, list[str], str, Sequence[str] | None], Samples]
+
+
+def matched_alike(
+    train: Samples, val: Samples, found: ClassMap, *, class_map: str | None, match: Matcher
+) -> tuple[Samples, Samples]:
+    """Both splits in the classes that were `found`. `match` does so for one."""
+    owner = "--class-map" if class_map else _TRAINING_DATA
+    with settled_reading(found.has_indices):
+        matched = match(train, found.names, owner, found.ids)
+        with settled_reading(train.numbered):  # one run's numbers all count from the same place
+            matched_val = match(val, found.names, owner, found.ids)
+    _doubt_heading(found, class_map, train, val)
+    return matched, matched_val
 
 
 def matched_splits(
@@ -231,10 +277,8 @@ def matched_splits(
 ) -> tuple[Samples, Samples]:
     found = training_classes(train.joined(val) if val.reading.is_cut else train, class_map, num_classes)
     classes = found.names
-    are_places = train.numbered and train.reading.first_label is None
-    owner = "--class-map" if class_map else "the training data"
-    train = in_classes(train, classes, owner, found.ids)
-    val = in_classes(val, classes, owner, found.ids)
+    are_places = train.numbered and train.reading.first_label is None and not class_map
+    train, val = matched_alike(train, val, found, class_map=class_map, match=in_classes)
     trained = set(present_classes(train))
     scored = set(present_classes(val))
     if untrained := sorted(scored - trained):
@@ -248,5 +292,6 @@ def matched_splits(
         log.warning(f"These classes have no validation image, so the scores say nothing of them: {some(unscored)}.")
     seen = trained | scored
     if empty := [name for name in classes if name not in seen and not name.startswith("(unused ")]:
-        _warn_of_empty_classes(empty, classes, are_places=are_places, class_map=class_map)
+        advice = " If the labels start at 1, give --first-label 1." if are_places and empty[0] == classes[0] else ""
+        log.warning(f"These classes are empty, with no image in training or validation: {some(empty)}.{advice}")
     return train, val

@@ -7,7 +7,7 @@ import numpy as np
 
 from lockstep.config.memory import require_memory
 from lockstep.console import log
-from lockstep.data.classes import in_classes, training_classes
+from lockstep.data.classes import in_classes, matched_alike, training_classes
 from lockstep.data.labels import CLASS_LABELS
 from lockstep.data.numbers import UNNAMED
 from lockstep.data.samples import Samples
@@ -49,11 +49,9 @@ def matched_tag_splits(
 ) -> tuple[Samples, Samples]:
     every_tag = _one_image_a_tag(train, np.arange(len(train.classes)))
     found = training_classes(every_tag, class_map, num_classes, fewest=1)
-    owner = "--class-map" if class_map else "the training data"
-    train = in_tags(train, found.names, owner, found.ids)
     hint = val.reading.hint or "To keep a label that no training image has, list every label in a --class-map."
     val = dataclasses.replace(val, reading=dataclasses.replace(val.reading, hint=hint))
-    val = in_tags(val, found.names, owner, found.ids)
+    train, val = matched_alike(train, val, found, class_map=class_map, match=in_tags)
     if untrained := absent_tags(train):
         log.warning(f"No training image has these labels, so they cannot be learned: {some(untrained)}.")
     return train, val

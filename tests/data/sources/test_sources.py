@@ -122,7 +122,9 @@ def test_numbers_that_are_class_names_are_not_indices(small, tmp_path):
     for old, new in (("blue", "1"), ("green", "2")):
         (small / "train" / old).rename(small / "train" / new)
     (small / "v.txt").write_text("val/blue/0.jpg 1\nval/green/1.png 2\n")
-    assert opened(small / "train", val_data=str(small / "v.txt"))[1].labels.tolist() == [0, 1]
+    with pytest.raises(UsageError, match=r"--literal-labels.*write the classes' names"):
+        opened(small / "train", val_data=str(small / "v.txt"))
+    assert opened(small / "train", val_data=str(small / "v.txt"), literal_labels=True)[1].labels.tolist() == [0, 1]
     (small / "v.txt").write_text("val/blue/0.jpg 0\nval/green/1.png 1\n")
     with pytest.raises(UsageError, match="label 0"):
         opened(small / "train", val_data=str(small / "v.txt"))
