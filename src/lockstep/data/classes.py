@@ -9,7 +9,7 @@ import numpy as np
 
 from lockstep.console import log
 from lockstep.data.class_map import ClassMap, read_class_map
-from lockstep.data.label_doubts import AS_CLASSES
+from lockstep.data.label_doubts import AS_CLASSES, may_be_measured
 from lockstep.data.labels import ClassLabels
 from lockstep.data.reading import doubt, settled_reading
 from lockstep.data.samples import Samples
@@ -173,23 +173,21 @@ def in_classes(samples: Samples, classes: list[str], owner: str, ids: Sequence[s
 
 def _doubt_measurements(train: Samples, width: int) -> None:
     """Class indices leave few gaps, and repeat."""
-    if isinstance(train.kind, ClassLabels) and train.kind.is_insisted:
+    if not isinstance(train.kind, ClassLabels) or train.kind.is_insisted:
         return
     _, counts = np.unique(train.labels, return_counts=True)
     seldom_repeat = len(counts) >= _ENOUGH_TO_JUDGE and np.median(counts) == 1
-    header = train.reading.label_header
-    if (2 * len(counts) < width and (header or seldom_repeat)) or (header and seldom_repeat):
-        column = f" in the column {train.reading.label_header}" if train.reading.label_header else ""
+    has_gaps = 2 * len(counts) < width
+    header = train.kind.source.header
+    if may_be_measured(header, max(_written_numbers(train))) or (
+        has_gaps and (train.reading.label_header or seldom_repeat)
+    ):
+        column = f" in the column {header}" if header else ""
         doubt(
             f"The labels{column} of {train.store.location} look like measurements ({some(present_classes(train))}): as "
             f"indices they make {width:,} classes, of which {len(counts):,} have an image. To predict them, give "
-            f"--task regression. Name any column of classes with --label-column. {AS_CLASSES}",
+            f"--task regression. If another column holds the classes, name it with --label-column. {AS_CLASSES}",
             is_legacy=train.reading.is_legacy,
-        )
-    elif header and len(counts) >= _ENOUGH_TO_JUDGE:
-        log.warning(
-            f"The {len(counts):,} numbers in the column {header} of {train.store.location} are read as classes. "
-            "If they are measurements, give --task regression. --task classification silences this."
         )
 
 

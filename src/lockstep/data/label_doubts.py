@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 
 from lockstep.console import log
-from lockstep.data.text import whole_number, words
+from lockstep.data.text import header_key, whole_number, words
 from lockstep.errors import some
 
 # Names the first row that has a given spelling, for a message.
@@ -20,6 +20,8 @@ _PLACEHOLDERS = {"none", "unknown", "unlabeled", "unlabelled", "missing", "undef
 _MEASURES = {"age", "score", "price", "count", "weight", "height", "width", "length", "area", "size", "angle", "year"}
 _MEASURES |= {"years", "months", "depth", "distance", "temperature", "amount", "mass", "volume", "speed", "time", "bmi"}
 _CLASS_WORDS = {"class", "label", "category", "group", "bin", "id", "type", "grade"}
+# With cls and txt, which are the members of a shard that hold one.
+_SAYS_CLASS = {"id", "idx", "index", "code", "group", "bin", "type", "cls", "txt"}
 _HIGHEST_GRADE = 10  # numbers up to this are as likely to be age groups as ages
 _LIST = re.compile(r"[\[{](.*[,'\"].*|[0-9\s.]*)[\]}]|\(.*,.*\)|.+\|.+", re.DOTALL)
 _JOINTS = re.compile(r"\s*[,;+/&]\s*|\s+")
@@ -97,6 +99,12 @@ def doubt_of_names(texts: Sequence[str], where: Where, *, is_insisted: bool) -> 
         if "\n" in text:
             return f"{where(index)}: the label {text[:80]!r} spans lines. Mend it, or the quote that it starts with."
     return doubt_of_missing(texts, where, "Label or remove such rows")
+
+
+def may_be_measured(header: str, largest: int) -> bool:
+    """Whether whole numbers under this header are neither a few grades nor said to be classes."""
+    says_class = re.search("class|label|categor", header_key(header)) or not _SAYS_CLASS.isdisjoint(words(header))
+    return bool(header) and not says_class and largest > _HIGHEST_GRADE
 
 
 def doubt_of_numbers(texts: Sequence[str], where: Where, header: str) -> str | None:

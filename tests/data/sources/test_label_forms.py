@@ -20,6 +20,7 @@ from lockstep.data.classes import matched_splits
 from lockstep.data.labels import CLASS_LABELS
 from lockstep.data.matching import in_tags, in_targets, matched_tag_splits
 from lockstep.data.numbers import NUMBER_LABELS
+from lockstep.data.reading import settled_reading
 from lockstep.data.sources.objects import object_splits
 from lockstep.data.sources.opening import open_source
 from lockstep.data.sources.splits import require_labels
@@ -279,19 +280,31 @@ def test_cells_beyond_the_header_are_never_dropped_in_silence(folder):
         opened(table(folder, ["a", "b"], [["present"] * 2, ["absent", "present"]]), TAG_LABELS, label_column="a,b")
 
 
-def test_many_whole_numbers_under_another_header_name_regression(folder, messages):
-    def matched(values, kind=CLASS_LABELS):
-        samples = opened(
-            write_csv(folder / "t.csv", [("image", "charm"), *(("p0.png", value) for value in values)]), kind
-        )
-        return matched_splits(samples, samples, None, None)
+def classes_of_column(folder, header, values, kind=CLASS_LABELS, **flags):
+    rows = [("image", header)] * bool(header) + [("p0.png", value) for value in values]
+    samples = opened(write_csv(folder / "t.csv", rows), kind, **flags)
+    return matched_splits(samples, samples, None, None)[0].classes
 
-    with pytest.raises(UsageError, match="--task regression"):
-        matched(range(30))
-    matched([*range(30)] * 3, CLASS_LABELS.insisted())
-    assert "--task regression" not in messages()
-    matched([*range(30)] * 3)
-    assert "--task regression" in messages()
+
+@pytest.mark.parametrize(
+    ("header", "values"),
+    [("target", range(30)), ("colonies", range(15)), ("Grade", range(10, 20)), ("lipid", range(12))],
+)
+def test_whole_numbers_that_may_be_measured_need_a_task(folder, header, values):
+    for flags in ({}, {"label_column": header}):
+        with pytest.raises(UsageError, match=f"column {header} .*--task regression.*--task classification"):
+            classes_of_column(folder, header, [*values] * 3, **flags)
+    assert len(classes_of_column(folder, header, [*values] * 3, CLASS_LABELS.insisted())) == values.stop
+    with settled_reading():
+        assert len(classes_of_column(folder, header, [*values] * 3)) == values.stop
+
+
+@pytest.mark.parametrize(
+    ("header", "count"),
+    [("", 30), ("label", 30), ("class_number", 30), ("Labels2", 30), ("breed_id", 30), ("target", 10), ("pain", 11)],
+)
+def test_indices_and_a_few_grades_need_none(folder, header, count):
+    assert len(classes_of_column(folder, header, [*range(count)] * 3)) == count
 
 
 def test_a_list_of_tags_is_passed_over_for_the_one_column_of_classes(tmp_path):
