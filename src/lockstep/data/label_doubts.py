@@ -24,15 +24,24 @@ _CLASS_WORDS = {"class", "label", "category", "group", "bin", "id", "type", "gra
 _SAYS_CLASS = {"id", "idx", "index", "code", "group", "bin", "type", "cls", "txt"}
 _HIGHEST_GRADE = 10  # numbers up to this are as likely to be age groups as ages
 _LIST = re.compile(r"[\[{](.*[,'\"].*|[0-9\s.]*)[\]}]|\(.*,.*\)|.+\|.+", re.DOTALL)
+_BETWEEN_WORDS = re.compile(r"(?<=\w)[\s_-]+(?=\w)")
 _JOINTS = re.compile(r"\s*[,;+/&]\s*|\s+")
 
 
-def warn_of_look_alikes(names: Sequence[str], what: str) -> None:
-    by_case: dict[str, set[str]] = {}
+def _plain_name(name: str) -> str:
+    """A lone character keeps its case, since a and A are classes of handwriting."""
+    stem = name.strip().rstrip(".") or name
+    if len(stem) == 1:
+        return stem
+    return _BETWEEN_WORDS.sub(" ", unicodedata.normalize("NFKC", stem).casefold())
+
+
+def look_alikes(names: Sequence[str]) -> list[list[str]]:
+    """The groups of names that are one name, typed in several ways."""
+    groups: dict[str, set[str]] = {}
     for name in names:
-        by_case.setdefault(unicodedata.normalize("NFKC", name).casefold().strip().rstrip("."), set()).add(name)
-    if twins := [" / ".join(map(repr, sorted(group))) for group in by_case.values() if len(group) > 1]:
-        log.warning(f"These {what} look alike, and count as different classes: {some(twins)}.")
+        groups.setdefault(_plain_name(name), set()).add(name)
+    return [sorted(group) for group in groups.values() if len(group) > 1]
 
 
 def _missing_mark(texts: Sequence[str]) -> int | None:

@@ -10,14 +10,7 @@ from typing import ClassVar, Literal, Protocol, Self
 import numpy as np
 
 from lockstep.config.settings import SourceSettings
-from lockstep.data.label_doubts import (
-    AS_CLASSES,
-    LITERALLY,
-    Where,
-    doubt_of_names,
-    doubt_of_numbers,
-    warn_of_look_alikes,
-)
+from lockstep.data.label_doubts import AS_CLASSES, LITERALLY, Where, doubt_of_names, doubt_of_numbers
 from lockstep.data.text import whole_number
 from lockstep.errors import UsageError
 
@@ -152,7 +145,6 @@ def _check_names(texts: list[str], named: list[int], where: Where, *, is_insiste
                 f"{where(index)}: the label {texts[index]!r} marks a missing value. Label or remove the row, or "
                 f"{LITERALLY}."
             )
-    warn_of_look_alikes(texts, "labels")
 
 
 def _as_classes(texts: list[str], *, numbered: bool) -> Interpreted:

@@ -13,7 +13,7 @@ import numpy as np
 
 from lockstep.config.memory import require_memory
 from lockstep.console import log
-from lockstep.data.label_doubts import LITERALLY, Where, doubt_of_missing, warn_of_look_alikes
+from lockstep.data.label_doubts import LITERALLY, Where, doubt_of_missing
 from lockstep.data.labels import CELL_JOINT, UNLABELLED, Interpreted, NamedLabels, natural_order
 from lockstep.data.text import BLANKS, header_key, truth, whole_number
 from lockstep.errors import UsageError, some
@@ -147,7 +147,6 @@ class TagLabels(NamedLabels):
                     f"and name it with --label-separator. To keep it whole, give "
                     f"--label-separator {separator or 'none'!r}."
                 )
-        warn_of_look_alikes(list(first_row), "labels")
 
     @property
     def _has_separator(self) -> bool:

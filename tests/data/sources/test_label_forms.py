@@ -14,6 +14,7 @@ from patches import write_csv
 from pets import write_pets
 from PIL import Image
 from pyarrow import parquet
+from torchvision.datasets import ImageFolder
 
 from lockstep.config.settings import SourceSettings
 from lockstep.data.classes import matched_splits
@@ -313,6 +314,15 @@ def test_a_list_of_tags_is_passed_over_for_the_one_column_of_classes(tmp_path):
     columns = {"image": [Image.new("RGB", (8, 8))] * 2, "species": ["cat", "dog"], "tags": [["sea", "sun"], ["ice"]]}
     datasets.Dataset.from_dict(columns).to_parquet(tmp_path / "train.parquet")
     assert list(opened(tmp_path / "train.parquet", CLASS_LABELS).classes) == ["cat", "dog"]
+
+
+def test_a_datasets_classes_that_look_alike(tmp_path):
+    write_pets(tmp_path, 1)
+    (tmp_path / "dog").rename(tmp_path / "fox.")
+    with pytest.raises(UsageError, match=r"look alike.*--literal-labels"):
+        opened(ImageFolder(tmp_path), CLASS_LABELS)
+    samples = opened(ImageFolder(tmp_path), CLASS_LABELS, literal_labels=True)
+    assert (samples.classes, samples.labels.tolist()) == (["cat", "fox", "fox."], [0, 1, 2])
 
 
 def test_a_datasets_tags_are_passed_over_for_its_class():

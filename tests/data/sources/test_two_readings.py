@@ -7,7 +7,10 @@ import pytest
 from layouts import WRITERS, Item, counts, items, opened, read_back, save, write_table
 
 from lockstep.config.settings import SourceSettings
+from lockstep.data.labels import CLASS_LABELS
+from lockstep.data.reading import settled_reading
 from lockstep.data.sources.opening import open_images, open_source
+from lockstep.data.tags import TAG_LABELS
 from lockstep.data.understanding import log_understanding
 from lockstep.errors import UsageError
 
@@ -44,8 +47,8 @@ def refused(data, match, **options):
         opened(data, **options)
 
 
-def whole(data, **options):
-    return open_source(str(data), SourceSettings(**options))["all"]()
+def whole(data, kind=CLASS_LABELS, **options):
+    return open_source(str(data), SourceSettings(**options), kind)["all"]()
 
 
 FORMATS = pytest.mark.parametrize("name", ["t.csv", "t.jsonl", "t.parquet"])
@@ -121,6 +124,8 @@ def test_labels_that_are_no_classes(table, usual, odd, cause):
         ["plus", "minus", "-", "+", "times"],
         ["[background]", "cat", "dog"],
         ["2", "3", "J", "Q"],
+        ["a", "A", "b", "B", "."],
+        ["A+", "A-", "AB", "AB+"],
         ["bear", "polar bear", "black bear", "brown bear"],
         ["light blue", "dark blue", "light red", "dark red"],
         ["hot dog", "dog", "not hot dog"],
@@ -314,10 +319,32 @@ def test_a_train_folder_beside_class_folders(tmp_path):
     assert opened(tmp_path, layout="classes")[0].classes == ["cat", "dog", "train"]
 
 
-def test_look_alike_folders(tmp_path, messages):
-    save(tmp_path, ITEMS, lambda item: f"{('cat', 'Cat', 'cat ')[item.number % 3]}/{item.file}")
-    whole(tmp_path)
-    assert "look alike, and count as different classes: 'Cat' / 'cat' / 'cat '" in messages()
+@pytest.mark.parametrize(
+    "names", [("cat", "Cat", "CAT"), ("cat", "cat."), ("sea lion", "Sea_lion", "sea-lion"), ("a", "a.")]
+)
+def test_one_name_in_several_spellings(table, tmp_path, names):
+    def spelled(item):
+        return names[item.number % len(names)]
+
+    save(tmp_path / "folders", ITEMS, lambda item: f"{spelled(item)}/{item.file}")
+    for data in (table(label=spelled), table("t.parquet", label=spelled), tmp_path / "folders"):
+        for kind, flags in ((CLASS_LABELS, {}), (TAG_LABELS, {"label_separator": "none"})):
+            with pytest.raises(UsageError, match=r"look alike.*--literal-labels"):
+                whole(data, kind, **flags)
+            assert set(whole(data, kind, literal_labels=True, **flags).classes) == set(names)
+            assert set(whole(data, kind.knowing(names), **flags).classes) == set(names)
+        with settled_reading():
+            assert set(whole(data).classes) == set(names)
+        assert len(open_images([str(data)], SourceSettings(), ["all"])[0]) == len(ITEMS)
+
+
+def test_spellings_that_differ_between_splits(table, tmp_path):
+    def spelled(item):
+        return item.label.title() if item.split == "val" else item.label
+
+    refused(table(label=spelled, split=split), "look alike.*'Cat' / 'cat'")
+    save(tmp_path / "folders", ITEMS, lambda item: f"{item.split}/{spelled(item)}/{item.file}")
+    refused(tmp_path / "folders", "lacks: 'Cat'.*Rename")
 
 
 def test_metadata_that_holds_no_labels_leaves_the_folders_as_classes(tmp_path, messages):

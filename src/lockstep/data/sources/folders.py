@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lockstep.console import log
-from lockstep.data.label_doubts import warn_of_look_alikes
 from lockstep.data.labels import natural_order
 from lockstep.data.reading import LeftOut, Reading, doubt
 from lockstep.data.samples import FileStore, Samples
@@ -109,7 +108,6 @@ def class_folders(folder: str, depths: Sequence[int] = (), *, is_legacy: bool = 
         hint = f"It has no folder of images at --class-depth {max(depths)}." if depths else ""
         return dataclasses.replace(samples, reading=dataclasses.replace(samples.reading, hint=hint))
     _question_nesting(found, folder, is_chosen=bool(depths), is_legacy=is_legacy)
-    warn_of_look_alikes(classes, f"folders of {folder}")
     if max(depths, default=1) > 1 and (shared := [own for own in found.folders_of.values() if len(own) > 1]):
         levels = " ".join(map(str, range(1, max(depths) + 1)))
         log.warning(

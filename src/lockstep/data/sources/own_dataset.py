@@ -11,6 +11,7 @@ import numpy as np
 from lockstep.config.objects import described
 from lockstep.config.settings import SourceSettings
 from lockstep.console import Progress, log
+from lockstep.data.label_doubts import look_alikes
 from lockstep.data.labels import ClassLabels, LabelKind, LabelSource
 from lockstep.data.matching import in_tags
 from lockstep.data.samples import FileStore, Samples, Store
@@ -18,7 +19,7 @@ from lockstep.data.sources.cells import CellStore, coded_labels
 from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, find_column
 from lockstep.data.sources.labelling import labelled
 from lockstep.data.sources.wrappers import Part, Place, places
-from lockstep.data.text import header_key
+from lockstep.data.text import header_key, whole_number
 from lockstep.errors import UsageError, brief
 
 IMAGE_KEYS = (*IMAGE_HEADERS, "pixelvalues")
@@ -110,13 +111,16 @@ def _with_names(samples: Samples, rows: Sequence[Place], names_by_part: Mapping[
     names = _joined_names(names_by_part, location)
     if names and samples.kind.holds == "tags" and len({tuple(own) for own in names_by_part.values()}) == 1:
         return _with_tag_names(samples, names)
-    if not names or not isinstance(samples.kind, ClassLabels) or samples.kind.is_literal or samples.lacks_label.any():
+    if not names or not isinstance(samples.kind, ClassLabels) or samples.lacks_label.any():
         return samples
+    if samples.kind.is_literal and not look_alikes(names):  # with any, it is the names that are meant as written
+        return samples
+    are_numbers = all(whole_number(label) is not None for label in samples.classes)
     index_of = {name: index for index, name in enumerate(names)}
     lookups = {}  # by part: from a label as it is spelled, to its index in `names`
     for part, own_names in names_by_part.items():
         by_number = {str(number): index_of[name] for number, name in enumerate(own_names or names)}
-        lookups[part] = by_number if samples.numbered else index_of
+        lookups[part] = by_number if are_numbers else index_of
     labels = [lookups[part].get(samples.classes[code]) for (part, _), code in zip(rows, samples.labels, strict=True)]
     if None in labels or len(index_of) < len(names):
         log.warning(

@@ -8,14 +8,30 @@ import numpy as np
 
 from lockstep.config.settings import SourceSettings
 from lockstep.console import log
+from lockstep.data.label_doubts import LITERALLY, look_alikes
 from lockstep.data.labels import LabelKind, LabelSource
+from lockstep.data.reading import doubt
 from lockstep.data.samples import VAL_NAMES, Samples, Splits
+from lockstep.data.sources.columns import NO_COLUMN
 from lockstep.data.sources.labelling import as_kind
-from lockstep.errors import UsageError, suggestion
+from lockstep.errors import UsageError, some, suggestion
+
+
+def _doubt_look_alikes(samples: Samples, options: SourceSettings, kind: LabelKind) -> None:
+    if kind.holds == "numbers" or options.literal_labels or options.label_column == NO_COLUMN:
+        return
+    known = set(kind.known)
+    if twins := [" / ".join(map(repr, group)) for group in look_alikes(samples.classes) if not known >= set(group)]:
+        doubt(
+            f"These labels of {samples.store.location} look alike, and would be different classes: {some(twins)}. "
+            f"Spell each in one way, or {LITERALLY}.",
+            is_legacy=options.reading == "legacy",
+        )
 
 
 def _load_under(options: SourceSettings, kind: LabelKind, load: Callable[[], Samples]) -> Samples:
     samples = as_kind(load(), kind, LabelSource(options=options))
+    _doubt_look_alikes(samples, options, kind)
     is_legacy = options.reading == "legacy"
     reading = dataclasses.replace(samples.reading, first_label=options.first_label, is_legacy=is_legacy)
     return dataclasses.replace(samples, reading=reading)
