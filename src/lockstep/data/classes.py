@@ -20,7 +20,7 @@ _INTEGER = re.compile(r"-?[0-9]+")
 _ENOUGH_TO_JUDGE = 20  # distinct labels, to tell measurements by their never repeating
 _ENOUGH_CAPTIONS = 8
 _PUBLISHED_CLASSES = 1000  # so many, as ImageNet's, have indices that everyone counts from 0
-_TRAINING_DATA = "the training data"
+TRAINING_DATA = "the training data"
 
 
 def numbered_classes(count: int, first: int = 0) -> list[str]:
@@ -62,7 +62,7 @@ def _doubt_names(samples: Samples, by_name: dict[str, int], classes: list[str], 
     if samples.numbered and differing and all(0 <= number < len(classes) for number in _written_numbers(samples)):
         name = differing[0]
         # The flag would number the training data's classes anew too.
-        remedy = "write the classes' names in their place" if owner == _TRAINING_DATA else "give --first-label 0"
+        remedy = "write the classes' names in their place" if owner == TRAINING_DATA else "give --first-label 0"
         doubt(
             f"The label {name} of {samples.store.location} may be the class named {name}, or the index of the class "
             f"named {classes[int(name)]}. If the labels are names, give --literal-labels. If they are indices, "
@@ -148,7 +148,7 @@ def _unknown_classes(samples: Samples, unknown: list[str], classes: list[str], o
         remedy = "If its labels start at 1, give --first-label 1."
     elif int(unknown[0]) < 0:
         remedy = "Label or remove such rows, or give --literal-labels to make each number a class."
-    elif owner == _TRAINING_DATA:
+    elif owner == TRAINING_DATA:
         remedy = f"Mend {location}, or give --num-classes if it is a class with no training image."
     else:
         remedy = f"Mend {location}."
@@ -261,7 +261,7 @@ def matched_alike(
     train: Samples, val: Samples, found: ClassMap, *, class_map: str | None, match: Matcher
 ) -> tuple[Samples, Samples]:
     """Both splits in the classes that were `found`. `match` does so for one."""
-    owner = "--class-map" if class_map else _TRAINING_DATA
+    owner = "--class-map" if class_map else TRAINING_DATA
     with settled_reading(found.has_indices):
         matched = match(train, found.names, owner, found.ids)
         with settled_reading(train.numbered):  # one run's numbers all count from the same place

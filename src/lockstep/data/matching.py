@@ -1,15 +1,18 @@
 """Gives every split, and a model, the same column for the same tag or target. `classes.py` does so for classes."""
 
 import dataclasses
+import re
+import shlex
 from collections.abc import Sequence
 
 import numpy as np
 
 from lockstep.config.memory import require_memory
 from lockstep.console import log
-from lockstep.data.classes import in_classes, matched_alike, training_classes
-from lockstep.data.labels import CLASS_LABELS
+from lockstep.data.classes import TRAINING_DATA, in_classes, matched_alike, training_classes
+from lockstep.data.labels import CLASS_LABELS, NamedLabels
 from lockstep.data.numbers import UNNAMED
+from lockstep.data.reading import doubt
 from lockstep.data.samples import Samples
 from lockstep.data.text import header_key
 from lockstep.errors import UsageError, some
@@ -57,11 +60,26 @@ def matched_tag_splits(
     return train, val
 
 
+def _doubt_other_name(samples: Samples, target: str, owner: str) -> None:
+    if isinstance(samples.kind, NamedLabels) and samples.kind.source.options.label_column:
+        return
+    column = samples.classes[0]
+    # In training, the flag names the column of both splits.
+    remedy = (
+        f"rename it to {target}, or give the position of both as --label-column"
+        if owner == TRAINING_DATA
+        else f"give --label-column {shlex.quote(column)}"
+    )
+    doubt(
+        f"{samples.store.location} gives {column}, and {owner} has {target}. If they are the same quantity, {remedy}."
+    )
+
+
 def in_targets(samples: Samples, targets: list[str], owner: str) -> Samples:
     """`samples` with a column for each of `targets`, in that order."""
     location = samples.store.location
     keys = [header_key(name) for name in samples.classes]
-    is_unnamed = any(names[0].startswith(UNNAMED) for names in (samples.classes, targets))
+    is_unnamed = any(re.fullmatch(f"{UNNAMED}(_1)?", names[0]) for names in (samples.classes, targets))
     if set(targets) <= set(samples.classes):
         order = [samples.classes.index(name) for name in targets]
     elif len(set(keys)) == len(keys) and set(map(header_key, targets)) <= set(keys):
@@ -69,7 +87,7 @@ def in_targets(samples: Samples, targets: list[str], owner: str) -> Samples:
     elif len(keys) == len(targets) and (is_unnamed or len(keys) == 1):
         order = list(range(len(keys)))
         if not is_unnamed:
-            log.warning(f"The column {samples.classes[0]} of {location} is taken for {targets[0]}, which {owner} has.")
+            _doubt_other_name(samples, targets[0], owner)
     else:
         raise UsageError(
             f"{location} gives {some(samples.classes)}, and {owner} has {some(targets)}. Name those columns with "

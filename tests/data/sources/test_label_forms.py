@@ -233,6 +233,21 @@ def test_every_form_of_several_numbers_gives_the_same_labels(folder):
         in_targets(listed, ["a", "b"], "the model")
 
 
+@pytest.mark.parametrize("header", ["area", "value_usd"])
+def test_a_column_of_another_name_is_not_taken_for_the_target(folder, header):
+    path = table(folder, [header], [1.5, 2.5])
+    kind = NUMBER_LABELS.knowing(["defect"])
+    with pytest.raises(UsageError, match=f"gives {header}, and the model has defect.*--label-column {header}"):
+        in_targets(opened(path, kind), ["defect"], "the model")
+    assert in_targets(opened(path, kind, label_column=header), ["defect"], "the model").labels.tolist() == [
+        [1.5],
+        [2.5],
+    ]
+    with pytest.raises(UsageError, match="rename it to defect"):
+        in_targets(opened(path, kind), ["defect"], "the training data")
+    assert in_targets(opened(table(folder, [], [1.5, 2.5]), kind), ["defect"], "the model").classes == ["defect"]
+
+
 @pytest.mark.parametrize(
     ("header", "cells", "task"),
     [
