@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from lockstep.config.memory import require_memory
-from lockstep.console import log
 from lockstep.data.label_doubts import LITERALLY, Where, doubt_of_missing
 from lockstep.data.labels import CELL_JOINT, UNLABELLED, Interpreted, NamedLabels, natural_order
+from lockstep.data.reading import doubt
 from lockstep.data.text import BLANKS, header_key, truth, whole_number
 from lockstep.errors import UsageError, some
 
@@ -27,6 +28,7 @@ _QUOTED = re.compile(r"'([^']*)'|\"([^\"]*)\"")
 _NUMBERS = re.compile(r"[-0-9.,;\s]*")
 _TYPED_ANSWERS = {"y": True, "t": True, "x": True, "n": False, "f": False, "-1": False}
 _OTHER_JOINTS = re.compile(r"\s*[/+&]\s*|\s+")
+_WORD = re.compile(r"[^\W\d]{2,}")
 _FRACTION = re.compile(r"[-+]?[0-9]*\.[0-9]+")
 
 
@@ -71,19 +73,22 @@ def _are_vectors(rows: Sequence[Sequence[str]]) -> bool:
     return len(lengths) == 1 and lengths != {1} and all(whole_number(item) in (0, 1) for row in rows for item in row)
 
 
-def _warn_of_split_names(rows: Sequence[Sequence[str]]) -> None:
-    """Words that never come apart may be one name, such as polar bear."""
-    rows_of: dict[str, list[int]] = {}
-    for index, row in enumerate(rows):
-        for word in row:
-            rows_of.setdefault(word, []).append(index)
-    pairs = (pair for row in rows for pair in itertools.pairwise(row))
-    names = {f"{first} {second}" for first, second in pairs if rows_of[first] == rows_of[second] and first.isalpha()}
-    if names:
-        log.warning(
-            f"Labels are divided at spaces, and these always come together: {some(sorted(names))}. If each is one "
-            "name, give --label-separator, or --label-separator none."
-        )
+def _likely_names(cells: Sequence[str]) -> list[str]:
+    """Neighbouring words that may be one name.
+
+    They never come apart, as in polar bear; or one only ever completes others, as in polar bear and brown bear.
+    """
+    rows = [cell.split() for cell in cells]
+    uses = Counter(word for row in rows for word in row)
+    if any("_" in word for word in uses):  # that is how this table joins the words of a name
+        return []
+    pairs = Counter(pair for row in rows for pair in itertools.pairwise(row) if any(map(_WORD.fullmatch, pair)))
+    # The neighbour of each word that never comes without it.
+    needs = [(pair, other) for pair in pairs for word, other in (pair, pair[::-1]) if pairs[pair] == uses[word]]
+    needed: Counter[str] = Counter()
+    for pair, other in needs:
+        needed[other] += pairs[pair]
+    return sorted({" ".join(pair) for pair, other in needs if needed[other] >= uses[other]})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +153,16 @@ class TagLabels(NamedLabels):
                     f"--label-separator {separator or 'none'!r}."
                 )
 
+    def _doubt_spaces(self, cells: Sequence[str], where: Callable[[str], str]) -> None:
+        if self._has_separator or self.known or not (names := _likely_names(cells)):
+            return
+        example = next(cell for cell in cells if names[0] in SPACE.join(cell.split()))
+        doubt(
+            f"{where(example)}: these may each be one label, or two: {some(list(map(repr, names)))}. If each word is a "
+            "label, give --label-separator space. If each cell is one, give --label-separator none. Otherwise put "
+            "commas between the labels."
+        )
+
     @property
     def _has_separator(self) -> bool:
         return self.source.options.label_separator is not None
@@ -178,8 +193,8 @@ class TagLabels(NamedLabels):
             rows = [[str(whole_number(name)) for name in row] for row in rows]
         elif not self.is_literal and not self.source.declared:
             self._doubt_names(rows, separator, where)
-            if separator == SPACE and not self._has_separator and not self.known:
-                _warn_of_split_names(rows)
+        if separator == SPACE:
+            self._doubt_spaces(list(plain), lambda cell: where(plain[cell]))
         classes = list(self.source.declared) or sorted({name for row in rows for name in row}, key=natural_order)
         return Interpreted(self._matrix(rows, classes), classes, are_indices, facts if separator else ())
 

@@ -122,14 +122,33 @@ def tags_of(samples):
     return [samples.kind.spelled(label, samples.classes) for label in samples.labels]
 
 
-def test_names_keep_their_spaces_beside_another_separator_or_a_flag(folder, messages):
+def test_names_keep_their_spaces_beside_another_separator_or_a_flag(folder):
     assert tags_of(opened(table(folder, ["tags"], ["sea lion, rock", "ice"]), TAG_LABELS)) == ["rock|sea lion", "ice"]
     alone = table(folder, ["tags"], ["sea lion", "ice"])
     assert tags_of(opened(alone, TAG_LABELS, label_separator="none")) == ["sea lion", "ice"]
     assert tags_of(opened(alone, TAG_LABELS.knowing(["ice", "rock", "sea lion"]))) == ["sea lion", "ice"]
-    assert "--label-separator" not in messages()
-    assert tags_of(opened(alone, TAG_LABELS)) == ["lion|sea", "ice"]
-    assert "always come together: sea lion" in messages()
+    assert tags_of(opened(alone, TAG_LABELS, label_separator="space")) == ["lion|sea", "ice"]
+    with settled_reading():
+        assert tags_of(opened(alone, TAG_LABELS)) == ["lion|sea", "ice"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "names"),
+    [
+        (["ice", "polar bear", "ice polar bear"], "'polar bear'"),
+        (["ice", "polar bear", "brown bear"], "'brown bear', 'polar bear'"),
+        (["ice", "sea lion", "sea otter"], "'sea lion', 'sea otter'"),
+    ],
+)
+def test_words_that_may_be_one_name_stop(folder, cells, names):
+    for flags in ({}, {"literal_labels": True}):
+        with pytest.raises(UsageError, match=rf"line \d: .*or two: {names}\..*separator space.*separator none"):
+            opened(table(folder, ["tags"], cells), TAG_LABELS, **flags)
+
+
+@pytest.mark.parametrize("cells", [["sea", "sea sunset"], ["polar_bear", "ice seal"], ["3 7", "1"]])
+def test_words_that_are_labels_do_not(folder, cells):
+    assert set(opened(table(folder, ["tags"], cells), TAG_LABELS).classes) == set(" ".join(cells).split())
 
 
 def test_one_column_of_yes_and_no_is_one_label(folder):
