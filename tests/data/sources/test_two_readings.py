@@ -277,6 +277,9 @@ def test_a_folder_whose_labels_are_in_a_table_names_it(tmp_path):
         ("train2017", "val2017"),
         ("seg_train", "seg_test"),
         ("cat", "dog", "val"),
+        ("cat", "dog", "test"),
+        ("cat", "dog", "valid"),
+        ("control", "Testing"),
         ("dev", "test"),
         ("TrainSet", "dev"),
     ],
@@ -287,7 +290,15 @@ def test_flat_split_folders_are_not_classes(tmp_path, folders):
     assert set(opened(tmp_path, layout="classes")[0].classes) == set(folders)
 
 
-@pytest.mark.parametrize("folders", [("valid", "invalid"), ("train", "test_tube", "bus"), ("steam_train", "contest")])
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("valid", "invalid"),
+        ("valid", "not valid", "blurred"),
+        ("train", "test_tube", "bus"),
+        ("steam_train", "contest"),
+    ],
+)
 def test_classes_that_only_sound_like_splits(tmp_path, folders):
     save(tmp_path, ITEMS, lambda item: f"{folders[item.number % len(folders)]}/{item.file}")
     assert set(whole(tmp_path).classes) == set(folders)
@@ -440,10 +451,21 @@ def test_one_hot_and_split_cells_as_other_programs_write_them(table):
     assert read_back(*opened(data)) == ITEMS
 
 
-def test_a_lone_class_called_test_only_warns(tmp_path, messages):
-    save(tmp_path, ITEMS, lambda item: f"{('control', 'test')[item.number % 2]}/{item.file}")
-    assert whole(tmp_path).classes == ["control", "test"]
-    assert "The folder test of" in messages()
+def test_a_lone_test_folder_is_a_class_only_for_a_run_or_model_that_has_it(tmp_path):
+    classes = ["control", "test"]
+    save(tmp_path, ITEMS, lambda item: f"{classes[item.number % 2]}/{item.file}")
+    refused(tmp_path, "--layout classes", class_depth=(1,))
+    assert whole(tmp_path, CLASS_LABELS.knowing(classes)).classes == classes
+    with settled_reading():
+        assert whole(tmp_path).classes == classes
+
+
+def test_among_many_classes_a_test_folder_is_told_by_its_size(tmp_path):
+    words = [*(f"word{number}" for number in range(23)), "test"]
+    save(tmp_path, items(words, train=24, val=0), lambda item: f"{item.label}/{item.file}")
+    assert len(whole(tmp_path).classes) == 24
+    save(tmp_path / "test", ITEMS, lambda item: item.file)
+    refused(tmp_path, "test would be classes.*--layout classes")
 
 
 def test_columns_that_only_sound_like_splits_or_labels(table):

@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 import os
+import statistics
 from collections.abc import Sequence
 
 from lockstep.config.settings import SourceSettings
-from lockstep.console import log
 from lockstep.data.labels import LabelKind
 from lockstep.data.reading import doubt
 from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, Samples, Splits
@@ -18,8 +18,7 @@ from lockstep.data.sources.walking import Entry, entries, holds_images, is_folde
 from lockstep.errors import UsageError, some
 
 _MAX_UNUSUAL_SPLITS = 5  # more folders than this are taken for classes
-_MAX_DOUBTED_FOLDERS = 20  # among more, one called test is a word of a vocabulary
-_ORDINARY_WORDS = ("test", "testing", "dev", "eval", "evaluation")
+_MAX_DOUBTED_FOLDERS = 20  # among more, one called test may be a word of a vocabulary
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
 
 
@@ -94,28 +93,39 @@ def _looking_like_splits(names: Sequence[str]) -> list[str]:
     paired = [other_words(name) for name in names if is_held_out(name) and other_words(name) in training]
     if paired:  # as train2017 and val2017, or train_cats and test_cats
         return [name for name in names if split_word(name) and other_words(name) in paired]
-    return [name for name in names if names_a_split(name) and is_held_out(name) and split_word(name) != "valid"]
+    held_out = [name for name in names if names_a_split(name) and is_held_out(name)]
+    if len(names) == 2 or any("valid" in name.lower() for name in names if name not in held_out):
+        return [name for name in held_out if split_word(name) != "valid"]
+    return held_out
 
 
-def _doubt_classes(folder: str, children: list[Entry], options: SourceSettings) -> None:
-    if options.layout == "classes" or options.class_depth or len(children) > _MAX_DOUBTED_FOLDERS:
+def _outsized(names: list[str], children: list[Entry]) -> list[str]:
+    """Those of `names` that hold much more than a class does, as a split of many classes would."""
+    sizes = {entry.name: len(entries(entry.path)) for entry in children}
+    usual = statistics.median(sizes.values())
+    return [name for name in names if sizes[name] > 2 * usual]
+
+
+def _doubt_classes(folder: str, children: list[Entry], options: SourceSettings, kind: LabelKind) -> None:
+    if options.layout == "classes" or max(options.class_depth, default=1) > 1:
         return
     is_legacy = options.reading == "legacy"
     names = [entry.name for entry in children]
+    are_many = len(names) > _MAX_DOUBTED_FOLDERS
     splits = _looking_like_splits(names) if len(names) > 1 else []
-    if len(splits) == 1 and splits[0].lower() in _ORDINARY_WORDS:  # as control beside test
-        log.warning(
-            f"The folder {splits[0]} of {folder} is a class. If it is a split, move it out. --layout classes silences "
-            "this."
-        )
-    elif splits:
+    splits = [name for name in splits if name not in kind.known]
+    if splits and are_many:
+        splits = _outsized(splits, children)
+    if splits:
         doubt(
-            f"In {folder}, {some(splits)} would be classes, and look like splits. Put each split's images in one "
-            "folder a class, or list them with their labels in a table. If they are classes, give --layout classes. "
-            f"{_hint([folder])}".rstrip(),
+            f"In {folder}, {some(splits)} would be classes, and look like splits. Move them out, put each split's "
+            "images in one folder a class, or list them with their labels in a table. If they are classes, give "
+            f"--layout classes. {_hint([folder])}".rstrip(),
             is_legacy=is_legacy,
         )
-    elif listing := [entry.name for entry in children if label_files(entry.path)]:
+    if are_many or options.class_depth:
+        return
+    if listing := [entry.name for entry in children if label_files(entry.path)]:
         doubt(
             f"In {folder}, {some(listing)} would be classes, and hold files of labels. To read each as a split, give "
             "--layout splits and --train-split. If they are classes, give --layout classes.",
@@ -129,5 +139,5 @@ def folder_splits(folder: str, options: SourceSettings, kind: LabelKind) -> Spli
     children = [entry for entry in entries(folder) if is_folder(entry)]
     if children and (options.layout == "splits" or _are_splits(folder, children, options)):
         return {entry.name: functools.partial(_split, entry.path, options, kind) for entry in children}
-    _doubt_classes(folder, children, options)
+    _doubt_classes(folder, children, options, kind)
     return {WHOLE: functools.partial(_classes, folder, options, around=[folder])}
