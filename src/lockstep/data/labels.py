@@ -74,6 +74,10 @@ class LabelKind(Protocol):
     def missing(self, labels: np.ndarray) -> np.ndarray:
         """Which rows have no label."""
 
+    def gaps(self, labels: np.ndarray) -> np.ndarray:
+        """Which outputs have an empty cell in a row that fills another."""
+        return np.zeros(0, bool)
+
     def strata(self, labels: np.ndarray) -> np.ndarray:
         """A small whole number a row. A holdout or a subset keeps the share of each."""
 

@@ -108,6 +108,10 @@ class NumberLabels(NamedLabels):
     def missing(self, labels: np.ndarray) -> np.ndarray:
         return np.asarray(np.isnan(labels).any(axis=1))
 
+    def gaps(self, labels: np.ndarray) -> np.ndarray:
+        is_empty = np.isnan(labels)
+        return np.asarray(is_empty[~is_empty.all(axis=1)].any(axis=0))
+
     def strata(self, labels: np.ndarray) -> np.ndarray:
         return _bins(labels[:, 0])
 

@@ -21,6 +21,7 @@ from lockstep.errors import UsageError, some
 
 TAG_HEADERS = ("labels", "tags", "label", "tag", "classes", "categories", "attributes", "targets", "target", "class")
 SPACE = " "
+_GAP = -2  # an empty cell, in a row that has an answer in another
 _MARKS = {",": "commas", ";": "semicolons", "|": "bars"}
 _NAMED_SEPARATORS = {"space": SPACE, "comma": ",", "semicolon": ";", "bar": "|", "tab": "\t", "none": ""}
 _BRACKETED = re.compile(r"\[([^\[\]]*)\]|\{([^{}]*)\}|\(([^()]*[,'\"][^()]*|)\)", re.DOTALL)
@@ -93,7 +94,7 @@ def _likely_names(cells: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class TagLabels(NamedLabels):
-    """A row of -1 has no answers, as in a test split."""
+    """A row of negative numbers lacks answers, as in a test split."""
 
     holds = "tags"
 
@@ -216,7 +217,9 @@ class TagLabels(NamedLabels):
         answer = functools.cache(_answer)
         labels = np.array([[answer(cell) for cell in row] for row in rows], np.int8)
         if says_no:  # then an empty cell is no answer
-            labels[["" in row for row in rows]] = UNLABELLED
+            for index, row in enumerate(rows):
+                if "" in row:
+                    labels[index] = [UNLABELLED if cell else _GAP for cell in row] if any(row) else UNLABELLED
         order = sorted(range(len(classes)), key=lambda place: natural_order(classes[place]))
         return Interpreted(labels[:, order], [classes[place] for place in order], numbered)
 
@@ -237,7 +240,10 @@ class TagLabels(NamedLabels):
         """An image may have no label. If none has one, the set is unlabelled."""
         if not (labels > 0).any():
             return np.ones(len(labels), bool)
-        return labels[:, 0] == UNLABELLED
+        return labels[:, 0] < 0
+
+    def gaps(self, labels: np.ndarray) -> np.ndarray:
+        return labels.min(axis=0, initial=0) == _GAP
 
     def _by_rarity(self, labels: np.ndarray) -> np.ndarray:
         return labels[:, np.argsort(self.counts(labels, labels.shape[1]), kind="stable")] > 0

@@ -252,6 +252,32 @@ def test_every_form_of_several_numbers_gives_the_same_labels(folder):
         in_targets(listed, ["a", "b"], "the model")
 
 
+@pytest.mark.parametrize("kind", [NUMBER_LABELS, TAG_LABELS])
+def test_an_empty_column_beside_a_full_one_is_named(folder, kind):
+    columns = {"image": ["p0.png", "p1.png"], "width": [0, 1], "height": [None, None]}
+    parquet.write_table(pa.table(columns | {"height": pa.array([None, None], pa.int8())}), folder / "gap.parquet")
+    flags = {"label_column": "width,height", "image_root": str(folder)}
+    for source in (
+        table(folder, ["width", "height"], [[0, ""], [1, ""]]),
+        folder / "gap.parquet",
+        pd.DataFrame(columns),
+    ):
+        with pytest.raises(UsageError, match=r"column height of .* is empty.*--label-column"):
+            opened(source, kind, **flags)
+        assert opened(source, kind, **flags | {"label_column": "width"}).labels.tolist() == [[0], [1]]
+
+
+@pytest.mark.parametrize("kind", [NUMBER_LABELS, TAG_LABELS])
+def test_a_split_is_unlabelled_only_if_all_its_columns_are_empty(folder, kind):
+    rows = [[0, 1, "train"], [1, 0, "train"], ["", 1, "val"], ["", "", "test"]]
+    splits = open_source(str(table(folder, ["a", "b", "split"], rows)), SourceSettings(label_column="a,b"), kind)
+    assert splits["test"]().lacks_label.tolist() == [True]
+    with pytest.raises(UsageError, match="column a of"):
+        splits["val"]()
+    with settled_reading():
+        assert splits["val"]().lacks_label.tolist() == [True]
+
+
 @pytest.mark.parametrize("header", ["area", "value_usd"])
 def test_a_column_of_another_name_is_not_taken_for_the_target(folder, header):
     path = table(folder, [header], [1.5, 2.5])

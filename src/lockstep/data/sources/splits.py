@@ -29,9 +29,20 @@ def _doubt_look_alikes(samples: Samples, options: SourceSettings, kind: LabelKin
         )
 
 
+def _doubt_empty_columns(samples: Samples) -> None:
+    """With a gap in every row, a split would pass for unlabelled, and lose the labels that it has."""
+    empty = [samples.classes[place] for place in np.flatnonzero(samples.kind.gaps(samples.labels))]
+    if empty and samples.lacks_label.all():
+        doubt(
+            f"The label column {some(empty)} of {samples.store.location} is empty where another is filled, so no row "
+            "has all its labels. Fill it in, or name only the other columns with --label-column."
+        )
+
+
 def _load_under(options: SourceSettings, kind: LabelKind, load: Callable[[], Samples]) -> Samples:
     samples = as_kind(load(), kind, LabelSource(options=options))
     _doubt_look_alikes(samples, options, kind)
+    _doubt_empty_columns(samples)
     is_legacy = options.reading == "legacy"
     reading = dataclasses.replace(samples.reading, first_label=options.first_label, is_legacy=is_legacy)
     return dataclasses.replace(samples, reading=reading)
