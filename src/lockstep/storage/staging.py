@@ -14,7 +14,7 @@ from lockstep.caches import cache_subfolder
 from lockstep.config.settings import SourceSettings
 from lockstep.console import Progress, log
 from lockstep.errors import LockstepError, UsageError
-from lockstep.files import atomic_file, fresh_folder, locked, write_json
+from lockstep.files import atomic_file, discard, fresh_folder, locked, sha256, write_json
 from lockstep.machine import parallel_map
 from lockstep.storage.archives import inside, is_archive, unpack
 from lockstep.storage.remote import (
@@ -61,12 +61,12 @@ class _Source:
         return next(iter(self.files))
 
     @property
-    def version(self) -> str:
-        """Changes when any file does."""
-        return _digest([(name, info["size"], str(self.change_mark(name))) for name, info in self.files.items()])
-
-    def change_mark(self, name: str) -> Any:
-        return change_mark(self.filesystem, self.files[name])
+    def version(self) -> str | None:
+        """Changes when any file does. None if the file system cannot tell."""
+        marks = {name: change_mark(self.filesystem, info) for name, info in self.files.items()}
+        if None in marks.values():
+            return None
+        return _digest([(name, info["size"], str(marks[name])) for name, info in self.files.items()])
 
 
 def _digest(value: object) -> str:
@@ -124,9 +124,20 @@ def _list_source(location: str, filesystem: Any, path: str) -> _Source:
     return _Source(location, filesystem, list_files(filesystem, path), is_file=False, is_packed=False)
 
 
-def _fill(folder: Path, source: _Source) -> None:
-    """Copies or unpacks into `folder`, after deleting the other versions beside it."""
+def _version_by_content(source: _Source, fetched: Path) -> str:
+    """Copies all of it to `fetched`, since an edit may keep a file's size."""
+    log.info(f"{source.location} tells only the sizes of its files, so they are fetched to see if any has changed.")
+    _copy_all(source, fresh_folder(fetched))
+    return _digest([(name, sha256(inside(fetched, name, source.location))) for name in source.files])
+
+
+def _fill(folder: Path, source: _Source, fetched: Path | None) -> None:
+    """Copies or unpacks into `folder`, after deleting the other versions beside it. `fetched` is a copy to use."""
     downloads = folder.with_name(f"{folder.name}-archive")
+    if fetched:
+        target = downloads if source.is_packed else folder
+        discard(target)
+        fetched.rename(target)
     for stale in folder.parent.iterdir():
         if stale.is_dir() and stale not in (folder, downloads):
             shutil.rmtree(stale)
@@ -150,21 +161,23 @@ def _stage(location: str, cache_dir: str | None, endpoint_url: str | None, *, an
         raise UsageError(f"There is nothing at {location}. Check the bucket, the path and --endpoint-url.")
     version = source.version
     home = cache_subfolder(cache_dir, "staged", _digest((location, endpoint_url)))
-    folder = home / version
-    if folder.is_dir() and source.change_mark(source.file_name) is None:
-        log.warning(
-            f"{location} tells only the sizes of its files, so a change may go unseen. To copy it anew, delete {home}."
-        )
     marker = home / "complete.json"
     with locked(home / ".lock"):
+        fetched = None
+        if version is None:
+            fetched = home / "fetched"
+            version = _version_by_content(source, fetched)
+        folder = home / version
         # With the tally in the marker, a copy that has since lost files counts as incomplete.
         expected = {"format_version": FORMAT_VERSION, "version": version, "files_and_bytes": _tally(folder)}
         is_complete = marker.is_file() and marker.read_text() == json.dumps(expected, indent=1) + "\n"
         if not is_complete:
             marker.unlink(missing_ok=True)
             log.info(f"Copying {location} to {home}.")
-            _fill(folder, source)
+            _fill(folder, source, fetched)
             write_json(marker, expected | {"files_and_bytes": _tally(folder)})
+        elif fetched:
+            discard(fetched)  # other processes may be reading the copy, whose caches also stay valid
     if source.is_packed:
         return str(_content(folder))
     if source.is_file:
