@@ -8,7 +8,7 @@ import torch
 import yaml
 from jobs import assert_same_run, records, weights
 from own_objects import QUICK, fit, network
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
@@ -17,10 +17,13 @@ from torchvision.transforms import v2
 
 import lockstep
 from lockstep.config.objects import Objects
-from lockstep.config.settings import TrainSettings
+from lockstep.config.settings import SourceSettings, TrainSettings
 from lockstep.data.augment.device_stage import network_inputs
 from lockstep.data.draws import Stream, seeds
+from lockstep.data.labels import CLASS_LABELS
+from lockstep.data.reading import settled_reading
 from lockstep.data.sampler import samples_at
+from lockstep.data.sources.own_dataset import dataset_samples
 from lockstep.tasks.images.single_label import create_task
 
 CLASSES = ["blue", "green", "red"]
@@ -161,10 +164,33 @@ def test_bare_numbers_beside_classes_that_are_other_numbers_are_refused():
 def test_a_step_that_prediction_would_lack_is_named(lossless, messages):
     task_for(data=ImageFolder(lossless / "train", v2.Compose(TO_FLOATS)), transform=v2.RandomGrayscale(0.5))
     assert "warning" not in messages()
-    task_for(data=ImageFolder(lossless / "train", v2.Resize((8, 8))))
-    assert "data has a transform of its own" in messages()
     task_for(data=ImageFolder(lossless / "train"), transform=v2.Grayscale(3))
     assert "turns every image grey" in messages()
+
+
+def read_with(folder, transform):
+    return dataset_samples(ImageFolder(folder, transform), "data", options=SourceSettings(), kind=CLASS_LABELS)
+
+
+@pytest.mark.parametrize(
+    ("transform", "name"),
+    [
+        (v2.Resize((8, 8)), "Resize"),
+        (ImageOps.invert, "invert"),
+        (v2.Compose([v2.RandomHorizontalFlip(), v2.Grayscale(3), *TO_FLOATS]), "Grayscale"),
+        (transforms.Compose([transforms.ToTensor(), lambda image: image.flip(0)]), "<lambda>"),
+    ],
+)
+def test_a_step_inside_a_dataset_stops_all_but_a_resumed_run(lossless, transform, name):
+    with pytest.raises(lockstep.UsageError, match=rf"data has a transform of its own \({name}\).*img_size="):
+        read_with(lossless / "train", transform)
+    with settled_reading():
+        assert len(read_with(lossless / "train", transform)) == 24
+
+
+def test_steps_that_keep_the_pixels_or_only_draw_may_stay_inside(lossless):
+    for steps in ([lambda image: image.convert("RGB"), np.array], [v2.RandomCrop(8), transforms.ToTensor()]):
+        assert len(read_with(lossless / "train", transforms.Compose(steps))) == 24
 
 
 @pytest.mark.parametrize("name", ["stretches", "published"])

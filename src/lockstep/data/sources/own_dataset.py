@@ -1,5 +1,6 @@
 """A caller's map-style Dataset, whose items are (image, label) pairs or dicts."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -7,22 +8,29 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from PIL import Image
 
 from lockstep.config.objects import described
 from lockstep.config.settings import SourceSettings
 from lockstep.console import Progress, log
+from lockstep.data.in_memory import pixels_of, steps_of
 from lockstep.data.label_doubts import look_alikes
 from lockstep.data.labels import ClassLabels, LabelKind, LabelSource
 from lockstep.data.matching import in_tags
+from lockstep.data.reading import doubt
 from lockstep.data.samples import FileStore, Samples, Store
 from lockstep.data.sources.cells import CellStore, coded_labels
 from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, find_column
 from lockstep.data.sources.labelling import labelled
 from lockstep.data.sources.wrappers import Part, Place, places
 from lockstep.data.text import header_key, whole_number
-from lockstep.errors import UsageError, brief
+from lockstep.errors import UsageError, brief, some
+from lockstep.generators import host_generators_kept, seed_host_generators
 
 IMAGE_KEYS = (*IMAGE_HEADERS, "pixelvalues")
+_PROBE_SHAPE = (259, 331, 3)  # which no resize gives, and the usual crops fit
+_PROBE_DRAWS = 32
 
 
 @dataclass(frozen=True)
@@ -131,16 +139,47 @@ def _with_names(samples: Samples, rows: Sequence[Place], names_by_part: Mapping[
     return dataclasses.replace(samples, labels=np.array(labels, np.int32), classes=names, numbered=False)
 
 
-def _warn_of_transforms(store: CellStore, parts: Collection[Part], count: int) -> None:
-    if store.look_for_randomness(count):
+def _after(step: Any, pixels: np.ndarray) -> np.ndarray | None:
+    """None if `step` takes no image as torchvision or albumentations gives one, or gives no pixels."""
+    calls = (
+        lambda: step(Image.fromarray(pixels)),
+        lambda: step(torch.tensor(pixels).permute(2, 0, 1)),
+        lambda: step(image=pixels.copy())["image"],
+    )
+    for call in calls:
+        with contextlib.suppress(Exception):  # it is the caller's code
+            return pixels_of(call(), "An image")
+    return None
+
+
+def _always_changes(step: Any) -> bool:
+    """False of a step that only converts an image's type, and of one that draws."""
+    probe = (np.arange(np.prod(_PROBE_SHAPE)) % 251).astype(np.uint8).reshape(_PROBE_SHAPE)
+    with host_generators_kept():
+        seed_host_generators(0)
+        first = _after(step, probe)
+        if first is None:
+            return True
+        if np.array_equal(first, probe):
+            return False
+        return all(np.array_equal(_after(step, probe), first) for _ in range(_PROBE_DRAWS))  # type: ignore[arg-type]
+
+
+def _question_transforms(store: CellStore, parts: Collection[Part], count: int, *, is_legacy: bool) -> None:
+    is_random = store.look_for_randomness(count)
+    steps = [step for part in parts if part.changes_its_images for step in steps_of(part.dataset.transform)]
+    if fixed := [getattr(step, "__name__", type(step).__name__) for step in steps if _always_changes(step)]:
+        doubt(
+            f"{store.location} has a transform of its own ({some(fixed)}), which is not saved with the model, so "
+            "predict() would see other pixels than training did. Remove that from the Dataset. Lockstep resizes by "
+            "img_size= and crop_mode=, makes images grey with in_chans=1, and augments by transform=. Apply any other "
+            "step to the images themselves.",
+            is_legacy=is_legacy,
+        )
+    if is_random:
         log.warning(
             f"{store.location} gives another image each time that a row is read. Such draws cannot be seeded, so a run "
             "does not repeat or resume bit for bit. Give augmentation as transform=, and none inside a Dataset."
-        )
-    elif any(part.changes_its_images for part in parts):
-        log.warning(
-            f"{store.location} has a transform of its own, which is not saved with the model. Apply it to the images "
-            "that you give to predict(), or leave resizing to Lockstep and remove it."
         )
 
 
@@ -159,7 +198,7 @@ def _read(dataset: Any, location: str, *, options: SourceSettings, kind: LabelKi
     source = LabelSource(options=options, headers=(items.label_key,) if is_named else ())
     samples = labelled(store, labels, kind=kind, source=source)
     if isinstance(store, CellStore):
-        _warn_of_transforms(store, parts, len(samples))
+        _question_transforms(store, parts, len(samples), is_legacy=options.reading == "legacy")
     return _with_names(samples, rows, {part: part.class_names(items.label_key) for part in parts})
 
 
