@@ -21,6 +21,7 @@ _MARGIN = 0.05  # by which a set may overshoot a range and still fit it
 _LEAST_SHARE_USED = 1 / 4  # of a range that is kept: 64 levels
 _LEAST_SHARE_USED_BY_FEW = 1 / 16  # a few deep photos among 8-bit ones may all be dark; 12 bits use less than this
 _LEAST_SHARE_OF_A_MODELS = 1 / 6
+_MOST_SHARE_CLIPPED = 0.9  # of an image's values; a CT window clips most of them on purpose
 _ENOUGH_TO_JUDGE = 8
 _DIGITS = 5  # to which a range's width is stored
 
@@ -87,6 +88,12 @@ def _suits(candidate: IntensityRange, spanned: IntensityRange | None, least_shar
     return candidate.holds(spanned, _MARGIN) and share >= least_share
 
 
+def _is_clipped(image: _Measured, intensity: IntensityRange) -> bool:
+    slack = _MARGIN * (intensity.high - intensity.low)
+    outside = np.count_nonzero((image.typical < intensity.low - slack) | (image.typical > intensity.high + slack))
+    return bool(outside > _MOST_SHARE_CLIPPED * len(image.typical))
+
+
 @dataclass(frozen=True)
 class DeepImages:
     """The deep ones among evenly spaced images of a set."""
@@ -107,24 +114,32 @@ class DeepImages:
         found = parallel_map(measured, indices, min(usable_cores(), _MOST_THREADS))
         return cls([image for image in found if image], len(indices))
 
+    @property
+    def _are_few(self) -> bool:
+        return 2 * len(self.images) < self.tried
+
     def _usual(self, images: Sequence[_Measured]) -> IntensityRange | None:
         """The range of their type, such as 0 to 1 for floats, if they use enough of it."""
         usual = usual_range(images[0].is_float, max(image.highest for image in images))
         spanned = _spanned(images)
-        are_few = 2 * len(self.images) < self.tried
         if spanned is None:  # one value, beside marks that may be white
             value = max((image.brightest for image in images if len(image.typical)), default=0.0)
             return usual if usual.holds(IntensityRange(value, value), _MARGIN) else None
-        return usual if _suits(usual, spanned, _LEAST_SHARE_USED_BY_FEW if are_few else _LEAST_SHARE_USED) else None
+        return (
+            usual if _suits(usual, spanned, _LEAST_SHARE_USED_BY_FEW if self._are_few else _LEAST_SHARE_USED) else None
+        )
 
-    def warn_if_narrow(self, intensity: IntensityRange) -> None:
-        """Images in other units may lie wholly inside a model's range, where each alone looks merely dull."""
-        spanned = _spanned(self.images) if len(self.images) >= _ENOUGH_TO_JUDGE else None
-        if spanned and spanned.high - spanned.low < _LEAST_SHARE_OF_A_MODELS * (intensity.high - intensity.low):
-            log.warning(
-                f"These images run from {spanned}, a small part of the model's intensity range, {intensity}. If they "
-                "are in other units than its training images, convert them, or give --intensity-range LOW HIGH."
-            )
+    def misfit(self, intensity: IntensityRange) -> str | None:
+        """How they seem to be in other units. Such may lie wholly inside the range, where each looks merely dull."""
+        spanned = _spanned(self.images)
+        if spanned is None:
+            return None
+        clipped = sum(_is_clipped(image, intensity) for image in self.images)
+        if 2 * clipped >= len(self.images):
+            return f"run from {spanned}, far outside"
+        least_share = _LEAST_SHARE_USED_BY_FEW if self._are_few else _LEAST_SHARE_OF_A_MODELS
+        is_narrow = spanned.high - spanned.low < least_share * (intensity.high - intensity.low)
+        return f"run from {spanned}, a small part of" if is_narrow and len(self.images) >= _ENOUGH_TO_JUDGE else None
 
     def marked(self, intensity: IntensityRange) -> IntensityRange:
         return dataclasses.replace(intensity, is_implied={image.implied for image in self.images} == {intensity})

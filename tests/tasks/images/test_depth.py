@@ -14,9 +14,11 @@ from jobs import assert_same_run, run, signal_at
 from PIL import Image
 
 import lockstep
-from lockstep.config.settings import TrainSettings
+from lockstep.config.settings import SourceSettings, TrainSettings
+from lockstep.data.intensity import IntensityRange
+from lockstep.data.sources.opening import open_source
 from lockstep.nets import classifiers
-from lockstep.tasks.images.depth import config_entries
+from lockstep.tasks.images.depth import config_entries, doubt_validation_units, warn_of_other_units
 from lockstep.tasks.images.single_label import create_task
 
 FLAGS = ["--model", "test_resnet", "--epochs", "6", "--batch-size", "8", "--workers", "0", "--threads", "1"]
@@ -106,7 +108,7 @@ def test_a_run_resumes_with_its_range(warm, kelvin, tmp_path):
     assert_same_run(tmp_path, warm)
 
 
-def test_evaluate_uses_the_range_and_warns_of_other_units(warm, kelvin, tmp_path):
+def test_evaluate_uses_the_range_and_stops_on_other_units(warm, kelvin, tmp_path):
     def scored(data, *flags):
         result = run("evaluate.py", "--checkpoint", warm, "--data", data, "--json", tmp_path / "s.json", *flags).ok()
         return json.loads((tmp_path / "s.json").read_text())["loss"], result.text
@@ -115,11 +117,30 @@ def test_evaluate_uses_the_range_and_warns_of_other_units(warm, kelvin, tmp_path
     loss, text = scored(kelvin)
     assert loss == pytest.approx(logged, rel=1e-4)
     assert "270 to 310" in text and "far outside" not in text
-    assert "a small part" not in text
-    assert "run from 280 to 284, a small part" in scored(write_set(tmp_path / "narrow", 280, 284, "f4"))[1]
     celsius = write_set(tmp_path / "celsius", -3, 37, "f4")
-    assert "8 of 8 scored images lie far outside" in scored(celsius)[1]
+    run("evaluate.py", "--checkpoint", warm, "--data", celsius).refused("-3 to 37, far outside", "--intensity-range")
     assert scored(celsius, "--intensity-range", "-3", "37")[0] == pytest.approx(logged, rel=1e-2)
+
+
+def all_of(folder):
+    return open_source(str(folder), SourceSettings())["all"]()
+
+
+@pytest.mark.parametrize(("low", "high", "words"), [(280, 284, "a small part"), (2700, 3100, "far outside")])
+def test_other_units_stop_until_a_range_is_given(kelvin, tmp_path, low, high, words):
+    intensity = IntensityRange(270, 310)
+    train = all_of(kelvin / "train")
+    other = all_of(write_set(tmp_path, low, high, "f4") / "val")
+    with pytest.raises(lockstep.UsageError, match=f"{low} to {high}, {words}.*--intensity-range 270 310"):
+        warn_of_other_units(other, intensity)
+    warn_of_other_units(other, intensity, is_given=True)
+    with pytest.raises(lockstep.UsageError, match=f"{words}.*training images' intensity range"):
+        doubt_validation_units(train, other, TrainSettings(), intensity)
+    doubt_validation_units(train, other, TrainSettings(intensity_range=(270, 310)), intensity)
+
+
+def test_a_window_that_clips_most_values_is_not_other_units(kelvin):
+    warn_of_other_units(all_of(kelvin / "val"), IntensityRange(282, 298))  # a quarter of each image lies in it
 
 
 def test_python_takes_deep_files_and_arrays_alike(warm, kelvin, messages):
@@ -179,8 +200,9 @@ def test_stored_runs_and_models_scale_as_before_and_warn(warm, tmp_path, message
 
 
 @pytest.mark.parametrize("cache", ["raw", "off"])
-def test_training_warns_of_validation_in_other_units(kelvin, tmp_path, messages, cache):
-    task_for(kelvin / "train", val_data=str(write_set(tmp_path, -3, 37, "f4") / "val"), cache=cache)
+def test_training_counts_validation_images_outside_a_given_range(kelvin, tmp_path, messages, cache):
+    celsius = write_set(tmp_path, -3, 37, "f4")
+    task_for(kelvin / "train", val_data=str(celsius / "val"), cache=cache, intensity_range=(270, 310))
     assert "8 of 8 validation images lie far outside the intensity range, 270 to 310" in messages()
 
 

@@ -12,6 +12,7 @@ from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.range_finding import DeepImages
+from lockstep.data.reading import doubt
 from lockstep.data.remarks import Remark, Tally
 from lockstep.data.samples import Samples
 from lockstep.errors import UsageError
@@ -77,9 +78,30 @@ def warn_of_remarks(
         tally.warn(what, intensity)
 
 
-def warn_of_other_units(samples: Samples, intensity: IntensityRange | None) -> None:
-    if intensity:
-        DeepImages.of(samples, most=_TRIED_FOR_UNITS).warn_if_narrow(intensity)
+def _misfit(samples: Samples, intensity: IntensityRange) -> str | None:
+    return DeepImages.of(samples, most=_TRIED_FOR_UNITS).misfit(intensity)
+
+
+def warn_of_other_units(samples: Samples, intensity: IntensityRange | None, *, is_given: bool = False) -> None:
+    """`is_given` says that `intensity` is that of --intensity-range, and not the model's."""
+    if intensity and not is_given and (misfit := _misfit(samples, intensity)):
+        doubt(
+            f"The images of {samples.store.location} {misfit} the model's intensity range, {intensity}. If they are in "
+            "other units than its training images, convert them, or give the same range in their units as "
+            f"--intensity-range LOW HIGH. If not, give --intensity-range {intensity.low:.10g} {intensity.high:.10g}."
+        )
+
+
+def doubt_validation_units(
+    train: Samples, val: Samples, asked: TrainSettings, intensity: IntensityRange | None
+) -> None:
+    if intensity is None or asked.intensity_range or val.store is train.store:
+        return
+    if misfit := _misfit(val, intensity):
+        doubt(
+            f"The images of {val.store.location} {misfit} the training images' intensity range, {intensity}. If they "
+            "are in other units, convert them. If not, give a range for both as --intensity-range LOW HIGH."
+        )
 
 
 def described(intensity: IntensityRange) -> str:
