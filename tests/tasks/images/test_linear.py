@@ -1,5 +1,7 @@
 """Linear heads, against scikit-learn's own pipelines."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from scipy.special import expit, log_softmax, softmax
@@ -7,7 +9,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from lockstep.data.samples import ArrayStore, Samples
-from lockstep.tasks.images import linear
+from lockstep.tasks.images import head_fit, linear
+from lockstep.tasks.images.single_label import SingleLabel
 
 
 def examples_with(targets_of, count=90):
@@ -62,7 +65,8 @@ def test_cross_validation_chooses_the_strength_with_the_least_held_out_loss():
     best = min(linear._STRENGTHS, key=lambda strength: losses(held_out(strength), np.arange(90)).sum())
     found = linear.cross_validated(linear.softmax_fits, examples, folds=folds, losses=losses)
     assert found.strength == best and best not in (linear._STRENGTHS[0], linear._STRENGTHS[-1])
-    assert found.logits == pytest.approx(held_out(best)[found.rows], abs=0.02)
+    logits, rows = map(np.concatenate, zip(*found.by_fold(), strict=True))
+    assert sorted(rows) == list(range(90)) and logits == pytest.approx(held_out(best)[rows], abs=0.02)
 
 
 def test_the_only_image_of_a_class_is_never_held_out():
@@ -70,3 +74,22 @@ def test_the_only_image_of_a_class_is_never_held_out():
     folds = linear.inner_folds(Samples.of(ArrayStore(np.zeros((13, 1, 1)), "made"), labels, ["a", "b", "c"]), 3)
     assert folds[-1] == -1
     assert np.bincount(folds[:6]).tolist() == np.bincount(folds[6:12]).tolist() == [2, 2, 2]
+
+
+def test_cross_validation_holds_one_fold_at_a_time_and_no_table_of_images_times_classes():
+    count, width = 4000, 1000
+    features = np.random.default_rng(0).normal(size=(count, 256)).astype(np.float32)
+    classes = list(map(str, range(width)))
+    samples = Samples.of(ArrayStore(np.zeros((count, 1, 1)), "made"), np.arange(count) % 2, classes)
+    nothing = linear.Linear(np.zeros((width, 256), np.float32), np.zeros(width, np.float32))
+    objective = SingleLabel(classes, classes)
+    objective.linear_fits = lambda: lambda examples, strength: nothing  # scikit-learn's own memory is not ours to test
+    objective.per_sample = lambda logits, labels: {"loss": logits.sum(1)}
+    tracemalloc.start()
+    try:
+        examples = head_fit.examples_of(objective, samples, features, np.ones(count))
+        head_fit.cross_validation(objective, samples, examples, folds=10)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * features.nbytes < 4 * count * width

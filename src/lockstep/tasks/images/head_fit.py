@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy import sparse
 
 from lockstep.console import log
 from lockstep.data.batches import EvalImages, label_tensor
@@ -19,10 +20,14 @@ _MOST_IMAGES_BEFORE_TRAINING = 5000
 _MOST_IMAGES_OF_A_PROBE = 50_000
 _MOST_IMAGES_CROSS_VALIDATED = 5000
 _FOLDS = 4
+_ROWS_AT_ONCE = 256
 
 
 def examples_of(objective: Objective, samples: Samples, features: np.ndarray, weights: np.ndarray) -> Examples:
-    return Examples(features, objective.targets(label_tensor(samples.labels)).numpy(), weights.astype(np.float32))
+    """Their targets are sparse, since most of an image's are zero where there are many classes or labels."""
+    parts = np.array_split(np.arange(len(samples)), math.ceil(len(samples) / _ROWS_AT_ONCE))
+    targets = [sparse.csr_array(objective.targets(label_tensor(samples.labels[rows])).numpy()) for rows in parts]
+    return Examples(features, sparse.vstack(targets, format="csr"), weights.astype(np.float32))
 
 
 def cross_validation(objective: Objective, samples: Samples, examples: Examples, *, folds: int) -> CrossValidation:

@@ -18,7 +18,7 @@ from lockstep.data.near_duplicates import SIDE, near_duplicates, sketch
 from lockstep.data.neighbours import directions, nearest
 from lockstep.data.range_finding import DeepImages
 from lockstep.data.samples import ArrayStore, Samples
-from lockstep.engine.protocol import Outputs, Runner
+from lockstep.engine.protocol import Runner
 from lockstep.errors import UsageError
 from lockstep.machine import parallel_map, usable_cores
 from lockstep.ownership import is_trained_folder
@@ -124,22 +124,27 @@ class Review:
         }
 
 
-def _out_of_fold(objective: Objective, samples: Samples, features: np.ndarray) -> tuple[np.ndarray, Outputs]:
-    """The rows that could be held out, and their outputs."""
+def _out_of_fold(objective: Objective, samples: Samples, features: np.ndarray) -> tuple[np.ndarray, dict[int, Any]]:
+    """Each row's loss, which is NaN if it could not be held out; and by row, the answers that were wrong."""
 
-    def fitted_with(weights: np.ndarray) -> tuple[np.ndarray, Outputs]:
+    def fitted_with(weights: np.ndarray) -> tuple[np.ndarray, dict[int, Any]]:
         found = cross_validation(objective, samples, examples_of(objective, samples, features, weights), folds=_FOLDS)
-        if not len(found.rows):
-            return found.rows, {}
-        tensors = objective.per_sample(torch.from_numpy(found.logits), label_tensor(samples.labels[found.rows]))
-        return found.rows, {name: tensor.numpy() for name, tensor in tensors.items()}
+        losses = np.full(len(samples), np.nan, np.float32)
+        answers = {}
+        for logits, rows in found.by_fold():
+            tensors = objective.per_sample(torch.from_numpy(logits), label_tensor(samples.labels[rows]))
+            outputs = {name: tensor.numpy() for name, tensor in tensors.items()}
+            losses[rows] = outputs["loss"]
+            for place in objective.worst_rows(outputs):
+                answers[int(rows[place])] = objective.mistake(outputs, place)["predicted"]
+        return losses, answers
 
     weights = np.ones(len(samples))
-    rows, outputs = fitted_with(weights)
-    if not len(rows) or samples.kind.holds != "class":
-        return rows, outputs
+    losses, answers = fitted_with(weights)
+    if samples.kind.holds != "class":
+        return losses, answers
     # Wrong labels mislead the fit too. So it is made again, almost without those that it finds less likely than chance.
-    weights[rows[outputs["loss"] > math.log(len(objective.classes))]] = _WEIGHT_OF_A_DOUBTED_LABEL
+    weights[losses > math.log(len(objective.classes))] = _WEIGHT_OF_A_DOUBTED_LABEL
     return fitted_with(weights)
 
 
@@ -153,17 +158,12 @@ def _suspects(pool: Pool, objective: Objective, copies: list[np.ndarray]) -> dic
     for group in copies:
         owners[group[group < len(labels)]] = group[0]
     samples = Samples(ArrayStore(np.zeros(0), "all splits"), owners, labels, parts[0].classes, kind=parts[0].kind)
-    rows, outputs = _out_of_fold(objective, samples, pool.features[: len(labels)])
-    if not len(rows):
-        return {}
-    losses = outputs["loss"]
-    wrong = objective.worst_rows(outputs)
-    if samples.kind.holds == "numbers":  # every number is a little wrong
-        wrong = wrong[losses[wrong] > _WRONG_NUMBER_DEVIATIONS**2 * losses.mean()]
-    return {
-        int(rows[place]): {"suggested": objective.mistake(outputs, place)["predicted"], "loss": float(losses[place])}
-        for place in wrong[np.argsort(-losses[wrong], kind="stable")]
-    }
+    losses, answers = _out_of_fold(objective, samples, pool.features[: len(labels)])
+    wrong = np.array(list(answers), np.int64)
+    if samples.kind.holds == "numbers" and len(wrong):  # every number is a little wrong
+        wrong = wrong[losses[wrong] > _WRONG_NUMBER_DEVIATIONS**2 * np.nanmean(losses)]
+    ordered = wrong[np.argsort(-losses[wrong], kind="stable")]
+    return {row: {"suggested": answers[row], "loss": float(losses[row])} for row in ordered.tolist()}
 
 
 def _outliers(distances: np.ndarray) -> dict[int, dict[str, Any]]:

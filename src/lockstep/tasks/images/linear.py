@@ -1,12 +1,14 @@
 """scikit-learn's linear models on frozen features, at a strength that cross-validation chooses."""
 
+import collections
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
+from scipy import sparse
 
 from lockstep.data.folds import deal_folds
 from lockstep.data.samples import Samples
@@ -32,63 +34,82 @@ class Linear:
 @dataclass(frozen=True)
 class Examples:
     features: np.ndarray
-    targets: np.ndarray  # as `Objective.targets` gives them
+    targets: np.ndarray | sparse.csr_array  # as `Objective.targets` gives them
     weights: np.ndarray  # of each row
 
     def take(self, rows: np.ndarray) -> "Examples":
         return Examples(self.features[rows], self.targets[rows], self.weights[rows])
 
 
+# Fits at a strength, and starts from its last fit. It keeps no examples, since each fold has one.
+Fitter = Callable[[Examples, float], Linear]
+
+
 class Fits(Protocol):
-    def __call__(self, examples: Examples, strengths: Iterable[float]) -> Iterator[Linear]:
-        """Fits at each of the strengths in turn, and only when asked for the next."""
+    def __call__(self) -> Fitter: ...
 
 
-def _logistic(examples: Examples, labels: np.ndarray, strengths: Iterable[float]) -> Iterator[Linear]:
-    """One row for each distinct label; for two, only that of the second."""
+def _logistic() -> Any:
     from sklearn.linear_model import LogisticRegression
 
-    model = LogisticRegression(max_iter=_ITERATIONS, warm_start=True)
-    for strength in strengths:
-        model.set_params(C=strength).fit(examples.features, labels, sample_weight=examples.weights)
-        yield Linear(model.coef_.copy(), model.intercept_.copy())
+    return LogisticRegression(max_iter=_ITERATIONS, warm_start=True)
 
 
-def softmax_fits(examples: Examples, strengths: Iterable[float]) -> Iterator[Linear]:
-    labels = examples.targets.argmax(1)
-    present = np.unique(labels)
-    width = examples.targets.shape[1]
-    nothing = Linear(np.zeros((1, examples.features.shape[1])), np.zeros(1))
-    fits = _logistic(examples, labels, strengths) if len(present) > 1 else (nothing for _ in strengths)
-    for fit in fits:
-        if len(present) == 2:
-            fit = Linear(np.concatenate([-fit.weight, fit.weight]) / 2, np.concatenate([-fit.bias, fit.bias]) / 2)
-        whole = Linear(np.zeros((width, fit.weight.shape[1])), np.full(width, _ABSENT_LOGIT))
-        whole.weight[present] = fit.weight
-        whole.bias[present] = fit.bias
-        yield whole
+def _fitted_logistic(model: Any, examples: Examples, labels: np.ndarray, strength: float) -> Linear:
+    """One row for each distinct label; for two, only that of the second."""
+    model.set_params(C=strength).fit(examples.features, labels, sample_weight=examples.weights)
+    return Linear(model.coef_, model.intercept_)
 
 
-def sigmoid_fits(examples: Examples, strengths: Iterable[float]) -> Iterator[Linear]:
-    strengths = list(strengths)
+def softmax_fits() -> Fitter:
+    model = _logistic()
 
-    def fits_of(labels: np.ndarray) -> Iterator[Linear]:
-        if np.ptp(labels):
-            return _logistic(examples, labels, strengths)
-        odds = (labels.sum() + 0.5) / (len(labels) - labels.sum() + 0.5)
-        return (Linear(np.zeros((1, examples.features.shape[1])), np.log([odds])) for _ in strengths)
+    def fit(examples: Examples, strength: float) -> Linear:
+        labels = np.ravel(examples.targets.argmax(1))
+        present = np.unique(labels)
+        width = examples.targets.shape[1]
+        whole = Linear(np.zeros((width, examples.features.shape[1])), np.full(width, _ABSENT_LOGIT))
+        whole.bias[present] = 0
+        if len(present) > 1:
+            own = _fitted_logistic(model, examples, labels, strength)
+            if len(present) == 2:
+                own = Linear(np.concatenate([-own.weight, own.weight]) / 2, np.concatenate([-own.bias, own.bias]) / 2)
+            whole.weight[present] = own.weight
+            whole.bias[present] = own.bias
+        return whole
 
-    for fits in zip(*map(fits_of, examples.targets.T), strict=True):
-        yield Linear(np.concatenate([fit.weight for fit in fits]), np.concatenate([fit.bias for fit in fits]))
+    return fit
 
 
-def ridge_fits(examples: Examples, strengths: Iterable[float]) -> Iterator[Linear]:
+def sigmoid_fits() -> Fitter:
+    models: dict[int, Any] = collections.defaultdict(_logistic)
+
+    def fit(examples: Examples, strength: float) -> Linear:
+        columns = sparse.csc_array(examples.targets)
+
+        def fit_of(tag: int) -> Linear:
+            labels = columns[:, [tag]].toarray()[:, 0]
+            if np.ptp(labels):
+                return _fitted_logistic(models[tag], examples, labels, strength)
+            odds = (labels.sum() + 0.5) / (len(labels) - labels.sum() + 0.5)
+            return Linear(np.zeros((1, examples.features.shape[1])), np.log([odds]))
+
+        each = list(map(fit_of, range(columns.shape[1])))
+        return Linear(np.concatenate([own.weight for own in each]), np.concatenate([own.bias for own in each]))
+
+    return fit
+
+
+def ridge_fits() -> Fitter:
     from sklearn.linear_model import Ridge
 
-    features = examples.features.astype(np.float64)
-    for strength in strengths:
-        model = Ridge(alpha=1 / strength).fit(features, examples.targets, sample_weight=examples.weights)
-        yield Linear(model.coef_.reshape(examples.targets.shape[1], -1), np.ravel(model.intercept_))
+    def fit(examples: Examples, strength: float) -> Linear:
+        features = examples.features.astype(np.float64)
+        targets = sparse.csr_array(examples.targets).toarray()
+        model = Ridge(alpha=1 / strength).fit(features, targets, sample_weight=examples.weights)
+        return Linear(model.coef_.reshape(targets.shape[1], -1), np.ravel(model.intercept_))
+
+    return fit
 
 
 @contextlib.contextmanager
@@ -108,7 +129,8 @@ def _standardized(examples: Examples) -> tuple[Examples, np.ndarray, float]:
     mean = examples.features.mean(0)
     centred = examples.features - mean
     deviation = float(centred.std()) or 1.0
-    return Examples(centred / deviation, examples.targets, examples.weights), mean, deviation
+    centred /= deviation
+    return Examples(centred, examples.targets, examples.weights), mean, deviation
 
 
 def inner_folds(samples: Samples, count: int) -> np.ndarray:
@@ -125,8 +147,14 @@ def inner_folds(samples: Samples, count: int) -> np.ndarray:
 @dataclass(frozen=True)
 class CrossValidation:
     strength: float
-    rows: np.ndarray  # those that were held out
-    logits: np.ndarray  # of each, from the fit that did not see it
+    features: np.ndarray  # as the fits take them
+    held: Sequence[np.ndarray] = ()  # the rows of each fold
+    fits: Sequence[Linear] = ()  # each made without those
+
+    def by_fold(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each fold's logits, and its rows. All at once, they would take the images times the classes."""
+        for fit, rows in zip(self.fits, self.held, strict=True):
+            yield fit(self.features[rows]), rows
 
 
 def cross_validated(
@@ -135,25 +163,27 @@ def cross_validated(
     """Weakens the penalty until the held-out loss stops falling. `losses` takes logits, and their rows."""
     examples, _, _ = _standardized(examples)
     held = [np.flatnonzero(folds == fold) for fold in np.unique(folds) if fold != _NEVER_HELD]
+    best = CrossValidation(_UNTESTED_STRENGTH, examples.features)
     if len(held) < 2:
-        return CrossValidation(_UNTESTED_STRENGTH, np.zeros(0, np.int64), examples.targets[:0])
-    rows = np.concatenate(held)
-    by_fold = [fits(examples.take(np.setdiff1d(np.arange(len(folds)), own)), _STRENGTHS) for own in held]
-    tried: list[tuple[float, CrossValidation]] = []
+        return best
+    fitters = [(fits(), np.setdiff1d(np.arange(len(folds)), own)) for own in held]
+    weights = examples.weights[np.concatenate(held)]
+    least = None
     with _repeatably():
-        for strength, *fitted in zip(_STRENGTHS, *by_fold, strict=True):
-            logits = np.concatenate([fit(examples.features[own]) for fit, own in zip(fitted, held, strict=True)])
-            loss = float(np.dot(losses(logits, rows), examples.weights[rows]))
-            if tried and loss >= tried[-1][0]:
+        for strength in _STRENGTHS:
+            each = [fit(examples.take(rest), strength) for fit, rest in fitters]
+            tried = CrossValidation(strength, examples.features, held, each)
+            loss = float(np.dot(np.concatenate([losses(*fold) for fold in tried.by_fold()]), weights))
+            if least is not None and loss >= least:
                 break
-            tried = [(loss, CrossValidation(strength, rows, logits))]
-    return tried[-1][1]
+            best, least = tried, loss
+    return best
 
 
 def fitted(fits: Fits, examples: Examples, strength: float) -> Linear:
     """It takes the features as they are."""
     standardized, mean, deviation = _standardized(examples)
     with _repeatably():
-        (fit,) = fits(standardized, [strength])
+        fit = fits()(standardized, strength)
         weight = fit.weight / deviation
         return Linear(weight, fit.bias - weight @ mean)
