@@ -1,5 +1,6 @@
 """`export --end-to-end` and `--int8`."""
 
+import contextlib
 import json
 import re
 import sys
@@ -8,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import scipy.stats
 import timm.data
 import torch
 from jobs import ROOT, run, shell
@@ -16,6 +18,9 @@ from PIL import Image
 
 import lockstep
 from lockstep.data.preprocessing import Preprocessing
+from lockstep.engine.protocol import Metric
+from lockstep.errors import UsageError
+from lockstep.tasks.images import int8
 from lockstep.tasks.images.end_to_end import preprocessing_model
 
 VERSIONS = onnx.helper.make_model(onnx.GraphProto(), opset_imports=[onnx.helper.make_opsetid("", 20)], ir_version=10)
@@ -94,3 +99,35 @@ def test_int8_prints_the_score_of_the_file_that_it_wrote(learned, patches, tmp_p
 def test_int8_names_the_flag_when_it_has_no_images(trained, tmp_path):
     run("export", "--checkpoint", trained, trained, "--int8", "--output", tmp_path / "m.onnx").refused("--data")
     run("export", "--checkpoint", trained, "--data", tmp_path, "--output", tmp_path / "m.onnx").refused("--int8")
+
+
+@pytest.mark.parametrize(
+    ("count", "spoiled", "mended", "is_clear"),
+    [(100, 10, 0, True), (20, 1, 0, False), (100, 12, 8, False), (5000, 50, 0, False), (100, 0, 10, False)],
+)
+def test_a_loss_is_clear_if_it_is_over_two_points_and_a_sign_test_sees_it(count, spoiled, mended, is_clear):
+    chance = scipy.stats.binomtest(spoiled, spoiled + mended, alternative="greater").pvalue
+    assert is_clear == (chance < 0.05 and spoiled - mended > 0.02 * count)
+    before, after = ({"top1": np.full(count, 100.0), "loss": np.zeros(count)} for _ in range(2))
+    before["top1"][:mended] = after["top1"][count - spoiled :] = 0
+    with pytest.raises(UsageError, match="100 to 90") if is_clear else contextlib.nullcontext():
+        int8.refuse_clear_loss(Metric.mean("top1", "Top-1", unit="%"), before, after)
+
+
+SPOILING_THE_HEAD = """
+import copy
+from lockstep.tasks.images import int8
+def spoiled(proto, train):
+    proto = copy.deepcopy(proto)
+    head = proto.graph.node[[node.op_type for node in proto.graph.node].index("Gemm")].input[1]
+    weights = next(tensor for tensor in proto.graph.initializer if tensor.name == head)
+    weights.raw_data = bytes(len(weights.raw_data))
+    return proto
+int8.quantized = spoiled
+"""
+
+
+def test_int8_that_loses_clearly_is_not_written(learned, tmp_path):
+    command = ["export", "--checkpoint", learned("regression"), "--int8", "--output", tmp_path / "m.onnx"]
+    run(*command, prelude=SPOILING_THE_HEAD).refused("r2 goes from", "Remove --int8")
+    assert not list(tmp_path.iterdir())

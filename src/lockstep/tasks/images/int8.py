@@ -16,7 +16,7 @@ import torch
 from lockstep.config.task_kinds import task_kind
 from lockstep.console import Progress, log
 from lockstep.data.batches import EvalImages
-from lockstep.engine.protocol import Batch, format_marks
+from lockstep.engine.protocol import Batch, Metric, Outputs, format_marks
 from lockstep.errors import RunError, UsageError, brief
 from lockstep.tasks.images.features import at_most
 from lockstep.tasks.images.int8_data import Int8Data
@@ -24,6 +24,8 @@ from lockstep.tasks.images.model import ImageModel
 
 _MOST_IMAGES_TO_QUANTIZE_ON = 256
 _BATCH_SIZE = 16
+_MOST_POINTS_LOST = 2.0  # or hundredths, of a score that is no percentage
+_RESAMPLES = 200
 
 
 def _batches(images: EvalImages, indices: np.ndarray, title: str) -> Iterator[Batch]:
@@ -88,6 +90,27 @@ def quantized(proto: Any, train: EvalImages) -> Any:
         return onnx.load(target)
 
 
+def refuse_clear_loss(metric: Metric, before: Outputs, after: Outputs) -> None:
+    """Clear is over two points, and beyond what another draw of images would undo. Both are of the same images."""
+    count = len(before["loss"])
+
+    def loss_on(rows: np.ndarray) -> float:
+        first, second = (metric.compute({key: own[key][rows] for key in own}) for own in (before, after))
+        return first - second if metric.higher_is_better else second - first
+
+    if np.isfinite(after["loss"]).all():
+        if not loss_on(np.arange(count)) > _MOST_POINTS_LOST / (1 if metric.unit == "%" else 100):
+            return
+        generator = np.random.default_rng(0)
+        losses = [loss_on(generator.integers(count, size=count)) for _ in range(_RESAMPLES)]
+        if np.nanquantile(losses, 0.05) <= 0:
+            return
+    raise UsageError(
+        f"In int8, {metric.name} goes from {metric.compute(before):.4g} to {metric.compute(after):.4g} on {count:,} "
+        "validation images, which is beyond their noise. Nothing was written. Remove --int8 to export in fp32."
+    )
+
+
 def compared(
     model: ImageModel, data: Int8Data, *, protos: tuple[Any, Any], logits_of: Callable[[torch.Tensor], torch.Tensor]
 ) -> str:
@@ -109,10 +132,11 @@ def compared(
         speedups.append(seconds[0] / seconds[1])
         indices.append(batch["indices"])
     name = task_kind(model.objective.task).metric
-    metric = next(metric for metric in model.objective.metrics if metric.name == name)
-    before, after = (
-        metric.compute({key: torch.cat([row[key] for row in own]).numpy() for key in own[0]}) for own in rows
-    )
+    metrics = {metric.name: metric for metric in model.objective.metrics}
+    metric = metrics[name]
+    both = [{key: torch.cat([row[key] for row in own]).numpy() for key in own[0]} for own in rows]
+    refuse_clear_loss(metrics.get("r2", metric), *both)  # an error in the targets' units has no points
+    before, after = map(metric.compute, both)
     scored = np.concatenate(indices)
     marks = format_marks(skipped=len(data.val) - len(scored), train_overlap=data.overlap.count(scored))
     sizes = [len(file) / 1e6 for file in files]
