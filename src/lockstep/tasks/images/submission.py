@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from lockstep.tasks.images.objective import Objective
 
 _SEPARATORS = (",", ";", "\t", "|")
 _MOST_EXAMPLES = 1000
+_BETWEEN_LABELS = re.compile(r"[ |;,]+")
+_PLAIN_WORD = re.compile(r"[\w.]*(-[^\W\d]\w*)*")  # it calls nothing, and links to nothing
 
 Place = tuple[int, int]  # a source, and an image in it
 
@@ -79,9 +82,13 @@ class _Images:
     def __init__(self, sources: Sequence[Samples]) -> None:
         # By the form of a spelling, the spelling, and the image's full name.
         self._places: dict[str, dict[str, dict[str, Place]]] = {form: {} for form in _spellings("")}
+        contents: dict[str, int] = {}
         for source, samples in enumerate(sources):
+            hashes = samples.store.content_hashes(samples.rows)
             for index, path in enumerate(samples.store.paths(samples.rows) or ()):
                 name = os.path.abspath(samples.name(index))
+                if hashes is not None and contents.setdefault(name, hashes[index]) != hashes[index]:
+                    name = f"{samples.store.where(int(samples.rows[index]))}{name}"  # packed images may share a name
                 for form, spelling in _spellings(os.path.normpath(path)).items():
                     if spelling:
                         self._places[form].setdefault(spelling, {}).setdefault(name, (source, index))
@@ -162,6 +169,19 @@ def _answers(
     )
 
 
+def _guard(spelled: set[str]) -> Callable[[Any], Any]:
+    """As `as_text`, but a grader would count '-ve as wrong. So it spares what the sample spells, and its like."""
+    words = {word for cell in spelled for word in _BETWEEN_LABELS.split(cell)}
+    signs = "+-/" + "".join({word[:1] for word in words} & {"=", "@"})
+    unsigned = {word.lstrip(signs) for word in words}
+
+    def guarded(cell: Any) -> Any:
+        own = (word.lstrip(signs) for word in _BETWEEN_LABELS.split(str(cell)))
+        return cell if all(word in unsigned or _PLAIN_WORD.fullmatch(word) for word in own) else as_text(cell)
+
+    return guarded
+
+
 class Submission:
     def __init__(
         self,
@@ -178,6 +198,7 @@ class Submission:
         self._places = _places(self._sample, self._id_column, images, locations)
         others = [column for column in range(len(self._sample.header)) if column != self._id_column]
         self._answers = _answers(self._sample, others, objective, as_probability=as_probability)
+        self._guarded = _guard({cell for column in others for cell in self._sample.column(column)})
         self._cells: dict[Place, list[Any]] = {}
         # By source, the images that the sample names.
         self.wanted = [
@@ -208,7 +229,7 @@ class Submission:
             writer = csv.writer(file, delimiter=self._sample.separator, lineterminator="\n")
             writer.writerow(self._sample.header)
             for row, place in zip(self._sample.rows, self._places, strict=True):
-                cells = [cell if whole_number(str(cell)) is not None else as_text(cell) for cell in self._cells[place]]
+                cells = list(map(self._guarded, self._cells[place]))
                 cells.insert(self._id_column, row[self._id_column])
                 writer.writerow(cells)
         log.info(f"Wrote {len(self._places):,} rows to {output}.")
