@@ -142,6 +142,13 @@ def recover_folders(parent: Path, names: Iterable[str], dispose: Callable[[Path]
         discard(aside(path))
 
 
+def _is_at(file: IO[str], path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
 @contextlib.contextmanager
 def locked(path: Path, wait: bool = True) -> Iterator[None]:
     """Holds a lock on `path`; raises BlockingIOError if it is taken and `wait` is false.
@@ -151,12 +158,40 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
     operation = fcntl.LOCK_EX
     if not wait:
         operation |= fcntl.LOCK_NB
-    with open(path, "a") as file:
+    while True:
+        with open(path, "a") as file:
+            try:
+                fcntl.lockf(file, operation)
+            except PermissionError as error:  # how some systems report a lock that is taken
+                raise BlockingIOError(str(path)) from error
+            if _is_at(file, path):  # its last holder may have removed it, and a lock on that file would bar nobody
+                yield
+                return
+
+
+@contextlib.contextmanager
+def claimed(output: Path, lock: Path, *, keeps_lock: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Holds `lock` for the one job that may write to --output, or refuses.
+
+    Unless `keeps_lock` then says so, it removes the lock, and the lock's folder if it made that and it is empty.
+    """
+    is_new = not os.path.exists(lock.parent)
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.lockf(file, operation)
-        except PermissionError as error:  # how some systems report a lock that is taken
-            raise BlockingIOError(str(path)) from error
-        yield
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(lock, wait=False))
+        except BlockingIOError:
+            raise UsageError(f"Another job is writing to {output}. Stop it, or give another --output.") from None
+        except OSError as error:
+            raise UsageError(f"Cannot write to --output {output}: {error.strerror}. Give another folder.") from error
+        try:
+            yield
+        finally:
+            if not keeps_lock():
+                with contextlib.suppress(OSError):
+                    lock.unlink()
+                    if is_new:
+                        lock.parent.rmdir()
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lockstep import console
 from lockstep.cli import run_command
@@ -12,32 +13,26 @@ from lockstep.config.flags import parse_flags
 from lockstep.config.settings import DEFAULT_TASK
 from lockstep.console import log
 from lockstep.errors import UsageError
-from lockstep.files import atomic_folder, writing
+from lockstep.files import writing
+
+if TYPE_CHECKING:
+    from lockstep.data.samples import Samples
 
 
-def _free_folder(output: str | None) -> Path:
-    if not output or "://" in output:
+def _folder(output: str | None) -> Path:
+    folder = Path(os.path.realpath(output or "/"))
+    if not folder.name or "://" in str(output):
         raise UsageError("Give a new local folder for the shards as --output. To upload them, copy that folder.")
-    folder = Path(os.path.realpath(output))
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise UsageError(f"--output {output} exists, and is not an empty folder. Give another, or remove it.")
     return folder
 
 
-def _command(argv: Sequence[str]) -> int:
-    settings = PackSettings(**parse_flags(PackSettings, argv, "pack"))
-    check_values(settings)
-    if not settings.data:
-        raise UsageError("There is nothing to pack. Give a source as --data.")
-    folder = _free_folder(settings.output)
+def _splits(settings: PackSettings) -> dict[str, "Samples"]:
     from lockstep.data.samples import WHOLE
     from lockstep.data.sources.opening import open_source
-    from lockstep.data.sources.shards.packing import write_shards
     from lockstep.data.sources.splits import named_split, require_labels
-    from lockstep.data.understanding import log_understanding
     from lockstep.tasks.opening import objective_of
 
-    console.configure()
+    assert settings.data
     kind = objective_of(settings.task or DEFAULT_TASK).label_kind
     source = open_source(settings.data, settings, kind.insisted() if settings.task else kind)
     splits = {}
@@ -46,9 +41,50 @@ def _command(argv: Sequence[str]) -> int:
         if not len(samples) or not samples.lacks_label.all():  # a test split may have no labels at all
             require_labels(samples)
         splits["train" if name == WHOLE else name] = samples
-    log_understanding(splits)
-    with writing(folder, "Make room, or give another --output."), atomic_folder(folder) as partial:
-        write_shards(splits, partial, settings)
+    return splits
+
+
+def _version(splits: dict[str, "Samples"]) -> dict[str, object]:
+    """Changes with anything that would be packed."""
+
+    def of_split(samples: "Samples") -> object:
+        columns = [(coded.spellings, coded.codes.tobytes()) for coded in (samples.groups, samples.folds) if coded]
+        return samples.fingerprint, samples.stamp, columns
+
+    return {name: of_split(samples) for name, samples in splits.items()}
+
+
+def _refuse_changes(before: dict[str, object], settings: PackSettings) -> None:
+    log.disabled = True  # all that it has to say of the source has been said
+    try:
+        after = _version(_splits(settings))
+    finally:
+        log.disabled = False
+    if after != before:
+        raise UsageError(
+            f"--data {settings.data} changed while it was packed, so nothing was written. Run the command again when "
+            "nothing writes to it."
+        )
+
+
+def _command(argv: Sequence[str]) -> int:
+    settings = PackSettings(**parse_flags(PackSettings, argv, "pack"))
+    check_values(settings)
+    if not settings.data:
+        raise UsageError("There is nothing to pack. Give a source as --data.")
+    folder = _folder(settings.output)
+    from lockstep.data.sources.shards.output import REMEDY, shards_folder
+    from lockstep.data.sources.shards.packing import write_shards
+    from lockstep.data.understanding import log_understanding
+
+    console.configure()
+    with shards_folder(folder) as partial:
+        splits = _splits(settings)
+        log_understanding(splits)
+        before = _version(splits)
+        with writing(folder, REMEDY):
+            write_shards(splits, partial, settings)
+        _refuse_changes(before, settings)
     log.info(f"Wrote {settings.output}. Give it as --data.")
     return 0
 

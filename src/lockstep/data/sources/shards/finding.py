@@ -20,15 +20,19 @@ from lockstep.data.samples import WHOLE
 from lockstep.data.sources.shards.index import compressed, is_hidden, label_kind, sample_keys
 from lockstep.data.sources.split_words import names_a_split, split_word
 from lockstep.errors import LockstepError, UsageError, brief, some
+from lockstep.files import require_version
 from lockstep.storage.places import Place, PlacedFile
 from lockstep.storage.remote import describe, is_url, with_retries
 
 INFO = "_info.json"
+FORMAT_VERSION = 2  # of what `lockstep pack` writes; 1 has no NAME_KEYS
+NAME_KEYS = ("lockstep_folder", "lockstep_path")  # in a sample's .json
 MOST_SHARDS = 1_000_000
 _TARS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".tar.zst")
 _TABLES = (".csv", ".tsv", ".jsonl", ".parquet", ".arrow")
 _SNIFFED_MEMBERS = 2000
 _SNIFFED_REMOTE_MEMBERS = 32
+_MEMBERS_OF_A_SAMPLE = 3  # that `lockstep pack` wrote
 _SNIFFED_AT_ONCE_BYTES = 1 << 16
 
 Details = dict[str, Any]  # fsspec's, of one file
@@ -45,6 +49,10 @@ def _is_tar(name: str) -> bool:
     return name.lower().endswith(_TARS)
 
 
+def is_data(name: str) -> bool:
+    return name == INFO or has_image_extension(name) or name.lower().endswith((*_TARS, *_TABLES))
+
+
 def _is_pattern(location: str) -> bool:
     return ("{" in location or glob.has_magic(location)) and _is_tar(location) and not os.path.exists(location)
 
@@ -54,10 +62,13 @@ def _info(place: Place, path: str) -> dict[str, Any]:
     if place.details(path) is None:
         return {}
     try:
-        return dict(json.loads(with_retries(lambda: place.filesystem.cat_file(path))))
+        info = dict(json.loads(with_retries(lambda: place.filesystem.cat_file(path))))
     except (ValueError, TypeError, RecursionError) as error:
         log.warning(f"{path} is not a JSON object, so it is not read as a list of shards: {brief(error)}.")
         return {}
+    if "lockstep_classes" in info and info.get("format_version", 1) != 1:
+        require_version(info["format_version"], FORMAT_VERSION, path)
+    return info
 
 
 def _classes(info: dict[str, Any]) -> list[str] | None:
@@ -161,7 +172,8 @@ def _tars_in(place: Place, children: dict[str, Details], *, is_insisted: bool) -
     return found
 
 
-def _first_members(place: Place, path: str) -> list[str]:
+def _first_members(place: Place, path: str) -> tuple[list[str], bool]:
+    """Their names, and whether `lockstep pack` has named an image among them."""
     most = _SNIFFED_MEMBERS if place.is_local else _SNIFFED_REMOTE_MEMBERS
     names = []
     with (
@@ -172,14 +184,20 @@ def _first_members(place: Place, path: str) -> list[str]:
         for member in itertools.islice(tar, most):
             if member.isfile() and not is_hidden(member.name):
                 names.append(member.name)
-    return names
+                if len(names) <= _MEMBERS_OF_A_SAMPLE and label_kind(member.name) == "json":
+                    content = tar.extractfile(member)
+                    if content and f'"{NAME_KEYS[1]}"'.encode() in content.read(_SNIFFED_AT_ONCE_BYTES):
+                        return names, True
+    return names, False
 
 
 def _is_shard(place: Place, path: str, *, wants_labels: bool) -> bool:
     """Any other tar is unpacked, even if its class folders have notes beside the images."""
     if not place.is_local and not path.lower().endswith(".tar"):
         return False  # it cannot be streamed, and looking inside would fetch its start at every launch
-    names = _first_members(place, path)
+    names, is_packed = _first_members(place, path)
+    if is_packed:
+        return True
     images = list(filter(has_image_extension, names))
     labels = list(filter(label_kind, names))
     keys = sample_keys(images, labels)

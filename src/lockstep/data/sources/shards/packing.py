@@ -3,9 +3,10 @@
 import functools
 import io
 import json
+import os
 import re
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +24,16 @@ from lockstep.data.draws import Stream, permutation
 from lockstep.data.intensity import SIXTEEN_BITS
 from lockstep.data.labels import natural_order
 from lockstep.data.remarks import Remark
-from lockstep.data.samples import Samples
+from lockstep.data.samples import FileStore, Samples
 from lockstep.data.sources.columns import ONE_HOT
-from lockstep.data.sources.shards.finding import INFO
+from lockstep.data.sources.shards.finding import FORMAT_VERSION, INFO, NAME_KEYS
+from lockstep.data.sources.shards.store import ShardStore
+from lockstep.data.sources.split_words import names_a_split
 from lockstep.errors import UsageError, brief
 from lockstep.files import write_json
 from lockstep.machine import parallel_map, usable_cores
 
-FORMAT_VERSION = 1
+_DEEPEST_PATH = 3  # CLASS/PATIENT/FILE
 
 Members = dict[str, bytes]  # by extension
 
@@ -68,8 +71,40 @@ def _image(samples: Samples, index: int, short_side: int | None) -> Members:
     return {"png": encoded.getvalue()}
 
 
-def _labels(samples: Samples, index: int, *, numbers: Mapping[str, int] | None, settings: PackSettings) -> Members:
-    """`numbers` has the index of each class, and is None where classes are numbers already."""
+def _relative(paths: list[str], root: str) -> list[str]:
+    """No shard tells where its images lay on this machine. Those outside `root` start at the folder that they share."""
+    start = root and f"{os.path.abspath(root)}/"
+    paths = [path and os.path.normpath(path).removeprefix(start) for path in paths]
+    outside = {os.path.dirname(path) for path in paths if os.path.isabs(path)}
+    shared = os.path.commonpath(outside or ["/"])
+
+    def shortened(path: str) -> str:
+        return os.path.join(*Path(os.path.relpath(path, shared)).parts[-_DEEPEST_PATH:])
+
+    return [shortened(path) if os.path.isabs(path) else path for path in paths]
+
+
+def _origins(samples: Samples, source: str) -> Callable[[int], tuple[str, str]]:
+    """Gives an image's path, and the folder that it starts from, such as photos/train. Either may be empty."""
+    store = samples.store
+    if isinstance(store, ShardStore):
+        return lambda index: store.origin(int(samples.rows[index]))
+    paths = _relative(list(store.paths(samples.rows) or ()), store.root)
+    root, given = (Path(os.path.abspath(path)) for path in (store.root, source))
+    if not isinstance(store, FileStore) and len(set(paths)) < len(paths):  # embedded images may all be image.jpg
+        return lambda index: (f"{given.name}#{samples.rows[index]}", paths[index])
+    folder = ""
+    if store.root and root.is_relative_to(given):
+        folder = str(root.relative_to(given.parent))
+    elif store.root and names_a_split(root.name):  # as in an unpacked archive
+        folder = root.name
+    return lambda index: (folder, paths[index]) if paths else ("", "")
+
+
+def _labels(
+    samples: Samples, index: int, *, numbers: Mapping[str, int] | None, settings: PackSettings
+) -> tuple[Members, dict[str, Any]]:
+    """And the fields of its .json. `numbers` has the index of each class, unless classes are numbers already."""
     members = {}
     fields: dict[str, Any] = {}
     label = samples.labels[index]
@@ -88,7 +123,7 @@ def _labels(samples: Samples, index: int, *, numbers: Mapping[str, int] | None, 
     for column, coded in ((settings.group_column, samples.groups), (settings.fold_column, samples.folds)):
         if column and coded:
             fields[column] = coded.spellings[coded.codes[samples.rows[index]]]
-    return members | ({"json": json.dumps(fields).encode()} if fields else {})
+    return members, fields
 
 
 def _add(tar: tarfile.TarFile, key: str, members: Members) -> None:
@@ -104,9 +139,14 @@ def _write_split(
     """Returns its part of _info.json."""
     has_labels = not samples.lacks_label.all()
     labels = functools.partial(_labels, samples, numbers=numbers, settings=settings)
+    origin_of = _origins(samples, str(settings.data))
 
     def members_of(index: int) -> tuple[int, Members]:
-        return index, _image(samples, index, settings.short_side) | (labels(index) if has_labels else {})
+        members, fields = labels(index) if has_labels else ({}, {})
+        fields = {key: text for key, text in zip(NAME_KEYS, origin_of(index), strict=True) if text} | fields
+        if fields:
+            members["json"] = json.dumps(fields).encode()
+        return index, _image(samples, index, settings.short_side) | members
 
     order = permutation(len(samples), settings.seed, 0, stream=Stream.SHARD).tolist()
     waiting = parallel_map(members_of, order, usable_cores(), chunk=16)

@@ -22,7 +22,7 @@ from lockstep.data.sources.columns import LABEL_HEADERS, NO_COLUMN, Roles
 from lockstep.data.sources.heads import head_type
 from lockstep.data.sources.labelling import labelled
 from lockstep.data.sources.records import HEAD_ROWS
-from lockstep.data.sources.shards.finding import ShardSet
+from lockstep.data.sources.shards.finding import NAME_KEYS, ShardSet
 from lockstep.data.sources.shards.index import ShardIndex, read_index, scan, write_index
 from lockstep.data.sources.shards.store import ShardStore
 from lockstep.data.sources.split_column import IGNORED
@@ -102,8 +102,10 @@ def _rows(
             places = index.places.tolist()
             name = files[shard].name
             for number in _chosen_images(index, name, options.image_column):
-                store.append(shard, index.members[number], places[number])
-                yield _fields(index.labels[number], f"{index.keys[number]} in {name}")
+                fields = _fields(index.labels[number], f"{index.keys[number]} in {name}")
+                packed_folder, path = (str(fields.pop(key, "")) for key in NAME_KEYS)
+                store.append(shard, index.members[number], places[number], folder=packed_folder, path=path)
+                yield fields
             progress.advance()
 
 
@@ -133,7 +135,7 @@ def _roles(top: list[Fields], location: str, *, options: SourceSettings, kind: L
 def _columns(rows: Iterator[Fields], roles: Roles, *, store: ShardStore, kind: LabelKind) -> dict[int, Coded]:
     coders = {column: Coder() for column in (*roles.labels, *roles.kept)}
     for row, fields in enumerate(rows):
-        where = functools.partial(store.name, row)
+        where = functools.partial(store.where, row)
         for column, coder in coders.items():
             name = roles.names[column]
             is_label = column in roles.labels

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import posixpath
 import threading
 from array import array
 from collections import OrderedDict
@@ -40,7 +41,7 @@ class ShardStore(Store, Shards):
         self._files = files
         self._cache = cache
         self._local_paths = [str(cache.path(file)) if cache else file.path for file in files]
-        # All members' names, end to end, as a FileStore has its paths.
+        # Each row's member, folder and path with zeros between them, end to end, as a FileStore has its paths.
         self._text = bytearray()
         self._ends = array("q", [0])
         self._places = array("Q")  # four a row: the shard, the offset, the size and the hash
@@ -48,20 +49,32 @@ class ShardStore(Store, Shards):
     def __len__(self) -> int:
         return len(self._ends) - 1
 
-    def append(self, shard: int, member: str, place: Sequence[int]) -> None:
-        self._text += member.encode("utf-8", "surrogateescape")
+    def append(self, shard: int, member: str, place: Sequence[int], *, folder: str, path: str) -> None:
+        """`path` is the image's in the source that was packed, from its `folder`. Both are empty if it is unknown."""
+        self._text += f"{member}\0{folder}\0{path}".encode("utf-8", "surrogatepass")
         self._ends.append(len(self._text))
         self._places.extend((shard, *place))
 
     def _columns(self, rows: np.ndarray) -> np.ndarray:
         return np.frombuffer(self._places, np.uint64).reshape(-1, 4)[rows].T
 
+    def _texts(self, row: int) -> list[str]:
+        return self._text[self._ends[row] : self._ends[row + 1]].decode("utf-8", "surrogatepass").split("\0", 2)
+
+    def where(self, row: int) -> str:
+        return f"{self._files[self._places[4 * row]].name}/{self._texts(row)[0]}"
+
     def name(self, row: int) -> str:
-        member = self._text[self._ends[row] : self._ends[row + 1]].decode("utf-8", "surrogateescape")
-        return f"{self._files[self._places[4 * row]].name}/{member}"
+        _, folder, path = self._texts(row)
+        return posixpath.join(folder, path) if path else self.where(row)
 
     def paths(self, rows: np.ndarray) -> Iterator[str]:
-        return map(self.name, rows.tolist())
+        return (self._texts(row)[2] or self.where(row) for row in rows.tolist())
+
+    def origin(self, row: int) -> tuple[str, str]:
+        """The folder and the path that it keeps if it is packed again."""
+        member, folder, path = self._texts(row)
+        return folder, path or member
 
     def content(self, row: int) -> bytes:
         return self._places[4 * row + 2 : 4 * row + 4].tobytes()  # the size and the hash stand for it
@@ -98,7 +111,7 @@ class ShardStore(Store, Shards):
             if xxhash.xxh3_64_intdigest(content) == expected:
                 _remember({expected: content})
                 return content
-        raise RunError(f"{self.name(row)} has changed since its shard was indexed. Run the command again.")
+        raise RunError(f"{self.where(row)} has changed since its shard was indexed. Run the command again.")
 
     def read_ahead(self, rows: np.ndarray) -> None:
         if self._cache is None:
