@@ -23,7 +23,8 @@ from lockstep.nets.positions import regridded
 from lockstep.nets.small import FastNet, PreActResNet
 from lockstep.nets.tfnas import TfNas
 from lockstep.nets.tfnas_config import check_config, config_from_search
-from lockstep.nets.transformers_net import TransformersNet
+from lockstep.nets.transformers_library import without_hub_kernels
+from lockstep.nets.transformers_net import MEAN_OF_PATCHES, TransformersNet
 from lockstep.nets.weights import fit_weights, read_state, read_tensors
 from lockstep.resources import bundled
 from lockstep.sizes import Size
@@ -37,6 +38,20 @@ _KEPT_FROM_TIMM = ("fixed_input_size", "first_conv", "classifier", "license")
 _TORCH_FILE_STARTS = (b"PK", b"\x80\x02")  # torch.save writes a zip file, or in its older format a pickle
 
 
+@dataclass(frozen=True)
+class Guess:
+    """Why the `data_config` or the classes of an architecture may not be those of its weights."""
+
+    cause: str
+    settings: tuple[str, ...] = ("mean", "std")  # those that say what is unknown
+    other_remedy: str = ""  # a sentence
+
+    @classmethod
+    def of_input(cls, cause: str, known: dict[str, Any]) -> "Guess | None":
+        unknown = tuple(name for name in ("mean", "std", "input_size") if name not in known)
+        return cls(cause, unknown) if unknown else None
+
+
 @dataclass
 class Architecture:
     """All that is needed to build a network again. `source` and `classes` belong to its published weights."""
@@ -48,6 +63,8 @@ class Architecture:
     source: Any = None
     num_classes: int = 1000
     classes: list[str] | None = None
+    saved: dict[str, Any] = field(default_factory=dict)  # their config.json, if that is Lockstep's or timm's
+    guess: Guess | None = None
 
     @classmethod
     def of_module(cls, module: nn.Module) -> "Architecture":
@@ -62,7 +79,8 @@ class Architecture:
         config = read_config(folder)
         if not task_kind(config["task"]).takes("model"):
             raise UsageError(f"{folder} holds a {config['task']} model, and a classifier is needed.")
-        data_config = _IMAGENET | config.get("pretrained_cfg", config) | stored_range(config, folder / CONFIG)
+        known = config.get("pretrained_cfg", config)
+        data_config = _IMAGENET | known | stored_range(config, folder / CONFIG)
         family = config.get("family", "timm")
         arguments = config.get("model_args") or {}
         if family == "tfnas":
@@ -80,6 +98,8 @@ class Architecture:
             source=folder,
             num_classes=config.get("num_classes", data_config.get("num_classes", 1000)),
             classes=config.get("label_names"),
+            saved=config,
+            guess=Guess.of_input(f"{folder / CONFIG} does not give the preprocessing", known),
         )
 
     def to_config(self, data_config: dict[str, Any], classes: list[str]) -> dict[str, Any]:
@@ -102,6 +122,12 @@ class Architecture:
     def trained_size(self) -> Size:
         """Of its published weights."""
         return Size.of(self.data_config["input_size"])
+
+    def with_towers_pooling(self) -> "Architecture":
+        """In place of that of a classifier that is built on the tower."""
+        if self.family != TRANSFORMERS or not isinstance(self.source, str):
+            return self
+        return dataclasses.replace(self, arguments={"config": self.arguments["config"]})
 
     def fitted(self, size: Size | int, pretrained: bool, **arguments: Any) -> "Architecture":
         """With the arguments that are not None, for inputs of `size`."""
@@ -166,14 +192,17 @@ def _from_transformers(source: str, published: dict[str, Any]) -> Architecture:
     config = transformers_repos.image_config(published, source)
     labels = transformers_repos.published_labels(published)
     has_imagenet_labels = len(labels) == 1000 and labels[0].startswith("tench")  # data names those by their synsets
+    pooling = {"global_pool": MEAN_OF_PATCHES} if labels and "vision_config" in published else {}
+    known, fault = transformers_repos.data_config(source, config)
     return Architecture(
         family=TRANSFORMERS,
         name=config["model_type"],
-        data_config=_IMAGENET | transformers_repos.data_config(source, config),
-        arguments={"config": config},
+        data_config=_IMAGENET | known,
+        arguments={"config": config, **pooling},
         source=source,
         num_classes=len(labels),
         classes=None if has_imagenet_labels else labels or None,
+        guess=Guess.of_input(fault, known),
     )
 
 
@@ -199,7 +228,8 @@ def _from_hub(spec: str) -> Architecture:
             "model_type. Give another."
         )
     config, name, arguments = timm.models.load_model_config_from_hf(repository)
-    return _with_timm_weights(spec, name, config | stored_range(whole_config, spec), arguments=arguments)
+    architecture = _with_timm_weights(spec, name, config | stored_range(whole_config, spec), arguments=arguments)
+    return dataclasses.replace(architecture, saved=whole_config)
 
 
 def _from_any_folder(folder: Path) -> Architecture:
@@ -242,6 +272,7 @@ def find_architecture(spec: str) -> Architecture:
     return _from_timm(spec)
 
 
+@without_hub_kernels()
 def _construct(architecture: Architecture, num_classes: int, published: str | None) -> nn.Module:
     """`published` names weights that the family's own library loads."""
     arguments: dict[str, Any] = architecture.arguments | {"num_classes": num_classes}
@@ -277,7 +308,10 @@ def _published_state(source: Any) -> State:
 def _construct_and_load(architecture: Architecture, num_classes: int, *, source: Any, whole: bool) -> nn.Module:
     """`source` is a timm or transformers name, a model folder, torchvision's weights, or None for random weights."""
     if architecture.family == TRANSFORMERS and isinstance(source, str):
-        return _construct(architecture, num_classes, source)
+        network = _construct(architecture, num_classes, source)
+        if whole and isinstance(network, TransformersNet):
+            network.require_published_head(source)
+        return network
     timm_weights = source if isinstance(source, str) else None
     if isinstance(source, Path) and architecture.family == "timm" and not whole:
         timm_weights = f"local-dir:{source}"  # its loader also renames the tensors of older folders

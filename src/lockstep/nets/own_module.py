@@ -9,6 +9,7 @@ from torch import nn
 
 from lockstep.config.objects import described
 from lockstep.errors import UsageError, brief
+from lockstep.nets.transformers_library import stop_hub_kernels
 from lockstep.sizes import Size
 from lockstep.tensors import to_channels_last
 
@@ -27,6 +28,7 @@ def copy_of(module: Any) -> nn.Module:
         raise UsageError(
             f"model= must be a module that copy.deepcopy can copy, and this one failed: {brief(error)}"
         ) from error
+    stop_hub_kernels(copied)
     return copied.cpu().float()
 
 

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from lockstep.errors import UsageError, some
-from lockstep.nets.transformers_library import import_transformers
+from lockstep.nets.transformers_library import import_transformers, with_own_attention
 
+MEAN_OF_PATCHES = "avg"  # as timm's --gp has it
 _BLOCK_NUMBER = re.compile(r"\.(?:stages?|layers?|blocks?)\.(\d+)")
 _TOKENS = ("cls_token", "mask_token", "register_tokens", "position_embeddings", "position_embedding.weight")
 
@@ -25,7 +26,7 @@ def _loaded(kind: Any, source: str, config: Any) -> tuple[nn.Module, list[str]]:
     """The model, and the names of the tensors that `source` did not fill."""
     model, report = kind.from_pretrained(
         source,
-        config=config,
+        config=with_own_attention(config),
         dtype=torch.float32,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
@@ -44,6 +45,7 @@ class TransformersNet(nn.Module):
         source: str | None = None,
         in_chans: int = 3,
         drop_rate: float = 0.0,
+        global_pool: str | None = None,
         **overrides: Any,
     ) -> None:
         """`source` is a repository or folder with published weights. `overrides` are entries of the config."""
@@ -56,19 +58,49 @@ class TransformersNet(nn.Module):
             setattr(own, key, value)
         own.num_labels = self.num_classes = num_classes
         is_tower = not has_own_classifier(own)
+        if global_pool and (global_pool != MEAN_OF_PATCHES or not is_tower):
+            raise TypeError(f"{own.model_type} has no pooling called {global_pool}")
+        self._averages_patches = bool(global_pool)
         kind = transformers.AutoModel if is_tower else transformers.AutoModelForImageClassification
         new: list[str] = []
         if source is None:
-            self.model = kind.from_config(own, dtype=torch.float32, trust_remote_code=False)
+            self.model = kind.from_config(with_own_attention(own), dtype=torch.float32, trust_remote_code=False)
         else:
             self.model, new = _loaded(kind, source, own)
         self._is_grey = in_chans == 1 and getattr(own, "num_channels", 3) == 3
         resamples = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self._arguments = {"interpolate_pos_encoding": True} if resamples else {}
         self.head = nn.Linear(own.hidden_size, num_classes) if is_tower else None
+        self._refuse_new_body(new, source)
+        if is_tower:
+            self._has_published_head = bool(source and global_pool and self._takes_head_of(source))
+        else:
+            self._has_published_head = all(key.endswith("num_batches_tracked") for key in new)
         if drop_rate:
             self.get_classifier().register_forward_pre_hook(_dropping(drop_rate))
-        self._refuse_new_body(new, source)
+
+    @torch.no_grad()
+    def _takes_head_of(self, source: str) -> bool:
+        """Of a classifier that is built on this tower, as CLIP's. Its logits prove that the two pool alike."""
+        transformers = import_transformers(source)
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        if config.num_labels != self.num_classes or not has_own_classifier(config):
+            return False
+        whole, new = _loaded(transformers.AutoModelForImageClassification, source, config)
+        head = getattr(whole, "classifier", None)
+        if new or not isinstance(head, nn.Linear):
+            return False
+        self.get_classifier().load_state_dict(head.state_dict())
+        side = self.model.config.image_size
+        pixels = torch.randn(1, 1, side, side, generator=torch.Generator().manual_seed(0)).expand(-1, 3, -1, -1)
+        return torch.allclose(self(pixels), whole(pixel_values=pixels).logits, rtol=1e-3, atol=1e-3)
+
+    def require_published_head(self, source: object) -> None:
+        if not self._has_published_head:
+            raise UsageError(
+                f"Lockstep cannot use the head of {source}, and a random one would take its place. Give another "
+                "--model, or train a new head on it with --head-fit."
+            )
 
     def _refuse_new_body(self, new: list[str], source: str | None) -> None:
         body = f"{self.model.base_model_prefix}." if self.head is None else ""
@@ -86,7 +118,12 @@ class TransformersNet(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         pixels = images.expand(-1, 3, -1, -1) if self._is_grey else images
         output = self.model(pixel_values=pixels, **self._arguments)
-        return output.logits if self.head is None else self.head(output.pooler_output.flatten(1))
+        if self.head is None:
+            return output.logits
+        if not self._averages_patches:
+            return self.head(output.pooler_output.flatten(1))
+        patches = math.prod(side // self.model.config.patch_size for side in images.shape[2:])
+        return self.head(output.last_hidden_state[:, -patches:].mean(1))  # a class token comes before them
 
     def get_classifier(self) -> nn.Module:
         return self.head or [module for module in self.model.modules() if isinstance(module, nn.Linear)][-1]

@@ -5,7 +5,6 @@ from typing import Any
 
 from PIL.Image import Resampling
 
-from lockstep.console import log
 from lockstep.errors import UsageError, brief
 from lockstep.nets.transformers_library import import_transformers
 from lockstep.nets.transformers_net import has_own_classifier
@@ -47,7 +46,8 @@ def published_labels(published: dict[str, Any]) -> list[str]:
     """Empty for a backbone, whose weights have no head."""
     if not any("ForImageClassification" in name for name in published.get("architectures") or ()):
         return []
-    names = published.get("id2label") or {"0": "0", "1": "1"}  # transformers leaves out its default
+    count = published.get("num_labels") or 2  # transformers leaves out its default
+    names = published.get("id2label") or {str(place): str(place) for place in range(count)}
     return [names[place] for place in sorted(names, key=int)]
 
 
@@ -72,19 +72,16 @@ def _share(cropped: int, resized: int) -> float:
     return min(int(cropped / resized * 1e6) / 1e6, 1.0)
 
 
-def data_config(source: str, config: dict[str, Any]) -> dict[str, Any]:
-    """Its image processor's steps, in timm's terms. What it lacks is ImageNet's."""
+def data_config(source: str, config: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """Its image processor's steps, in timm's terms; and if they are unknown, why."""
     transformers = import_transformers(source)
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
         sizes = _sizes(processor)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        log.warning(
-            f"The image processor of {source} cannot be read, so ImageNet's mean and deviation are used. If its "
-            f"weights want others, give --mean and --std. The cause: {brief(error)}"
-        )
         side = config.get("image_size")
-        return {"input_size": [3, side, side]} if isinstance(side, int) else {}
+        cause = f"The image processor of {source} cannot be read ({brief(error).partition('. ')[0]})"
+        return {"input_size": [3, side, side]} if isinstance(side, int) else {}, cause
     for step in _UNSUPPORTED_STEPS:
         if getattr(processor, step, False):
             raise UsageError(f"The image processor of {source} has {step}, which Lockstep lacks. Give timm's version.")
@@ -96,4 +93,4 @@ def data_config(source: str, config: dict[str, Any]) -> dict[str, Any]:
         return [round(value * unit, 9) for value in (values if isinstance(values, list | tuple) else [values] * 3)]
 
     interpolation = _FILTERS.get(processor.resample, "bilinear")
-    return sizes | {"mean": per_channel(mean), "std": per_channel(std), "interpolation": interpolation}
+    return sizes | {"mean": per_channel(mean), "std": per_channel(std), "interpolation": interpolation}, ""

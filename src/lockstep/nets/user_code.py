@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from lockstep.errors import UsageError
+from lockstep.nets.transformers_library import without_hub_kernels
 
 
 def import_user_code(path: str | None) -> None:
@@ -15,4 +16,5 @@ def import_user_code(path: str | None) -> None:
     if spec is None or spec.loader is None or not Path(path).is_file():
         raise UsageError(f"--model-code {path} is not a Python file. Check the path.")
     sys.modules[name] = module = importlib.util.module_from_spec(spec)  # timm's registry looks the module up
-    spec.loader.exec_module(module)
+    with without_hub_kernels():
+        spec.loader.exec_module(module)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from lockstep.errors import UsageError, some
+from lockstep.nets.transformers_library import without_hub_kernels
 from lockstep.nets.weights import read_state
 from lockstep.tasks.grounding.nets import detr, yolo
 from lockstep.tasks.grounding.nets.detectors import Detector, registered
@@ -32,6 +33,7 @@ def _yolo_from_file(path: Path, size: int) -> Detector:
     return detector
 
 
+@without_hub_kernels()
 def open_detector(spec: str, size: int | None) -> tuple[Detector, dict[str, Any]]:
     """The detector, and the description that `rebuild_detector` takes."""
     if spec in registered:
@@ -49,6 +51,7 @@ def open_detector(spec: str, size: int | None) -> tuple[Detector, dict[str, Any]
     return _frozen(detector), detector.description()
 
 
+@without_hub_kernels()
 def rebuild_detector(description: dict[str, Any]) -> Detector:
     """Without its weights, which the caller loads."""
     if description["kind"] == "yolov3":

@@ -8,7 +8,7 @@ from PIL import Image
 from torchvision.ops import box_convert
 
 from lockstep.errors import UsageError, brief
-from lockstep.nets.transformers_library import import_transformers
+from lockstep.nets.transformers_library import import_transformers, with_own_attention
 from lockstep.tasks.grounding.nets.detectors import Detections, Detector, normalized, numbers_like
 
 DEFAULT_SIZE = 800  # the short side that DETR was evaluated at
@@ -29,7 +29,10 @@ class Detr(Detector):
             kind = transformers.PretrainedConfig.get_config_dict(name)[0].get("model_type")
             if kind != "detr":
                 raise ValueError(f"it is of type {kind}")
-            model, report = transformers.DetrForObjectDetection.from_pretrained(name, output_loading_info=True)
+            config = with_own_attention(transformers.DetrConfig.from_pretrained(name))
+            model, report = transformers.DetrForObjectDetection.from_pretrained(
+                name, config=config, output_loading_info=True
+            )
         except Exception as error:
             raise UsageError(
                 f"--detector {name} is neither a weights file nor a DETR that can be loaded: {brief(error)} "
@@ -42,7 +45,7 @@ class Detr(Detector):
     @classmethod
     def from_description(cls, description: dict[str, Any]) -> "Detr":
         transformers = import_transformers("DETR", "detr")
-        config = transformers.DetrConfig.from_dict(description["config"])
+        config = with_own_attention(transformers.DetrConfig.from_dict(description["config"]))
         return cls(transformers.DetrForObjectDetection(config), description["size"])
 
     def detect(self, photo: np.ndarray, count: int) -> Detections:
