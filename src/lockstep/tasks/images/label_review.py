@@ -21,8 +21,10 @@ from lockstep.data.samples import ArrayStore, Samples
 from lockstep.engine.protocol import Runner
 from lockstep.errors import UsageError
 from lockstep.machine import parallel_map, usable_cores
+from lockstep.nets.classifiers import find_architecture
 from lockstep.ownership import is_trained_folder
 from lockstep.tasks.images.features import Features
+from lockstep.tasks.images.guesses import require_known_input
 from lockstep.tasks.images.head_fit import cross_validation, examples_of
 from lockstep.tasks.images.inference import SavedImageModel
 from lockstep.tasks.images.model import ImageModel
@@ -179,6 +181,8 @@ def _outliers(distances: np.ndarray) -> dict[int, dict[str, Any]]:
 
 
 def _feature_model(settings: EmbedSettings, train: Samples) -> ImageModel:
+    if settings.model:
+        require_known_input(find_architecture(settings.model), "--model")
     saved = open_model(settings, model_code=None)
     if not isinstance(saved, SavedImageModel):
         raise UsageError(f"--model {settings.checkpoint} gives no features of whole images. Give another.")

@@ -13,7 +13,7 @@ from lockstep.data.class_map import ClassMap, read_class_map
 from lockstep.data.history import History
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.errors import UsageError, some
-from lockstep.nets.classifiers import Architecture, build_classifier, find_architecture, published_classes
+from lockstep.nets.classifiers import Architecture, Guess, build_classifier, find_architecture, published_classes
 from lockstep.nets.folder import CONFIG, WEIGHTS, read_config
 from lockstep.nets.outputs import check_output
 from lockstep.nets.own_module import copy_of, settle_memory_order
@@ -21,8 +21,8 @@ from lockstep.nets.positions import regridded
 from lockstep.nets.weights import fit_weights, read_state, read_tensors
 from lockstep.tasks.images.calibration import stored_temperature
 from lockstep.tasks.images.defaults import overridden
+from lockstep.tasks.images.guesses import input_scaling_guess, require_flags
 from lockstep.tasks.images.model import ImageModel
-from lockstep.tasks.images.network import warn_of_input_scaling
 from lockstep.tasks.images.objective import Objective
 from lockstep.tasks.weights_file import describing_folder
 
@@ -35,23 +35,31 @@ def _with_given_width(architecture: Architecture, num_classes: int | None, has_w
     return dataclasses.replace(architecture, num_classes=num_classes, classes=None)
 
 
-def _as_config_describes(named: Architecture, weights_file: Path, num_classes: int | None) -> Architecture:
+def _undescribed(named: Architecture, cause: str, settings: InferenceSettings) -> Architecture:
+    unknown = ("input_size", "mean", "std", *(("class_map",) if settings.needs_head else ()))
+    remedy = "If they are those of --model itself, move the file to a folder of its own."
+    return dataclasses.replace(named, guess=Guess(cause, unknown, remedy))
+
+
+def _as_config_describes(named: Architecture, weights_file: Path, settings: InferenceSettings) -> Architecture:
     """`named` is what --model gives. A config.json beside the file says more, unless it is of another model."""
     folder = describing_folder(weights_file)
     if folder is None:
-        return named
+        scaling = input_scaling_guess(named.fitted(named.trained_size, pretrained=False))
+        return dataclasses.replace(named, guess=named.guess or scaling)
     try:
         described = Architecture.from_folder(folder)
     except UsageError as error:
-        log.warning(f"The preprocessing and the classes of {folder / CONFIG} are not used: {error}")
-        return named
+        cause = f"{error} So the preprocessing and the classes of {weights_file} are unknown"
+        return _undescribed(named, cause, settings)
     is_same_architecture = (described.family, described.name) == (named.family, named.name)
-    if num_classes not in (None, described.num_classes) or not (is_same_architecture or weights_file.name == WEIGHTS):
-        log.warning(
-            f"{folder / CONFIG} describes another model ({described.name}, {described.num_classes:,} classes), so its "
-            f"preprocessing and classes are not used for {weights_file}."
+    has_same_width = settings.num_classes in (None, described.num_classes)
+    if not has_same_width or not (is_same_architecture or weights_file.name == WEIGHTS):
+        cause = (
+            f"{folder / CONFIG} describes another model ({described.name}, {described.num_classes:,} classes), so the "
+            f"preprocessing and the classes of {weights_file} are unknown"
         )
-        return named
+        return _undescribed(named, cause, settings)
     log.info(f"The preprocessing and the classes are those of {folder / CONFIG}.")
     if is_same_architecture:
         return described
@@ -63,10 +71,10 @@ def _are_weights_of(folder: Path, weights_file: str | None) -> bool:
     return weights_file is None or Path(weights_file).resolve() == (folder / WEIGHTS).resolve()
 
 
-def _built(architecture: Architecture, weights_file: str | None) -> nn.Module:
+def _built(architecture: Architecture, weights_file: str | None, *, needs_head: bool) -> nn.Module:
     if weights_file is None:
-        return build_classifier(architecture, architecture.num_classes, pretrained=True, whole=True)
-    warn_of_input_scaling(architecture)
+        whole = needs_head or isinstance(architecture.source, Path)
+        return build_classifier(architecture, architecture.num_classes, pretrained=True, whole=whole)
     network = build_classifier(architecture, architecture.num_classes, pretrained=False, whole=True)
     state = regridded(read_state(Path(weights_file)), network, architecture.trained_size)
     fit_weights(network, state, weights_file, whole=True)
@@ -133,7 +141,8 @@ def load_image_model(
     architecture = Architecture.from_folder(folder) if folder else find_architecture(str(settings.model))
     weights_file = None if folder else settings.checkpoint
     if weights_file:
-        architecture = _as_config_describes(architecture, Path(weights_file), settings.num_classes)
+        architecture = _as_config_describes(architecture, Path(weights_file), settings)
+    require_flags(architecture.guess, settings)
     saved = read_config(architecture.source) if isinstance(architecture.source, Path) else {}
     if saved.get("task", kind.task) != kind.task:
         raise UsageError(
@@ -149,7 +158,10 @@ def load_image_model(
     if not architecture.num_classes and not settings.needs_head:
         architecture = dataclasses.replace(architecture, num_classes=1)  # its features are found by what a head gets
 
-    network = _built(architecture, weights_file) if own_module is None else copy_of(own_module)
+    if own_module is None:
+        network = _built(architecture, weights_file, needs_head=settings.needs_head)
+    else:
+        network = copy_of(own_module)
     check_output(network, architecture.name, channels=channels, size=size, width=architecture.num_classes)
     takes_channels_last = True
     if own_module is not None:  # after the first pass, which gives lazy layers their shapes

@@ -12,21 +12,29 @@ from lockstep.config.literals import literal_arguments
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
 from lockstep.data.samples import Samples
-from lockstep.errors import UsageError
+from lockstep.errors import UsageError, some
 from lockstep.files import read_json
-from lockstep.nets.classifiers import Architecture, build_classifier
-from lockstep.nets.folder import CONFIG, WEIGHTS, find_model_folder
+from lockstep.nets.classifiers import OWN_MODULE, Architecture, build_classifier
+from lockstep.nets.folder import CONFIG, TRANSFORMERS, WEIGHTS, find_model_folder
 from lockstep.nets.outputs import check_output
 from lockstep.nets.own_module import require_trainable
 from lockstep.nets.positions import regridded
+from lockstep.nets.transformers_net import TransformersNet
 from lockstep.nets.weights import fit_weights, read_state
 from lockstep.sizes import Size
+from lockstep.tasks.images.defaults import fine_tunes
+from lockstep.tasks.images.guesses import input_scaling_guess, require_flags
+from lockstep.tasks.images.head_rows import HeadRows, last_layers
 from lockstep.tasks.images.objective import Objective
 from lockstep.tasks.weights_file import describing_folder
 from lockstep.tensors import State
 
 
-def fitted_architecture(architecture: Architecture, asked: TrainSettings, size: Size) -> Architecture:
+def fitted_architecture(
+    architecture: Architecture, asked: TrainSettings, size: Size, *, resuming: bool = False
+) -> Architecture:
+    if resuming and asked.gp is None:  # a run stores any other pooling as --gp
+        architecture = architecture.with_towers_pooling()
     arguments: dict[str, Any] = {"drop_rate": asked.drop, "drop_path_rate": asked.drop_path}
     arguments |= {"drop_block_rate": asked.drop_block, "global_pool": asked.gp, "bn_eps": asked.bn_eps}
     if asked.aux_factor:
@@ -37,13 +45,8 @@ def fitted_architecture(architecture: Architecture, asked: TrainSettings, size: 
     return architecture.fitted(size, asked.pretrained, **arguments)
 
 
-def warn_of_input_scaling(architecture: Architecture) -> None:
-    """A state dict does not say whether its Inception or GoogLeNet rescaled its input."""
-    if architecture.arguments.get("transform_input") is False:
-        log.warning(
-            f"If these weights come from torchvision's published {architecture.name}, they expect other input: "
-            "give --mean 0.5 --std 0.5."
-        )
+def pooling_choice(architecture: Architecture, asked: TrainSettings) -> str | None:
+    return architecture.arguments.get("global_pool") if architecture.family == TRANSFORMERS else asked.gp
 
 
 def _linear_head(network: nn.Module) -> nn.Linear | None:
@@ -96,11 +99,101 @@ def without_split_norms(state: Mapping[str, torch.Tensor]) -> State:
     return {name: tensor for name, tensor in state.items() if ".aux_bn." not in name}
 
 
-def _initial_state(path: Path, network: nn.Module) -> State:
-    state = read_state(path)
+def _initial_file(asked: TrainSettings) -> tuple[Path, dict[str, Any]]:
+    """The weights of --initial-checkpoint, and the config.json that describes them, if any."""
+    path = Path(str(asked.initial_checkpoint))
+    if path.is_dir():
+        path = find_model_folder(str(path)) / WEIGHTS
     folder = describing_folder(path)
-    described = read_json(folder / CONFIG).get("pretrained_cfg", {}) if folder else {}
-    return regridded(state, network, Size.of(described["input_size"])) if "input_size" in described else state
+    return path, read_json(folder / CONFIG) if folder else {}
+
+
+def _published_rows(architecture: Architecture, objective: Objective) -> HeadRows | None:
+    return HeadRows.of(architecture.saved | {"label_names": architecture.classes}, objective, architecture.source)
+
+
+def has_new_head(asked: TrainSettings, architecture: Architecture, objective: Objective) -> bool:
+    """On a pretrained body. It counts as new if most of its rows are."""
+    if not asked.pretrained or asked.initial_checkpoint or architecture.family == OWN_MODULE:
+        return False
+    width = len(objective.classes)
+    rows = _published_rows(architecture, objective)
+    return 2 * len(rows.kept) < width if rows else width != architecture.num_classes
+
+
+def _with_rows_by_name(
+    state: State, network: nn.Module, rows: HeadRows | None, *, asked: TrainSettings, size: Size, train: Samples
+) -> State:
+    if rows is None or rows.changes_nothing:
+        return state
+    classes = rows.objective.classes
+    if not rows.kept and rows.width != len(classes):  # loading leaves such a head new
+        return state
+    own = network.state_dict()
+    moved: State = {}
+    for layer in last_layers(network, channels=asked.in_chans, size=size, width=len(classes)):
+        name = f"{layer}.weight"
+        if name in state and state[name].shape == (rows.width, *own[name].shape[1:]):
+            moved |= rows.of_layer(layer, state, train)
+    if moved:
+        new = [name for name, place in zip(classes, rows.places, strict=True) if place is None]
+        rest = f", and has new ones for {some(new)}" if new else ""
+        log.info(f"The head keeps its rows for {len(rows.kept):,} of the {len(classes):,} {rows.objective.noun}{rest}.")
+    return state | moved
+
+
+def _built(
+    asked: TrainSettings, architecture: Architecture, objective: Objective, *, train: Samples, pretrained: bool
+) -> nn.Module:
+    width = len(objective.classes)
+    network = build_classifier(architecture, width, pretrained=pretrained)
+    if not asked.pretrained or width != architecture.num_classes:
+        _calm_head(network)
+        if head := _linear_head(network):
+            objective.start_head(head, train)
+    return network
+
+
+def _pretrained(
+    asked: TrainSettings, architecture: Architecture, objective: Objective, *, size: Size, train: Samples
+) -> nn.Module:
+    rows = _published_rows(architecture, objective)
+    is_as_wide = len(objective.classes) == architecture.num_classes
+    keeps_rows = bool(rows.kept) if rows else is_as_wide
+    if asked.initial_checkpoint or asked.head_fit or not (keeps_rows or is_as_wide):  # all of the head is replaced
+        return _built(asked, architecture, objective, train=train, pretrained=True)
+    earlier = build_classifier(architecture, architecture.num_classes, pretrained=True)
+    if keeps_rows and isinstance(earlier, TransformersNet):
+        earlier.require_published_head(architecture.source)
+    if rows is None or rows.changes_nothing:
+        return earlier
+    network = earlier if is_as_wide else _built(asked, architecture, objective, train=train, pretrained=False)
+    width = len(objective.classes)
+    check_output(network, asked.model, channels=asked.in_chans, size=size, width=width)
+    state = _with_rows_by_name(earlier.state_dict(), network, rows, asked=asked, size=size, train=train)
+    fit_weights(network, state, architecture.source, width=width)
+    return network
+
+
+def _load_initial(
+    network: nn.Module,
+    asked: TrainSettings,
+    architecture: Architecture,
+    objective: Objective,
+    *,
+    size: Size,
+    train: Samples,
+) -> None:
+    path, saved = _initial_file(asked)
+    is_scaling_known = (saved.get("model_args") or {}).get("transform_input") is False
+    if not is_scaling_known and "transform_input" not in literal_arguments(asked.model_kwargs, "model_kwargs"):
+        require_flags(input_scaling_guess(architecture), asked)
+    state = read_state(path)
+    if trained_size := saved.get("pretrained_cfg", {}).get("input_size"):
+        state = regridded(state, network, Size.of(trained_size))
+    rows = HeadRows.of(saved, objective, path.parent / CONFIG)
+    state = _with_rows_by_name(state, network, rows, asked=asked, size=size, train=train)
+    fit_weights(network, state, path, width=len(objective.classes))
 
 
 def create_network(
@@ -115,16 +208,16 @@ def create_network(
 ) -> nn.Module:
     """`own_copy` is the copy of a caller's module. If `resuming`, no weights are read: a checkpoint's follow."""
     width = len(objective.classes)
+    if fine_tunes(asked):
+        require_flags(architecture.guess, asked)
     torch.manual_seed(asked.seed)
     if own_copy is not None:
         require_trainable(own_copy)
         network = own_copy
+    elif asked.pretrained and not resuming:
+        network = _pretrained(asked, architecture, objective, size=size, train=train)
     else:
-        network = build_classifier(architecture, width, pretrained=asked.pretrained and not resuming)
-        if not asked.pretrained or width != architecture.num_classes:
-            _calm_head(network)
-            if head := _linear_head(network):
-                objective.start_head(head, train)
+        network = _built(asked, architecture, objective, train=train, pretrained=False)
     name = asked.model if own_copy is None else architecture.name
     first_size = size.with_long_side(asked.progressive_size or max(size))
     for each_size in dict.fromkeys((first_size, size)):
@@ -134,9 +227,5 @@ def create_network(
     if asked.aux_factor and not getattr(network, "aux_logits", False):
         raise UsageError(f"{name} has no auxiliary head. Remove --aux-factor.")
     if asked.initial_checkpoint and not resuming:
-        path = Path(asked.initial_checkpoint)
-        if path.is_dir():
-            path = find_model_folder(str(path)) / WEIGHTS
-        fit_weights(network, _initial_state(path, network), path, width=width)
-        warn_of_input_scaling(architecture)
+        _load_initial(network, asked, architecture, objective, size=size, train=train)
     return _with_training_options(network, asked, name)
