@@ -3,17 +3,20 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import timm
 import torch
 from jobs import assert_same_run, records, run, signal_at, weights
+from PIL import Image
 from torch.nn import functional
 
 from lockstep.config.settings import TrainSettings
 from lockstep.data.preprocessing import Preprocessing
+from lockstep.errors import UsageError
 from lockstep.sizes import Size
 from lockstep.tasks.images.model import ImageModel
-from lockstep.tasks.images.single_label import SingleLabel
+from lockstep.tasks.images.single_label import SingleLabel, create_task
 from lockstep.tasks.images.teacher import Teacher
 
 
@@ -96,14 +99,44 @@ def test_a_pretrained_teacher_gets_a_fitted_head_in_every_launch(quick, body, tm
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
-def test_an_unreadable_unlabelled_file_and_a_teachers_other_range_are_named(quick, trained, make_images, tmp_path):
+def test_an_unreadable_unlabelled_file_is_named(quick, trained, make_images, tmp_path):
     more = make_images(tmp_path / "more", 19, seed=5)
     (more / "bad.jpg").write_text("no image")
-    teacher = shutil.copytree(trained / "best", tmp_path / "teacher")
-    config = json.loads((teacher / "config.json").read_text())
-    (teacher / "config.json").write_text(json.dumps(config | {"intensity_range": [0, 4095]}))
-    out = run(*quick, "--kd-model-name", teacher, "--unlabelled", more, "--output", tmp_path / "run").ok().out
-    assert "bad.jpg" in out and "--intensity-range 0 4095" in out
+    assert (
+        "bad.jpg"
+        in run(*quick, "--kd-model-name", trained, "--unlabelled", more, "--output", tmp_path / "run").ok().out
+    )
+
+
+@pytest.mark.parametrize("prefix", ["", "local-dir:"])
+def test_the_teacher_sees_deep_images_in_its_own_range_or_the_run_stops(prefix, trained, photos, tmp_path):
+    folder = shutil.copytree(trained / "best", tmp_path / "teacher")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"intensity_range": [500, 2500]}))
+    values = np.random.default_rng(0).integers(1000, 4000, (32, 32)).astype(np.uint16)
+    for name in ("blue", "green", "red"):
+        (tmp_path / "deep" / name).mkdir(parents=True)
+        Image.fromarray(values).save(tmp_path / "deep" / name / "0.png")
+
+    def seen(data, *bounds):
+        """The teacher's input for the first image, from 0 to 1; and the student's."""
+        flags = {"data": str(data), "val_data": str(data), "cache": "off", "intensity_range": bounds, "img_size": 32}
+        asked = TrainSettings(model="test_resnet", kd_model_name=(f"{prefix}{folder}",), **flags)
+        task = create_task(asked, on_gpu=False, resuming=False)
+        pixels = task.val_data.load(np.arange(1))["images"]
+        inputs = []
+        task.teacher.model.network.eval().register_forward_pre_hook(lambda _, given: inputs.extend(given))
+        task.teacher.logits(task.model.preprocessing.normalize(pixels))
+        return task.teacher.model.preprocessing.denormalize(inputs[0])[0, ..., 0] / 255, pixels[0, ..., 0] / 255
+
+    assert seen(tmp_path / "deep", 1000, 4000)[0] == pytest.approx(((values - 500) / 2000).clip(0, 1), abs=0.006)
+    assert np.allclose(*seen(photos / "val", 1000, 4000), atol=0.003)
+    with pytest.raises(UsageError, match="--intensity-range 500 2500"):
+        seen(tmp_path / "deep", 0, 65535)
+    shutil.copy(photos / "val/red/2.png", tmp_path / "deep/red")
+    with pytest.raises(UsageError, match="--intensity-range 500 2500"):
+        seen(tmp_path / "deep", 1000, 4000)
+    assert np.allclose(*seen(tmp_path / "deep", 500, 2500), atol=0.003)
 
 
 def test_a_teacher_of_other_classes_or_another_task_is_refused(quick, learned, photos):

@@ -14,10 +14,16 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import lockstep
+from lockstep.config.commands import EmbedSettings, InferenceSettings
+from lockstep.config.settings import TrainSettings
 from lockstep.data.decode import read_picture
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.errors import UsageError
 from lockstep.nets.classifiers import build_classifier, find_architecture
+from lockstep.sizes import Size
+from lockstep.tasks.images.network import fitted_architecture
+from lockstep.tasks.images.single_label import create_task
+from lockstep.tasks.opening import open_model
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 32}
 VISION = SMALL | {"image_size": 32, "patch_size": 8}
@@ -80,6 +86,56 @@ def test_a_published_head_is_kept(tmp_path):
     network = build_classifier(architecture, architecture.num_classes, pretrained=True, whole=True).eval()
     pixels = torch.randn(2, 3, 32, 32)
     assert torch.allclose(network(pixels), model(pixels).logits, atol=1e-6)
+
+
+def classifier_saved(kind, folder, has_own_head=False):
+    """Its classes are those of `photos` in another order, and one more."""
+    labels = {"id2label": dict(enumerate(["red", "grey", "blue", "green"]))}
+    torch.manual_seed(0)
+    if kind == "ViT":
+        model = transformers.ViTForImageClassification(transformers.ViTConfig(**VISION, **labels))
+    else:
+        config = getattr(transformers, f"{kind}Config")(vision_config=VISION, text_config=SMALL, **labels)
+        model = getattr(transformers, f"{kind}ForImageClassification")(config)
+    if has_own_head:
+        model.classifier = torch.nn.Sequential(model.classifier)
+    model.save_pretrained(folder)
+    transformers.CLIPImageProcessor(**CROP, **STATISTICS).save_pretrained(folder)
+    return model.eval(), {"model": str(folder), "pretrained": True}
+
+
+def network_to_train(photos, **settings):
+    asked = TrainSettings(data=str(photos), cache="off", max_samples=6, **settings)
+    return create_task(asked, on_gpu=False, resuming=False).network.eval()
+
+
+@pytest.mark.parametrize("kind", ["Siglip", "CLIP"])
+def test_a_classifier_on_a_tower_keeps_its_head_to_score_and_to_train(kind, photos, tmp_path):
+    model, named = classifier_saved(kind, tmp_path)
+    pixels = torch.randn(2, 3, 32, 32)
+    expected = model(pixel_values=pixels).logits
+    assert torch.allclose(open_model(InferenceSettings(**named), None).model.network(pixels), expected, atol=1e-5)
+    assert torch.allclose(network_to_train(photos, **named)(pixels), expected[:, [2, 3, 0]], atol=1e-5)
+
+    def pooling(**stored):
+        fitted = fitted_architecture(architecture, TrainSettings(**stored), Size(32, 32), resuming=True)
+        return fitted.arguments.get("global_pool")
+
+    architecture = find_architecture(str(tmp_path))
+    assert (pooling(), pooling(gp="avg")) == (None, "avg")  # a resumed run keeps the one that it stored
+
+
+@pytest.mark.parametrize("kind", ["ViT", "CLIP"])
+def test_a_head_that_cannot_be_loaded_is_never_a_random_one(kind, photos, tmp_path):
+    _, named = classifier_saved(kind, tmp_path, has_own_head=True)
+    for use in (
+        lambda: open_model(InferenceSettings(**named), None),
+        lambda: network_to_train(photos, **named),
+        lambda: network_to_train(photos, model="test_resnet", kd_model_name=(str(tmp_path),)),
+    ):
+        with pytest.raises(UsageError, match=r"cannot use the head .* --head-fit"):
+            use()
+    assert network_to_train(photos, **named, head_fit=True) and open_model(EmbedSettings(**named), None)
 
 
 def test_it_trains_with_layer_decay_resumes_and_ships_without_its_source(photos, tmp_path):

@@ -1,5 +1,6 @@
 """Distillation: a frozen teacher, whose answers on the student's own augmented images are a second target."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +12,21 @@ from torch.nn import functional
 
 from lockstep.config.commands import InferenceSettings
 from lockstep.config.settings import TrainSettings
-from lockstep.console import log
 from lockstep.data.batches import EvalImages
+from lockstep.data.decode import Unreadable, read_picture
+from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange
 from lockstep.data.preprocessing import Preprocessing
+from lockstep.data.reading import doubt
+from lockstep.data.samples import Samples
 from lockstep.engine.protocol import Score
 from lockstep.errors import UsageError, some
-from lockstep.nets.classifiers import build_classifier, find_architecture, published_classes
+from lockstep.nets.classifiers import Architecture, build_classifier, find_architecture, published_classes
 from lockstep.nets.folder import read_config
+from lockstep.nets.transformers_net import TransformersNet
 from lockstep.ownership import is_trained_folder
 from lockstep.tasks.images.ensemble import ensemble_of
 from lockstep.tasks.images.features import weights_digest
+from lockstep.tasks.images.guesses import require_known_input
 from lockstep.tasks.images.head_fit import HeadFit
 from lockstep.tasks.images.loading import load_image_model
 from lockstep.tasks.images.model import ImageModel
@@ -29,6 +35,10 @@ from lockstep.tasks.opening import model_folders
 from lockstep.tensors import constant, to_channels_last
 
 _FLAG = "--kd-model-name"
+_TRIED_FOR_DEPTH = 64
+_FEWEST_LEVELS = 32  # of the student's 256, that the teacher's range must hold
+
+Stretch = tuple[float, float]  # the factor and the shift from the student's shares of white to a teacher's
 
 
 def _trained(names: tuple[str, ...], student: Objective) -> ImageModel:
@@ -42,18 +52,24 @@ def _trained(names: tuple[str, ...], student: Objective) -> ImageModel:
     return members[0] if len(members) == 1 else ensemble_of(members, folders)
 
 
-def _published(name: str, student: ImageModel, train: EvalImages) -> tuple[ImageModel, HeadFit | None]:
+def _published(
+    name: str, architecture: Architecture, student: ImageModel, train: EvalImages
+) -> tuple[ImageModel, HeadFit | None]:
     """If its own head lacks the student's classes, it gets a new one, and the means to fit that."""
-    architecture = find_architecture(name)
+    require_known_input(architecture, _FLAG)
     classes, names = published_classes(architecture)
     knows_classes = student.objective.label_kind.holds == "class" and set(student.objective.classes) <= set(classes)
     # Numbers are all that is known of some models' classes, and those say nothing of what they mean.
     keeps_head = knows_classes and not all(name.isdecimal() for name in student.objective.classes)
     objective = type(student.objective)(classes, names) if keeps_head else student.objective
+    if not keeps_head:
+        architecture = architecture.with_towers_pooling()
     own = Preprocessing.from_timm(architecture.data_config)
     preprocessing = dataclasses.replace(own, intensity=student.preprocessing.intensity)
     fitted = architecture.fitted(preprocessing.size, pretrained=True)
     network = build_classifier(fitted, len(objective.classes), pretrained=True)
+    if keeps_head and isinstance(network, TransformersNet):
+        network.require_published_head(name)
     model = ImageModel(network=network, preprocessing=preprocessing, objective=objective)
     if keeps_head:
         return model, None
@@ -64,16 +80,34 @@ def _published(name: str, student: ImageModel, train: EvalImages) -> tuple[Image
     return model, HeadFit(model=model, train=images, class_weights=None, body=body, is_final=True)
 
 
-def _warn_of_other_intensity(teacher: ImageModel, student: ImageModel) -> None:
-    ranges = [part.preprocessing.intensity for part in teacher.parts]
-    if other := next((own for own in ranges if own != student.preprocessing.intensity), None):
-        log.warning(
-            f"The teacher learned from values of {other} as black to white, and will get this run's images in another "
-            f"range. To agree with it, give --intensity-range {other.low:.10g} {other.high:.10g}."
-        )
+def _depths(samples: Samples) -> set[bool]:
+    """Whether each of a few images has over 8 bits."""
+    found = set()
+    for index in samples.spread(_TRIED_FOR_DEPTH):
+        with contextlib.suppress(Unreadable):
+            found.add(read_picture(samples.read, index, intensity=SIXTEEN_BITS).values is not None)
+    return found
 
 
-def _converted(inputs: torch.Tensor, source: Preprocessing, target: Preprocessing) -> torch.Tensor:
+def _stretch(student: IntensityRange | None, teacher: IntensityRange | None, train: EvalImages) -> Stretch | None:
+    """None if the teacher would read the images to the same bytes. No range touches those of 8 bits."""
+    if teacher is None or teacher == student or True not in (depths := _depths(train.samples)):
+        return None
+    if student and depths == {True}:
+        width = student.high - student.low
+        if 256 * (min(student.high, teacher.high) - max(student.low, teacher.low)) / width >= _FEWEST_LEVELS:
+            return width / (teacher.high - teacher.low), (student.low - teacher.low) / (teacher.high - teacher.low)
+    doubt(
+        f"The teacher learned from values of {teacher} as black to white, and this run's images cannot be converted to "
+        f"that from their own range. Give --intensity-range {teacher.low:.10g} {teacher.high:.10g}, or a teacher that "
+        "was trained on such images."
+    )
+    return None
+
+
+def _converted(
+    inputs: torch.Tensor, source: Preprocessing, target: Preprocessing, stretch: Stretch | None
+) -> torch.Tensor:
     """A network's inputs, as those of another."""
 
     def statistics(preprocessing: Preprocessing) -> list[torch.Tensor]:
@@ -82,6 +116,8 @@ def _converted(inputs: torch.Tensor, source: Preprocessing, target: Preprocessin
 
     mean, std = statistics(source)
     shares = inputs * std + mean
+    if stretch:
+        shares = (shares * stretch[0] + stretch[1]).clamp(0, 1)
     if shares.shape[2:] != target.size:
         shares = functional.interpolate(shares, tuple(target.size), mode="bilinear", antialias=True)
     return target.normalize(255 * shares.expand(-1, 3, -1, -1).permute(0, 2, 3, 1))
@@ -92,6 +128,7 @@ class Teacher:
     model: ImageModel
     student: ImageModel
     order: tuple[int, ...]  # the teacher's output for each of the student's
+    stretch: Stretch | None
     head_fit: HeadFit | None
     temperature: float
     task_weight: float
@@ -108,8 +145,11 @@ class Teacher:
             others = [name for name in names if not is_trained_folder(Path(name))]
             if not others:
                 model = _trained(names, student.objective)
+                intensity = model.preprocessing.intensity  # an ensemble's members share it
             elif len(names) == 1:
-                model, head_fit = _published(names[0], student, train)
+                architecture = find_architecture(names[0])
+                model, head_fit = _published(names[0], architecture, student, train)
+                intensity = None if head_fit else Preprocessing.from_timm(architecture.data_config).intensity
             else:
                 raise UsageError(f"Several teachers must be run or model folders, and {others[0]} is none. Check it.")
         place_of = {name: place for place, name in enumerate(model.objective.classes)}
@@ -118,7 +158,6 @@ class Teacher:
                 f"{_FLAG} {' '.join(names)} lacks the {student.objective.noun} {some(lacking)}. Give a teacher that "
                 "was trained on this data's, or a pretrained name."
             )
-        _warn_of_other_intensity(model, student)
         # As in timm: a lone task weight leaves the rest to the teacher.
         task_weight = 1.0 if asked.task_loss_weight is None else asked.task_loss_weight
         weight = 1.0 if asked.task_loss_weight is None else 1 - task_weight
@@ -128,6 +167,7 @@ class Teacher:
             model=model,
             student=student,
             order=tuple(place_of[name] for name in student.objective.classes),
+            stretch=_stretch(student.preprocessing.intensity, intensity, train),
             head_fit=head_fit,
             temperature=asked.kd_temperature,
             task_weight=task_weight,
@@ -147,7 +187,8 @@ class Teacher:
     @torch.no_grad()
     def logits(self, inputs: torch.Tensor) -> torch.Tensor:
         """Of the student's inputs, and in the student's terms."""
-        each = [_converted(inputs, self.student.preprocessing, part.preprocessing) for part in self.model.parts]
+        source = self.student.preprocessing
+        each = [_converted(inputs, source, part.preprocessing, self.stretch) for part in self.model.parts]
         order = constant(self.order, inputs.device).long()
         return self.student.objective.from_teacher(self.model.objective, self.model.logits_of_each(each), order)
 
