@@ -7,7 +7,7 @@ from jobs import ROOT
 
 PACKAGE = ROOT / "src/lockstep"
 BASICS = {"config", "console", "errors", "files", "generators", "kernels", "machine", "resources", "rows", "tensors"}
-BASICS |= {"delivery", "outputs", "ownership", "recognition", "sizes", "folds_folder", "caches"}
+BASICS |= {"delivery", "outputs", "ownership", "recognition", "sizes", "folds_folder", "caches", "marks"}
 # What each folder may import beside itself and the basics. A subfolder that is listed is a layer of its own.
 ALLOWED = {
     "config": set(),
@@ -20,7 +20,7 @@ ALLOWED = {
     "data.sources.shards": {"data", "data.augment", "data.sources", "storage"},
     "engine": {"engine.hardware", "engine.saving", "data.draws"},
     "engine.hardware": set(),
-    "engine.saving": {"engine.hardware.ranks", "storage"},
+    "engine.saving": {"engine.protocol", "engine.hardware.ranks", "storage"},
     "tasks": {"engine.protocol", "nets", "data.reading"},
     "tasks.images": {"engine.protocol", "tasks", "nets", "data", "data.augment", "data.sources"},
     "tasks.grounding": {
@@ -35,7 +35,7 @@ ALLOWED = {
     },
     "tasks.grounding.data": {"data"},
     "tasks.grounding.nets": {"nets"},
-    "sweeps": {"engine", "engine.hardware", "tasks", "reporting"},
+    "sweeps": {"data.reading", "engine", "engine.hardware", "tasks", "reporting"},
     "migration": {"nets"},
     "folds": {
         "engine",

@@ -4,18 +4,27 @@ import contextlib
 import fcntl
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from lockstep.files import cache_folder, cache_root, discard
+import numpy as np
+import xxhash
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+
+from lockstep.console import log
+from lockstep.files import atomic_file, cache_folder, cache_root, discard, writing
+
+Arrays = dict[str, np.ndarray]
 
 _USES = ".uses"  # has a file for each entry, which its users lock, and whose time is that of the last use
 # By kind, the names that Lockstep gives. Nothing else is touched, since --cache-dir may be a folder of the user's.
 _NAMES = {
     "images": r"[0-9a-f]{16}\.cache",
     "features": r"[0-9a-f]{32}\.safetensors",
+    "groups": r"[0-9a-f]{32}\.safetensors",
     "staged": r"[0-9a-f]{16}",
     "arrow": r"[0-9a-f]{16}",
     "detections": r"[0-9a-f]{16,64}",
@@ -48,6 +57,43 @@ def cache_entry(chosen: str | None, kind: str, name: str) -> Path:
     entry = cache_folder(chosen, kind) / name
     _hold(cache_root(chosen), entry)
     return entry
+
+
+def arrays_entry(chosen: str | None, kind: str, key: str) -> Path:
+    """Such an entry, for the arrays that `key` describes in full."""
+    return cache_entry(chosen, kind, f"{xxhash.xxh3_128_hexdigest(key.encode())}.safetensors")
+
+
+def _digest(arrays: Arrays) -> bytes:
+    digest = xxhash.xxh3_64()
+    for name in sorted(arrays):
+        digest.update(ascii((name, arrays[name].shape)).encode() + arrays[name].tobytes())
+    return digest.hexdigest().encode()
+
+
+def read_arrays(path: Path) -> Arrays | None:
+    if not path.exists():
+        return None
+    with contextlib.suppress(SafetensorError, OSError, KeyError):
+        arrays = load_file(path)
+        if arrays.pop("digest").tobytes() == _digest(arrays):
+            return arrays
+    log.warning(f"The cache {path} is damaged, and is rebuilt.")
+    return None
+
+
+def write_arrays(path: Path, arrays: Arrays) -> None:
+    contiguous = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
+    with writing(path, "Give --cache-dir a folder with more room, or --cache off."), atomic_file(path) as partial:
+        save_file(contiguous | {"digest": np.frombuffer(_digest(arrays), np.uint8)}, partial)
+
+
+def cached_arrays(chosen: str | None, kind: str, key: str, compute: Callable[[], Arrays]) -> Arrays:
+    path = arrays_entry(chosen, kind, key)
+    if (arrays := read_arrays(path)) is None:
+        arrays = compute()
+        write_arrays(path, arrays)
+    return arrays
 
 
 def cache_subfolder(chosen: str | None, kind: str, name: str) -> Path:

@@ -125,7 +125,8 @@ def _only_labelled(splits: dict[str, "Samples"]) -> dict[str, "Samples"]:
 def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
     """The findings on every split, including those that training would not use."""
     from lockstep.data.audit import audit
-    from lockstep.data.folds import groups_in_several
+    from lockstep.data.folds import ids_in_several
+    from lockstep.data.groups import log_groups
     from lockstep.data.sources.training import open_training_data
     from lockstep.data.understanding import log_understanding, target_ranges
 
@@ -143,11 +144,13 @@ def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
     for name, samples in _only_labelled(unused).items():
         splits[f"{name} (unused)"] = samples
     log_understanding(splits)
+    if data.groups:
+        log_groups(data.groups)
     left_out = {split: list(map(str, samples.reading.left_out)) for split, samples in splits.items()}
     parts = {(samples.store, part): part for samples in splits.values() for part in samples.reading.left_out}
     not_examined = [str(part) for part in parts.values() if part.warns]
     findings = audit(splits) | {"class_faults": class_faults, "left_out": left_out, "not_examined": not_examined}
-    findings["shared_groups"] = groups_in_several(splits, dealt=data.train_split.samples)
+    findings["shared_groups"] = ids_in_several(splits, dealt=data.train_split.samples, options=settings)
     if kind.holds == "numbers":
         findings["targets"] = {split: target_ranges(samples) for split, samples in splits.items() if len(samples)}
     if settings.labels:

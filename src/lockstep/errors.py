@@ -14,8 +14,16 @@ class UsageError(LockstepError):
     exit_code = 2
 
 
+class DataError(UsageError):
+    """Data that has changed or cannot be read, which no other settings would get round."""
+
+
 class RunError(LockstepError):
     """A failure after the flags and the input were accepted."""
+
+
+class WriteError(RunError):
+    """The same command works once the disk has room."""
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

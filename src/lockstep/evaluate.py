@@ -1,7 +1,9 @@
 """`lockstep evaluate`."""
 
 import contextlib
-from collections.abc import Sequence
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,44 +11,107 @@ from lockstep.cli import run_command
 from lockstep.config.checks import check_values
 from lockstep.config.commands import EvaluateSettings
 from lockstep.config.flags import parse_flags
-from lockstep.console import log
+from lockstep.console import log, print_table
 from lockstep.delivery import write_json_output
 from lockstep.errors import UsageError
+from lockstep.marks import explain_marks, format_marks
 from lockstep.outputs import check_ending, check_outputs
 from lockstep.rows import row_writer
 
 if TYPE_CHECKING:
-    from lockstep.engine.protocol import Scored
+    import numpy as np
+
+    from lockstep.engine.protocol import Metric, Outputs, Scored
     from lockstep.tasks.opening import Evaluation
 
 
-def _review_unreadable(scored: "Scored", limit: float) -> None:
+_MOST_SLICES = 1000
+
+
+def _review_unreadable(evaluation: "Evaluation", scored: "Scored", limit: float) -> None:
     from lockstep.engine.unreadable import require_few_unreadable
 
     for name, reason in dict(scored.faults).items():
         log.warning(f"Cannot read {name}: {reason.rstrip('.')}. It is not scored.")
-    require_few_unreadable(scored.faults, skipped=scored.skipped, total=scored.samples + scored.skipped, limit=limit)
+    require_few_unreadable(evaluation.val_data, scored.faults, skipped=scored.skipped, limit=limit)
 
 
-def _reported(split: str, evaluation: "Evaluation", scored: "Scored", *, with_details: bool) -> dict[str, Any]:
+def _slicing_cells(evaluation: "Evaluation", column: str) -> "np.ndarray":
+    cells = evaluation.column(column)
+    if (count := len(set(cells))) > _MOST_SLICES:
+        raise UsageError(f"--by {column} has {count:,} values, and takes up to {_MOST_SLICES:,}. Name another column.")
+    return cells
+
+
+def _score_slices(evaluation: "Evaluation", outputs: "Outputs", column: str) -> dict[str, Any]:
+    """Prints the scores of each value of the column, and returns them for --json."""
+    from lockstep.data.labels import natural_order
+    from lockstep.engine.protocol import shown_metrics
+    from lockstep.engine.scoring import compute_scores
+    from lockstep.engine.uncertainty import add_intervals, take_rows
+
+    cells = _slicing_cells(evaluation, column)[outputs["indices"]]
+    # A slice may well have one label alone, and so no value of some score.
+    quiet = [dataclasses.replace(metric, is_minor=True) for metric in evaluation.metrics]
+    slices: dict[str, Any] = {}
+    for value in sorted(set(cells), key=natural_order):
+        own = take_rows(outputs, cells == value)
+        scores = add_intervals(compute_scores(quiet, own), quiet, own, baseline=evaluation.baseline(own))
+        slices[value] = scores | {"samples": len(own["indices"])}
+        if overlap := evaluation.train_overlap(own["indices"]):
+            slices[value]["train_overlap"] = overlap
+
+    def cell(metric: "Metric", scores: Mapping[str, float]) -> str:
+        score, *ends = (scores.get(metric.name + ending) for ending in ("", "_low", "_high"))
+        within = (
+            " ({} to {})".format(*(metric.spell(end) for end in ends if end is not None)) if None not in ends else ""
+        )
+        return "none" if score is None else metric.spell(score) + within
+
+    shown = [metric for metric in shown_metrics(evaluation.metrics) if metric.has_interval][:2]
+    print_table(
+        [column, "samples", *(f"{metric.name} (95% interval)" for metric in shown)],
+        [
+            [value or "(empty)", own["samples"], *(cell(metric, own) for metric in shown)]
+            for value, own in slices.items()
+        ],
+    )
+    return slices
+
+
+def _report_split(split: str, evaluation: "Evaluation", scored: "Scored", settings: EvaluateSettings) -> dict[str, Any]:
     """Prints a split's results, and returns them for --json."""
-    from lockstep.engine.protocol import format_marks, format_scores
+    from lockstep.engine.protocol import format_scores
+    from lockstep.engine.uncertainty import add_intervals
+    from lockstep.engine.verdict import log_intervals
 
-    scores = format_scores(scored.scores, evaluation.metrics)
-    marks = format_marks(skipped=0, train_overlap=scored.train_overlap)
-    log.info(f"{split}  {scores}  samples {scored.samples}  skipped {scored.skipped}{marks}")
+    outputs = scored.outputs
+    scores = add_intervals(scored.scores, evaluation.metrics, outputs, baseline=evaluation.baseline(outputs))
+    marks = format_marks(skipped=0, train_overlap=scored.train_overlap, marks=evaluation.marks)
+    log.info(
+        f"{split}  {format_scores(scored.scores, evaluation.metrics)}  samples {scored.samples}  "
+        f"skipped {scored.skipped}{marks}"
+    )
+    log_intervals(scores, evaluation.metrics)
+    for line in explain_marks({"marks": evaluation.marks}):
+        log.info(f"  {line}")
     result: dict[str, Any] = {
-        **scored.scores,
+        **scores,
         "samples": scored.samples,
         "skipped": scored.skipped,
         "images_per_s": scored.samples / scored.seconds,
         "parameters": sum(parameter.numel() for parameter in evaluation.network.parameters()),
     }
+    if "top1_low" in scores:
+        result["top1_interval"] = [scores["top1_low"], scores["top1_high"]]
     if scored.train_overlap:
         result["train_overlap"] = scored.train_overlap
-    if with_details:
-        result |= evaluation.details(scored.outputs)
-        evaluation.print_details(result)
+    if evaluation.marks:
+        result["marks"] = list(evaluation.marks)
+    result |= evaluation.details(outputs)
+    evaluation.print_details(result)
+    if settings.by:
+        result["by"] = {column: _score_slices(evaluation, outputs, column) for column in settings.by}
     flops = f"  {result['flops'] / 1e9:.3g} GFLOPs an image" if "flops" in result else ""
     log.info(f"{result['parameters']:,} parameters{flops}  {result['images_per_s']:,.0f} images/s, loading included")
     return result
@@ -61,6 +126,8 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     with joined() as runtime, contextlib.ExitStack() as stack:
         runner = Inference(settings, runtime)
         evaluations = runner.prepare(lambda: open_model(settings, settings.model_code).evaluations(settings))
+        for evaluation, column in itertools.product(evaluations.values(), settings.by):
+            _slicing_cells(evaluation, column)  # a wrong name must not cost the whole pass
         has_several_splits = len(evaluations) > 1
         write = None
         if settings.predictions and runner.writes:
@@ -68,8 +135,8 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
         results = {}
         for split, evaluation in evaluations.items():
             scored = runner.run(evaluation, split)
-            _review_unreadable(scored, settings.max_unreadable)
-            results[split] = _reported(split, evaluation, scored, with_details=runner.writes)
+            _review_unreadable(evaluation, scored, settings.max_unreadable)
+            results[split] = _report_split(split, evaluation, scored, settings) if runner.writes else scored.scores
             if write:
                 for row in evaluation.rows(scored.outputs):
                     write(row | {"split": split} if has_several_splits else row)

@@ -1,6 +1,7 @@
-"""The folder of a cross-validation: a run a fold, the settings that they share, and their pooled results."""
+"""The folder of a cross-validation or a sweep: several runs, what they share, and their pooled results."""
 
 import contextlib
+import fcntl
 import functools
 import io
 import json
@@ -9,23 +10,24 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, ClassVar
 
 import numpy as np
 
 from lockstep.console import log
-from lockstep.errors import UsageError, brief
+from lockstep.errors import DataError, UsageError, brief
 from lockstep.files import locked, read_json, require_version, write_bytes, write_json, writing
-from lockstep.ownership import FOLD_SCORES, FOLDS, HELD_OUT, digest, is_folds_folder
+from lockstep.ownership import CHECKPOINTS, FOLD_SCORES, FOLDS, HELD_OUT, digest, is_folds_folder
 
 FORMAT_VERSION = 1
-_LOCK = ".folds.lock"
+_JOBS = ".folds.jobs"  # each running job holds a shared lock on it
+_SHARED_CHOICES = ("holdout", "holdout_seed", "holdout_parts", "hflip", "crop_mode", "sampler", "eval_metric")
 _FACTS = "facts"
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """What a fold's last weights gave for its validation images."""
+    """What a run's served weights gave for its validation images."""
 
     outputs: dict[str, np.ndarray]  # "indices" count the images of all folds
     paths: list[str]
@@ -51,28 +53,99 @@ class HeldOut:
             raise UsageError(f"Cannot read {run / HELD_OUT}: {brief(error)}. --resume auto writes it anew.") from error
 
 
-class FoldsFolder:
+class RunsFolder:
+    """Several jobs may work in it at once. Its plan holds what they must agree on."""
+
+    plan_file: ClassVar[str]
+    lock_file: ClassVar[str]
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @property
+    def has_plan(self) -> bool:
+        return (self.path / self.plan_file).exists()
+
+    @property
     def plan(self) -> dict[str, Any]:
-        """Its "folds", their "settings", "recipe" and "data", and digests of what was "written". Empty at first."""
-        if not is_folds_folder(self.path):
+        """The runs' "settings", "data" and "choices", and digests of what was "written". Empty at first."""
+        if not self.has_plan:
             return {}
-        plan = read_json(self.path / FOLDS)
-        require_version(plan["format_version"], FORMAT_VERSION, self.path / FOLDS)
+        file = self.path / self.plan_file
+        plan = read_json(file)
+        if not isinstance(plan, dict) or "format_version" not in plan:
+            raise UsageError(f"{file} is not a file that Lockstep wrote. Give a new folder as --output.")
+        require_version(plan["format_version"], FORMAT_VERSION, file)
         return plan
 
     def update_plan(self, **entries: Any) -> None:
         """The caller holds the lock."""
-        write_json(self.path / FOLDS, self.plan | {"format_version": FORMAT_VERSION, **entries})
+        write_json(self.path / self.plan_file, self.plan | {"format_version": FORMAT_VERSION, **entries})
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
-        """The jobs of an array take turns."""
-        with writing(self.path, "Make room, then continue with --resume auto."), locked(self.path / _LOCK):
+        """The jobs take turns."""
+        with writing(self.path, "Make room, then continue with --resume auto."), locked(self.path / self.lock_file):
             yield
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """Those that the first run made from the data, for the later ones. A plan without any had another holdout."""
+        return self.plan.get("choices", {"holdout": "hash"})
+
+    def require_same_data(self, fingerprint: str) -> None:
+        if self.plan.get("data") not in (None, fingerprint):
+            raise DataError(
+                f"The data set (--data) has changed since the other runs in {self.path} began: its files or labels "
+                "differ, or other images are validated on. Restore it, or give another --output."
+            )
+
+    @contextlib.contextmanager
+    def replacing(self, name: str) -> Iterator[Path]:
+        """Around the writing of one of the results. If that is not as it was written, a copy stays."""
+        file = self.path / name
+        if os.path.isfile(file) and (found := digest(file)) != self.plan.get("written", {}).get(name):
+            kept = file.with_name(f"{name}.superseded-{found[:8]}")
+            write_bytes(kept, file.read_bytes())
+            log.warning(f"{file} is not as Lockstep wrote it. It is kept as {kept.name}.")
+        yield file
+        self.update_plan(written=self.plan.get("written", {}) | {name: digest(file)})
+
+
+def shared_choices(choices: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a task's, those that come from looking at the images or their labels."""
+    return {name: choices[name] for name in _SHARED_CHOICES if choices.get(name) is not None}
+
+
+class FoldsFolder(RunsFolder):
+    """Its plan also has the "folds", their "recipe", and what each fold was "trained_with"."""
+
+    plan_file = FOLDS
+    lock_file = ".folds.lock"
+    _presence: IO[str] | None = None
+
+    @property
+    def has_plan(self) -> bool:
+        return is_folds_folder(self.path)
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return any(self.path.glob(f"fold-*/{CHECKPOINTS}/step-*"))
+
+    def join(self) -> bool:
+        """Whether another job is at work here. From now until `leave`, this one is. The caller holds the lock."""
+        self._presence = self._presence or open(self.path / _JOBS, "a+")  # noqa: SIM115 - closing it ends the lock
+        try:
+            fcntl.lockf(self._presence, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_alone = True
+        except (BlockingIOError, PermissionError):
+            is_alone = False
+        fcntl.lockf(self._presence, fcntl.LOCK_SH)
+        return not is_alone
+
+    def leave(self) -> None:
+        if self._presence:
+            self._presence.close()
 
     def run(self, fold: int) -> Path:
         return self.path / f"fold-{int(fold)}"
@@ -91,14 +164,3 @@ class FoldsFolder:
         scores = read_json(self.path / FOLD_SCORES)
         require_version(scores.get("format_version"), FORMAT_VERSION, self.path / FOLD_SCORES)
         return scores
-
-    def spare(self, name: str) -> None:
-        """Before one of the results is replaced. If that is not as it was written, a copy stays."""
-        file = self.path / name
-        if os.path.isfile(file) and (found := digest(file)) != self.plan.get("written", {}).get(name):
-            kept = file.with_name(f"{name}.superseded-{found[:8]}")
-            write_bytes(kept, file.read_bytes())
-            log.warning(f"{file} is not as Lockstep wrote it. It is kept as {kept.name}.")
-
-    def note_written(self, name: str) -> None:
-        self.update_plan(written=self.plan.get("written", {}) | {name: digest(self.path / name)})

@@ -12,7 +12,8 @@ from scipy.stats import binomtest
 from sklearn import metrics
 
 import lockstep
-from lockstep.tasks.images.metrics import calibration_error, wilson_interval
+from lockstep.engine.uncertainty import wilson_interval
+from lockstep.tasks.images.metrics import calibration_error
 
 
 def read_csv(path):
@@ -79,8 +80,8 @@ def test_metrics_are_scikit_learns(evaluated):
 
 @pytest.mark.parametrize(("hits", "count"), [(84, 100), (0, 7), (360, 360)])
 def test_the_interval_is_scipys(hits, count):
-    assert wilson_interval(hits, count) == pytest.approx(
-        100 * np.array(binomtest(hits, count).proportion_ci(method="wilson"))
+    assert wilson_interval(hits / count, count) == pytest.approx(
+        np.array(binomtest(hits, count).proportion_ci(method="wilson"))
     )
 
 

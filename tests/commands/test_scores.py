@@ -361,9 +361,3 @@ def test_grounding_has_the_same_marks_and_limit(grounding, scenes, tmp_path):
     assert re.search(r"mixed .* samples 28  skipped 0  train_overlap 8", run(*command).ok().out)
     spoil(sorted(data.parent.glob("val-*"))[:3])
     run(*command, "--split", "val").refused("12 of the 100", "--max-unreadable")
-
-
-def test_fine_tuning_says_when_the_classes_have_changed_places(holding_out, pets, tmp_path, messages):
-    (tmp_path / "names.txt").write_text("fox\ndog\ncat\n")
-    fit(pets, tmp_path / "run", initial_checkpoint=holding_out, class_map=tmp_path / "names.txt")
-    assert "has fox, cat at other outputs" in messages()

@@ -96,12 +96,14 @@ class ScoringSettings:
     """The splits to score, or 'all' for a source with none. Default: the validation split."""
     max_samples: Annotated[int | None, ONE_OR_MORE] = None
     """Score at most this many images, spread over the classes."""
+    by: tuple[str, ...] = ()
+    """Also score each value of these columns of the table, such as a site or a device."""
     exif: bool = True
     """Turn photos upright by their EXIF tag. --no-exif scores a classifier as timm's validate.py does."""
     json: Annotated[str | None, Mark.WRITTEN] = None
     """Write the scores to this file."""
     predictions: Annotated[str | None, Mark.WRITTEN] = None
-    """Write each image's prediction to this .csv or .jsonl file."""
+    """Write each image's prediction, and the table's other columns, to this .csv or .jsonl file."""
     probabilities: bool = False
     """Give --predictions a column for every class. A multilabel model's always has them."""
 
@@ -113,6 +115,10 @@ class EvaluateSettings(InferenceSettings, SourceSettings, ScoringSettings, CodeS
     @property
     def is_calibrated(self) -> bool:
         return bool(self.calibrated)
+
+    @property
+    def keeps_every_column(self) -> bool:
+        return bool(self.by or self.predictions)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -98,7 +98,7 @@ class FitKeywords(TypedDict, total=False):
     label_separator: str | None
     """What stands between the labels in one cell, such as ';' or 'space'; or 'none'. Default: detected."""
     group_column: str | None
-    """The column, such as a patient's id, whose rows stay on one side of every holdout and fold."""
+    """The column whose rows stay on one side of holdouts and folds. Default: detected. 'none' joins no images."""
     fold_column: str | None
     """The column that assigns rows to folds, in place of --folds."""
     split_column: str | None
@@ -135,8 +135,10 @@ class FitKeywords(TypedDict, total=False):
     """The split to validate on. Default: the first of val, valid, validation and test."""
     val_fraction: float | None
     """Validate on this share of each class of the training images. Default: 0.1 if there is no split."""
-    holdout: Literal["hash", "shuffle"] | None
-    """Choose those images by their names, or as the first release did. Default: hash, or the initial model's way."""
+    holdout: Literal["groups", "hash", "shuffle"] | None
+    """Hold out whole groups of related images, which is the default. Stored runs may have one of the other two."""
+    holdout_parts: str | None
+    """Each image's side or fold, as a run cut them. It holds only for the same images and flags."""
     holdout_seed: int | None
     """Decides which images those are. Default: that of --initial-checkpoint's run, else --seed."""
     class_map: str | PathLike[str] | None

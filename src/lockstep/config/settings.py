@@ -164,7 +164,7 @@ class SourceSettings:
     label_separator: Annotated[str | None, Mark.FREE_TEXT] = None
     """What stands between the labels in one cell, such as ';' or 'space'; or 'none'. Default: detected."""
     group_column: str | None = None
-    """The column, such as a patient's id, whose rows stay on one side of every holdout and fold."""
+    """The column whose rows stay on one side of holdouts and folds. Default: detected. 'none' joins no images."""
     fold_column: str | None = None
     """The column that assigns rows to folds, in place of --folds."""
     split_column: str | None = None
@@ -187,6 +187,15 @@ class SourceSettings:
     """Disk budget for copies of remote shards. A larger set is streamed."""
     endpoint_url: Annotated[str | None, OnResume.LOCATION] = None
     """The address of an S3-compatible store, such as MinIO or Huawei OBS."""
+
+    @property
+    def keeps_every_column(self) -> bool:
+        """Of a table. Otherwise only those are read that decide labels, splits and groups."""
+        return False
+
+    @property
+    def uses_caches(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -214,8 +223,10 @@ class SplitSettings:
         YieldsTo(("val_data", "val_list", "val_split", "folds", "fold_column")),
     ] = None
     """Validate on this share of each class of the training images. Default: 0.1 if there is no split."""
-    holdout: Annotated[Literal["hash", "shuffle"] | None, Formerly("shuffle")] = None
-    """Choose those images by their names, or as the first release did. Default: hash, or the initial model's way."""
+    holdout: Annotated[Literal["groups", "hash", "shuffle"] | None, Formerly("shuffle")] = None
+    """Hold out whole groups of related images, which is the default. Stored runs may have one of the other two."""
+    holdout_parts: Annotated[str | None, Suppress, Mark.FREE_TEXT] = None
+    """Each image's side or fold, as a run cut them. It holds only for the same images and flags."""
     holdout_seed: Annotated[int | None, SEEDS] = None
     """Decides which images those are. Default: that of --initial-checkpoint's run, else --seed."""
     class_map: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
@@ -618,6 +629,10 @@ class TrainSettings(
     CodeSettings,
 ):
     """Train an image model. With no --data, trains on scikit-learn's handwritten digits."""
+
+    @property
+    def uses_caches(self) -> bool:
+        return self.cache != "off"
 
     @property
     def task_name(self) -> str:

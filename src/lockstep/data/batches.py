@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,9 +109,13 @@ class TrainImages:
     on_gpu: bool = False
     crop_mode: str = "center"  # of training, which a model's own way to validate does not change
     order: Order | None = None
+    labelled: Samples | None = None  # those of `samples` that have labels, unless all have
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    def lost_by_class(self, unreadable: Collection[str]) -> dict[str, tuple[int, int]]:
+        return (self.labelled or self.samples).counts_among(unreadable)
 
     def shared_bytes(self, count: int) -> int:
         return ring_bytes(count * self.augment.splits, self.preprocessing.size)
@@ -360,6 +364,9 @@ class EvalImages:
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    def lost_by_class(self, unreadable: Collection[str]) -> dict[str, tuple[int, int]]:
+        return self.samples.counts_among(unreadable)
 
     def shared_bytes(self, count: int) -> int:
         return ring_bytes(count, self.preprocessing.size)

@@ -118,8 +118,7 @@ class CachePart(ImageCache):
         """`cache` is that of `whole`."""
         if part is whole:
             return cache
-        order = np.argsort(whole.rows)
-        return cls(cache.path, order[np.searchsorted(whole.rows, part.rows, sorter=order)])
+        return cls(cache.path, whole.places_of(part))
 
     @property
     def remarks(self) -> np.ndarray:

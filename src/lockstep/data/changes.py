@@ -54,6 +54,6 @@ def reviewed(splits: Sequence[Samples], before: Mapping[str, str]) -> Mapping[st
     elif before and contents != before["contents"]:
         log.warning(
             "The run's data has changed since the checkpoint was saved: some images have other contents. It continues "
-            "on the new ones, so it will not end as an unbroken run would, and its earlier scores may not compare."
+            "on the new ones, so it will not end as an unbroken run would. Its best model so far is scored again."
         )
     return {"stamp": stamp, "contents": contents}

@@ -26,6 +26,8 @@ class Stream(enum.IntEnum):
     FOLD = 15
     FILTER = 16
     SHARD = 17
+    RELATED = 18
+    NOISE_OF_SCORES = 19
 
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's step: 2**64 over the golden ratio

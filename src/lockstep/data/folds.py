@@ -3,17 +3,21 @@
 Stored runs depend on these cuts. scikit-learn's would change with its version and with the order of the rows.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from lockstep.config.settings import SourceSettings
 from lockstep.data import identity
 from lockstep.data.coded import Coded
 from lockstep.data.draws import Stream, bits
+from lockstep.data.ids import NO_GROUPS, find_ids
 from lockstep.data.labels import natural_order
+from lockstep.data.reading import doubt
 from lockstep.data.samples import FileStore, Samples
-from lockstep.data.text import whole_number
+from lockstep.data.text import is_missing, whole_number
 from lockstep.errors import UsageError, some
 
 _MOST_FOLDS = 1000
@@ -48,16 +52,20 @@ def group_hashes(samples: Samples) -> np.ndarray:
     return identity.text_hashes(names)[places]
 
 
-def shared_groups(first: Samples, second: Samples) -> list[str]:
-    if not (first.groups and second.groups):
-        return []
-    return sorted(set(groups_of(first)[0]) & set(groups_of(second)[0]), key=natural_order)
+def _doubt_strays(samples: Samples, cells: list[str], places: np.ndarray) -> None:
+    """A mark for a missing value, or a word among numbers, would become a fold."""
+    are_numbered = 2 * sum(whole_number(cell) is not None for cell in cells) > len(cells)
+    for place, cell in enumerate(cells):
+        if is_missing(cell) or (are_numbered and whole_number(cell) is None):
+            row = int(samples.rows[np.argmax(places == place)])
+            doubt(f"{samples.store.where(row)} has no fold, but {cell[:40]!r}. Fill it in, or remove the row.")
 
 
 def given_folds(samples: Samples) -> np.ndarray:
     """Each sample's fold by --fold-column: its number if all are numbers, or else its place among the names."""
     assert samples.folds
     cells, places = _cells(samples, samples.folds, "fold")
+    _doubt_strays(samples, cells, places)
     if not 2 <= len(cells) <= _MOST_FOLDS:
         raise UsageError(
             f"--fold-column must give 2 to {_MOST_FOLDS:,} folds, and in {samples.store.location} it has "
@@ -75,46 +83,57 @@ def given_folds(samples: Samples) -> np.ndarray:
     return folds
 
 
-def groups_in_several(splits: Mapping[str, Samples], dealt: Samples) -> list[dict[str, Any]]:
-    """Each group that is in several of `splits`, or in several of the folds that a column gives `dealt`."""
-    partitions = [splits]
-    if dealt.groups and dealt.folds:
+def ids_in_several(splits: Mapping[str, Samples], dealt: Samples, options: SourceSettings) -> list[dict[str, Any]]:
+    """Each id that is in several of `splits`, or in several of the folds that a column gives `dealt`."""
+    partitions = [{name: samples for name, samples in splits.items() if len(samples)}]
+    if dealt.folds:
         folds = given_folds(dealt)
         partitions.append({f"fold {fold}": dealt.take(np.flatnonzero(folds == fold)) for fold in np.unique(folds)})
     found: list[dict[str, Any]] = []
     for parts in partitions:
-        parts_of: dict[str, list[str]] = {}
-        for part, samples in parts.items():
-            for group in groups_of(samples)[0] if samples.groups and len(samples) else ():
-                parts_of.setdefault(group, []).append(part)
-        shared = sorted((group for group, own in parts_of.items() if len(own) > 1), key=natural_order)
-        found += ({"group": group, "splits": parts_of[group]} for group in shared)
+        owners = np.repeat(list(parts), [len(samples) for samples in parts.values()])
+        for ids in find_ids(list(parts.values()), options):
+            plain = ids.plain
+            parts_of: dict[int, dict[str, None]] = {}
+            for code, owner in zip(plain.codes.tolist(), owners.tolist(), strict=True):
+                parts_of.setdefault(code, {})[owner] = None
+            written = dict(zip(plain.codes.tolist(), ids.cells.codes.tolist(), strict=True))
+            shared = [
+                {"group": ids.cells.spellings[written[code]], "splits": list(own)}
+                for code, own in parts_of.items()
+                if len(own) > 1 and plain.spellings[code]
+            ]
+            found += sorted(shared, key=lambda row: natural_order(str(row["group"])))
     return found
 
 
-def deal_groups(samples: Samples, shares: np.ndarray, seed: int) -> np.ndarray:
-    """Each sample's part. Group by group, the part is chosen that then strays least from its share of each label."""
+def deal_named_groups(samples: Samples, shares: np.ndarray, seed: int) -> np.ndarray:
+    """By the cells of --group-column alone, as they are written."""
     names, groups = groups_of(samples)
     if len(names) < len(shares):
         raise UsageError(
             f"{samples.store.location} cannot be cut into {len(shares)} parts, since --group-column has only "
             f"{some(names)}. Name a column with more groups" + (", or lower --folds." if len(shares) > 2 else ".")
         )
+    return deal_groups(samples, groups, _ranks(identity.text_hashes(names), seed), shares)
+
+
+def deal_groups(samples: Samples, groups: np.ndarray, ranks: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Each sample's part. Group by group, the part is chosen that then strays least from its share of each label."""
     rows, labels = samples.kind.memberships(samples.labels)
     width = int(labels.max(initial=0)) + 2  # the last column counts every image
     keys = np.concatenate([groups[rows].astype(np.int64) * width + labels, (groups.astype(np.int64) + 1) * width - 1])
     keys, counts = np.unique(keys, return_counts=True)
     owners, columns = np.divmod(keys, width)
-    starts = np.searchsorted(owners, np.arange(len(names) + 1))
+    starts = np.searchsorted(owners, np.arange(len(ranks) + 1))
     wanted = shares[:, None] * np.bincount(columns, weights=counts)
     sizes = np.bincount(groups)
-    ranks = _ranks(identity.text_hashes(names), seed)
     # Equal parts come out most even if the groups that weigh most go first. A holdout would then get only light ones.
     weights = np.bincount(owners, weights=counts**2 / wanted[0, columns])
     order = np.lexsort((ranks, -weights)) if np.ptp(shares) == 0 else np.argsort(ranks, kind="stable")
 
     filled = np.zeros_like(wanted)
-    parts = np.full(len(names), -1)
+    parts = np.full(len(ranks), -1)
     for group in np.tile(order, _ROUNDS):
         own = slice(starts[group], starts[group + 1])
         if parts[group] >= 0:  # it chooses again, now that it can see all the others
@@ -131,7 +150,7 @@ def deal_groups(samples: Samples, shares: np.ndarray, seed: int) -> np.ndarray:
 def deal_folds(samples: Samples, count: int, *, names: np.ndarray, seed: int) -> np.ndarray:
     """Each sample's fold. `names` has a hash for each. Rows that repeat a path stay together."""
     if samples.groups:
-        return deal_groups(samples, np.full(count, 1 / count), seed)
+        return deal_named_groups(samples, np.full(count, 1 / count), seed)
     paths = identity.path_hashes(samples) if isinstance(samples.store, FileStore) else None
     images, firsts, image_of_row = np.unique(
         samples.rows if paths is None else paths, return_index=True, return_inverse=True
@@ -142,3 +161,119 @@ def deal_folds(samples: Samples, count: int, *, names: np.ndarray, seed: int) ->
     folds = np.empty(len(images), np.int64)
     folds[np.lexsort((_ranks(names[firsts], seed), strata))] = np.arange(len(images)) % count
     return folds[image_of_row]
+
+
+def _group_ranks(groups: np.ndarray, names: np.ndarray, keys: np.ndarray, seed: int, stream: Stream) -> np.ndarray:
+    """Each group's place in a seeded order. One member stands for it, so its size has no say."""
+    by_name = np.lexsort((keys, names))
+    _, firsts = np.unique(groups[by_name], return_index=True)
+    of_names, of_keys = (bits(seed, 0, stream, positions=each[by_name[firsts]])[:, 0] for each in (names, keys))
+    return np.argsort(np.lexsort((of_keys, of_names)))
+
+
+def deal_related_folds(samples: Samples, count: int, *, groups: np.ndarray, seed: int) -> np.ndarray:
+    """Each sample's fold, with whole `groups`."""
+    names = identity.names_or_contents(samples)
+    group_count = int(groups.max()) + 1
+    if group_count == len(samples):
+        return deal_folds(dataclasses.replace(samples, groups=None), count, names=names, seed=seed)
+    if group_count < count:
+        raise UsageError(
+            f"{samples.store.location} cannot be cut into {count} parts, since its related images make only "
+            f"{group_count} groups. Lower --folds, name another --group-column, or give --group-column {NO_GROUPS}."
+        )
+    ranks = _group_ranks(groups, names, identity.image_keys(samples), seed, Stream.FOLD)
+    return deal_groups(samples, groups, ranks, np.full(count, 1 / count))
+
+
+def held_count(sizes: np.ndarray | int, fraction: float) -> np.ndarray:
+    """Unlike in scikit-learn's split, a class of one image is no error: every class keeps an image to train on."""
+    return np.minimum(np.maximum(np.round(sizes * fraction), 1), sizes - 1).astype(np.int64)
+
+
+def _quotas(samples: Samples, fraction: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each sample's stratum, and how many images of each stratum are to be held out."""
+    _, strata, sizes = np.unique(samples.kind.strata(samples.labels), return_inverse=True, return_counts=True)
+    if samples.kind.holds != "tags":
+        return strata, held_count(sizes, fraction)
+    # Labels may be as many as images, so those too rare for one image share a stratum, and roundings make up for
+    # each other.
+    _, strata = np.unique(np.where(sizes[strata] * fraction < 0.5, -1, strata), return_inverse=True)
+    totals = np.round(np.cumsum(np.bincount(strata)) * fraction).astype(np.int64)
+    totals[-1] = held_count(len(samples), fraction)
+    return strata, np.diff(np.minimum(totals, totals[-1]), prepend=0)
+
+
+class _Holding:
+    """The groups that are held out so far."""
+
+    def __init__(self, samples: Samples, groups: np.ndarray, fraction: float) -> None:
+        strata, wanted = _quotas(samples, fraction)
+        self.wanted = wanted.tolist()
+        self.filled = [0] * len(wanted)
+        self.total = 0
+        self.is_held = np.zeros(groups.max() + 1, bool)
+        self._count = len(samples)
+        self._most = (np.bincount(strata) - (samples.kind.holds == "class")).tolist()  # a class stays in training too
+        keys, counts = np.unique(groups.astype(np.int64) * len(wanted) + strata, return_counts=True)
+        self._starts = np.searchsorted(keys // len(wanted), np.arange(len(self.is_held) + 1)).tolist()
+        self._members = list(zip((keys % len(wanted)).tolist(), counts.tolist(), strict=True))
+
+    def members(self, group: int) -> list[tuple[int, int]]:
+        """Its strata, with the number of its images in each."""
+        return self._members[self._starts[group] : self._starts[group + 1]]
+
+    def brings_nearer(self, group: int) -> bool:
+        """To the wanted counts, by their squared errors."""
+        growth = (
+            count * (2 * (self.filled[stratum] - self.wanted[stratum]) + count) / max(self.wanted[stratum], 1)
+            for stratum, count in self.members(group)
+        )
+        return sum(growth) < 0
+
+    def take(self, group: int) -> None:
+        """Unless it would leave too little to train on."""
+        members = self.members(group)
+        size = sum(count for _, count in members)
+        if self.is_held[group] or self.total + size >= self._count:
+            return
+        if all(self.filled[stratum] + count <= self._most[stratum] for stratum, count in members):
+            self.is_held[group] = True
+            self.total += size
+            for stratum, count in members:
+                self.filled[stratum] += count
+
+
+def _has_the_only_example(samples: Samples) -> np.ndarray:
+    rows, labels = samples.kind.memberships(samples.labels)
+    return np.isin(np.arange(len(samples)), rows[np.bincount(labels)[labels] == 1])
+
+
+def hold_out_groups(
+    samples: Samples, fraction: float, *, groups: np.ndarray, seed: int, spared: np.ndarray
+) -> np.ndarray:
+    """Which samples are held out. Groups with a `spared` sample are taken last."""
+    ranks = _group_ranks(groups, identity.names_or_contents(samples), identity.image_keys(samples), seed, Stream.SUBSET)
+    reluctance = [np.bincount(groups, weights=each) > 0 for each in (_has_the_only_example(samples), spared)]
+    order = np.lexsort((ranks, *reluctance)).tolist()
+    holding = _Holding(samples, groups, fraction)
+    for group in order:
+        if holding.brings_nearer(group):
+            holding.take(group)
+
+    # What is still lacking has only large groups left.
+    sizes = np.bincount(groups)
+    smallest_first = np.lexsort((ranks, sizes, *reluctance)).tolist()
+    if samples.kind.holds == "class" and not all(holding.filled):
+        for group in smallest_first:
+            if any(holding.wanted[stratum] and not holding.filled[stratum] for stratum, _ in holding.members(group)):
+                holding.take(group)
+    wanted = sum(holding.wanted)
+    if samples.kind.holds != "class" or not holding.total:
+        for group in order:
+            if 2 * holding.total + sizes[group] < 2 * wanted:
+                holding.take(group)
+        for group in smallest_first if wanted else ():
+            if not holding.total:
+                holding.take(group)
+    return holding.is_held[groups]

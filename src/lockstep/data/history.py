@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +13,14 @@ from lockstep.config.settings import SourceSettings
 from lockstep.config.values import parse_mapping
 from lockstep.console import log
 from lockstep.data import identity
-from lockstep.data.folds import shared_groups
+from lockstep.data.groups import Relations
+from lockstep.data.ids import NO_GROUPS
 from lockstep.data.overlap import Overlap, Sketch, decoded, encoded, overlap_with, shared_images, short_hashes
-from lockstep.data.samples import Samples
-from lockstep.data.subsets import Holdout
-from lockstep.errors import UsageError, brief, some
+from lockstep.data.samples import WHOLE, Samples
+from lockstep.data.subsets import Holdout, pack_parts, set_digest, unpack_parts
+from lockstep.data.text import words
+from lockstep.errors import UsageError, brief
+from lockstep.marks import TEST_SPLIT
 
 FORMAT_VERSION = 1
 TOO_HIGH = "The score is too high, and is marked with train_overlap."
@@ -97,13 +101,16 @@ class History:
     val: SplitRecord | None = None
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     trained: tuple[Sketch, ...] = ()  # the run's own images, then those of the models that it started from
+    related: tuple[Sketch, ...] = ()  # validation images that share a group with a training image
+    groups: str = ""  # of the validation images: a digest of that set, and each one's group, packed
+    marks: tuple[str, ...] = ()  # of any score on the run's validation images
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], where: object) -> Self:
         if "scores" not in config:  # another tool wrote it, and may use the same keys for something else
             return cls()
         try:
-            holdout = Holdout.from_json(config["holdout"]) if config.get("holdout") else None
+            holdout = Holdout.from_json(config["holdout"], where) if config.get("holdout") else None
             splits = config.get("splits")
             if not splits:
                 return cls(is_unrecorded=True, holdout=holdout)
@@ -116,6 +123,9 @@ class History:
                 val=SplitRecord.from_json(splits["val"]),
                 options=parse_mapping(SourceSettings, options, str(where)) if options else {},
                 trained=tuple(map(Sketch.from_json, splits["trained"])),
+                related=tuple(map(Sketch.from_json, splits.get("related", ()))),
+                groups=str(splits.get("groups", "")),
+                marks=tuple(map(str, splits.get("marks", ()))),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UsageError(
@@ -131,6 +141,11 @@ class History:
             "splits": {"format_version": FORMAT_VERSION, **stored},
         }
 
+    def groups_of(self, scored: Samples) -> np.ndarray | None:
+        """None unless these are the run's validation images."""
+        digest, _, packed = self.groups.partition(":")
+        return unpack_parts(scored, packed) if packed and digest == set_digest(scored) else None
+
     def overlap(self, scored: Samples, whole: Callable[[], Samples] | None = None) -> Overlap:
         """Warns if there is any. `whole` gives the split that `scored` was cut from, if it was."""
         # A few images of a large set may all be missing from its sketch.
@@ -138,10 +153,16 @@ class History:
         if whole and may_be_missed and self.train and self.train.is_exactly(whole()):
             found = Overlap(np.ones(len(scored), bool))
         else:
-            found = overlap_with(self.trained, scored)
+            found = overlap_with((*self.trained, *self.related), scored)
         if described := found.described(scored):
-            log.warning(f"{described} are images that the model trained on. {TOO_HIGH}")
+            log.warning(f"{described} are images that the model trained on, or are related to some. {TOO_HIGH}")
         return found
+
+
+def _is_a_test(split: NamedSplit) -> bool:
+    """By its name, or by that of its file or folder."""
+    name = Path(split.samples.store.location).stem if split.name == WHOLE else split.name
+    return not {"test", "testing", "testset"}.isdisjoint(words(name)) and len(words(name)) <= 3
 
 
 class RunHistory:
@@ -156,26 +177,35 @@ class RunHistory:
         val_split: NamedSplit,
         holdout: Holdout | None = None,
         options: Mapping[str, Any] | None = None,
+        relations: Relations | None = None,
     ) -> None:
+        related, self.val_groups, marks = relations or Relations(np.zeros(len(val), bool), np.arange(len(val)), ())
         sketch = Sketch.of(train)
         train_record = SplitRecord.of(train_split, train)
         val_record = SplitRecord.of(val_split, val, train_record.landmarks if holdout else None)
-        self.record = History(
-            holdout=holdout, train=train_record, val=val_record, options=options or {}, trained=(sketch,)
-        )
         self.overlap = shared_images(train, val, sketch)
         self.inherited: list[dict[str, Any]] = []
         self._val = val
+        remedy = "For a fair one, validate on other images."
         if described := self.overlap.described(val):
+            log.warning(f"Validation overlaps training: {described} are also training images. {TOO_HIGH} {remedy}")
+        only_related = related & ~self.overlap.certain
+        if described := Overlap(only_related).described(val):
             log.warning(
-                f"Validation overlaps training: {described} are also training images. {TOO_HIGH} For a fair one, "
-                "validate on other images."
+                f"Validation overlaps training: {described} share an id with a training image, or are near-copies of "
+                f"one. {TOO_HIGH} {remedy} If they are not related, give --group-column {NO_GROUPS}."
             )
-        if groups := shared_groups(train, val):
-            log.warning(
-                f"Training and validation share {len(groups):,} groups ({some(groups)}), so the score may be too high. "
-                "Mend the split, or let Lockstep cut one with --val-fraction or --folds."
-            )
+        self.overlap |= Overlap(only_related)
+        self.record = History(
+            holdout=holdout,
+            train=train_record,
+            val=val_record,
+            options=options or {},
+            trained=(sketch,),
+            related=(Sketch.of(val.take(only_related)),) if only_related.any() else (),
+            groups=f"{set_digest(val)}:{pack_parts(val, self.val_groups)}" if relations else "",
+            marks=(*marks, *([TEST_SPLIT] if not holdout and _is_a_test(val_split) else [])),
+        )
 
     def inherit(self, sketches: tuple[Sketch, ...], remedy: str = "", whose: str = "the initial model") -> None:
         """Adds what the weights that the run began with had trained on, or its teacher."""

@@ -148,3 +148,27 @@ def repeated(hashes: np.ndarray) -> np.ndarray:
     """The indices of all that occur more than once."""
     ordered = np.sort(hashes)
     return np.flatnonzero(is_among(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))
+
+
+def contents_or_rows(samples: Samples) -> np.ndarray:
+    """What stands for the names of images that have none."""
+    rows = samples.rows.astype(np.uint64) + 1
+    if not is_cheap_to_read(samples):
+        return rows
+    contents = content_hashes(samples)
+    return np.where(contents == NO_CONTENT, rows, contents)
+
+
+def names_or_contents(samples: Samples) -> np.ndarray:
+    names = name_hashes(samples)
+    return contents_or_rows(samples) if names is None else names
+
+
+def image_keys(samples: Samples) -> np.ndarray:
+    """The same in any layout and order. Only copies that also have one name share theirs."""
+    keys = name_hashes(samples)
+    if keys is None:
+        return contents_or_rows(samples)
+    if len(namesakes := repeated(keys)):
+        keys[namesakes] += contents_or_rows(samples.take(namesakes))
+    return keys

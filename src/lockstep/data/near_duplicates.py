@@ -4,14 +4,13 @@ Features only propose pairs: two photos of one product are as near as two copies
 """
 
 import functools
+from collections.abc import Iterable, Sequence
 
 import cv2
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from lockstep.console import Progress
-from lockstep.data.neighbours import directions, nearest
+from lockstep.data.neighbours import components, directions, nearest
 from lockstep.machine import parallel_map, usable_cores
 
 SIDE = 64
@@ -25,6 +24,7 @@ _BLURS = (0.8, 2.0)  # the detail that is compared lies between these
 # Where any two images look alike, as parts from one production line do, copies must match more closely.
 _CHANCE_LIKENESS = (0.0, 0.6)
 _LEAST_LIKENESS = (0.88, 0.98)
+_MOST_LEVELS_APART = 12
 _CHANCE_PAIRS = 500
 _CHANCE_QUANTILE = 0.95
 
@@ -55,15 +55,21 @@ def _detail(image: np.ndarray) -> np.ndarray:
     return detail / np.sqrt(cv2.GaussianBlur(detail**2, (0, 0), _BLURS[1]) + _NOISE**2)
 
 
+def _laid(second: np.ndarray, warp: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The second where the first lies, and the places that both cover."""
+    lay = functools.partial(cv2.warpAffine, M=warp, dsize=(SIDE, SIDE), flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP)
+    covered = (lay(np.ones((SIDE, SIDE), np.float32)) > 0.99).astype(np.uint8)
+    # Near an edge, the blurs see different things.
+    return lay(second, borderMode=cv2.BORDER_REPLICATE), cv2.erode(covered, np.ones((7, 7)), borderValue=0) > 0
+
+
 def _likeness(first: np.ndarray, second: np.ndarray, warp: np.ndarray | None) -> float:
     if warp is None:
         return 0.0
-    laid = functools.partial(cv2.warpAffine, M=warp, dsize=(SIDE, SIDE), flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP)
-    # Near an edge, the blurs see different things.
-    inside = cv2.erode((laid(np.ones_like(second)) > 0.99).astype(np.uint8), np.ones((7, 7)), borderValue=0) > 0
+    laid, inside = _laid(second, warp)
     if inside.mean() < _LEAST_OVERLAP:
         return 0.0
-    details = [_detail(each)[inside] for each in (first, laid(second, borderMode=cv2.BORDER_REPLICATE))]
+    details = [_detail(each)[inside] for each in (first, laid)]
     lengths = np.linalg.norm(details[0]) * np.linalg.norm(details[1])
     return float(np.dot(*details) / lengths) if lengths else 0.0
 
@@ -75,10 +81,22 @@ def likeness(first: np.ndarray, second: np.ndarray) -> float:
     return max(_likeness(*each, _alignment(*each, shrinks)) for each, shrinks in tries)
 
 
-def _least_likeness(sketches: np.ndarray) -> float:
-    pairs = np.random.default_rng(0).integers(len(sketches), size=(_CHANCE_PAIRS, 2))
-    by_chance = [likeness(*sketches[pair]) for pair in np.unique(pairs[pairs[:, 0] != pairs[:, 1]], axis=0)]
-    return float(np.interp(np.quantile(by_chance or [0], _CHANCE_QUANTILE), _CHANCE_LIKENESS, _LEAST_LIKENESS))
+def are_copies(first: np.ndarray, second: np.ndarray, least: float) -> bool:
+    """Of two colour images of a sketch's size. One drawing in other colours is another picture."""
+    for pair, shrinks in zip(((first, second), (second, first)), _SHRINKS, strict=True):
+        fixed, moved = (sketch(each).astype(np.float32) for each in pair)
+        warp = _alignment(fixed, moved, shrinks)
+        if warp is not None and _likeness(fixed, moved, warp) >= least:
+            laid, inside = _laid(pair[1], warp)
+            apart = cv2.blur(pair[0].astype(np.float32) - laid, (5, 5))
+            return bool(np.abs(apart[inside]).mean() <= _MOST_LEVELS_APART)
+    return False
+
+
+def least_likeness(by_chance: Iterable[Sequence[np.ndarray]]) -> float:
+    """What copies must have, given pairs of sketches that were drawn at random."""
+    usual = np.quantile([likeness(*pair) for pair in by_chance] or [0], _CHANCE_QUANTILE)
+    return float(np.interp(usual, _CHANCE_LIKENESS, _LEAST_LIKENESS))
 
 
 def near_duplicates(sketches: np.ndarray, neighbours: np.ndarray) -> list[np.ndarray]:
@@ -90,18 +108,18 @@ def near_duplicates(sketches: np.ndarray, neighbours: np.ndarray) -> list[np.nda
     neighbours = np.concatenate([neighbours, similar], axis=1)
     owners = np.repeat(np.arange(count), neighbours.shape[1])
     pairs = np.unique(np.sort(np.stack([owners, neighbours.ravel()], axis=1), axis=1), axis=0)
-    least = _least_likeness(sketches)
+    drawn = np.random.default_rng(0).integers(count, size=(_CHANCE_PAIRS, 2))
+    least = least_likeness(sketches[pair] for pair in np.unique(drawn[drawn[:, 0] != drawn[:, 1]], axis=0))
 
     def is_copy(pair: np.ndarray) -> bool:
         return likeness(*sketches[pair]) >= least
 
-    are_copies = np.zeros(len(pairs), bool)
+    verdicts = np.zeros(len(pairs), bool)
     with Progress("Comparing similar images", len(pairs), unit="pairs") as progress:
         for place, verdict in enumerate(parallel_map(is_copy, pairs, usable_cores(), chunk=64)):
-            are_copies[place] = verdict
+            verdicts[place] = verdict
             progress.advance()
-    links = coo_array((np.ones(are_copies.sum()), tuple(pairs[are_copies].T)), shape=(count, count))
-    _, groups = connected_components(links, directed=False)
+    groups = components(count, pairs[verdicts])
     rows = np.flatnonzero(np.bincount(groups)[groups] > 1)
     rows = rows[np.argsort(groups[rows], kind="stable")]
     return np.split(rows, np.flatnonzero(np.diff(groups[rows])) + 1) if len(rows) else []

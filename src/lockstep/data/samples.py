@@ -9,7 +9,7 @@ import functools
 import os
 import unicodedata
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -194,7 +194,8 @@ class Samples:
     kind: LabelKind = CLASS_LABELS
     reading: Reading = NOTHING_TO_SAY
     groups: Coded | None = None  # by the store's rows, as --group-column has them
-    folds: Coded | None = None  # likewise, of --fold-column
+    folds: Coded | None = None  # likewise, of a column of folds
+    columns: Mapping[str, Coded] = dataclasses.field(default_factory=dict)  # likewise, the others that were kept
 
     @classmethod
     def of(cls, store: Store, labels: "np.ndarray | array[int]", classes: list[str]) -> "Samples":
@@ -242,6 +243,25 @@ class Samples:
         """`other` is of the same store and classes."""
         rows = np.concatenate([self.rows, other.rows])
         return dataclasses.replace(self, rows=rows, labels=np.concatenate([self.labels, other.labels]))
+
+    def places_of(self, part: "Samples") -> np.ndarray:
+        """The indices, among these, of a part that was taken from them."""
+        order = np.argsort(self.rows)
+        return order[np.searchsorted(self.rows, part.rows, sorter=order)]
+
+    @functools.cached_property
+    def _name_hashes(self) -> np.ndarray:
+        return np.fromiter((hash(self.name(index)) for index in range(len(self))), np.int64, len(self))
+
+    def counts_among(self, names: Collection[str]) -> dict[str, tuple[int, int]]:
+        """For each class or label of the images with these names: how many they are, and how many it has in all."""
+        totals = self.kind.counts(self.labels, len(self.classes))
+        if totals is None:
+            return {}
+        chosen = np.isin(self._name_hashes, [hash(name) for name in names])
+        counts = self.kind.counts(self.labels[chosen], len(self.classes))
+        assert counts is not None
+        return {self.classes[place]: (int(counts[place]), int(totals[place])) for place in np.flatnonzero(counts)}
 
     def spread(self, count: int) -> np.ndarray:
         """Up to `count` evenly spaced indices."""

@@ -1,7 +1,10 @@
 """Seeded, stratified parts of a data set."""
 
+import base64
 import dataclasses
 import os
+import typing
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -11,12 +14,13 @@ import xxhash
 
 from lockstep.data import identity
 from lockstep.data.draws import Stream, bits, permutation
-from lockstep.data.folds import deal_folds, deal_groups, given_folds, group_hashes
-from lockstep.data.reading import LeftOut
+from lockstep.data.folds import deal_folds, deal_named_groups, given_folds, group_hashes, held_count
+from lockstep.data.reading import LeftOut, settled_reading
 from lockstep.data.samples import FileStore, Samples
 from lockstep.errors import UsageError, some
 
-Method = Literal["hash", "shuffle"]
+Method = Literal["groups", "hash", "shuffle"]
+_PART_TYPE = np.dtype("<i4")
 
 
 def members_by_stratum(samples: Samples) -> Iterator[np.ndarray]:
@@ -38,25 +42,6 @@ def _places_in_class(samples: Samples, seed: int) -> tuple[np.ndarray, np.ndarra
     return places, counts[strata]
 
 
-def _held_count(sizes: np.ndarray | int, fraction: float) -> np.ndarray:
-    """Unlike in scikit-learn's split, a class of one image is no error: every class keeps an image to train on."""
-    return np.minimum(np.maximum(np.round(sizes * fraction), 1), sizes - 1).astype(np.int64)
-
-
-def _contents_or_rows(samples: Samples) -> np.ndarray:
-    """What stands for the names of images that have none."""
-    rows = samples.rows.astype(np.uint64) + 1
-    if not identity.is_cheap_to_read(samples):
-        return rows
-    contents = identity.content_hashes(samples)
-    return np.where(contents == identity.NO_CONTENT, rows, contents)
-
-
-def _names(samples: Samples) -> np.ndarray:
-    names = identity.name_hashes(samples)
-    return _contents_or_rows(samples) if names is None else names
-
-
 def _distinguished(samples: Samples, names: np.ndarray) -> np.ndarray:
     """A hash that only the repeats of an image share with it, within its class."""
     alike = identity.repeated(names + samples.kind.strata(samples.labels).astype(np.uint64))
@@ -66,7 +51,7 @@ def _distinguished(samples: Samples, names: np.ndarray) -> np.ndarray:
     # Embedded images may all have one name, such as image.jpg, so their paths settle nothing.
     paths = identity.path_hashes(namesakes) if isinstance(samples.store, FileStore) else None
     images = names.copy()
-    images[alike] = _contents_or_rows(namesakes) if paths is None else paths
+    images[alike] = identity.contents_or_rows(namesakes) if paths is None else paths
     return images
 
 
@@ -90,9 +75,42 @@ def _source(samples: Samples, names: np.ndarray) -> str:
     return xxhash.xxh3_128_hexdigest(np.sort(hashes).data)
 
 
+def _require_fold(fold: int, dealt: np.ndarray) -> None:
+    if fold not in dealt:
+        raise UsageError(f"--fold {fold} is not in --fold-column, which has {some(np.unique(dealt).tolist(), 12)}.")
+
+
+def pack_parts(samples: Samples, parts: np.ndarray) -> str:
+    """A number for each sample, in an order that no layout changes. It tells nothing of any image."""
+    ordered = parts[np.argsort(identity.image_keys(samples), kind="stable")]
+    steps = np.diff(ordered, prepend=0)  # counting upwards then takes next to no room
+    return base64.b64encode(zlib.compress(steps.astype(_PART_TYPE).tobytes())).decode()
+
+
+def unpack_parts(samples: Samples, packed: str) -> np.ndarray:
+    size = len(samples) * _PART_TYPE.itemsize
+    try:
+        content = zlib.decompressobj().decompress(base64.b64decode(packed, validate=True), size + 1)
+    except (ValueError, zlib.error):
+        content = b""
+    if len(content) != size:
+        raise UsageError("The stored parts of the holdout are damaged. Restore the run's config.yaml and config.json.")
+    parts = np.empty(len(samples), np.int64)
+    parts[np.argsort(identity.image_keys(samples), kind="stable")] = np.frombuffer(content, _PART_TYPE).cumsum()
+    return parts
+
+
+def set_digest(samples: Samples, *more: object) -> str:
+    """Of the images, in any layout and order."""
+    return xxhash.xxh3_128_hexdigest(np.sort(identity.image_keys(samples)).tobytes() + ascii(more).encode())
+
+
 @dataclass(frozen=True)
 class Holdout:
-    """How validation was cut from the training images, so that it can be cut again. Model folders store it."""
+    """Which of the training images were set aside for validation. Model folders store it.
+
+    The methods "hash" and "shuffle" stored only how to cut, so their cuts must never change.
+    """
 
     source: str  # stands for the images before the cut
     fraction: float
@@ -100,12 +118,30 @@ class Holdout:
     method: Method
     fold: int | None = None  # if it is one; `fraction` is then the share that it came to
     folds: int | None = None  # their number, unless a column gave them
+    parts: str | None = None  # packed: each image's fold, or 1 if it is held out
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        method: Method = "hash" if stored.get("method") == "hash" else "shuffle"  # the first release stored none
+    def from_json(cls, stored: Mapping[str, Any], where: object = "The model folder") -> Self:
+        method = stored.get("method", "shuffle")  # the first release stored none
+        if method not in typing.get_args(Method):
+            raise UsageError(f"{where} has a holdout of the unknown method {method!r}. Upgrade Lockstep.")
         folding = {name: int(stored[name]) for name in ("fold", "folds") if name in stored}
-        return cls(stored["source"], float(stored["fraction"]), int(stored["seed"]), method=method, **folding)
+        parts = str(stored["parts"]) if method == "groups" else None
+        fraction = float(stored["fraction"])
+        return cls(stored["source"], fraction, int(stored["seed"]), method=method, parts=parts, **folding)
+
+    @classmethod
+    def of_parts(
+        cls, samples: Samples, parts: np.ndarray, *, fraction: float, seed: int, fold: int | None, folds: int | None
+    ) -> tuple[Self, Samples, Samples]:
+        """As `cut`. A fold's `fraction` is the share that it comes to."""
+        in_val = parts == (1 if fold is None else fold)
+        if fold is not None:
+            _require_fold(fold, parts)
+            fraction = float(in_val.mean())
+        packed = pack_parts(samples, parts)
+        holdout = cls(set_digest(samples, packed), fraction, seed, "groups", fold=fold, folds=folds, parts=packed)
+        return holdout, *holdout._divided(samples, in_val)
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -113,7 +149,8 @@ class Holdout:
     @property
     def flags(self) -> str:
         if self.fold is None:
-            return f"--val-fraction {self.fraction:g} --holdout {self.method} --holdout-seed {self.seed}"
+            method = "" if self.method == "groups" else f" --holdout {self.method}"
+            return f"--val-fraction {self.fraction:g}{method} --holdout-seed {self.seed}"
         if self.folds is None:
             return f"--fold {self.fold} of --fold-column"
         return f"--folds {self.folds} --fold {self.fold} --holdout-seed {self.seed}"
@@ -121,11 +158,10 @@ class Holdout:
     @classmethod
     def cut_fold(cls, samples: Samples, *, fold: int, folds: int | None, seed: int) -> tuple[Self, Samples, Samples]:
         """As `cut`. With no number of `folds`, they are those of the samples' column."""
-        names = _names(samples)
+        names = identity.names_or_contents(samples)
         dealt = deal_folds(samples, folds, names=names, seed=seed) if folds else given_folds(samples)
         in_val = dealt == fold
-        if not in_val.any():
-            raise UsageError(f"--fold {fold} is not in --fold-column, which has {some(np.unique(dealt).tolist(), 12)}.")
+        _require_fold(fold, dealt)
         # It covers every image's fold, so that the runs of one cross-validation are known by it.
         source = _source(samples, names * (2 * dealt + 1).astype(np.uint64))
         holdout = cls(source, float(in_val.mean()), seed, method="hash", fold=fold, folds=folds)
@@ -133,24 +169,29 @@ class Holdout:
 
     @classmethod
     def cut(cls, samples: Samples, *, fraction: float, seed: int, method: Method) -> tuple[Self, Samples, Samples]:
-        """The holdout, the images to train on, and those held out."""
+        """The holdout, the images to train on, and those held out. For the methods that know no related images."""
         if samples.groups:
-            holdout = cls(_source(samples, _names(samples)), fraction, seed, method="hash")
-            in_val = deal_groups(samples, np.array([1 - fraction, fraction]), seed) == 1
+            holdout = cls(_source(samples, identity.names_or_contents(samples)), fraction, seed, method="hash")
+            in_val = deal_named_groups(samples, np.array([1 - fraction, fraction]), seed) == 1
         elif method == "shuffle":
             holdout = cls(samples.fingerprint, fraction, seed, method=method)
             places, sizes = _places_in_class(samples, seed)
-            in_val = places < _held_count(sizes, fraction)
+            in_val = places < held_count(sizes, fraction)
         else:
-            names = _names(samples)
+            names = identity.names_or_contents(samples)
             holdout = cls(_source(samples, names), fraction, seed, method=method)
             in_val = holdout._lowest_in_class(samples, names, images=_distinguished(samples, names))
             if not in_val.any():  # each class may be one image many times, which is marked as overlap
                 in_val = holdout._lowest_in_class(samples, names, images=samples.rows)
         return holdout, *holdout._divided(samples, in_val)
 
+    @settled_reading()
     def cut_again(self, samples: Samples) -> tuple[Samples, Samples] | None:
         """The images trained on and those held out, or None if `samples` is another set."""
+        if self.parts is not None:
+            if set_digest(samples, self.parts) != self.source:
+                return None
+            return self._divided(samples, unpack_parts(samples, self.parts) == (1 if self.fold is None else self.fold))
         if self.fold is not None and not (self.folds or samples.folds):
             return None
         try:
@@ -167,7 +208,7 @@ class Holdout:
         for members in members_by_stratum(samples):
             _, firsts, image_of_member = np.unique(images[members], return_index=True, return_inverse=True)
             distinct = members[firsts]
-            wanted = int(_held_count(len(distinct), self.fraction))
+            wanted = int(held_count(len(distinct), self.fraction))
             ranks = _ranks(names[distinct], self.seed)
             first_kept = np.partition(ranks, wanted)[wanted]
             is_held = ranks < first_kept
@@ -187,7 +228,7 @@ class Holdout:
             what += " of whole groups"
         elif self.fold is None and samples.kind.holds == "class":
             what += " of each class"
-        is_cut = self.fold is not None or samples.groups is not None
+        is_cut = self.fold is not None or (samples.groups is not None and self.parts is None)
         val.reading = dataclasses.replace(samples.reading.with_facts(f"{what} ({self.flags})"), is_cut=is_cut)
         return train, val
 

@@ -7,6 +7,7 @@ BLANKS = " \t\u00a0\u200b\ufeff\x1a"  # with no-break and zero-width spaces, a b
 
 _WHOLE_NUMBER = re.compile(r"'?([+-]?[0-9]{1,18})([.,]0+(?<![.,]000))?")
 _SCIENTIFIC = re.compile(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-5]")
+_MISSING = re.compile(r"|#?n[/.]?a\.?|nan|<na>|null|none|unknown|missing|-+|\?+|#[a-z/0]+[!?]", re.IGNORECASE)
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _TRUTH |= {"1.000": True, "1,000": True, "0.000": False, "0,000": False}  # among 0 and 1, neither is a thousand
 
@@ -33,3 +34,8 @@ def truth(text: str) -> bool | None:
     """None if `text` is neither a yes nor a no."""
     answer = _TRUTH.get(text.lower())
     return _TRUTH.get(str(whole_number(text))) if answer is None else answer
+
+
+def is_missing(cell: str) -> bool:
+    """Of an id or a fold: whether it is empty, or is what spreadsheets, pandas and people write for nothing."""
+    return _MISSING.fullmatch(cell.strip()) is not None

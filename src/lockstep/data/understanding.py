@@ -53,8 +53,6 @@ def log_understanding(splits: Mapping[str, Samples], unused: Iterable[str] = ())
             log.info(f"  read as   {'; '.join(facts)}")
         if not samples.lacks_label.all():
             _log_labels(samples)
-        if samples.groups:
-            log.info(f"  groups    {len(np.unique(samples.groups.codes[samples.rows])):,}")
         for part in reading.left_out:
             if (samples.store, part) in said:
                 continue

@@ -66,7 +66,7 @@ def asked_settings(
 
 def _watched_metric(task: Task, asked: TrainSettings) -> Metric:
     metrics = {metric.name: metric for metric in task.metrics}
-    name = asked.eval_metric or task_kind(asked.task_name).metric
+    name = asked.eval_metric or task.choices.get("eval_metric") or task_kind(asked.task_name).metric
     if metric := metrics.get(name) or metrics.get(name.lower().replace("-", "_")):
         return metric
     averaged = " With --model-ema, the better of its raw and averaged score counts." if name.startswith("ema_") else ""

@@ -38,7 +38,7 @@ def _log_settings(settings: Resolved) -> None:
     log.info("The resolved settings:")
     kind = task_kind(settings.task)
     for name, value in sorted(vars(settings).items()):
-        if kind.takes(name) and value not in (None, ()):
+        if kind.takes(name) and value not in (None, ()) and name != "holdout_parts":
             log.info(f"  {name}: {list(value) if isinstance(value, tuple) else value}")
 
 

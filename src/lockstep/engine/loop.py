@@ -1,7 +1,9 @@
 """The training loop."""
 
 import contextlib
+import dataclasses
 import functools
+import math
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,7 +27,6 @@ from lockstep.engine.protocol import (
     Task,
     Validation,
     Version,
-    format_marks,
     format_scores,
 )
 from lockstep.engine.recorder import Record, Recorder
@@ -34,8 +35,11 @@ from lockstep.engine.schedule import plateau_share
 from lockstep.engine.scoring import NonFiniteOutputs, Scoring
 from lockstep.engine.state import RunState
 from lockstep.engine.task_scoring import TaskScoring
+from lockstep.engine.uncertainty import add_intervals, wins_beyond_noise
 from lockstep.engine.unreadable import TooManyUnreadable, require_few_unreadable
+from lockstep.engine.verdict import log_intervals, log_verdict
 from lockstep.errors import RunError
+from lockstep.marks import format_marks
 from lockstep.tensors import portable_state
 
 
@@ -75,11 +79,11 @@ class Trainer:
         self.state = state
         self.stop = stop
         self._metric = recorder.metric
-        self._meter = Meter(state, runtime.ranks, plan)
+        self._meter = Meter(state, runtime.ranks, plan, data=task.train_data, max_unreadable=settings.max_unreadable)
         self._follow_plateaus()
         self._saved_position: tuple[int, bool] | None = None
         self._best_scored: Scored | None = None  # if this launch scored the best weights
-        self._last_scored: Scored | None = None  # likewise; only a fold keeps it
+        self._last_scored: Scored | None = None  # likewise
         # Training claims its shared memory before validation, which matters less.
         self._loader = training_loader(task, plan, runtime, workers=settings.workers, done_steps=state.step)
         self._scoring = Scoring(task, runtime, batch_size=settings.val_batch_size, workers=settings.workers)
@@ -98,12 +102,17 @@ class Trainer:
         """Whether the same command, run again, would make no more updates."""
         return self.state.step == self.plan.total_steps or self._stops_early
 
-    def run(self, is_saved: bool) -> int:
-        """Returns the exit code. `is_saved` says whether the run folder has a checkpoint of the first state."""
+    def run(self, *, is_saved: bool, files_differ: bool) -> int:
+        """Returns the exit code. `is_saved` says whether the run folder has a checkpoint of the first state.
+
+        With `files_differ`, the images may not be those that the run's earlier scores came from.
+        """
         if is_saved:
             self._saved_position = self._position
         with contextlib.closing(self._loader), contextlib.closing(self._scoring), self._divergence_explained():
             try:
+                if files_differ and self.state.best:
+                    self._score_best_again(self.state.best)
                 self._train(self._meter.watching(iter(self._loader)))
                 self.recorder.raise_callback_error()
                 self._conclude()
@@ -138,6 +147,8 @@ class Trainer:
         state = self.state
         if state.step:
             self._save_checkpoint()  # a branch has none of its own yet
+        elif self.task.starts_as_a_model and self.plan.total_steps and state.best is None:
+            self._score_the_start()
         # A resume with fewer epochs or less patience can make an unscored step the last one.
         state.validation_due |= self.is_complete and state.current is None
         while state.validation_due or not (self.is_complete or self.recorder.is_asked_to_stop):
@@ -224,6 +235,61 @@ class Trainer:
         scores = self.state.plateau_scores
         self.learner.plateau_share = plateau_share(self.settings, scores, self._metric.higher_is_better)
 
+    def _as_validation(self, scored: Scored, version: Version) -> Validation:
+        self._meter.name_unreadable("val", scored.faults)
+        limit = self.settings.max_unreadable
+        require_few_unreadable(self.task.val_data, scored.faults, skipped=scored.skipped, limit=limit)
+        return Validation(
+            self.state.step,
+            self.plan.epoch_of(self.state.step),
+            weights=version,
+            scores=scored.scores,
+            samples=scored.samples,
+            skipped=scored.skipped,
+            train_overlap=scored.train_overlap,
+            marks=list(self.task.marks),
+            fitted=self.task.fitted_to(scored.outputs),
+        )
+
+    def _score_the_start(self) -> None:
+        """It is a candidate for best/, and no epoch, so it gets no record."""
+        with self._spending("validation"):
+            scored = self._scoring.run(self.learner.scoring_network("raw"), "validation", self.stop)
+        validation = self._as_validation(scored, "raw")
+        if self._metric.name in scored.scores:
+            log.info(f"before training  {self._marked(scored.scores, validation)}")
+            self.state.best = validation
+            self._best_scored = scored
+            self._save_models(["best"], validation)
+
+    def _score_best_again(self, best: Validation) -> None:
+        self._best_scored = self._score_saved("best")
+        now = self._as_validation(self._best_scored, best.weights)
+        self._merit(now.scores)
+        if self._metric.spell(now.scores[self._metric.name]) != self._metric.spell(best.scores[self._metric.name]):
+            self.state.best = dataclasses.replace(now, step=best.step, epoch=best.epoch)
+            log.info(f"On the images as they are now, best/ scores {self._marked(now.scores, now)}.")
+            self.recorder.save_models(
+                ["best"], portable_state(self._saved_network("best").state_dict()), self.state.best
+            )
+
+    def _best_wins_over(self, later: Scored) -> bool:
+        """Whether the highest score leads by more than the validation set's noise."""
+        if self._best_scored is None:
+            self._best_scored = self._score_saved("best")
+        # Neighbouring epochs are much alike, so they count as fewer tries than they are.
+        tries = math.sqrt(max(self.plan.epoch_of(self.state.step) / self.settings.val_interval, 1))
+        best = self._best_scored.outputs
+        return self.runtime.ranks.on_main(
+            lambda: wins_beyond_noise(self._metric, best, later.outputs, candidates=tries)
+        )
+
+    def _is_still_learning(self, scored: Scored) -> bool:
+        """For a score that is not the highest. Within the noise, it hides progress that the loss shows."""
+        lowest = self.state.lowest_loss
+        has_lower_loss = lowest is not None and scored.scores.get("loss", math.inf) < lowest
+        return bool(self.settings.early_stop) and has_lower_loss and not self._best_wins_over(scored)
+
     def _validate(self) -> Record:
         state = self.state
         self._require_finite_weights()
@@ -234,45 +300,34 @@ class Trainer:
             }
         version = max(results, key=lambda version: self._merit(results[version].scores))  # a tie goes to the raw ones
         scored = results[version]
-        self._meter.name_unreadable("val", scored.faults)
-        total = len(self.task.val_data)
-        require_few_unreadable(scored.faults, skipped=scored.skipped, total=total, limit=self.settings.max_unreadable)
-        validation = Validation(
-            state.step,
-            self.plan.epoch_of(state.step),
-            weights=version,
-            scores=scored.scores,
-            samples=scored.samples,
-            skipped=scored.skipped,
-            train_overlap=scored.train_overlap,
-            fitted=self.task.fitted_to(scored.outputs),
-        )
+        validation = self._as_validation(scored, version)
         is_best = state.best is None or self._merit(validation.scores) > self._merit(state.best.scores)
-        record = self._record_validation(results, is_best)
+        makes_progress = is_best or state.last is None or self._is_still_learning(scored)
+        record = self._record_validation(results, validation, is_best)
 
         if self.settings.sched == "plateau" and validation.epoch > self.settings.warmup_epochs:
             state.plateau_scores.append(validation.scores[self._metric.name])
             self._follow_plateaus()
         state.last = validation
-        if self.settings.fold is not None:
-            self._last_scored = scored
+        self._last_scored = scored
         state.validation_due = False
-        state.stale_validations += 1
+        state.stale_validations = 0 if makes_progress else state.stale_validations + 1
+        if (loss := scored.scores.get("loss")) is not None:
+            state.lowest_loss = loss if state.lowest_loss is None else min(loss, state.lowest_loss)
         if is_best:
             state.best = validation
-            state.stale_validations = 0
             self._best_scored = scored
         self._save_models(["last", "best"] if is_best else ["last"], validation)
         self.recorder.show(validation, scored.outputs, self.learner.network)
         return record
 
-    def _marked(self, scores: Mapping[str, float], scored: Scored | Validation) -> str:
-        marks = format_marks(skipped=scored.skipped, train_overlap=scored.train_overlap)
+    def _marked(self, scores: Mapping[str, float], validation: Validation) -> str:
+        marks = format_marks(skipped=validation.skipped, train_overlap=validation.train_overlap, marks=validation.marks)
         return format_scores(scores, self.task.metrics, self._metric.name) + marks
 
-    def _record_validation(self, results: Mapping[Version, Scored], is_best: bool) -> Record:
+    def _record_validation(self, results: Mapping[Version, Scored], validation: Validation, is_best: bool) -> Record:
         raw = results["raw"]
-        recorded = dict(raw.scores)
+        recorded: dict[str, Any] = dict(raw.scores)
         shown = dict(raw.scores)
         if averaged := results.get("ema"):
             recorded |= {f"ema_{name}": score for name, score in averaged.scores.items()}
@@ -281,8 +336,10 @@ class Trainer:
         recorded |= {"samples": raw.samples, "skipped": raw.skipped, "seconds": seconds}
         if raw.train_overlap:
             recorded["train_overlap"] = raw.train_overlap
+        if validation.marks:
+            recorded["marks"] = " ".join(validation.marks)
         record = self._record("val", recorded)
-        words = [f"epoch {record['epoch']}/{self.plan.epochs}", "validation", self._marked(shown, raw)]
+        words = [f"epoch {record['epoch']}/{self.plan.epochs}", "validation", self._marked(shown, validation)]
         if is_best:
             words.append("best")
         log.info("  ".join(words))
@@ -318,40 +375,69 @@ class Trainer:
     def _score_saved(self, which: str) -> Scored:
         return self._scoring.run(self._saved_network(which), "validation", self.stop)
 
-    def _complete_best(self, best: Validation) -> None:
-        network = self._saved_network("best")
-        with self._spending("validation"):
-            is_changed = self.task.conclude(network, best, TaskScoring(self.settings, self.runtime, self.stop))
-        if is_changed:
-            names = ["last", "best"] if best == self.state.last else ["best"]
-            self.recorder.save_models(names, portable_state(network.state_dict()), best)
-            self.folder.check(wait=True)
+    def _choose_served(self, best: Validation) -> tuple[str, Validation, Scored]:
+        """The finished model, unless an earlier one is clearly better. With the folder that has its weights."""
+        finished = self.state.current
+        if finished and self._last_scored is None:
+            self._save_models(["last"], finished)  # a checkpoint brings only best/ with it
+            self._last_scored = self._score_saved("last")
+        if (
+            finished
+            and self._last_scored
+            and (finished.step == best.step or not self._best_wins_over(self._last_scored))
+        ):
+            return "last", finished, self._last_scored
+        return "best", best, self._best_scored or self._score_saved("best")
 
-    def _save_held_out(self, last: Validation) -> None:
-        chosen_by = ["--model-ema"] if self.settings.model_ema else []
-        if self.state.step < self.plan.total_steps:
-            chosen_by.append("--early-stop")
-        if self._last_scored is None and last == self.state.best:
-            self._last_scored = self._best_scored
-        self.recorder.save_held_out(last, self._last_scored or self._score_saved("last"), chosen_by)
+    def _with_intervals(self, validation: Validation, scored: Scored) -> Validation:
+        def compute() -> dict[str, float]:
+            baseline = self.task.baseline(scored.outputs)
+            watched = self._metric.name
+            return add_intervals(scored.scores, self.task.metrics, scored.outputs, baseline=baseline, watched=watched)
+
+        # All is as scored in this launch, since the files may have changed, and an older run stored less.
+        return dataclasses.replace(
+            validation,
+            scores=self.runtime.ranks.on_main(compute),
+            samples=scored.samples,
+            skipped=scored.skipped,
+            train_overlap=scored.train_overlap,
+            marks=list(self.task.marks),
+        )
+
+    def _chosen_by(self, served: Validation) -> list[str]:
+        """The ways in which the validation images had a say in the served weights."""
+        ways = {
+            "--model-ema": self.settings.model_ema,
+            "--early-stop": self.state.step < self.plan.total_steps,
+            "the choice of an earlier epoch": served.step < self.state.step,
+        }
+        return [way for way, applies in ways.items() if applies]
 
     def _conclude(self) -> None:
-        """Writes what the report needs. A launch that only resumed a finished run may have to make it anew."""
+        """Serves a model, and writes what the report needs. A launch that resumes a finished run does so anew.
+
+        Checkpoints keep the highest-scoring weights, so a run that is given more epochs still has every candidate.
+        """
         state = self.state
-        best = state.best
-        if best is None:
-            log.warning("The run was stopped before its first validation, so it has no best/ yet.")
+        if state.best is None or state.last is None:
+            log.warning("The run was stopped before its first validation, so it has no last/ yet.")
             return
-        if self._best_scored is None:
-            if state.current:
-                self._save_models(["last"], state.current)  # a checkpoint brings only best/ with it
-            self._best_scored = self._score_saved("best")
-        self.folder.check(wait=True)
-        if self.settings.fold is not None and self.is_complete and state.current:
-            self._save_held_out(state.current)
+        which, chosen, scored = self._choose_served(state.best)
+        served = self._with_intervals(chosen, scored)
         release_freed_memory()
-        self._complete_best(best)
-        self.recorder.save_findings(best, self._best_scored, state=state, is_complete=self.is_complete)
-        weights = ", averaged weights" if best.weights == "ema" else ""
-        scores = self._marked(best.scores, self._best_scored if best.samples is None else best)
-        log.info(f"Best: {scores} (epoch {best.epoch}{weights}), in {self.folder.path / 'best'}")
+        network = self._saved_network(which)
+        with self._spending("validation"):
+            self.task.conclude(network, served, TaskScoring(self.settings, self.runtime, self.stop))
+        names = ["last", "best"] if which == "last" else ["best"]
+        self.recorder.save_models(names, portable_state(network.state_dict()), served)
+        self.folder.check(wait=True)
+        if self.is_complete:
+            self.recorder.save_held_out(served, scored, self._chosen_by(served))
+        verdict = self.recorder.save_findings(served, scored, state=state, is_complete=self.is_complete)
+
+        weights = ", averaged weights" if served.weights == "ema" else ""
+        scores = self._marked(scored.scores, served)
+        log.info(f"Best: {scores} (epoch {served.epoch}{weights}), in {self.folder.path / 'best'}")
+        log_intervals(served.scores, self.task.metrics, self._metric.name)
+        log_verdict(verdict)

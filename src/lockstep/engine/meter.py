@@ -10,7 +10,7 @@ import torch
 from lockstep.console import log
 from lockstep.engine.hardware.ranks import Ranks
 from lockstep.engine.plan import Plan
-from lockstep.engine.protocol import Batch, Fault
+from lockstep.engine.protocol import Batch, Fault, TrainData
 from lockstep.engine.state import RunState
 from lockstep.engine.unreadable import require_few_unreadable_in_training
 
@@ -49,7 +49,9 @@ def _mean(numbers: Sequence[float]) -> float:
 
 
 class Meter:
-    def __init__(self, state: RunState, ranks: Ranks, plan: Plan) -> None:
+    def __init__(self, state: RunState, ranks: Ranks, plan: Plan, *, data: TrainData, max_unreadable: float) -> None:
+        self._data = data
+        self._max_unreadable = max_unreadable
         self._state = state
         self._ranks = ranks
         self._plan = plan
@@ -116,7 +118,7 @@ class Meter:
             known.append(name)
             log.warning(f"Cannot read {name}: {reasons[name].rstrip('.')}. {fate}.")
         if split == "train":
-            require_few_unreadable_in_training(len(known), self._plan.samples)
+            require_few_unreadable_in_training(self._data, known, self._max_unreadable)
 
     def take_reading(self) -> Reading:
         self.collect()

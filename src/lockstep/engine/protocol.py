@@ -1,5 +1,6 @@
 """All that the engine and a task know of each other."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,11 @@ Gather = Callable[[torch.Tensor], torch.Tensor]
 # The weights as trained, or their average.
 Version = Literal["raw", "ema"]
 
+GROUP = "group"  # in outputs: a number that related samples share
+
+
+PERCENT: Mapping[str, Any] = {"unit": "%", "bounds": (0, 100)}
+
 
 class MetricFailure(UsageError):
     """From a metric's `compute`. Every process meets it, so the run can be saved before it ends."""
@@ -43,32 +49,47 @@ class Metric:
     higher_is_better: bool = True
     has_curve: bool = True  # in the report
     is_minor: bool = False  # it is recorded, but the log leaves it out, and is silent where it has no value
+    is_hidden: bool = False  # it says nothing of this data, so it is only recorded
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # with either, its final value gets an interval
+    is_share: bool = False  # it is the percentage of rows that are right
+    answers: Callable[[Outputs], float] | None = None  # the most independent answers that a percentage is worth
 
     @classmethod
     def mean(cls, name: str, title: str, **more: Any) -> "Metric":
         """The mean of the output that has the same name."""
         return cls(name, title, lambda outputs: float(outputs[name].mean(dtype=np.float64)), **more)
 
+    @classmethod
+    def share(cls, name: str, title: str, **more: Any) -> "Metric":
+        """The mean of an output that is 0 or 100."""
+        return cls.mean(name, title, **PERCENT, is_share=True, answers=lambda outputs: len(outputs[name]), **more)
+
+    @property
+    def has_interval(self) -> bool:
+        return any(map(math.isfinite, self.bounds))
+
+    def spell(self, score: float) -> str:
+        return f"{score:.{2 if self.unit == '%' else 4}f}"
+
     def signed(self, score: float) -> float:
         """A number of which more is better."""
         return score if self.higher_is_better else -score
 
 
+def shown_metrics(metrics: Sequence[Metric], watched: str = "") -> list[Metric]:
+    """Those for the log."""
+    return [metric for metric in metrics if metric.name == watched or not (metric.is_minor or metric.is_hidden)]
+
+
 def format_scores(scores: Mapping[str, float], metrics: Sequence[Metric], watched: str = "") -> str:
-    minor = {metric.name for metric in metrics if metric.is_minor} - {watched}
-    scores = {name: score for name, score in scores.items() if name not in minor}
+    unshown = {metric.name for metric in metrics} - {metric.name for metric in shown_metrics(metrics, watched)}
+    scores = {name: score for name, score in scores.items() if name not in unshown}
     percentages = {metric.name for metric in metrics if metric.unit == "%"}
     words = []
     for name, score in scores.items():
         decimals = 2 if name.removeprefix("ema_") in percentages else 4
         words.append(f"{name} {score:.{decimals}f}")
     return "  ".join(words)
-
-
-def format_marks(*, skipped: int, train_overlap: int) -> str:
-    """What follows a score that was not measured on every image, or not on unseen ones alone."""
-    marks = {"skipped": skipped, "train_overlap": train_overlap}
-    return "".join(f"  {name} {count}" for name, count in marks.items() if count)
 
 
 @dataclass(frozen=True)
@@ -82,6 +103,7 @@ class Validation:
     samples: int | None = None  # that were scored; version 0.1.0 stored none of these three
     skipped: int = 0
     train_overlap: int = 0
+    marks: list[str] = field(default_factory=list)  # the words of `lockstep.marks`
     fitted: Mapping[str, Any] = field(default_factory=dict)  # as the task's `fitted_to` gave it
 
     def to_config(self) -> dict[str, Any]:
@@ -103,9 +125,15 @@ class Scored:
         return len(self.outputs["indices"])
 
 
-class TrainData(Protocol):
+class Data(Protocol):
     def __len__(self) -> int: ...
 
+    def lost_by_class(self, unreadable: Collection[str]) -> Mapping[str, tuple[int, int]]:
+        """For each class that has one of these files: how many it has, and how many images in all."""
+        return {}
+
+
+class TrainData(Data, Protocol):
     def load(self, epoch: int, positions: np.ndarray) -> Batch:
         """Runs in a loader worker. The result may depend on nothing but the arguments and the seed."""
 
@@ -114,9 +142,7 @@ class TrainData(Protocol):
         return 0
 
 
-class EvalData(Protocol):
-    def __len__(self) -> int: ...
-
+class EvalData(Data, Protocol):
     def load(self, indices: np.ndarray) -> Batch:
         """Runs in a loader worker, and leaves out what it cannot read."""
 
@@ -130,12 +156,21 @@ class Scorer(Protocol):
     network: nn.Module
     image_size: int
     metrics: Sequence[Metric]
+    marks: Sequence[str] = ()  # for every score on this data
 
     @property
     def val_data(self) -> EvalData: ...
 
     def score(self, network: Forward, batch: Batch) -> dict[str, torch.Tensor]:
         """Tensors with one row a sample."""
+
+    def complete(self, outputs: Outputs) -> Outputs:
+        """Adds what no single batch knows, such as each row's `GROUP`."""
+        return outputs
+
+    def baseline(self, outputs: Outputs) -> Outputs | None:
+        """The outputs of a model that gives these samples their commonest answer."""
+        return None
 
     def train_overlap(self, indices: np.ndarray) -> int:
         """How many of these samples the network is known to have trained on."""
@@ -169,15 +204,19 @@ class Task(Scorer, Protocol):
 
     fingerprint: str  # of the data, so that a resume can refuse a changed set
     also_fingerprinted: str = ""  # a sentence for that refusal, if more than the data went into it
-    pool_fingerprint: str = ""  # in a fold: of the images of all folds
     needs: Needs
     summary: Mapping[str, str] = {}  # lines for the start of the log
     choices: Mapping[str, Any] = {}  # the settings that the task derived, by name
     frozen: Sequence[nn.Module] = ()  # used beside the network: moved to its device, and never trained or checkpointed
+    starts_as_a_model: bool = False  # its first weights already answer the task, and are served if they stay best
     left_out: Sequence[Fault] = ()  # unreadable training files that `initialize` met, if no update will meet them
 
     @property
     def train_data(self) -> TrainData: ...
+
+    def shared_fingerprint(self) -> str:
+        """Of the data that all folds of a cross-validation have in common, or all trials of a sweep."""
+        return self.fingerprint
 
     def head_parameters(self) -> Collection[str]:
         """Their names, for --freeze backbone and --head-lr-scale."""
@@ -222,9 +261,9 @@ class Task(Scorer, Protocol):
         """For a task that takes folds: a validation's outputs with "indices" that count all folds, and their paths."""
         return outputs, []
 
-    def conclude(self, network: nn.Module, best: Validation, score: Score) -> bool:
-        """Once training has ended, with a network that has the best weights. True if those are to be saved again."""
-        return False
+    def conclude(self, network: nn.Module, best: Validation, score: Score) -> None:
+        """Once training has ended, with a network that has the served weights, which are then saved again."""
+        return None
 
     def save(self, folder: Path, state: Mapping[str, torch.Tensor], validation: Validation) -> None:
         """Writes a model folder for these weights of the network.
@@ -232,6 +271,10 @@ class Task(Scorer, Protocol):
         This runs on a background thread, and gets contiguous CPU tensors so that it need not compute. A torch
         operation there would start a second OpenMP team, after which the first stops spinning and trains at half speed.
         """
+
+    def verdict(self, outputs: Outputs) -> list[str]:
+        """Plain lines on what only the task can see in a validation. Each names what to try."""
+        return []
 
     def pictures(self, outputs: Outputs, epoch: int) -> dict[str, np.ndarray]:
         """(H, W, 3) grids of samples, by name, for the trackers."""

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,10 @@ from lockstep.engine.saving.provenance import Provenance
 from lockstep.engine.saving.run_folder import RunFolder
 from lockstep.engine.saving.tracking import Trackers
 from lockstep.engine.state import RunState
+from lockstep.engine.verdict import NOTHING_STANDS_OUT, judge_run
 from lockstep.errors import RunError
 from lockstep.folds_folder import HeldOut
-from lockstep.ownership import LOG
+from lockstep.ownership import LOG, METRICS
 from lockstep.tensors import State
 
 Record = dict[str, Any]  # a line of metrics.jsonl
@@ -35,6 +37,9 @@ def described_metrics(task: Task, watched: Metric) -> dict[str, Any]:
     fields = ("name", "title", "unit", "higher_is_better", "has_curve")
     described = [{name: getattr(metric, name) for name in fields} for metric in task.metrics]
     described[list(task.metrics).index(watched)]["has_curve"] = True
+    described = [
+        own for own, metric in zip(described, task.metrics, strict=True) if metric is watched or not metric.is_hidden
+    ]
     return {"metric": watched.name, "metrics": described}
 
 
@@ -58,12 +63,14 @@ class Recorder:
         provenance: Provenance,
         ranks: Ranks,
         callbacks: Sequence[Callback],
+        keeps_outputs: bool,
     ) -> None:
         self.metric = metric  # the one that is watched
         self.folder = folder
         self.is_asked_to_stop = False  # by a callback
         self.exit_code = 1  # what the trackers are told if training raises
         self._task = task
+        self._keeps_outputs = keeps_outputs
         self._settings = settings
         self._provenance = provenance
         self._ranks = ranks
@@ -158,20 +165,35 @@ class Recorder:
             policy=self._settings.keep_policy,
         )
 
-    def save_held_out(self, last: Validation, scored: Scored, chosen_by: list[str]) -> None:
-        """For a fold."""
-        if self._ranks.is_main:
+    def save_held_out(self, served: Validation, scored: Scored, chosen_by: list[str]) -> None:
+        """For a fold, or a sweep's trial."""
+        if self._ranks.is_main and self._keeps_outputs:
             outputs, paths = self._task.held_out(scored.outputs)
-            self.folder.save_held_out(HeldOut(outputs, paths, dataclasses.asdict(last), chosen_by).to_bytes())
+            self.folder.save_held_out(HeldOut(outputs, paths, dataclasses.asdict(served), chosen_by).to_bytes())
 
-    def save_findings(self, best: Validation, scored: Scored, *, state: RunState, is_complete: bool) -> None:
-        """What the report shows of the best weights."""
+    def _verdict(self, served: Validation, outputs: Outputs, state: RunState) -> list[str]:
+        records = map(json.loads, (self.folder.path / METRICS).read_text().splitlines())
+        trained = [record for record in records if record["split"] == "train" and record["step"] <= served.step]
+        lines = judge_run(
+            served,
+            outputs,
+            finished=state.current,
+            trained=trained[-1] if trained else {},
+            metrics=self._task.metrics,
+            watched=self.metric,
+        )
+        return lines + self._task.verdict(outputs) or [NOTHING_STANDS_OUT]
+
+    def save_findings(self, served: Validation, scored: Scored, *, state: RunState, is_complete: bool) -> list[str]:
+        """What the report shows of the served weights. Returns the verdict."""
         if not self._ranks.is_main:
-            return
+            return []
         findings = self._task.findings(scored.outputs)
+        verdict = self._verdict(served, scored.outputs, state)
         facts = {
             "metric": self.metric.name,
-            "best": dataclasses.asdict(best),
+            "best": dataclasses.asdict(served),
+            "verdict": verdict,
             "is_complete": is_complete,
             "seconds": state.seconds,
             "hardware": self._provenance.hardware,
@@ -179,5 +201,8 @@ class Recorder:
             "skipped": scored.skipped,
         }
         self.folder.save_findings(facts | findings)
+        # The mistakes hold pixels and paths.
+        sent = {name: value for name, value in findings.items() if name != "mistakes" or self._settings.log_images}
         artifact = self.folder.path / "best" if self._settings.wandb_artifact else None
-        self._trackers.results(findings, artifact, state.step)
+        self._trackers.results(served, sent, artifact, state.step)
+        return verdict

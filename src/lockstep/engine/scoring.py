@@ -134,7 +134,7 @@ class Scoring:
         faults = [fault for _, found in results for fault in found]
         if not parts:
             raise nothing_readable(faults)
-        outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        outputs = self._scorer.complete({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
         return Scored(
             outputs=outputs,
             scores=compute_scores(self._scorer.metrics, outputs),

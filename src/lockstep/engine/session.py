@@ -34,6 +34,7 @@ class Request:
     on_finish: Callable[[Resolved], None]  # may add files to the run folder, which are uploaded too
     on_begin: Callable[[Task], None] = lambda _: None  # the last that may refuse the launch
     callbacks: Sequence[Callback] = ()
+    keeps_outputs: bool = False  # of the served model, as a fold does
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ def run_in(runtime: Runtime, request: Request) -> Outcome:
             provenance=provenance,
             ranks=ranks,
             callbacks=request.callbacks,
+            keeps_outputs=request.keeps_outputs or settings.fold is not None,
         )
         stack.enter_context(recorder.logging())
         log_summary(task, settings, plan=plan, runtime=runtime, resumed=resumed)
@@ -107,7 +109,10 @@ def run_in(runtime: Runtime, request: Request) -> Outcome:
             trainer = Trainer(
                 task, settings, plan=plan, runtime=runtime, learner=learner, recorder=recorder, state=state, stop=stop
             )
-            recorder.exit_code = trainer.run(is_saved=ranks.broadcast(bool(resumed and folder.owns(resumed.folder))))
+            recorder.exit_code = trainer.run(
+                is_saved=ranks.broadcast(bool(resumed and folder.owns(resumed.folder))),
+                files_differ=resumed is not None and data_review != resumed.provenance.data_review,
+            )
         if recorder.exit_code == 0 and ranks.is_main:
             request.on_finish(settings)
         return Outcome(recorder.exit_code, folder.path, is_complete=trainer.is_complete)

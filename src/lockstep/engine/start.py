@@ -14,7 +14,7 @@ from lockstep.engine.saving.provenance import Resumed
 from lockstep.engine.state import RunState
 from lockstep.engine.task_scoring import TaskScoring
 from lockstep.engine.unreadable import name_left_out, try_reading
-from lockstep.errors import UsageError
+from lockstep.errors import DataError, UsageError
 from lockstep.tensors import portable_state
 
 
@@ -34,7 +34,7 @@ def check_continuity(task: Task, plan: Plan, *, resumed: Resumed | None, ranks: 
     if resumed is None:
         return RunState(inheritance=list(task.inheritance(kept=None)))
     if task.fingerprint != resumed.provenance.fingerprint:
-        raise UsageError(
+        raise DataError(
             f"The data set (--data) has changed since {resumed.folder} was saved: its files, labels or classes differ."
             f"{task.also_fingerprinted} Restore it, or start a new run from this one's weights with "
             "--initial-checkpoint."
@@ -73,7 +73,7 @@ def initialize(task: Task, settings: Resolved, runtime: Runtime) -> None:
     """For a fresh run."""
     runtime.ranks.on_main(lambda: try_reading(task.val_data, settings.max_unreadable))
     task.initialize(TaskScoring(settings, runtime))
-    name_left_out(task.left_out, len(task.train_data))
+    name_left_out(task.train_data, task.left_out, settings.max_unreadable)
     if runtime.ranks.count > 1:
         _copy_from_main(task.network, runtime.ranks)
 

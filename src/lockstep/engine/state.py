@@ -11,9 +11,10 @@ from lockstep.engine.protocol import Validation
 class RunState:
     step: int = 0  # finished updates
     validation_due: bool = False
-    best: Validation | None = None  # of best/
+    best: Validation | None = None  # the highest score, whose weights are in best/ until the run has finished
     last: Validation | None = None  # of last/
-    stale_validations: int = 0  # since the best one
+    stale_validations: int = 0  # since the last that made progress
+    lowest_loss: float | None = None  # of any validation
     sums: dict[str, float] = field(default_factory=dict)  # over the updates since the last train record
     summed_steps: int = 0
     overflows: int = 0  # fp16 updates that were skipped

@@ -3,47 +3,18 @@
 import contextlib
 from pathlib import Path
 
-import numpy as np
 import torch
-import xxhash
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
 
-from lockstep.caches import cache_entry
+from lockstep.caches import arrays_entry, read_arrays, write_arrays
 from lockstep.config.resolved import Resolved
 from lockstep.console import log
 from lockstep.engine.hardware.runtime import Runtime, computing_on
 from lockstep.engine.hardware.stopping import StopRequest
 from lockstep.engine.protocol import Outputs, Scorer
 from lockstep.engine.scoring import Scoring
-from lockstep.files import atomic_file, writing
 from lockstep.tensors import to_channels_last
 
 FORMAT_VERSION = 1
-
-
-def _digest(outputs: Outputs) -> str:
-    digest = xxhash.xxh3_64()
-    for name in sorted(outputs):
-        digest.update(ascii((name, outputs[name].shape)).encode() + outputs[name].tobytes())
-    return digest.hexdigest()
-
-
-def _read(path: Path) -> Outputs | None:
-    if not path.exists():
-        return None
-    with contextlib.suppress(SafetensorError, OSError, KeyError):
-        outputs = load_file(path)
-        if outputs.pop("digest").tobytes() == _digest(outputs).encode():
-            return outputs
-    log.warning(f"The cache {path} is damaged, and is rebuilt.")
-    return None
-
-
-def _write(path: Path, outputs: Outputs) -> None:
-    digest = np.frombuffer(_digest(outputs).encode(), np.uint8)
-    with writing(path, "Give --cache-dir a folder with more room, or --cache off."), atomic_file(path) as partial:
-        save_file(outputs | {"digest": digest}, partial)
 
 
 class TaskScoring:
@@ -71,17 +42,15 @@ class TaskScoring:
         settings = self._settings
         kernels = (self._runtime.signature, torch.__version__, settings.deterministic, settings.channels_last)
         identity = ascii((FORMAT_VERSION, key, kernels, settings.threads, settings.val_batch_size))
-        return cache_entry(
-            settings.cache_dir, "features", f"{xxhash.xxh3_128_hexdigest(identity.encode())}.safetensors"
-        )
+        return arrays_entry(settings.cache_dir, "features", identity)
 
     def __call__(self, scorer: Scorer, title: str = "initializing", key: str | None = None) -> Outputs:
         if key is None:
             return self._computed(scorer, title)
         ranks = self._runtime.ranks
-        if outputs := ranks.on_main(lambda: _read(self._path(key))):
+        if outputs := ranks.on_main(lambda: read_arrays(self._path(key))):
             log.info(f"The {title} are in the cache.")
             return outputs
         computed = self._computed(scorer, title)
-        ranks.on_main(lambda: _write(self._path(key), computed))
+        ranks.on_main(lambda: write_arrays(self._path(key), computed))
         return computed

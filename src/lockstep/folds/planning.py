@@ -14,12 +14,14 @@ from lockstep.console import log
 from lockstep.engine.protocol import Task
 from lockstep.engine.session import Request
 from lockstep.errors import UsageError, some
-from lockstep.folds_folder import FoldsFolder
+from lockstep.folds_folder import FoldsFolder, shared_choices
 from lockstep.outputs import is_free_for
 from lockstep.ownership import CHECKPOINTS, FOLD_SCORES, FOLDS, OUT_OF_FOLD, REPORT, is_run_folder
 from lockstep.recognition import Output
 
 _SETTINGS = settings_of(TrainSettings)
+# A resume may change these, and they change the model.
+SHAPING = ("epochs", "cooldown_epochs", "early_stop", "lr", "clip_grad", "clip_mode")
 _DATA = {"data", "train_list"}
 
 
@@ -38,12 +40,13 @@ def refuse_taken_folder(folder: FoldsFolder) -> None:
         )
 
 
-def _refuse_changes(given: Mapping[str, Any], stored: Mapping[str, Any], folder: Path) -> None:
+def _refuse_changes(given: Mapping[str, Any], stored: Mapping[str, Any], folder: FoldsFolder) -> None:
     """Each fold's own checkpoints hold it to its settings. These hold a fold that has not begun to the others'."""
+    begins_alone = given.get("fold") is not None and not any(folder.run(given["fold"]).glob(f"{CHECKPOINTS}/step-*"))
     changes = [
         f"{_SETTINGS[name].spelling} from {before} to {value}"
         for name, value in given.items()
-        if _SETTINGS[name].on_resume is OnResume.FIXED
+        if (_SETTINGS[name].on_resume is OnResume.FIXED or (begins_alone and name in SHAPING))
         and name != "fold"
         and value != (before := stored.get(name, _SETTINGS[name].default))
     ]
@@ -52,28 +55,28 @@ def _refuse_changes(given: Mapping[str, Any], stored: Mapping[str, Any], folder:
         changes.append(f"--model to {model}")
     if changes:
         raise UsageError(
-            f"The folds in {folder} share their settings, and cannot change {'; '.join(changes)}. Keep the old value, "
-            "or give another --output."
+            f"The folds in {folder.path} share their settings, and cannot change {'; '.join(changes)}. Keep the old "
+            "value, or give another --output."
         )
 
 
-def _has_checkpoints(folder: FoldsFolder) -> bool:
-    """Until then there is nothing to lose, and a launch may start over with other settings."""
-    return any(folder.path.glob(f"fold-*/{CHECKPOINTS}/step-*"))
+def _stored_settings(folder: FoldsFolder) -> dict[str, Any]:
+    return parse_mapping(TrainSettings, folder.plan["settings"], str(folder.path / FOLDS), is_stored=True)
 
 
 def with_shared_settings(request: Request, folder: FoldsFolder) -> Request:
     """This launch's settings, on top of those that the folds began with."""
     plan = folder.plan
-    if not plan or (not _has_checkpoints(folder) and request.given.keys() & _DATA):
+    # Until there is a checkpoint there is nothing to lose, and a launch may start over with other settings.
+    if not plan or (not folder.has_checkpoints and request.given.keys() & _DATA):
         return request
-    stored = parse_mapping(TrainSettings, plan["settings"], str(folder.path / FOLDS), is_stored=True)
+    stored = _stored_settings(folder)
     given = dict(request.given)
     require_code_flag(stored.pop("model_code", None), given.get("model_code"), folder.path / FOLDS)
     recipe = request.recipe
     if recipe and recipe.name == plan.get("recipe"):  # an upgrade may have changed it
         given = {name: value for name, value in given.items() if name not in recipe.supplied}
-    _refuse_changes(given, stored, folder.path)
+    _refuse_changes(given, stored, folder)
     if plan.get("folder") != str(folder.path.resolve()) and stored.get("upload_to") and not given.get("upload_to"):
         log.warning(f"The folds were copied or moved, so they no longer upload to {stored.pop('upload_to')}.")
     given = stored | given
@@ -82,19 +85,34 @@ def with_shared_settings(request: Request, folder: FoldsFolder) -> Request:
     return dataclasses.replace(request, given=given, recipe=recipe)
 
 
-def record_plan(request: Request, folder: FoldsFolder, folds: list[int], task: Task) -> None:
+def record_plan(request: Request, folder: FoldsFolder, task: Task, *, folds: list[int], fold: int) -> None:
     shared = {
         name: value
         for name, value in request.given.items()
         if _SETTINGS[name].on_resume is not OnResume.THIS_LAUNCH and name != "fold"
     }
+    choices = shared_choices(task.choices)
     with folder.changing():
-        if _has_checkpoints(folder) and folder.plan.get("data") not in (None, task.pool_fingerprint):
-            raise UsageError(
-                f"The data set (--data) has changed since the other folds in {folder.path} began: its files or labels "
-                "differ. Restore it, or give another --output."
-            )
-        recipe = request.recipe.name if request.recipe else folder.plan.get("recipe")
+        is_binding = (folder.join() or folder.has_checkpoints) and bool(folder.plan)
+        if is_binding:
+            # Another job of an array may have written the plan since this one looked.
+            stored = _stored_settings(folder)
+            stored.pop("model_code", None)
+            left_open = {name: _SETTINGS[name].default for name in stored}
+            _refuse_changes(left_open | dict(request.given), stored, folder)
+            folder.require_same_data(task.shared_fingerprint())
+            if differing := [name for name, value in folder.choices.items() if choices.get(name, value) != value]:
+                raise UsageError(
+                    f"This job chose another {some(differing)} than the other folds in {folder.path}, as other "
+                    "hardware may. Start it again, and it takes theirs."
+                )
+        trained_with = folder.plan.get("trained_with", {}) if is_binding else {}
         folder.update_plan(
-            folds=folds, settings=shared, recipe=recipe, data=task.pool_fingerprint, folder=str(folder.path.resolve())
+            folds=folds,
+            settings=shared,
+            recipe=request.recipe.name if request.recipe else folder.plan.get("recipe"),
+            data=task.shared_fingerprint(),
+            choices=choices,
+            trained_with=trained_with | {str(fold): {name: shared[name] for name in SHAPING if name in shared}},
+            folder=str(folder.path.resolve()),
         )

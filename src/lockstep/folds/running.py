@@ -16,6 +16,7 @@ from lockstep.config.objects import Objects
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
 from lockstep.data.folds import given_folds
+from lockstep.data.reading import settled_reading
 from lockstep.data.sources.training import open_training_split
 from lockstep.engine.hardware.runtime import Runtime, joined
 from lockstep.engine.saving.kept_recipe import BundledRecipe
@@ -61,19 +62,22 @@ def _train_each(request: Request, folder: FoldsFolder, *, objects: Objects, runt
     request = dataclasses.replace(request, given={**given, **locations(request.given)}, recipe=recipe)
     asked = TrainSettings(**request.given)
     check_training(asked)
-    numbers = ranks.node_main_first(lambda: _fold_numbers(asked, objects))
+    with settled_reading(ranks.on_main(lambda: folder.has_checkpoints)):
+        numbers = ranks.node_main_first(lambda: _fold_numbers(asked, objects))
     for fold in numbers if asked.fold is None else [asked.fold]:
         console.configure(speak=ranks.is_main)  # so that this fold's log.txt starts here
         log.info(f"Fold {fold}, one of {len(numbers)}")
+        choices = ranks.on_main(lambda: folder.choices if folder.has_checkpoints else {})
         own = dataclasses.replace(
             request,
-            given=_given_for(fold, request.given, folder),
-            on_begin=functools.partial(record_plan, request, folder, numbers),
+            given=choices | _given_for(fold, request.given, folder),
+            on_begin=functools.partial(record_plan, request, folder, folds=numbers, fold=fold),
         )
-        outcome = run_in(runtime.for_next_run(), own)
+        with settled_reading(bool(choices)):
+            outcome = run_in(runtime.for_next_run(), own)
         if outcome.exit_code or not outcome.is_complete:
             return dataclasses.replace(outcome, folder=folder.path, is_complete=False)
-    ranks.on_main(lambda: conclude(folder, with_report=asked.report))
+    ranks.on_main(lambda: conclude(folder, with_report=asked.report, functions=objects.metrics))
     return Outcome(0, folder.path, is_complete=True)
 
 
@@ -94,6 +98,7 @@ def run_folds(request: Request, objects: Objects) -> Outcome:
         try:
             return _train_each(request, folder, objects=objects, runtime=runtime)
         finally:
+            folder.leave()
             if is_new and runtime.ranks.is_main:
                 with contextlib.suppress(OSError):
                     folder.path.rmdir()  # it is empty only if the first fold was refused

@@ -9,6 +9,7 @@ from lockstep.console import duration, log
 from lockstep.delivery import write_output
 from lockstep.errors import UsageError, brief
 from lockstep.folds_folder import FoldsFolder
+from lockstep.marks import name_marks
 from lockstep.outputs import is_free_for
 from lockstep.ownership import METRICS, REPORT, is_folds_folder
 from lockstep.recognition import Output
@@ -25,7 +26,7 @@ def template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters["duration"] = duration
-    environment.globals["plots"] = plots
+    environment.globals |= {"plots": plots, "name_marks": name_marks}
     return environment.get_template(name)
 
 

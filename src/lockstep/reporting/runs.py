@@ -2,15 +2,18 @@
 
 import contextlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lockstep.config.fields import settings_of
 from lockstep.config.recipe import read_recipe
-from lockstep.config.settings import DEFAULT_TASK
+from lockstep.config.settings import DEFAULT_TASK, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.errors import UsageError
 from lockstep.files import open_text, read_json, require_version
+from lockstep.marks import name_marks
 
 _FINDINGS_VERSION = 1
 
@@ -27,6 +30,16 @@ class Score:
 
     def shown(self, value: float) -> str:
         return f"{value:.2f}%" if self.unit == "%" else f"{value:.4g} {self.unit}".rstrip()
+
+    def signed(self, value: float) -> float:
+        return value if self.higher_is_better else -value
+
+    def beside(self, scores: Mapping[str, float]) -> str:
+        """Its interval and its baseline, as far as `scores` has them."""
+        low, high, baseline = (scores.get(f"{self.name}_{ending}") for ending in ("low", "high", "baseline"))
+        digits = ".1f" if self.unit == "%" else ".3g"
+        words = [] if low is None else [f"95% interval {low:{digits}} to {high:{digits}}"]
+        return ", ".join(words if baseline is None else [*words, f"baseline {baseline:{digits}}"])
 
 
 # For runs of the first release, whose run.json describes no metric.
@@ -65,6 +78,7 @@ class RunRecord:
             raise UsageError(f"{folder} is not a run folder: it has no metrics.jsonl. Give the --output of a run.")
         values = read_recipe(folder / "config.yaml")
         settings = {key: " ".join(value) if isinstance(value, list) else value or "" for key, value in values.items()}
+        settings.pop("holdout_parts", None)
         findings = _read_if_there(folder / "findings.json")
         if findings:
             require_version(findings.get("format_version"), _FINDINGS_VERSION, folder / "findings.json")
@@ -87,26 +101,49 @@ class RunRecord:
         records = [record for record in self.metrics if record["split"] == split and name in record]
         return [record["step"] for record in records], [record[name] for record in records]
 
+    def score(self, name: str) -> Score:
+        return next((score for score in self.scores if score.name == name), Score(name, name, "%"))
+
+    def score_in(self, validation: Mapping[str, Any]) -> float:
+        """The watched one of a record: the better of the raw and the averaged weights'."""
+        names = (self.watched.name, f"ema_{self.watched.name}")
+        return max((validation[name] for name in names if name in validation), key=self.watched.signed)
+
+    @property
+    def _served(self) -> Mapping[str, Any]:
+        """The validation of best/. Until the run has finished, that has the highest score."""
+        if self.findings:
+            return self.findings["best"]
+        validations = [record for record in self.metrics if record["split"] == "val" and self.watched.name in record]
+        best = max(validations, key=lambda record: self.watched.signed(self.score_in(record)), default=None)
+        if best is None:
+            return {"scores": {}}
+        return best | {"scores": {self.watched.name: self.score_in(best)}, "marks": best.get("marks", "").split()}
+
+    @property
+    def served_scores(self) -> Mapping[str, float]:
+        return self._served["scores"]
+
     @property
     def best_score(self) -> float | None:
-        _, raw = self.series("val", self.watched.name)
-        _, averaged = self.series("val", f"ema_{self.watched.name}")
-        best = max if self.watched.higher_is_better else min
-        return best(raw + averaged, default=None)
+        return self.served_scores.get(self.watched.name)
 
     @property
     def marks(self) -> str:
-        """What must be said beside the best score: the samples that it leaves out, and those that were trained on."""
-        records = [record for record in self.metrics if record["split"] == "val"]
-        names = (self.watched.name, f"ema_{self.watched.name}")
-        score = self.best_score
-        best = next((record for record in records if score in map(record.get, names)), {})
-        marks = []
-        if best.get("train_overlap"):
-            marks.append(f"{best['train_overlap']:,} of {best['samples']:,} validation samples overlap training")
-        if best.get("skipped"):
-            marks.append(f"{best['skipped']:,} unreadable, skipped")
-        return "; ".join(marks)
+        """What must be said beside that score."""
+        return "; ".join(name_marks(self._served))
+
+    @property
+    def changed_settings(self) -> dict[str, str]:
+        """Those that differ from their defaults."""
+        defaults = {name: setting.default for name, setting in settings_of(TrainSettings).items()}
+        defaults |= task_kind(self.settings.get("task") or DEFAULT_TASK).defaults
+
+        def is_default(name: str, text: str) -> bool:
+            default = defaults.get(name)
+            return text.lower() == " ".join(map(str, default if isinstance(default, tuple) else [default])).lower()
+
+        return {name: text for name, text in self.settings.items() if text and not is_default(name, text)}
 
     @property
     def is_complete(self) -> bool:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
@@ -14,9 +14,12 @@ from lockstep.config.merging import require_code_flag
 from lockstep.config.settings import TrainSettings
 from lockstep.config.values import parse_mapping
 from lockstep.errors import UsageError, some
-from lockstep.files import read_json, require_version, write_json
+from lockstep.folds_folder import RunsFolder, shared_choices
+from lockstep.sweeps.ranges import parse_ranges
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from lockstep.engine.protocol import Task
+
 DEFINITION = "sweep.json"
 JOURNAL = "study.log"
 _MAY_DIFFER = (OnResume.LOCATION, OnResume.HARDWARE)  # between workers
@@ -40,16 +43,16 @@ class Definition:
         return xxhash.xxh3_64_hexdigest(json.dumps([binding, self.search]).encode())
 
 
-@dataclass(frozen=True)
-class SweepFolder:
-    path: Path
+class SweepFolder(RunsFolder):
+    plan_file = DEFINITION
+    lock_file = ".results.lock"
 
     def trial(self, number: int) -> Path:
         return self.path / f"trial-{number}"
 
     @property
     def has_begun(self) -> bool:
-        return (self.path / DEFINITION).exists()
+        return "settings" in self.plan
 
     def refuse_if_taken(self) -> None:
         if self.has_begun or (self.path / JOURNAL).exists() or not self.path.exists():
@@ -57,15 +60,21 @@ class SweepFolder:
         if not self.path.is_dir() or any(not child.name.startswith(".") for child in self.path.iterdir()):
             raise UsageError(f"{self.path} holds other files than a sweep's. Give a new folder as --output.")
 
-    def record(self, definition: Definition) -> None:
-        if not self.has_begun:
-            write_json(self.path / DEFINITION, {"format_version": FORMAT_VERSION, **dataclasses.asdict(definition)})
+    def record(self, definition: Definition, task: "Task") -> None:
+        """As a trial begins."""
+        with self.changing():
+            self.require_same_data(task.shared_fingerprint())
+            if not self.has_begun:
+                searched = {each.name for each in parse_ranges(definition.search)}
+                choices = {name: value for name, value in shared_choices(task.choices).items() if name not in searched}
+                self.update_plan(**dataclasses.asdict(definition), choices=choices)
+            if "data" not in self.plan:
+                self.update_plan(data=task.shared_fingerprint())
 
     def _stored(self) -> Definition:
         file = self.path / DEFINITION
-        stored = read_json(file)
+        stored = self.plan
         try:
-            require_version(stored["format_version"], FORMAT_VERSION, file)
             settings = parse_mapping(TrainSettings, stored["settings"], str(file))
             return Definition(settings, tuple(stored["search"]), tries_defaults=stored["tries_defaults"])
         except (KeyError, TypeError, AttributeError):

@@ -1,6 +1,7 @@
 """Runs a sweep's trials one after another, in one job. The main process talks to the study."""
 
 import functools
+import itertools
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +14,13 @@ from lockstep.config.literals import parse_duration
 from lockstep.config.objects import NO_OBJECTS
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
+from lockstep.data.reading import settled_reading
 from lockstep.engine.hardware.runtime import Runtime, joined
 from lockstep.engine.hardware.stopping import OUT_OF_TIME, stopping_time
 from lockstep.engine.session import Outcome, Request, run_in
-from lockstep.errors import LockstepError, RunError, UsageError
+from lockstep.errors import DataError, LockstepError, RunError, UsageError, WriteError
 from lockstep.files import writing
+from lockstep.ownership import CONFIG, METRICS
 from lockstep.reporting.runs import RunRecord
 from lockstep.sweeps.folder import Definition, SweepFolder
 from lockstep.sweeps.ranges import SearchRange, parse_ranges
@@ -30,10 +33,16 @@ _MOST_FAILURES_IN_A_ROW = 3
 
 
 def _signed_score(run: Path) -> float:
-    """The best so far."""
+    """The served model's."""
     record = RunRecord.read(run, run.name)
-    score = record.best_score or 0.0
-    return score if record.watched.higher_is_better else -score
+    return record.watched.signed(record.best_score or 0.0)
+
+
+def _highest_by_epoch(record: RunRecord) -> dict[int, float]:
+    """Signed."""
+    validations = [line for line in record.metrics if line["split"] == "val"]
+    scores = [record.watched.signed(record.score_in(line)) for line in validations]
+    return dict(zip((line["epoch"] for line in validations), itertools.accumulate(scores, max), strict=True))
 
 
 @dataclass(kw_only=True)
@@ -70,27 +79,43 @@ class _Worker:
         most = self.sweep.trials or (None if self.sweep.max_time else DEFAULT_TRIALS)
         return self.study.claim(self.ranges, most=most, tries_defaults=self.definition.tries_defaults)
 
+    def _is_behind(self, number: int) -> bool:
+        run = self.folder.trial(number)
+        return self.study.should_prune(number, _highest_by_epoch(RunRecord.read(run, run.name))) and self.sweep.prune
+
     def _prunes(self, number: int, record: dict[str, Any]) -> bool:
-        if record["split"] != "val":
+        return record["split"] == "val" and self._is_behind(number)
+
+    def _was_to_be_pruned(self, number: int) -> bool:
+        """Of a trial that a kill stopped between a validation and the study's answer."""
+        run = self.folder.trial(number)
+        if not (run / METRICS).is_file() or not (run / CONFIG).is_file():
             return False
-        is_poor = self.study.should_prune(number, _signed_score(self.folder.trial(number)), record["epoch"])
-        return is_poor and self.sweep.prune
+        record = RunRecord.read(run, run.name)
+        epochs = max(_highest_by_epoch(record), default=0)
+        return epochs > 0 and self._is_behind(number) and epochs < int(record.settings["epochs"])
 
     def _train(self, claim: Claim) -> Outcome:
         console.configure(speak=self.runtime.ranks.is_main)  # so that this trial's log.txt starts here
         values = ", ".join(f"{name} {value}" for name, value in claim.values.items())
         log.info(f"Trial {claim.number}: {values or 'the defaults'}")
+        ranks = self.runtime.ranks
+        if ranks.on_main(lambda: self._was_to_be_pruned(claim.number)):
+            return Outcome(0, self.folder.trial(claim.number), is_complete=False)
+        choices = ranks.on_main(lambda: self.folder.choices if self.folder.has_begun else {})
         own = {"output": str(self.folder.trial(claim.number)), "resume": "auto", "max_time": self.sweep.max_time}
         request = Request(
-            given={**self.definition.settings, **claim.values, **own, "report": False},
+            given={**choices, **self.definition.settings, **claim.values, **own, "report": False},
             recipe=None,
             started=self.started,
             create_task=functools.partial(create_task, objects=NO_OBJECTS),
-            on_begin=lambda _: self.folder.record(self.definition),
+            on_begin=functools.partial(self.folder.record, self.definition),
+            keeps_outputs=True,
             on_finish=lambda _: None,
             callbacks=[functools.partial(self._prunes, claim.number)],
         )
-        return run_in(self.runtime.for_next_run(), request)
+        with settled_reading(bool(choices)):
+            return run_in(self.runtime.for_next_run(), request)
 
     def _end(self, number: int, outcome: Outcome) -> None:
         if outcome.exit_code == 0 and outcome.is_complete:
@@ -104,6 +129,8 @@ class _Worker:
         """A trial may diverge, or draw values that do not go together. Raises what is likely to hit every trial."""
         ranks = self.runtime.ranks
         is_about_a_draw = any(flag(name) in str(error) for name in claim.values)
+        if isinstance(error, DataError | WriteError):  # the trial continues once that is mended
+            raise error
         if isinstance(error, UsageError) and not (self.folder.has_begun or is_about_a_draw):
             raise error
         if ranks.is_main:
@@ -137,8 +164,12 @@ class _Worker:
 
     def _write_results(self) -> bool:
         names = [each.name for each in self.ranges]
-        with self.study.turn:
-            return write_results(self.folder, self.study.trials, names=names, with_report=self.asked.report)
+        with self.study.turn, self.folder.changing():
+            has_defaults = self.definition.tries_defaults
+            trials = self.study.trials
+            return write_results(
+                self.folder, trials, names=names, has_defaults=has_defaults, with_report=self.asked.report
+            )
 
     def _conclude(self, exit_code: int) -> int:
         has_winner = self._write_results()

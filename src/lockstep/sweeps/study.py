@@ -1,8 +1,10 @@
 """Optuna's study, in a journal that several workers share. A worker holds a lock on the trial that it runs."""
 
 import contextlib
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import optuna
@@ -10,6 +12,7 @@ from filelock import FileLock, Timeout
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
+from lockstep.files import writing
 from lockstep.sweeps.folder import JOURNAL, SweepFolder
 from lockstep.sweeps.ranges import SearchRange
 
@@ -23,6 +26,24 @@ class Claim:
     values: dict[str, Any]  # of the searched settings
 
 
+class _Journal(JournalFileBackend):
+    """A full disk can cut its last line short. Optuna reads past that, but not once another line follows it."""
+
+    def __init__(self, path: Path) -> None:
+        # Optuna's own lock is a link, which a kill would leave behind.
+        lock: Any = FileLock(path.with_name(".journal.lock"))
+        super().__init__(str(path), lock)
+        self._turn = lock
+        self._path = path
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        with writing(self._path, "Make room, then run the same command again."), self._turn:
+            content = self._path.read_bytes()
+            if not content.endswith(b"\n"):
+                os.truncate(self._path, content.rfind(b"\n") + 1)
+            super().append_logs(logs)
+
+
 class Study:
     """Scores are signed, so that more is better."""
 
@@ -31,9 +52,7 @@ class Study:
         self._folder = folder
         self._seed = seed
         self.turn = FileLock(folder.path / ".sweep.lock")
-        # Optuna's own lock is a link, which a kill would leave behind.
-        journal_lock: Any = FileLock(folder.path / ".journal.lock")
-        self._storage = JournalStorage(JournalFileBackend(str(folder.path / JOURNAL), journal_lock))
+        self._storage = JournalStorage(_Journal(folder.path / JOURNAL))
         self._study = optuna.create_study(
             storage=self._storage,
             study_name=name,
@@ -76,10 +95,11 @@ class Study:
             searched = () if tries_defaults and number == 0 else ranges
             return Claim(number, {each.name: each.draw(trial) for each in searched})
 
-    def should_prune(self, number: int, score: float, epoch: int) -> bool:
+    def should_prune(self, number: int, scores: Mapping[int, float]) -> bool:
+        """`scores` has the best so far at each epoch. A kill may have kept any of them from the study."""
         trial = self._trial(number)
-        if epoch not in self.trials[number].intermediate_values:  # a resumed run may validate an epoch again
-            trial.report(score, epoch)
+        for epoch in sorted(scores.keys() - self.trials[number].intermediate_values.keys()):
+            trial.report(scores[epoch], epoch)
         return trial.should_prune()
 
     def release(self, number: int) -> None:

@@ -2,12 +2,13 @@
 
 import html
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
 
-from lockstep.engine.protocol import Validation
+from lockstep.engine.protocol import Metric, Validation
+from lockstep.marks import explain_marks
 
 
 def as_text(text: str) -> str:
@@ -17,12 +18,23 @@ def as_text(text: str) -> str:
 
 
 def model_card(
-    title: str, *, metadata: Mapping[str, Any], facts: Mapping[str, str], validation: Validation, use: str
+    title: str,
+    *,
+    metadata: Mapping[str, Any],
+    facts: Mapping[str, str],
+    validation: Validation,
+    metrics: Sequence[Metric],
+    use: str,
 ) -> str:
     weights = "averaged (EMA)" if validation.weights == "ema" else "raw"
     rows = {**facts, "Weights": f"{weights}, after {validation.step:,} updates"}
-    rows |= {f"Validation {name}": f"{value:.4g}" for name, value in validation.scores.items()}
-    cautions = ["These scores come from the split that the run was watched on, so they lean high."]
+    scores = validation.scores
+    for name in (metric.name for metric in metrics if metric.name in scores and not metric.is_hidden):
+        rows[f"Validation {name}"] = f"{scores[name]:.4g}"
+        if f"{name}_low" in scores:
+            rows[f"Validation {name}"] += f" (95% interval {scores[f'{name}_low']:.4g} to {scores[f'{name}_high']:.4g})"
+    cautions = ["These scores come from the split that the run was watched on."]
+    cautions += explain_marks({"marks": validation.marks})
     if validation.skipped:
         rows["Validation samples skipped"] = f"{validation.skipped:,}, as unreadable"
         cautions.append(f"They leave out {validation.skipped:,} unreadable samples, and cover {validation.samples:,}.")

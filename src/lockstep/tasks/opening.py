@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from lockstep.config.commands import EmbedSettings, EvaluateSettings, ExportSettings, InferenceSettings, PredictSettings
@@ -13,10 +14,10 @@ from lockstep.config.settings import DEFAULT_TASK, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.console import log
 from lockstep.data.reading import settled_reading
-from lockstep.engine.protocol import Outputs, Runner, Scorer, Task
+from lockstep.engine.protocol import Metric, Outputs, Runner, Scorer, Task
 from lockstep.errors import UsageError, some
 from lockstep.folds_folder import FoldsFolder
-from lockstep.nets.folder import WEIGHTS, find_model_folder, read_config
+from lockstep.nets.folder import CONFIG, WEIGHTS, find_model_folder, read_config
 from lockstep.nets.user_code import import_user_code
 from lockstep.ownership import is_folds_folder
 from lockstep.tasks.weights_file import describing_folder
@@ -27,6 +28,10 @@ class Evaluation(Scorer, Protocol):
 
     def rows(self, outputs: Outputs) -> Iterator[dict[str, Any]]:
         """For --predictions."""
+
+    def column(self, name: str) -> np.ndarray:
+        """Each sample's cell in a column of the source, for --by."""
+        raise UsageError("--by takes a column of a table of images, and this task's data has none. Remove it.")
 
     def details(self, outputs: Outputs) -> dict[str, Any]:
         """What --json holds beside the scores."""
@@ -72,6 +77,21 @@ def objective_of(task: str) -> Any:
     if not hasattr(module, "OBJECTIVE"):
         raise UsageError(f"--task {task} has no labels that this command can read. Give one of the image tasks.")
     return module.OBJECTIVE
+
+
+def saved_objective(folder: Path) -> Any:
+    """A model folder's Objective, for outputs that its run has kept."""
+    config = read_config(folder)
+    objective = objective_of(config["task"])(config["label_names"], config["label_names"], config.get("label_ids"))
+    objective.restore(config, folder / CONFIG)
+    objective.forget_fit()
+    objective.writes_every_output = True
+    return objective
+
+
+def saved_metrics(folder: Path) -> Sequence[Metric]:
+    module = import_module(task_kind(read_config(folder)["task"]).module)
+    return saved_objective(folder).metrics if hasattr(module, "OBJECTIVE") else getattr(module, "METRICS", ())
 
 
 def model_folders(location: str) -> list[Path]:

@@ -16,7 +16,7 @@ from lockstep.data.class_map import told_apart
 from lockstep.data.coded import Coded
 from lockstep.data.labels import CLASS_LABELS, UNLABELLED, LabelKind
 from lockstep.data.samples import WHOLE, Samples, Splits, Store, file_version
-from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, Roles, find_column
+from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, NO_CELLS, Roles, find_column
 from lockstep.data.sources.heads import head_type
 from lockstep.data.sources.labelling import labelled
 from lockstep.data.sources.records import HEAD_ROWS
@@ -162,7 +162,7 @@ def _roles(dataset: Any, columns: list[_Column], location: str, *, options: Sour
     for index, column in enumerate(columns):
         is_read = column.is_scalar or (column.is_list and takes_lists)
         coded = _coded(top, column) if is_read and index != image else None
-        cells.append([coded.spellings[code] for code in coded.codes] if coded else ["[]"])
+        cells.append([coded.spellings[code] for code in coded.codes] if coded else [NO_CELLS])
         key = header_key(column.name)
         # Lists under a label's header must be refused, and not passed over for another column.
         is_misshapen_label = key in LABEL_HEADERS and options.reading != "legacy" and index != image

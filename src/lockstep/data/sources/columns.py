@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from lockstep.config.settings import SourceSettings
 from lockstep.config.several import cells_of_row
 from lockstep.data.coded import Coded
+from lockstep.data.ids import NO_GROUPS, may_hold_ids
 from lockstep.data.labels import CELL_JOINT, CLASS_LABELS, LabelKind, LabelSource
 from lockstep.data.reading import Reading, doubt
 from lockstep.data.samples import Samples, Store
@@ -18,6 +19,7 @@ IMAGE_HEADERS = ("image", "img", "path", "imagepath", "imgpath", "filepath", "fi
 # The first two win over the rest, as in CIFAR-100's fine_label beside coarse_label.
 LABEL_HEADERS = ("label", "finelabel", "labels", "class", "classname", "classid", "category", "target", "y")
 NO_COLUMN = ""  # in place of a column's name, says that none is needed
+NO_CELLS = "[]"  # stands for the top of a column that cannot be read as text
 ONE_HOT = "one-hot"  # as --label-column
 ONE_HOT_FILE = "_classes.csv"  # as Roboflow names it
 _ROW_NUMBER_HEADERS = ("", "id", "index", "idx", "unnamed0")
@@ -66,6 +68,8 @@ class Roles:
     is_one_hot: bool  # several label columns give one class
     group: int | None
     fold: int | None
+    ids: Sequence[int]  # those that may turn out to hold groups
+    others: Sequence[int]  # those that are kept for a command to show, the ids among them
     splits: Sequence[int]  # those that may turn out to hold splits
     is_vouched: bool  # the user, a header or a type says that the labels are classes
 
@@ -91,7 +95,8 @@ class Roles:
     @property
     def kept(self) -> list[int]:
         """The columns that are read beside the images and the labels."""
-        return list(dict.fromkeys(column for column in (*self.splits, self.group, self.fold) if column is not None))
+        columns = (*self.splits, self.group, self.fold, *self.others)
+        return list(dict.fromkeys(column for column in columns if column is not None))
 
     def label_source(self, options: SourceSettings, separator: str = "") -> LabelSource:
         headers = tuple(self.names[column] for column in self.labels)
@@ -100,7 +105,8 @@ class Roles:
     def grouped(self, samples: Samples, read: Callable[[int], Coded]) -> Samples:
         """`read` gives a column."""
         groups, folds = (None if column is None else read(column) for column in (self.group, self.fold))
-        return dataclasses.replace(samples, groups=groups, folds=folds)
+        columns = {self.title(column): read(column) for column in self.others}
+        return dataclasses.replace(samples, groups=groups, folds=folds, columns=columns)
 
     @property
     def _facts(self) -> list[str]:
@@ -113,7 +119,7 @@ class Roles:
         for what, column in (("groups", self.group), ("folds", self.fold)):
             if column is not None:
                 facts.append(f"{what} in the column {self.title(column)}")
-        used = {self.image, *self.labels, *self.kept}
+        used = {self.image, *self.labels, *self.splits, *self.ids, self.group, self.fold}
         if self.labels and (others := [index for index, name in enumerate(self.names) if name and index not in used]):
             facts.append(f"no use for {listing(self.names, others)}")
         return facts
@@ -269,7 +275,7 @@ class Head:
     def roles(self, image: int, possible: Sequence[int]) -> Roles:
         """`possible` are the other columns that hold anything."""
         wanted = self.options.label_column
-        group = self._if_there(self.options.group_column)
+        group = self._if_there(self.options.group_column if self.options.group_column != NO_GROUPS else None)
         fold = self._if_there(self.options.fold_column)
         possible = [column for column in possible if column not in (group, fold)]
         splits = self._split_columns(possible)
@@ -279,7 +285,13 @@ class Head:
         is_vouched = len(labels) != 1 or wanted is not None or labels[0] in self.declared
         is_vouched = is_vouched or self.key(labels[0]).endswith((*_CLASS_HEADER_ENDS, "labels", "category"))
         is_ignored = (self.options.split_column or "").lower() == IGNORED
+        # A column of lists or of more images has no cells.
+        others = [column for column, cells in enumerate(self.cells) if column != image and list(cells) != [NO_CELLS]]
+        ids = [column for column in others if may_hold_ids(self.names[column], self.cells[column])]
+        ids = [column for column in ids if column not in (*labels, *splits, fold) and not self.options.group_column]
         return Roles(
+            ids=ids,
+            others=[column for column in others if column not in labels] if self.options.keeps_every_column else ids,
             names=self.names,
             image=image,
             labels=labels,

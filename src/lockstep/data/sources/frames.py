@@ -7,6 +7,7 @@ from typing import Any
 from PIL import Image
 
 from lockstep.config.settings import SourceSettings
+from lockstep.data.coded import Coded
 from lockstep.data.decode import has_image_extension
 from lockstep.data.labels import LabelKind
 from lockstep.data.samples import FileStore, Splits, Store
@@ -23,6 +24,10 @@ def _cells(frame: Any, column: int) -> list[Any]:
     """By position, whatever the frame's index. Every kind of missing value becomes None."""
     series = frame.iloc[:, column]
     return [None if is_missing else cell for cell, is_missing in zip(series.tolist(), series.isna(), strict=True)]
+
+
+def _as_text(cell: Any) -> str:
+    return "" if cell is None else str(cell).strip()
 
 
 def _is_image(cell: Any, root: str) -> bool:
@@ -59,7 +64,7 @@ def frame_splits(frame: Any, keyword: str, *, options: SourceSettings, kind: Lab
             f"{keyword}= needs a DataFrame with a column of images or of their paths, and none of {', '.join(names)} "
             "has any. Name it with image_column=, and the folder that its paths start from with image_root=."
         )
-    top = [["" if cell is None else str(cell) for cell in _cells(first_rows, index)] for index in range(len(names))]
+    top = [list(map(_as_text, _cells(first_rows, index))) for index in range(len(names))]
     others = [index for index in range(len(names)) if index != image]
     roles = head_type(kind)(source=keyword, names=names, cells=top, options=options, kind=kind).roles(image, others)
     if not roles.labels:
@@ -71,6 +76,6 @@ def frame_splits(frame: Any, keyword: str, *, options: SourceSettings, kind: Lab
     columns = [coded_labels(_cells(frame, index), store, takes_lists=kind.holds != "class") for index in roles.labels]
     labels = roles.joined_labels(columns, store)
     samples = labelled(store, labels, kind=kind, source=roles.label_source(options), reading=roles.reading)
-    samples = roles.grouped(samples, lambda index: coded_labels(_cells(frame, index), store))
+    samples = roles.grouped(samples, lambda index: Coded.of(map(_as_text, _cells(frame, index))))
     splits = {names[index]: coded_labels(_cells(frame, index), store) for index in roles.splits}
     return divided(samples, splits, options=options)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,14 @@ class _OwnData:
     val: Samples | None = None  # what it validated on, if that is here
     how: str = ""  # says which images those are
     trained: tuple[Sketch, ...] = ()  # for a model folder that records none
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoredSplit:
+    samples: Samples
+    was_validated_on: bool  # by the run, so whatever it fitted there has seen these
+    may_be_trained_on: bool  # with no record to tell
+    training_split: Callable[[], Samples | None]  # the run's, if this source has it beside these
 
 
 @contextlib.contextmanager
@@ -97,16 +105,19 @@ def _default_split(splits: Splits, location: str) -> Samples:
     return splits[WHOLE]()
 
 
-def _warn_if_unknown(history: History, location: str, names: Sequence[str]) -> None:
-    """For a model folder that records no trained images, where `names` may well be some."""
+def _may_be_trained_on(history: History, location: str, name: str) -> bool:
+    """For a model folder that records no trained images."""
     if not history.is_unrecorded or history.trained:
-        return
-    may_hold_holdout = history.holdout is not None and WHOLE in names
-    if may_hold_holdout or any(name.lower() in TRAIN_NAMES for name in (*names, Path(location).stem)):
-        log.warning(
-            f"Scoring {' and '.join(names)} of {location}. The model's folder does not record its training images: if "
-            "it trained on any of these, the score is too high."
-        )
+        return False
+    may_hold_holdout = history.holdout is not None and name == WHOLE
+    return may_hold_holdout or any(word.lower() in TRAIN_NAMES for word in (name, Path(location).stem))
+
+
+def _training_split(splits: Splits, history: History, location: str, scored: Samples) -> Samples | None:
+    if history.train is None or location.startswith("hf:"):  # looking would download it
+        return None
+    samples = _labelled(splits, find_split(splits, [history.train.name]))
+    return samples if samples is not None and samples is not scored and history.train.is_found_in(samples) else None
 
 
 def _spelled(options: Mapping[str, Any]) -> str:
@@ -138,7 +149,7 @@ def _own_data(location: str, settings: EvaluateSettings, *, kind: LabelKind, his
 
 def splits_to_score(
     location: str, settings: EvaluateSettings, *, kind: LabelKind, history: History
-) -> tuple[dict[str, Samples], History]:
+) -> tuple[dict[str, ScoredSplit], History]:
     """By name; and `history`, with what the source reveals of a model folder that records no trained images."""
     as_asked = functools.cache(lambda: _opened(location, settings, kind))
     own = None
@@ -151,14 +162,22 @@ def splits_to_score(
 
     has_named_splits = own is not None and all(find_split(own.splits, [name]) for name in settings.split)
     splits = own.splits if own and has_named_splits else as_asked()
+
+    def described(samples: Samples, name: str) -> ScoredSplit:
+        is_given_split = history.val and not history.holdout and history.val.is_found_in(samples)
+        is_own = own is not None and samples is own.val
+        return ScoredSplit(
+            samples=require_labels(samples),
+            was_validated_on=is_own or bool(is_given_split),
+            may_be_trained_on=not is_own and _may_be_trained_on(history, location, name),
+            training_split=functools.partial(_training_split, splits, history, location, samples),
+        )
+
     if settings.split:
         found = {name: named_split(splits, name, flag="--split", location=location) for name in settings.split}
-        _warn_if_unknown(history, location, settings.split)
-    elif own and own.val is not None:
+        return {name: described(samples, name) for name, samples in found.items()}, history
+    if own and own.val is not None:
         log.info(f"Scoring what the run validated on: {own.how}.")
-        found = {VALIDATION: own.val}
-    else:
-        found = {VALIDATION: _default_split(splits, location)}
-        if list(splits) == [WHOLE]:
-            _warn_if_unknown(history, location, [WHOLE])
-    return {name: require_labels(samples) for name, samples in found.items()}, history
+        return {VALIDATION: described(own.val, VALIDATION)}, history
+    name = WHOLE if list(splits) == [WHOLE] else VALIDATION
+    return {VALIDATION: described(_default_split(splits, location), name)}, history

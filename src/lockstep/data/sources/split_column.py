@@ -135,10 +135,6 @@ def _detected(columns: Mapping[str, Coded], source: str) -> tuple[list[str], Cod
     for header, column in varying.items():
         if not is_fold(header):
             raise _not_understood(header, column, source)
-        log.warning(
-            f"The column {header} of {source} looks like folds, and is not used. To train a run for each, give "
-            f"--fold-column {header}."
-        )
     return None
 
 
@@ -163,12 +159,23 @@ def by_split(samples: Samples, splits: Coded, fact: str) -> Splits:
     return {name: functools.partial(described.take, own) for name, own in rows.items() if len(own)}
 
 
+def _with_found_folds(samples: Samples, columns: Mapping[str, Coded], *, splits: Sequence[str]) -> Samples:
+    """Its owner has kept related images within a fold, so a holdout is one of those."""
+    found = [header for header in columns if is_fold(header) and header not in splits]
+    found = [header for header in found if len(columns[header].spellings) > 1]
+    if samples.folds or not found:
+        return samples
+    reading = samples.reading.with_facts(f"folds in the column {found[0]} (--fold-column {found[0]} trains them all)")
+    return dataclasses.replace(samples, folds=columns[found[0]], reading=reading)
+
+
 def divided(
     samples: Samples, columns: Mapping[str, Coded], *, options: SourceSettings, trusts_header: bool = False
 ) -> Splits:
     """`columns` holds the one that the user named, or else those that `may_be_splits`."""
     source = samples.store.location
     chosen = _chosen(columns, source, options=options, trusts_header=trusts_header)
+    samples = _with_found_folds(samples, columns, splits=chosen[0] if chosen else [])
     if chosen is None:
         return {WHOLE: lambda: samples}
     headers, splits = chosen

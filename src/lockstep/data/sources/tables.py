@@ -158,7 +158,7 @@ def _read_rows(path: Path, root: str | None, options: SourceSettings, *, kind: L
                 f"start from {finder.locator.root} or from --image-root."
             )
         separator = finder.separator(head) or ""
-        keeps_lines = kind.holds != "class" or bool(options.group_column or options.fold_column)
+        keeps_lines = kind.holds != "class" or bool(form.roles.kept)
         rows = _Rows(path, form, finder.locator, separator=separator, keeps_lines=keeps_lines)
         rows.add(itertools.chain(first_records, records))
     if not len(rows.store):

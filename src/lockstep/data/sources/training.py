@@ -1,26 +1,35 @@
 """Chooses what a run trains on and what it validates on."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from lockstep.config.fields import flag
 from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.settings import FoldSettings, SourceSettings, SplitSettings
-from lockstep.console import log
+from lockstep.data.folds import deal_related_folds, given_folds, held_count, hold_out_groups
+from lockstep.data.groups import Groups, find_groups
 from lockstep.data.history import NamedSplit
+from lockstep.data.ids import NO_GROUPS
 from lockstep.data.labels import CLASS_LABELS, LabelKind
 from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, Samples, Splits
 from lockstep.data.sources.builtin import DIGITS
 from lockstep.data.sources.objects import object_splits, refuse_unclear_numbers
 from lockstep.data.sources.opening import open_source
 from lockstep.data.sources.splits import find_split, named_split, require_labels, validation_split
-from lockstep.data.subsets import Holdout, Method, capped
+from lockstep.data.subsets import Holdout, capped, set_digest, unpack_parts
 from lockstep.errors import UsageError, some, suggestion
 
 DEFAULT_VAL_FRACTION = 0.1
+_MOST_HELD_UNASKED = 0.36  # one group of three passes
 _NO_FOLDS = FoldSettings()
+
+# Which samples a holdout should do without, as those that the initial model has trained on.
+Spare = Callable[[Samples], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,8 @@ class TrainingData:
     holdout: Holdout | None
     train_split: NamedSplit
     val_split: NamedSplit  # with a holdout, the same
+    groups: Groups | None = None  # of `train_split`, if there is a holdout
+    holdout_parts: str | None = None  # for the setting
 
 
 def _one_of(first: str | None, second: str | None, flags: str) -> str | None:
@@ -75,16 +86,77 @@ def _separate_validation(splits: Splits, name: str | None, location: str) -> Nam
     return NamedSplit(name, load())
 
 
-def _holdout_method(train: Samples, earlier: Holdout | None) -> Method:
-    """A shuffle is repeated only for the very set that it was made of. For any other it would keep nothing."""
-    if earlier and earlier.method == "shuffle" and earlier.source == train.fingerprint:
-        return "shuffle"
-    return "hash"
+@dataclass(frozen=True, kw_only=True)
+class _Cutter:
+    """Sets a holdout or a fold aside."""
+
+    samples: Samples
+    groups: Groups
+    source: SourceSettings
+    split: SplitSettings
+    folding: FoldSettings
+    seed: int
+    spare: Spare | None
+
+    @property
+    def _fraction(self) -> float:
+        return self.split.val_fraction or DEFAULT_VAL_FRACTION
+
+    @functools.cached_property
+    def request(self) -> str:
+        """All that a stored cut holds for."""
+        size = self.folding.folds or self._fraction
+        return set_digest(self.samples, size, self.seed, self.source.group_column)
+
+    def _require_a_fair_share(self, in_val: np.ndarray) -> None:
+        if not self.groups.facts:
+            return
+        joined = f"The related images of {self.samples.store.location} ({'; '.join(self.groups.facts)})"
+        remedy = f"Give --val-data, or if they are not related, --group-column {NO_GROUPS}."
+        can_be_cut = self.samples.kind.holds != "class" or np.bincount(self.samples.labels).max() > 1
+        if not in_val.any() and can_be_cut:
+            raise UsageError(f"{joined} leave no group that can be held out from its class. {remedy}")
+        is_asked_for = self.split.val_fraction or self.source.group_column
+        usual = held_count(np.bincount(self.samples.kind.strata(self.samples.labels)), self._fraction).clip(0).sum()
+        if in_val.mean() > _MOST_HELD_UNASKED and in_val.sum() > 2 * usual and not is_asked_for:
+            raise UsageError(
+                f"{joined} make such large groups that {in_val.mean():.0%} of the images would be held out. To accept "
+                f"that, give --val-fraction {in_val.mean():.1f}. If subfolders are the classes, give --class-depth 2. "
+                f"{remedy}"
+            )
+
+    def _parts(self) -> np.ndarray:
+        samples = self.samples
+        request, _, packed = (self.split.holdout_parts or "").partition(":")
+        if packed and request == self.request:
+            return unpack_parts(samples, packed)
+        if self.folding.folds:
+            return deal_related_folds(samples, self.folding.folds, groups=self.groups.numbers, seed=self.seed)
+        spared = self.spare(samples) if self.spare else np.zeros(len(samples), bool)
+        in_val = hold_out_groups(samples, self._fraction, groups=self.groups.numbers, seed=self.seed, spared=spared)
+        self._require_a_fair_share(in_val)
+        return in_val.astype(np.int64)
+
+    def cut(self) -> tuple[Holdout, Samples, Samples]:
+        samples = self.samples
+        fold = self.folding.fold
+        folds = self.folding.folds
+        method = self.split.holdout or "groups"
+        if method != "groups" and fold is None:
+            return Holdout.cut(samples, fraction=self._fraction, seed=self.seed, method=method)
+        if method != "groups" and fold is not None:
+            return Holdout.cut_fold(samples, fold=fold, folds=folds, seed=self.seed)
+        if samples.folds and not folds and (fold is not None or not self.split.val_fraction):
+            parts = given_folds(samples)
+            fold = int(parts.min()) if fold is None else fold
+        else:
+            parts = self._parts()
+        return Holdout.of_parts(samples, parts, fraction=self._fraction, seed=self.seed, fold=fold, folds=folds)
 
 
 def _require_columns(train: Samples, source: SourceSettings) -> None:
     for name, found in (("group_column", train.groups), ("fold_column", train.folds)):
-        if (wanted := getattr(source, name)) and found is None:
+        if (wanted := getattr(source, name)) and found is None and (name, wanted) != ("group_column", NO_GROUPS):
             headers = list(filter(None, train.reading.columns))
             remedy = f"It has: {some(headers, 12)}." if headers else "List the images in a table with that column."
             raise UsageError(
@@ -124,7 +196,7 @@ def open_training_data(
     seed: int,
     *,
     needs_validation: bool = True,
-    earlier: Holdout | None = None,
+    spare: Spare | None = None,
     objects: Objects = NO_OBJECTS,
     kind: LabelKind = CLASS_LABELS,
     folding: FoldSettings = _NO_FOLDS,
@@ -152,22 +224,20 @@ def open_training_data(
         val_split = _usual_validation(splits, [name for name in VAL_NAMES if name != train_split.name.lower()])
 
     holdout = None
-    holdout_seed = seed if split.holdout_seed is None else split.holdout_seed
+    groups = None
+    holdout_parts = None
     if val_split:
         val = require_labels(val_split.samples)
-        if train.groups and not val.groups:
-            log.warning(f"{val.store.location} has no column {source.group_column}, so shared groups cannot be seen.")
         refuse_unclear_numbers(val, train, named_by_caller=objects.data is not None)
         refuse_unclear_numbers(train, val, named_by_caller=objects.val_data is not None)
-    elif folding.fold is not None:
-        holdout, train, val = Holdout.cut_fold(train, fold=folding.fold, folds=folding.folds, seed=holdout_seed)
     else:
-        holdout, train, val = Holdout.cut(
-            train,
-            fraction=split.val_fraction or DEFAULT_VAL_FRACTION,
-            seed=holdout_seed,
-            method=split.holdout or _holdout_method(train, earlier),
+        groups = find_groups([train], source)
+        own_seed = seed if split.holdout_seed is None else split.holdout_seed
+        cutter = _Cutter(
+            samples=train, groups=groups, source=source, split=split, folding=folding, seed=own_seed, spare=spare
         )
+        holdout, train, val = cutter.cut()
+        holdout_parts = holdout.parts and f"{cutter.request}:{holdout.parts}"
         if needs_validation and not val:
             other = " If its labels are measurements, give --task regression." if train.numbered else ""
             raise UsageError(f"No class of {location} has two images, so none can be held out. Give --val-data.{other}")
@@ -178,4 +248,6 @@ def open_training_data(
         holdout=holdout,
         train_split=train_split,
         val_split=val_split or train_split,
+        groups=groups,
+        holdout_parts=holdout_parts,
     )

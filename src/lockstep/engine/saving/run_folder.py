@@ -196,7 +196,8 @@ class RunFolder:
         step = resumed.progress["step"] if resumed else 0
         later = [path for saved_step, path in self.run_checkpoints().items() if saved_step > step]
         if resumed is None or self.run_id not in (None, resumed.provenance.run_id) or not self.owns(resumed.folder):
-            self._set_models_aside(past_step=-1)
+            # An unfinished run's model of step 0 is only what it started from.
+            self._set_models_aside(past_step=-1 if self.has_finished else 0)
         elif later or self.has_finished:  # otherwise a kill came after a validation, which is repeated to the bit
             self._set_models_aside(past_step=step)
         for path in later:

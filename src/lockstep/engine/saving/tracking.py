@@ -18,6 +18,7 @@ from torch import nn
 
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
+from lockstep.engine.protocol import Validation
 from lockstep.engine.saving.run_folder import METRICS
 from lockstep.engine.saving.wandb_mode import wandb_mode
 from lockstep.errors import UsageError, brief
@@ -31,6 +32,10 @@ def _named_for_trackers(record: Mapping[str, Any]) -> dict[str, Any]:
     split = record["split"]
     values = {f"{split}/{name}": value for name, value in record.items() if name not in ("split", "step", "epoch")}
     return values | {"epoch": record["epoch"]}
+
+
+def _shown_settings(settings: TrainSettings) -> dict[str, Any]:
+    return {name: value for name, value in vars(settings).items() if name != "holdout_parts"}
 
 
 def _number_or_text(value: object) -> int | float | str:
@@ -61,7 +66,7 @@ class _Wandb:
             settings=wandb.Settings(silent=True, console="off"),
         )
         self._tracker.start()
-        self._tracker.store_init_configuration(dict(vars(settings)))
+        self._tracker.store_init_configuration(_shown_settings(settings))
         # W&B drops a `step=` lower than the last, which a resume can bring, so the step is a field.
         self._tracker.run.define_metric("*", step_metric="step")
         self._receipt = folder / "wandb" / "sent-through-step"
@@ -110,9 +115,12 @@ class _Wandb:
     def _mistakes_table(self, mistakes: list[dict[str, Any]]) -> Any:
         rows = []
         for mistake in mistakes:
-            picture = Image.open(io.BytesIO(base64.b64decode(mistake["image"])))
-            row = mistake | {"image": self._wandb.Image(picture)}
-            rows.append(list(row.values()))
+            pictures = {
+                name: self._wandb.Image(Image.open(io.BytesIO(base64.b64decode(mistake[name]))))
+                for name in ("image", "heat_map")
+                if name in mistake
+            }
+            rows.append([(mistake | pictures).get(name) for name in mistakes[0]])
         return self._wandb.Table(columns=list(mistakes[0]), data=rows)
 
     def results(self, findings: Mapping[str, Any], model: Path | None, step: int) -> None:
@@ -149,7 +157,7 @@ class _TensorBoard:
         # purge_step hides what a killed launch logged past its last checkpoint.
         self._tracker = TensorBoardTracker("tensorboard", folder, purge_step=step + 1 if step else None)
         self._tracker.start()
-        plain = {name: _number_or_text(value) for name, value in vars(settings).items()}
+        plain = {name: _number_or_text(value) for name, value in _shown_settings(settings).items()}
         self._tracker.store_init_configuration(plain)
 
     def scalars(self, values: Mapping[str, Any], step: int) -> None:
@@ -206,7 +214,9 @@ class Trackers:
         }
         self._each(lambda tracker: tracker.histograms(values, step))
 
-    def results(self, findings: Mapping[str, Any], model: Path | None, step: int) -> None:
+    def results(self, served: Validation, findings: Mapping[str, Any], model: Path | None, step: int) -> None:
+        scores = {f"best/{name}": score for name, score in served.scores.items()} | {"best/epoch": served.epoch}
+        self._each(lambda tracker: tracker.scalars(scores, step))
         self._each(lambda tracker: tracker.results(findings, model, step))
 
     def close(self, exit_code: int) -> None:

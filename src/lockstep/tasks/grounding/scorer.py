@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lockstep.data.overlap import Overlap
-from lockstep.engine.protocol import Batch, Forward, Metric, Outputs
+from lockstep.engine.protocol import GROUP, Batch, Forward, Metric, Outputs
 from lockstep.tasks.grounding.data.phrase_batches import EvalPhrases
 from lockstep.tasks.grounding.model import GroundingModel, as_bbox, choose
 from lockstep.tasks.opening import Evaluation
@@ -25,7 +25,7 @@ def overlap(boxes: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
 
 class GroundingScorer(Evaluation):
     metrics = (
-        Metric.mean("acc_iou50", "Accuracy at IoU 0.5", unit="%"),
+        Metric.share("acc_iou50", "Accuracy at IoU 0.5"),
         Metric.mean("random_iou50", "A random candidate", unit="%", has_curve=False),
         Metric.mean("confident_iou50", "The most confident one", unit="%", has_curve=False),
         Metric.mean("oracle_iou50", "The best possible one", unit="%", has_curve=False),
@@ -43,10 +43,18 @@ class GroundingScorer(Evaluation):
     def val_data(self) -> EvalPhrases:
         return self._phrases
 
+    def _photos(self, indices: np.ndarray) -> np.ndarray:
+        return self.val_data.referrals.photo_of[self.val_data.entry_of(indices)]
+
+    def complete(self, outputs: Outputs) -> Outputs:
+        return outputs | {GROUP: self._photos(outputs["indices"])}
+
+    def baseline(self, outputs: Outputs) -> Outputs:
+        """Without reading the phrase, the best answer is the most confident candidate."""
+        return outputs | {"acc_iou50": outputs["confident_iou50"]}
+
     def train_overlap(self, indices: np.ndarray) -> int:
-        if self._trained is None:
-            return 0
-        return self._trained.count(self.val_data.referrals.photo_of[self.val_data.entry_of(indices)])
+        return 0 if self._trained is None else self._trained.count(self._photos(indices))
 
     def score(self, network: Forward, batch: Batch) -> dict[str, torch.Tensor]:
         detections = self.model.detections(batch)

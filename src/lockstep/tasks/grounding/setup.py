@@ -25,6 +25,7 @@ from lockstep.tasks.grounding.inference import SavedGroundingModel
 from lockstep.tasks.grounding.model import DETECTOR_PREFIX, Blueprint, GroundingModel
 from lockstep.tasks.grounding.nets.detector_factory import open_detector, rebuild_detector
 from lockstep.tasks.grounding.nets.refclip import WORD_WIDTH
+from lockstep.tasks.grounding.scorer import GroundingScorer
 from lockstep.tasks.grounding.sources import open_annotations, open_caches
 from lockstep.tasks.grounding.task import Grounding
 from lockstep.tensors import State, portable_state
@@ -134,3 +135,6 @@ def open_model(settings: InferenceSettings, folder: Path, own_module: Any) -> Sa
         raise UsageError(f"The detector in {folder} does not fit its code. Use the versions that saved it.") from error
     history = History.from_config(read_config(folder), folder / CONFIG)
     return SavedGroundingModel(GroundingModel(network, detector, blueprint), history)
+
+
+METRICS = GroundingScorer.metrics

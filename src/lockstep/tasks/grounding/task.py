@@ -50,11 +50,12 @@ class Grounding(GroundingScorer, Task):
         val = NamedSplit(choices["val_split"], val_phrases.referrals.photos)
         self._history = RunHistory(train.samples, val.samples, train_split=train, val_split=val)
         super().__init__(model, val_phrases, self._history.overlap)
+        self.marks = self._history.record.marks
         self.summary = summary
         self.choices = choices
         self.frozen = [model.detector]
-        data = train_phrases.referrals.fingerprint + val_phrases.referrals.fingerprint
-        self.fingerprint = data + model.blueprint.detector_key + words_digest
+        self._data = train_phrases.referrals.fingerprint + val_phrases.referrals.fingerprint
+        self.fingerprint = self._data + model.blueprint.detector_key + words_digest
         self._train_phrases = train_phrases
         self._mask_same_image = mask_same_image
         self._detector_state = {DETECTOR_PREFIX + name: tensor for name, tensor in detector_state.items()}
@@ -62,6 +63,9 @@ class Grounding(GroundingScorer, Task):
     @property
     def train_data(self) -> TrainPhrases:
         return self._train_phrases
+
+    def shared_fingerprint(self) -> str:
+        return self._data
 
     def review_data(self, before: Mapping[str, str]) -> Mapping[str, str]:
         return reviewed([self.train_data.referrals.photos, self.val_data.referrals.photos], before)
@@ -93,6 +97,7 @@ class Grounding(GroundingScorer, Task):
             },
             facts={"Frozen detector": blueprint.detector["kind"], "Data": self.summary["data"]},
             validation=validation,
+            metrics=self.metrics,
             use=_USE,
         )
         write_model(folder, {**state, **self._detector_state}, config=config, card=card)

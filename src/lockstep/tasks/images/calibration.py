@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lockstep.engine.protocol import Outputs
+from lockstep.engine.protocol import GROUP, Outputs
 from lockstep.errors import UsageError
 from lockstep.tensors import constant
 
@@ -49,9 +49,14 @@ def fitted_temperature(outputs: Outputs) -> float:
     return round(_TEMPERATURES[_best_place(outputs, np.arange(len(outputs["true_gap"])))], 4)
 
 
+def cross_fitting_folds(outputs: Outputs) -> np.ndarray:
+    """For a figure that is fitted on the scored images. Related images share a fold."""
+    return np.unique(outputs.get(GROUP, np.arange(len(outputs["label"]))), return_inverse=True)[1] % _FOLDS
+
+
 def cross_fitted_confidences(outputs: Outputs) -> np.ndarray:
     """Each image's, at a temperature that was fitted without it."""
-    folds = np.arange(len(outputs["true_gap"])) % _FOLDS
+    folds = cross_fitting_folds(outputs)
     places = np.array([_best_place(outputs, np.flatnonzero(folds != fold)) for fold in range(_FOLDS)])
     return np.exp(-outputs["log_partition"][np.arange(len(folds)), places[folds]])
 

@@ -4,14 +4,18 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from lockstep.config.settings import TrainSettings
-from lockstep.console import log
+from lockstep.data import identity
 from lockstep.data.faults import doubt_two_labels, require_readable_classes
+from lockstep.data.groups import relate_holdout, relate_split
 from lockstep.data.history import History, RunHistory, given_options
-from lockstep.data.overlap import Sketch
+from lockstep.data.overlap import Sketch, overlap_with
 from lockstep.data.samples import Samples
 from lockstep.data.sources.training import TrainingData
 from lockstep.files import read_json
+from lockstep.marks import UNKNOWN_OVERLAP
 from lockstep.nets.classifiers import Architecture
 from lockstep.nets.folder import CONFIG, WEIGHTS, find_model_folder
 from lockstep.tasks.weights_file import describing_folder
@@ -39,19 +43,25 @@ class InitialModel:
             return asked
         return dataclasses.replace(asked, holdout_seed=self.history.holdout.seed)
 
+    def trained_on(self, samples: Samples) -> np.ndarray:
+        """As far as that is known, and cheap to find."""
+        if self.history.holdout and (parts := self.history.holdout.cut_again(samples)):
+            return np.isin(samples.rows, parts[0].rows)
+        if self.history.trained and identity.is_cheap_to_read(samples):
+            return overlap_with(self.history.trained, samples).certain
+        return np.zeros(len(samples), bool)
+
     def trained(self, data: TrainingData) -> tuple[Sketch, ...]:
         """The first release recorded only a holdout, which tells the trained images of the very same set alone."""
         holdout = self.history.holdout
-        if self.history.trained or holdout is None:
-            return self.history.trained
-        if parts := holdout.cut_again(data.train_split.samples):
+        if not self.history.trained and holdout and (parts := holdout.cut_again(data.train_split.samples)):
             return (Sketch.of(parts[0]),)
-        if data.holdout and not set(self.classes).isdisjoint(data.train.classes):
-            log.warning(
-                "The initial model had another holdout, and its folder does not record the images that it trained on. "
-                "If some of them are now validation images, the score is too high."
-            )
-        return ()
+        return self.history.trained
+
+    def may_have_trained_on(self, data: TrainingData) -> bool:
+        """Whether it may have seen the holdout's images, with no record to tell."""
+        shares_classes = not set(self.classes).isdisjoint(data.train.classes)
+        return self.history.is_unrecorded and data.holdout is not None and shares_classes and not self.trained(data)
 
     @property
     def remedy(self) -> str:
@@ -77,6 +87,12 @@ def reviewed_splits(
     whole_val = None if data.holdout else data.val_split.samples
     doubt_two_labels(data.train_split.samples, whole_val, is_legacy=asked.reading == "legacy")
     require_readable_classes(train, asked.max_unreadable)
+    if data.groups:
+        relations = relate_holdout(data.groups, data.train_split.samples, train=train, val=val)
+    else:
+        relations = relate_split(train, val, asked)
+    if initial.may_have_trained_on(data) or (asked.group_column and train.groups and not val.groups):
+        relations = relations._replace(marks=(*relations.marks, UNKNOWN_OVERLAP))
     history = RunHistory(
         train,
         val,
@@ -84,6 +100,7 @@ def reviewed_splits(
         val_split=data.val_split,
         holdout=data.holdout,
         options=given_options(asked),
+        relations=relations,
     )
     history.inherit(initial.trained(data), initial.remedy)
     return history

@@ -1,6 +1,8 @@
 """What `evaluate`, `predict`, `export` and `lockstep.load` do with an image model."""
 
 import contextlib
+import copy
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,16 +15,20 @@ from lockstep.config.commands import EmbedSettings, EvaluateSettings, ExportSett
 from lockstep.console import log
 from lockstep.data.batches import EvalImages
 from lockstep.data.faults import doubt_two_labels
+from lockstep.data.groups import relate_split
+from lockstep.data.history import History
 from lockstep.data.overlap import Overlap
 from lockstep.data.remarks import Tally
 from lockstep.data.samples import Samples
 from lockstep.data.sources.builtin import DIGITS
+from lockstep.data.sources.columns import find_column
 from lockstep.data.sources.opening import open_images
-from lockstep.data.sources.scored import splits_to_score
+from lockstep.data.sources.scored import ScoredSplit, splits_to_score
 from lockstep.data.subsets import capped
 from lockstep.data.understanding import log_understanding
-from lockstep.engine.protocol import Batch, Forward, Outputs, Runner
+from lockstep.engine.protocol import GROUP, Batch, Forward, Outputs, Runner
 from lockstep.errors import UsageError
+from lockstep.marks import UNKNOWN_OVERLAP
 from lockstep.nets.outputs import count_flops
 from lockstep.outputs import check_ending
 from lockstep.rows import Write, row_writer
@@ -41,21 +47,45 @@ _WIDEST_LABEL_COLUMN = 24
 
 
 class ImageEvaluation(OnImages, Evaluation):
-    def __init__(self, model: ImageModel, images: EvalImages, overlap: Overlap) -> None:
+    def __init__(
+        self, model: ImageModel, images: EvalImages, *, overlap: Overlap, groups: np.ndarray, marks: Sequence[str]
+    ) -> None:
         super().__init__(model, images)
         self.metrics = model.objective.metrics
+        self.marks = marks
         self._overlap = overlap
+        self._groups = groups
 
     def train_overlap(self, indices: np.ndarray) -> int:
         return self._overlap.count(indices)
+
+    def complete(self, outputs: Outputs) -> Outputs:
+        return self.model.objective.complete(outputs | {GROUP: self._groups[outputs["indices"]]})
+
+    def baseline(self, outputs: Outputs) -> Outputs | None:
+        return self.model.objective.baseline(outputs)
+
+    def column(self, name: str) -> np.ndarray:
+        samples = self.val_data.samples
+        titles = list(samples.columns)
+        if not titles:
+            raise UsageError(f"--by {name} needs a table with that column, and {samples.store.location} has none.")
+        place = find_column(titles, name, usual=(), possible=(), flag="--by", source=samples.store.location)
+        cells = samples.columns[titles[place or 0]]
+        return np.array(cells.spellings, object)[cells.codes[samples.rows]]
 
     def score(self, network: Forward, batch: Batch) -> dict[str, torch.Tensor]:
         outputs = self.model.objective.per_sample(self.model.logits(network, batch["images"]), batch["labels"])
         return outputs | {"remarks": torch.from_numpy(batch["remarks"])}
 
     def rows(self, outputs: Outputs) -> Iterator[dict[str, Any]]:
+        samples = self.val_data.samples
         for row, index in enumerate(outputs["indices"]):
-            yield {"path": self.val_data.samples.name(index), **self.model.objective.scored_row(outputs, row)}
+            cells = {"path": samples.name(index), **self.model.objective.scored_row(outputs, row)}
+            for title, column in samples.columns.items():
+                is_taken = title in cells or title == "split"  # which several splits add
+                cells[f"table {title}" if is_taken else title] = column.spellings[column.codes[samples.rows[index]]]
+            yield cells
 
     def details(self, outputs: Outputs) -> dict[str, Any]:
         tally = Tally.of(outputs["remarks"], self.val_data.samples.name, outputs["indices"])
@@ -96,16 +126,32 @@ class SavedImageModel(SavedModel):
         model.objective.writes_every_output = settings.probabilities
         kind = model.objective.label_kind.knowing(model.objective.classes)
         found, history = splits_to_score(location, settings, kind=kind, history=model.history)
-        evaluations = {}
-        for name, samples in found.items():
-            chosen = model.objective.matched(capped(samples, settings.max_samples, seed=0))
-            log_understanding({name: chosen})
-            warn_of_other_units(chosen, model.preprocessing.intensity)
-            doubt_two_labels(chosen, is_legacy=chosen.reading.is_legacy or settings.reading == "legacy")
-            whole = functools.partial(model.objective.matched, samples) if len(chosen) < len(samples) else None
-            images = EvalImages(chosen, model.preprocessing, exif=settings.exif)
-            evaluations[name] = ImageEvaluation(model, images, history.overlap(chosen, whole))
-        return evaluations
+        return {name: self._evaluation(name, split, history, settings) for name, split in found.items()}
+
+    def _evaluation(
+        self, name: str, split: ScoredSplit, history: History, settings: EvaluateSettings
+    ) -> ImageEvaluation:
+        objective = copy.copy(self.model.objective)
+        objective.was_fitted_here = split.was_validated_on
+        model = dataclasses.replace(self.model, objective=objective)
+        samples = split.samples
+        chosen = objective.matched(capped(samples, settings.max_samples, seed=0))
+        log_understanding({name: chosen})
+        warn_of_other_units(chosen, model.preprocessing.intensity)
+        doubt_two_labels(chosen, is_legacy=chosen.reading.is_legacy or settings.reading == "legacy")
+        whole = functools.partial(objective.matched, samples) if len(chosen) < len(samples) else None
+        overlap = history.overlap(chosen, whole)
+        marks = [*(history.marks if split.was_validated_on else ()), *([UNKNOWN_OVERLAP] * split.may_be_trained_on)]
+
+        groups = history.groups_of(chosen) if split.was_validated_on else None
+        if groups is None:
+            train = None if split.was_validated_on else split.training_split()
+            relations = relate_split(train and objective.matched(train), chosen, settings)
+            overlap |= Overlap(relations.related)
+            groups = relations.groups
+            marks += relations.marks
+        images = EvalImages(chosen, model.preprocessing, exif=settings.exif)
+        return ImageEvaluation(model, images, overlap=overlap, groups=groups, marks=list(dict.fromkeys(marks)))
 
     def _writer(self, sources: Sequence[Samples], output: str | None) -> contextlib.AbstractContextManager[Write]:
         path_width = max(len(samples.name(index)) for samples in sources for index in samples.spread(256))

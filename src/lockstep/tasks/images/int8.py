@@ -16,8 +16,9 @@ import torch
 from lockstep.config.task_kinds import task_kind
 from lockstep.console import Progress, log
 from lockstep.data.batches import EvalImages
-from lockstep.engine.protocol import Batch, Metric, Outputs, format_marks
+from lockstep.engine.protocol import Batch, Metric, Outputs
 from lockstep.errors import RunError, UsageError, brief
+from lockstep.marks import format_marks
 from lockstep.tasks.images.features import at_most
 from lockstep.tasks.images.int8_data import Int8Data
 from lockstep.tasks.images.model import ImageModel

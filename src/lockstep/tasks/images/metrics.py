@@ -9,18 +9,8 @@ import numpy as np
 from lockstep.console import log, print_table
 
 CALIBRATION_BINS = 15
-_Z_95 = 1.959963984540054
 _MOST_CLASSES_SHOWN = 20
 _MOST_CLASSES_IN_MATRIX = 12
-
-
-def wilson_interval(hits: int, count: int) -> tuple[float, float]:
-    """A 95% interval, in percent. Unlike the normal approximation it holds near 100% and for small sets."""
-    share = hits / count
-    spread = _Z_95**2 / count
-    margin = np.sqrt(spread * share * (1 - share) + spread**2 / 4)
-    low, high = ((share + spread / 2 + sign * margin) / (1 + spread) for sign in (-1, 1))
-    return 100 * max(float(low), 0), 100 * min(float(high), 1)
 
 
 def calibration_error(confidences: np.ndarray, correct: np.ndarray) -> float:
@@ -56,15 +46,26 @@ def quadratic_kappa(labels: np.ndarray, predictions: np.ndarray) -> float:
     return 1 - float(np.square(labels - predictions).mean() / by_chance) if by_chance else math.nan
 
 
+def area_under_roc(truth: np.ndarray, scores: np.ndarray) -> float:
+    """The chance that a positive outscores a negative. An interval needs it too often for scikit-learn's."""
+    negatives = np.sort(scores[~truth])
+    below = sum(np.searchsorted(negatives, scores[truth], side=side).mean() for side in ("left", "right"))
+    return float(below / 2 / len(negatives))
+
+
 def auroc(labels: np.ndarray, probabilities: np.ndarray) -> float:
     """Each class that has an image against the rest, in percent. Of two classes, the second alone."""
-    from sklearn.metrics import roc_auc_score
-
     present = np.unique(labels)
     if len(present) < 2:
         return math.nan
     scored = present[1:] if probabilities.shape[1] == 2 else present
-    return 100 * float(np.mean([roc_auc_score(labels == index, probabilities[:, index]) for index in scored]))
+    return 100 * float(np.mean([area_under_roc(labels == index, probabilities[:, index]) for index in scored]))
+
+
+def answers_in_a_mean(counts: np.ndarray) -> float:
+    """A mean over classes with these counts is no surer than a share of so many images. The rarest decide it."""
+    present = counts[counts > 0]
+    return len(present) ** 2 / float((1 / present).sum()) if len(present) else 1.0
 
 
 def detailed_metrics(
@@ -77,7 +78,6 @@ def detailed_metrics(
     # Kept as (true, predicted, count) rows: a dense matrix of 20,000 classes would take gigabytes.
     pairs, counts = np.unique(np.stack([labels, predictions], axis=1), axis=0, return_counts=True)
     return {
-        "top1_interval": wilson_interval(int((labels == predictions).sum()), len(labels)),
         "balanced_accuracy": balanced_accuracy(labels, predictions),
         "macro_f1": macro_f1(labels, predictions),
         "calibration_error": calibration_error(confidences, labels == predictions),
@@ -97,9 +97,8 @@ def detailed_metrics(
 
 
 def print_detailed_metrics(details: Mapping[str, Any]) -> None:
-    low, high = details["top1_interval"]
     log.info(
-        f"top1 is within {low:.2f} to {high:.2f} at 95%  balanced accuracy {details['balanced_accuracy']:.2f}  "
+        f"balanced accuracy {details['balanced_accuracy']:.2f}  "
         f"macro F1 {details['macro_f1']:.2f}  calibration error {details['calibration_error']:.2f}, and "
         f"{details['calibration_error_cross_fitted']:.2f} at a cross-fitted temperature"
     )

@@ -14,18 +14,20 @@ from lockstep.config.commands import InferenceSettings
 from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log, print_table
-from lockstep.data.matching import absent_tags, in_tags, matched_tag_splits
+from lockstep.data.matching import in_tags, matched_tag_splits
 from lockstep.data.samples import Samples
 from lockstep.data.tags import TAG_LABELS
-from lockstep.engine.protocol import Metric, Outputs
+from lockstep.engine.protocol import PERCENT, Metric, Outputs
 from lockstep.errors import some
 from lockstep.rows import Joined
 from lockstep.tasks.images import tag_scores
+from lockstep.tasks.images.calibration import cross_fitting_folds
 from lockstep.tasks.images.columns import column_names, exactly
 from lockstep.tasks.images.inference import SavedImageModel
 from lockstep.tasks.images.linear import sigmoid_fits
 from lockstep.tasks.images.loading import load_image_model
 from lockstep.tasks.images.losses import TagLoss
+from lockstep.tasks.images.metrics import answers_in_a_mean
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.objective import Answer, LossOfLogits, Objective, stored_numbers
 from lockstep.tasks.images.predictors import Tagger
@@ -37,12 +39,35 @@ _SEPARATORS = (" ", "|", ";", ",")
 _TINY = 1e-30
 
 
-def _warn_of_absent(samples: Samples) -> None:
-    if absent := absent_tags(samples):
-        log.warning(
-            f"No scored image has these labels: {some(absent)}. Each counts as 0 in map and macro_f1, as in "
-            "scikit-learn and timm. map_of_present, in the report and in evaluate's results, leaves them out."
-        )
+def _answers(outputs: Outputs) -> float:
+    return answers_in_a_mean(outputs["label"].sum(axis=0))
+
+
+def _of_probabilities(name: str, title: str, score: Callable[..., float], **more: Any) -> Metric:
+    return Metric(
+        name,
+        title,
+        lambda outputs: score(outputs["label"], outputs["probabilities"]),
+        answers=_answers,
+        **PERCENT,
+        **more,
+    )
+
+
+def _f1_metrics(name: str, score: Callable[..., float], answers: Callable[[Outputs], float]) -> tuple[Metric, Metric]:
+    def at_half(outputs: Outputs) -> float:
+        return score(outputs["label"], outputs["probabilities"] >= tag_scores.HALF)
+
+    def as_fitted(outputs: Outputs) -> float:
+        return score(outputs["label"], outputs["chosen"])
+
+    title = f"{name.title()} F1"
+    return (
+        Metric(f"{name}_f1", f"{title} at 0.5", at_half, answers=answers, **PERCENT),
+        Metric(
+            f"{name}_f1_fitted", f"{title} at fitted thresholds", as_fitted, answers=answers, has_curve=False, **PERCENT
+        ),
+    )
 
 
 class MultiLabel(Objective):
@@ -56,45 +81,25 @@ class MultiLabel(Objective):
 
     @functools.cached_property
     def metrics(self) -> Sequence[Metric]:  # type: ignore[override]
-        def at(score: Callable[..., float], thresholds: Callable[[Outputs], Any]) -> Callable[[Outputs], float]:
-            return lambda outputs: score(outputs["label"], outputs["probabilities"] >= thresholds(outputs))
-
-        def mean_precision(outputs: Outputs) -> float:
-            return float(tag_scores.average_precisions(outputs["label"], outputs["probabilities"]).mean())
-
-        f1 = {"macro": tag_scores.macro_f1, "micro": tag_scores.micro_f1}
+        macro = _f1_metrics("macro", tag_scores.macro_f1, _answers)
+        micro = _f1_metrics("micro", tag_scores.micro_f1, lambda outputs: max(int(outputs["label"].sum()), 1))
         return [
             Metric.mean("loss", "Loss", higher_is_better=False),
-            Metric("map", "mAP", mean_precision, unit="%"),
-            *(
-                Metric(f"{name}_f1", f"{name.title()} F1 at 0.5", at(score, lambda _: tag_scores.HALF), unit="%")
-                for name, score in f1.items()
-            ),
-            *(
-                Metric(
-                    f"{name}_f1_fitted",
-                    f"{name.title()} F1 at thresholds fitted on validation",
-                    at(score, self._thresholds),
-                    unit="%",
-                    has_curve=False,
-                )
-                for name, score in f1.items()
-            ),
+            _of_probabilities("map", "mAP", tag_scores.mean_average_precision),
+            _of_probabilities("auroc", "AUROC", tag_scores.auroc, has_curve=False, is_minor=True),
+            *(metric for pair in zip(macro, micro, strict=True) for metric in pair),
         ]
 
     @classmethod
     def for_training(cls, train: Samples, val: Samples, settings: TrainSettings) -> tuple[Self, Samples, Samples]:
         was_numbered = train.numbered
         train, val = matched_tag_splits(train, val, class_map=settings.class_map, num_classes=settings.num_classes)
-        _warn_of_absent(val)
         objective = cls(train.classes, train.classes, train.reading.label_ids)
         objective.was_numbered = was_numbered
         return objective, train, val
 
     def matched(self, samples: Samples) -> Samples:
-        samples = in_tags(samples, self.classes, "the model", self.label_ids)
-        _warn_of_absent(samples)
-        return samples
+        return in_tags(samples, self.classes, "the model", self.label_ids)
 
     def _thresholds(self, outputs: Outputs) -> np.ndarray:
         if self.thresholds is not None:
@@ -102,7 +107,33 @@ class MultiLabel(Objective):
         return tag_scores.fitted_thresholds(outputs["label"], outputs["probabilities"])
 
     def fitted_to(self, outputs: Outputs) -> dict[str, Any]:
-        return {"thresholds": self._thresholds(outputs).tolist()}
+        return {"thresholds": self._thresholds(outputs).tolist(), "labels_present": self._count_present(outputs)}
+
+    def _count_present(self, outputs: Outputs) -> int:
+        return int(outputs["label"].any(axis=0).sum())
+
+    def complete(self, outputs: Outputs) -> Outputs:
+        truth, probabilities = outputs["label"], outputs["probabilities"]
+        if self.thresholds is not None and not self.was_fitted_here:
+            return outputs | {"chosen": probabilities >= self.thresholds}
+        return outputs | {"chosen": tag_scores.cross_fitted_choices(truth, probabilities, cross_fitting_folds(outputs))}
+
+    def commonest_answers(self, labels: np.ndarray) -> np.ndarray:
+        return labels.mean(axis=0)
+
+    def _said_of_absent(self, present: int) -> str:
+        return f"map and macro_f1 are over {present:,} of {len(self.names):,} labels"
+
+    def verdict(self, outputs: Outputs) -> list[str]:
+        counts = outputs["label"].sum(axis=0)
+        said = (outputs["probabilities"] >= self._thresholds(outputs)).any(axis=0)
+        lines = []
+        if unsaid := self._named((counts >= 2) & ~said):
+            lines.append(f"Never predicted: {some(unsaid)}. Add images of them, or try --bce-pos-weight balanced.")
+        if absent := self._named(counts == 0):
+            over = self._said_of_absent(self._count_present(outputs))
+            lines.append(f"{over}, since no validation image has {some(absent)}. Add images of them, or try --folds 5.")
+        return lines
 
     def restore(self, saved: Mapping[str, Any], origin: object) -> None:
         super().restore(saved, origin)
@@ -199,15 +230,26 @@ class MultiLabel(Objective):
 
     def details(self, outputs: Outputs) -> dict[str, Any]:
         thresholds = self._thresholds(outputs)
-        rows = tag_scores.per_label(outputs["label"], outputs["probabilities"], thresholds=thresholds, names=self.names)
-        present = [row["ap"] for row in rows if row["samples"]]
-        return {"map_of_present": float(np.mean(present or [0])), "per_label": rows}
+        rows = tag_scores.per_label(
+            outputs["label"],
+            outputs["probabilities"],
+            thresholds=thresholds,
+            chosen=outputs["chosen"],
+            names=self.names,
+        )
+        return {
+            "labels_present": self._count_present(outputs),
+            "map_of_present": float(np.mean([row["ap"] for row in rows if row["samples"]] or [0])),
+            "map_of_all": float(np.mean([row["ap"] for row in rows])),  # as scikit-learn and timm give it
+            "per_label": rows,
+        }
 
     def print_details(self, details: Mapping[str, Any]) -> None:
         rows = details["per_label"]
-        if not all(row["samples"] for row in rows):
-            log.info(f"map_of_present {details['map_of_present']:.2f}, over the labels that have an image")
-        log.info("Scores marked fitted use thresholds that were fitted on validation, and lean high there.")
+        ranking = f"  auroc {details['auroc']:.2f}" if "auroc" in details else ""
+        log.info(f"{self._said_of_absent(details['labels_present'])}, those that a scored image has.{ranking}")
+        if self.was_fitted_here:
+            log.info("The thresholds were fitted on these images, so the scores marked fitted are cross-fitted.")
         if len(rows) > _MOST_LABELS_SHOWN:
             rows = sorted((row for row in rows if row["samples"]), key=lambda row: row["ap"])[:_MOST_LABELS_SHOWN]
             log.info("The labels with the lowest AP (--json has them all):")

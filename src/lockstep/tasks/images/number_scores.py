@@ -20,15 +20,20 @@ def _rmse(truth: np.ndarray, values: np.ndarray) -> float:
 
 
 def _r2(truth: np.ndarray, values: np.ndarray) -> float:
-    from sklearn.metrics import r2_score
+    """As scikit-learn's, whose checks would take most of an interval's time."""
+    if len(truth) < 2:
+        return math.nan
+    error = float(np.square(values - truth).mean())
+    return 1 - error / float(truth.var()) if np.ptp(truth) else float(not error)
 
-    return float(r2_score(truth, values))
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    ordered = np.sort(values)
+    return np.searchsorted(ordered, values, side="left") + np.searchsorted(ordered, values, side="right")
 
 
 def _spearman(truth: np.ndarray, values: np.ndarray) -> float:
-    from scipy.stats import spearmanr
-
-    return float(spearmanr(truth, values).statistic)
+    return float(np.corrcoef(_ranks(truth), _ranks(values))[0, 1])
 
 
 SCORES: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {

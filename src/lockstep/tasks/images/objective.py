@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from lockstep.config.settings import TrainSettings
-from lockstep.console import log
+from lockstep.data.batches import label_tensor
 from lockstep.data.labels import LabelKind
 from lockstep.data.samples import Samples
 from lockstep.data.text import whole_number
@@ -47,6 +47,7 @@ class Objective(Protocol):
     linear_fits: ClassVar[Fits | None] = None  # how a head is fitted to frozen features; a staticmethod
     metrics: Sequence[Metric]
     writes_every_output: bool = False  # set before use, for a column each in predictions
+    was_fitted_here: bool = False  # set before use: what `fitted_to` stored came from the images that are scored
     was_numbered: bool = False  # the training data gave numbers, whatever names they were then given
     classes: list[str]  # one for each output of the network, as data sets name them
     names: list[str]  # as people read them; these differ only for ImageNet's synsets
@@ -80,6 +81,10 @@ class Objective(Protocol):
         """Goes back to fitting on whatever is scored, as in training."""
         return None
 
+    def suited_settings(self, settings: TrainSettings, train: Samples) -> dict[str, Any]:
+        """For those that were left open, where these labels need other values than the usual ones."""
+        return {}
+
     def start_head(self, head: nn.Linear, train: Samples) -> None:
         """May set the weights of a new head."""
         return None
@@ -103,6 +108,30 @@ class Objective(Protocol):
 
     def per_sample(self, logits: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
         """The validation outputs that the metrics, rows and findings are made from. "loss" is one of them."""
+
+    def complete(self, outputs: Outputs) -> Outputs:
+        """Adds what needs every row of `per_sample`, such as answers at cross-fitted thresholds."""
+        return outputs
+
+    def commonest_answers(self, labels: np.ndarray) -> np.ndarray | None:
+        """One row as `answers` gives it: the best that a model could say without looking."""
+        return None
+
+    def baseline(self, outputs: Outputs) -> Outputs | None:
+        """`outputs`, had every image got the commonest answer."""
+        answers = self.commonest_answers(outputs["label"])
+        if answers is None:
+            return None
+        labels, places = np.unique(outputs["label"], axis=0, return_inverse=True)
+        logits = self.logits_of(torch.from_numpy(answers)[None]).float().expand(len(labels), -1)
+        tensors = self.per_sample(logits, label_tensor(labels))
+        if "logits" in outputs:
+            tensors["logits"] = self.outputs_for_caller(logits)
+        return self.complete(outputs | {name: tensor.numpy()[places.ravel()] for name, tensor in tensors.items()})
+
+    def verdict(self, outputs: Outputs) -> list[str]:
+        """As `Task.verdict`."""
+        return []
 
     def scored_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
         """The columns of `evaluate --predictions`, after the path."""
@@ -209,8 +238,12 @@ class Objective(Protocol):
         for names in (self.classes, ids):
             if set(examples) <= set(names):
                 return names
-        if all(whole_number(example) is not None for example in examples) and not self.was_numbered:
-            log.warning(f"The sample has numbers ({some(examples)}), and the model has names, which are written.")
+        if all(whole_number(example) is not None for example in examples) and not ids:
+            raise UsageError(
+                f"The sample of --like has numbers ({some(examples)}), and the model has names ({some(self.names)}). "
+                "Give --class-map a file with a line of 'NUMBER NAME' for each, in the model's order. If the sample's "
+                "cells only hold the place, write names in them."
+            )
         return ids or self.names
 
 

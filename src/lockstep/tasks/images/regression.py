@@ -38,11 +38,11 @@ _LOSSES = task_kind(_TASK).losses
 _DIGITS = 8  # that a written number keeps of its target's deviation
 
 
-def _metric(name: str, title: str, *, higher_is_better: bool) -> Metric:
+def _metric(name: str, title: str, *, higher_is_better: bool, bounds: tuple[float, float]) -> Metric:
     def compute(outputs: Outputs) -> float:
         return float(np.mean(number_scores.by_target(name, outputs["label"], outputs["values"])))
 
-    return Metric(name, title, compute, higher_is_better=higher_is_better)
+    return Metric(name, title, compute, higher_is_better=higher_is_better, bounds=bounds)
 
 
 class Regression(Objective):
@@ -55,10 +55,10 @@ class Regression(Objective):
     output_name = "values"
     metrics = (
         Metric.mean("loss", "Loss, in deviations", higher_is_better=False),
-        _metric("mae", "Mean absolute error", higher_is_better=False),
-        _metric("rmse", "Root mean squared error", higher_is_better=False),
-        _metric("r2", "R²", higher_is_better=True),
-        _metric("spearman", "Spearman's correlation", higher_is_better=True),
+        _metric("mae", "Mean absolute error", higher_is_better=False, bounds=(0, math.inf)),
+        _metric("rmse", "Root mean squared error", higher_is_better=False, bounds=(0, math.inf)),
+        _metric("r2", "R²", higher_is_better=True, bounds=(-math.inf, 1)),
+        _metric("spearman", "Spearman's correlation", higher_is_better=True, bounds=(-1, 1)),
     )
     mean: tuple[float, ...]  # of each target over the training images
     std: tuple[float, ...]
@@ -95,6 +95,13 @@ class Regression(Objective):
         self.huber_delta = saved.get("huber_delta")
         if min(self.std) <= 0 or self.loss_name not in _LOSSES:
             raise UsageError(f"target_std or loss in {origin} is damaged. Restore the file.")
+
+    def suited_settings(self, settings: TrainSettings, train: Samples) -> dict[str, Any]:
+        """A mean of errors in several units would follow the target with the largest numbers alone."""
+        return {"eval_metric": "r2"} if len(self.classes) > 1 else {}
+
+    def commonest_answers(self, labels: np.ndarray) -> np.ndarray:
+        return labels.mean(axis=0)
 
     def start_head(self, head: nn.Linear, train: Samples) -> None:
         """At the mean. A random head's errors would be the first thing that a pretrained body learns to undo."""

@@ -138,7 +138,7 @@ def create_image_task(
         objects=objects,
         kind=kind.label_kind.insisted() if asked.task else kind.label_kind,
         folding=asked,
-        earlier=initial.history.holdout,
+        spare=initial.trained_on if asked.holdout_seed is None else None,
     )
     objective, train, val = kind.for_training(data.train, data.val, asked)
     log_understanding({"train": train, "val": val}, unused=data.unused)
@@ -222,8 +222,9 @@ def create_image_task(
         **vars(augmentation),
         "data": asked.data,
         "num_classes": width if width > 1 and task_kind(kind.task).takes("num_classes") else None,
-        "val_fraction": data.holdout.fraction if data.holdout and asked.fold is None else None,
+        "val_fraction": data.holdout.fraction if data.holdout and data.holdout.fold is None else None,
         "holdout": data.holdout.method if data.holdout else asked.holdout,
+        "holdout_parts": data.holdout_parts,
         "holdout_seed": data.holdout.seed if data.holdout else asked.holdout_seed,
         **_size_choices(asked, preprocessing),
         "mean": preprocessing.mean,
@@ -258,7 +259,8 @@ def create_image_task(
         own_loss=own_loss,
         own_metrics=added_metrics,
         starts_untrained=own_copy is None and not defaults.fine_tunes(asked),
-        pool_fingerprint="" if asked.fold is None else data.train_split.samples.fingerprint,
+        starts_as_a_model=head_fit is not None or (defaults.fine_tunes(asked) and not job.has_new_head),
+        shared_samples=[data.train_split.samples, *([val] if asked.fold is None else [])],
         head_fit=head_fit,
         teacher=teacher,
         needs=dataclasses.replace(needs, tuned_adamw_lr=rate),

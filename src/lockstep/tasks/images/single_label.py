@@ -12,11 +12,11 @@ from torch.nn import functional
 from lockstep.config.commands import InferenceSettings
 from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.settings import TrainSettings
-from lockstep.console import log
 from lockstep.data.classes import in_classes, matched_splits
 from lockstep.data.labels import CLASS_LABELS
+from lockstep.data.reading import doubt
 from lockstep.data.samples import Samples
-from lockstep.engine.protocol import Metric, Outputs
+from lockstep.engine.protocol import PERCENT, Metric, Outputs
 from lockstep.errors import some
 from lockstep.tasks.images import calibration, metrics
 from lockstep.tasks.images.columns import column_names, exactly
@@ -34,10 +34,17 @@ _MOST_CLASSES_RANKED = 256  # beyond these, keeping and sorting every probabilit
 _TINY = 1e-38
 
 
-def _minor(name: str, title: str, score: Callable[..., float], *, of: str = "prediction", unit: str = "%") -> Metric:
+def _minor(name: str, title: str, score: Callable[..., float], *, of: str = "prediction", **more: Any) -> Metric:
     return Metric(
-        name, title, lambda outputs: score(outputs["label"], outputs[of]), unit=unit, has_curve=False, is_minor=True
+        name, title, lambda outputs: score(outputs["label"], outputs[of]), has_curve=False, is_minor=True, **more
     )
+
+
+def _mean_of_classes(name: str, title: str, score: Callable[..., float], *, of: str = "prediction") -> Metric:
+    def answers(outputs: Outputs) -> float:
+        return metrics.answers_in_a_mean(np.bincount(outputs["label"]))
+
+    return _minor(name, title, score, of=of, answers=answers, **PERCENT)
 
 
 class SingleLabel(Objective):
@@ -51,15 +58,15 @@ class SingleLabel(Objective):
 
     @property
     def metrics(self) -> Sequence[Metric]:  # type: ignore[override]
-        ranked = _minor("auroc", "AUROC", metrics.auroc, of="every_probability")
+        ranked = _mean_of_classes("auroc", "AUROC", metrics.auroc, of="every_probability")
         return (
             Metric.mean("loss", "Loss", higher_is_better=False),
-            Metric.mean("top1", "Top-1", unit="%"),
-            Metric.mean("top5", "Top-5", unit="%", has_curve=False),
-            _minor("balanced_accuracy", "Balanced accuracy", metrics.balanced_accuracy),
-            _minor("macro_f1", "Macro F1", metrics.macro_f1),
+            Metric.share("top1", "Top-1"),
+            Metric.share("top5", "Top-5", has_curve=False, is_hidden=len(self.classes) <= 5),
+            _mean_of_classes("balanced_accuracy", "Balanced accuracy", metrics.balanced_accuracy),
+            _mean_of_classes("macro_f1", "Macro F1", metrics.macro_f1),
             *([ranked] if self._keeps_probabilities else []),
-            _minor("kappa", "Quadratic kappa", metrics.quadratic_kappa, unit=""),
+            _minor("kappa", "Quadratic kappa", metrics.quadratic_kappa, bounds=(-1, 1)),
         )
 
     @classmethod
@@ -72,8 +79,9 @@ class SingleLabel(Objective):
         objective.writes_every_output = watched == "auroc" or settings.fold is not None
         has_order = settings.class_map or len(train.classes) == 2 or all(name[0].isdigit() for name in train.classes)
         if watched == "kappa" and not has_order:
-            log.warning(
-                f"kappa takes the classes as grades, in the order {some(train.classes)}. Set it by --class-map."
+            doubt(
+                f"--eval-metric kappa takes the classes as grades, and their names give no order: "
+                f"{some(train.classes)}. List them from the lowest up in a file, and give that as --class-map."
             )
         return objective, train, val
 
@@ -116,6 +124,22 @@ class SingleLabel(Objective):
             **({"every_probability": self.answers(logits)} if self._keeps_probabilities else {}),
             **calibration.tempering_outputs(logits, labels),
         }
+
+    def commonest_answers(self, labels: np.ndarray) -> np.ndarray:
+        return np.bincount(labels, minlength=len(self.classes)) / len(labels)
+
+    def verdict(self, outputs: Outputs) -> list[str]:
+        present, said = (np.bincount(outputs[name], minlength=len(self.classes)) for name in ("label", "prediction"))
+        lines = []
+        # A class with one or two images is often missed by chance.
+        if unsaid := [self.names[place] for place in np.flatnonzero((present >= 2) & (said == 0))]:
+            lines.append(
+                f"Never predicted: {some(unsaid)}. Add images of them, or try --sampler balanced and more --epochs."
+            )
+        unscored = [self.names[place] for place in np.flatnonzero(present == 0)]
+        if unscored := [name for name in unscored if not name.startswith("(unused ")]:
+            lines.append(f"Not scored, for lack of a validation image: {some(unscored)}. Add images of them.")
+        return lines
 
     def fitted_to(self, outputs: Outputs) -> dict[str, Any]:
         return {calibration.TEMPERATURE: calibration.fitted_temperature(outputs)}

@@ -17,7 +17,9 @@ from lockstep.data.batches import EvalImages, TrainImages
 from lockstep.data.changes import reviewed
 from lockstep.data.history import RunHistory
 from lockstep.data.overlap import Sketch
+from lockstep.data.samples import Samples
 from lockstep.engine.protocol import (
+    GROUP,
     Batch,
     Forward,
     Gather,
@@ -76,9 +78,10 @@ class ImageTask(Task):
     own_loss: OwnLoss | None  # is also inside `training_loss`
     own_metrics: Sequence[Metric]
     starts_untrained: bool
+    starts_as_a_model: bool = dataclasses.field()
     head_fit: HeadFit | None
     teacher: Teacher | None
-    pool_fingerprint: str = ""
+    shared_samples: Sequence[Samples]
     needs: Needs
     summary: Mapping[str, str] = dataclasses.field()
     choices: Mapping[str, Any] = dataclasses.field()
@@ -89,6 +92,7 @@ class ImageTask(Task):
         self.metrics = list(
             {metric.name: metric for metric in (*self.model.objective.metrics, *self.own_metrics)}.values()
         )
+        self.marks = self.history.record.marks
         self._probed: dict[str, Outputs] = {}  # each split's features, where no training changes them
         self._gallery = Gallery(self.model, self.train_data, self.val_data, self.needs.pass_multiple)
         self._best_network: nn.Module | None = None
@@ -107,6 +111,9 @@ class ImageTask(Task):
     @property
     def val_data(self) -> EvalImages:
         return self.validation_images
+
+    def shared_fingerprint(self) -> str:
+        return "".join(samples.fingerprint for samples in self.shared_samples)
 
     def review_data(self, before: Mapping[str, str]) -> Mapping[str, str]:
         return reviewed([self.unaugmented_images.samples, self.val_data.samples], before)
@@ -191,6 +198,15 @@ class ImageTask(Task):
             outputs |= {"logits": objective.outputs_for_caller(logits), "label": batch["labels"]}
         return outputs
 
+    def complete(self, outputs: Outputs) -> Outputs:
+        return self.model.objective.complete(outputs | {GROUP: self.history.val_groups[outputs["indices"]]})
+
+    def baseline(self, outputs: Outputs) -> Outputs | None:
+        return self.model.objective.baseline(outputs)
+
+    def verdict(self, outputs: Outputs) -> list[str]:
+        return self.model.objective.verdict(outputs)
+
     def fitted_to(self, outputs: Outputs) -> dict[str, Any]:
         return self.model.objective.fitted_to(outputs)
 
@@ -199,11 +215,11 @@ class ImageTask(Task):
         indices = outputs["indices"]
         return outputs | {"indices": samples.rows[indices]}, [samples.name(index) for index in indices]
 
-    def conclude(self, network: nn.Module, best: Validation, score: Score) -> bool:
+    def conclude(self, network: nn.Module, best: Validation, score: Score) -> None:
         self._best_network = network
         model = dataclasses.replace(self.model, network=network)
         if not model.has_features:
-            return False
+            return
 
         def features(split: str, images: EvalImages, most: int) -> np.ndarray:
             if images.samples.store.is_streamed:  # they are fetched once more for this
@@ -216,7 +232,6 @@ class ImageTask(Task):
         trained = features("training", self.unaugmented_images, MOST_TRAINING_IMAGES)
         held = features("validation", self.val_data, MOST_VALIDATION_IMAGES)
         self._familiar = {best.step: Familiar.of(trained, held).to_bytes()}
-        return True
 
     def _card(self, validation: Validation) -> str:
         objective = self.model.objective
@@ -238,7 +253,8 @@ class ImageTask(Task):
             use = _USE_WITH_TIMM + objective.note_on_outputs + _USE
         elif self.architecture.family == OWN_MODULE:
             use = _USE_WITH_OWN_MODULE
-        return model_card(self.architecture.name, metadata=metadata, facts=facts, validation=validation, use=use)
+        name = self.architecture.name
+        return model_card(name, metadata=metadata, facts=facts, validation=validation, metrics=self.metrics, use=use)
 
     def save(self, folder: Path, state: Mapping[str, torch.Tensor], validation: Validation) -> None:
         model = self.model

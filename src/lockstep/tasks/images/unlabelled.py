@@ -86,6 +86,7 @@ def with_unlabelled(images: TrainImages, asked: TrainSettings, *, caches: Caches
         images,
         samples=Samples(store, np.arange(count, dtype=np.int32), labels=rows, classes=labelled.classes),
         cache=None,
+        labelled=labelled,
         targets_of=functools.partial(
             _targets_and_share, targets_of=images.targets_of, is_flat=labelled.labels.ndim == 1
         ),

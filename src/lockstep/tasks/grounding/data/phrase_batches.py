@@ -1,5 +1,6 @@
 """What a loader worker does for grounding: phrases, with each photo's cached detections or else its pixels."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,9 @@ class _Phrases:
     referrals: Referrals
     vocabulary: Vocabulary
     cache: DetectionCache
+
+    def lost_by_class(self, unreadable: Collection[str]) -> dict[str, tuple[int, int]]:
+        return {}
 
     def shared_bytes(self, count: int) -> int:
         return 0  # photos and detections differ in size, and go through a pipe
