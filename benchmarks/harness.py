@@ -6,8 +6,9 @@ import multiprocessing
 import os
 import resource
 import statistics
+import subprocess
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,12 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]
     context.set_forkserver_preload(["torch", "timm", "timm.data", "accelerate", "torchvision"])
     with ProcessPoolExecutor(1, mp_context=context) as pool:
         return pool.submit(_measured, function, arguments).result()
+
+
+def lockstep_command(*words: object, environment: Mapping[str, str] | None = None) -> str:
+    """Runs it in a new process, and returns what it printed."""
+    command = [sys.executable, "-m", "lockstep", *map(str, words)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=environment).stdout
 
 
 def median_ratio(ours: Iterable[float], theirs: Iterable[float]) -> float:

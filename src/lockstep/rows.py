@@ -2,9 +2,12 @@
 
 import contextlib
 import csv
+import itertools
 import json
 import re
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -45,18 +48,45 @@ def _jsonl_writer(file: IO[str]) -> Write:
     return write
 
 
-def _csv_writer(file: IO[str]) -> Write:
-    writer = csv.writer(file)
-    has_header = False
+class _CsvWriter:
+    """A later row may add columns at the end, as the reason for the first unreadable image does."""
 
-    def write(row: Mapping[str, Any]) -> None:
-        nonlocal has_header
-        if not has_header:
-            writer.writerow(map(as_text, row))
-            has_header = True
-        writer.writerow(map(as_text, row.values()))
+    def __init__(self, file: IO[str]) -> None:
+        self._file = file
+        self._writer = csv.writer(file)
+        self._columns: dict[str, None] = {}
+        self._width_of_header = 0
 
-    return write
+    def __call__(self, row: Mapping[str, Any]) -> None:
+        if not self._columns:
+            self._writer.writerow(map(as_text, row))
+            self._width_of_header = len(row)
+        self._columns |= dict.fromkeys(row)
+        self._writer.writerow(as_text(row.get(name)) for name in self._columns)
+
+    def finish(self) -> None:
+        if len(self._columns) == self._width_of_header:
+            return
+        with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as written:
+            self._file.seek(0)
+            shutil.copyfileobj(self._file, written)
+            for file in (written, self._file):
+                file.seek(0)
+            self._writer.writerow(map(as_text, self._columns))
+            for cells in itertools.islice(csv.reader(written), 1, None):
+                self._writer.writerow(cells + [""] * (len(self._columns) - len(cells)))
+
+
+def with_every_column(rows: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """Gives the rows that have only a path and a reason empty cells for the other rows' columns."""
+    waiting = []
+    blank: dict[str, Any] = {}
+    for row in rows:
+        waiting.append(row)
+        blank = blank or ({} if row.keys() == {"path", "reason"} else dict.fromkeys(row))
+        if blank:
+            yield from (blank | dict(each) for each in waiting)
+            waiting.clear()
 
 
 def _table_writer(path_width: int, label_width: int) -> Write:
@@ -66,9 +96,9 @@ def _table_writer(path_width: int, label_width: int) -> Write:
         if re.fullmatch(r"probability(_\d+)?", name):
             if isinstance(value, float):
                 return f"{value:>11.1%}"
-            return "probability"  # the heading, cut to the width of the numbers
+            return " " * 11 if value is None else "probability"  # the heading, cut to the width of the numbers
         if name in ("reason", "heat_map"):
-            return printable(value).replace("\n", "\\n")
+            return printable(value or "").replace("\n", "\\n")
         value = "" if value is None else value
         width = path_width if name == "path" else max(label_width, len(name))
         if name not in ("path", "labels") and not name.startswith("label"):
@@ -108,11 +138,13 @@ def row_writer(path: str | None, path_width: int = 0, label_width: int = 0) -> I
         return
     with output_file(Path(path)) as partial:
         with writing_output(path):
-            file = partial.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+            file = partial.open("w+", encoding="utf-8", errors="backslashreplace", newline="")
         try:
-            is_csv = path.lower().endswith(".csv")
-            yield _explained(_csv_writer(file) if is_csv else _jsonl_writer(file), path)
+            as_csv = _CsvWriter(file) if path.lower().endswith(".csv") else None
+            yield _explained(as_csv or _jsonl_writer(file), path)
             with writing_output(path):
+                if as_csv:
+                    as_csv.finish()
                 file.close()
         finally:
             with contextlib.suppress(OSError):  # after a failed write, closing fails too

@@ -168,7 +168,7 @@ def test_a_remote_file_is_known_by_the_mark_that_its_store_gives(tmp_path, messa
         Store().pipe_file("/list.txt", content)
         with open(staged("marked://list.txt", options), "rb") as file:
             copied = file.read()
-    assert copied == b"new" if mark else "a change may go unseen" in messages()
+    assert copied == b"new"
 
 
 def test_a_review_tells_an_edit_from_a_copy(tmp_path, messages):

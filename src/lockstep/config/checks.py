@@ -66,7 +66,8 @@ def refuse_foreign_settings(settings: Any, task: str) -> None:
     """For the settings of `train` or `check`."""
     kind = task_kind(task)
     for name, setting in settings_of(settings.__class__).items():
-        if not kind.takes(name) and getattr(settings, name) not in (setting.default, ""):
+        is_plain = name == "sampler" and settings.sampler == "shuffle"  # which runs of every task store
+        if not kind.takes(name) and getattr(settings, name) not in (setting.default, "") and not is_plain:
             raise _foreign_setting(setting, task)
 
 

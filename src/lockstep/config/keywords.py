@@ -32,9 +32,9 @@ class FitKeywords(TypedDict, total=False):
     val_interval: int | None
     """Validate every N epochs, and after the last."""
     eval_metric: str | None
-    """The validation score that best/, --early-stop and --keep-policy best follow. Default: top1, map or mae."""
+    """The validation score that best/, --early-stop and --keep-policy best follow. Default: by the labels."""
     early_stop: int | None
-    """Stop after this many validations without a better score. 0 never stops."""
+    """Stop after this many validations with no better score, nor a lower loss within its noise. 0 never stops."""
     max_time: str | float | None
     """Save and exit with code 75 before this much time has passed: seconds, 90m, 4h or HH:MM:SS."""
     dry_run: bool | None
@@ -82,7 +82,7 @@ class FitKeywords(TypedDict, total=False):
     crop_pct: float | None
     """The share of the short side that validation keeps. Default: the model's; 1 for small images, squash or border."""
     crop_mode: Literal["center", "squash", "border"] | None
-    """Fit an image to the input by cutting off its ends, stretching it, or adding a border. Default: the model's."""
+    """Fit an image to the input by cutting off its ends, stretching it, or adding a border. Default: by the images."""
     interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"] | None
     """Validation's resize filter. Default: the model's."""
     intensity_range: Sequence[float] | None
@@ -106,9 +106,9 @@ class FitKeywords(TypedDict, total=False):
     class_depth: int | Sequence[int] | None
     """The depth of the folders that name the classes. Default: 1. With several, their names are joined."""
     first_label: int | None
-    """Read numbers as places among the classes, counted from this. Default: 0, unless classes are named by numbers."""
+    """Read numbers as places among the classes, counted from this. Labels that have no 0 may need it."""
     literal_labels: bool | None
-    """Take each label as a class as it is written, even if it looks like a missing value, a measurement or a list."""
+    """Take each label as a class as it is written, even if it looks like a missing value, a number or another label."""
     layout: Literal["classes", "splits", "table", "arrow", "shards"] | None
     """For a source with two readings: class folders, split folders, a table of labels, Parquet or Arrow, or shards."""
     reading: Literal["checked", "legacy"] | None
@@ -150,7 +150,7 @@ class FitKeywords(TypedDict, total=False):
     fold: int | None
     """Train only this fold, as one job of an array. The last job to finish writes the out-of-fold results."""
     sampler: Literal["shuffle", "balanced"] | None
-    """Draw each image once an epoch, or each class equally often."""
+    """Draw each image once an epoch, or each class equally often. Default: shuffle; balanced if a class is rare."""
     shard_block: int | None
     """Shuffle within blocks of this many shards, or with 0 over all. Default: 0, or as --shard-cache-gb allows."""
     aug: bool | None
@@ -166,7 +166,7 @@ class FitKeywords(TypedDict, total=False):
     pad_mode: Literal["zeros", "reflect"] | None
     """What fills the padding."""
     hflip: float | None
-    """Chance of a left-right flip. Default: 0.5; 0 on the digits and MNIST."""
+    """Chance of a left-right flip. Default: 0.5; 0 where a mirror changes the training images' labels."""
     vflip: float | None
     """Chance of an upside-down flip."""
     alternate_flip: bool | None

@@ -82,9 +82,9 @@ class RunSettings:
     val_interval: Annotated[int, ONE_OR_MORE, OnResume.FREE] = 1
     """Validate every N epochs, and after the last."""
     eval_metric: Annotated[str | None, Follows("task")] = None
-    """The validation score that best/, --early-stop and --keep-policy best follow. Default: top1, map or mae."""
+    """The validation score that best/, --early-stop and --keep-policy best follow. Default: by the labels."""
     early_stop: Annotated[int, NOT_NEGATIVE, OnResume.FREE] = 0
-    """Stop after this many validations without a better score. 0 never stops."""
+    """Stop after this many validations with no better score, nor a lower loss within its noise. 0 never stops."""
     max_time: Annotated[str | None, OnResume.THIS_LAUNCH] = None
     """Save and exit with code 75 before this much time has passed: seconds, 90m, 4h or HH:MM:SS."""
     dry_run: Annotated[bool, OnResume.THIS_LAUNCH] = False
@@ -140,7 +140,7 @@ class ModelSettings:
     crop_pct: Annotated[float | None, CROP_SHARES, YieldsTo(("crop_mode",))] = None
     """The share of the short side that validation keeps. Default: the model's; 1 for small images, squash or border."""
     crop_mode: CropMode | None = None
-    """Fit an image to the input by cutting off its ends, stretching it, or adding a border. Default: the model's."""
+    """Fit an image to the input by cutting off its ends, stretching it, or adding a border. Default: by the images."""
     interpolation: Interpolation | None = None
     """Validation's resize filter. Default: the model's."""
     intensity_range: Annotated[tuple[float, float] | None, ANY_FP32, Mark.BOUNDS] = None
@@ -172,9 +172,9 @@ class SourceSettings:
     class_depth: Annotated[tuple[int, ...], Range(1, 16)] = ()
     """The depth of the folders that name the classes. Default: 1. With several, their names are joined."""
     first_label: Annotated[int | None, ZERO_TO_ONE] = None
-    """Read numbers as places among the classes, counted from this. Default: 0, unless classes are named by numbers."""
+    """Read numbers as places among the classes, counted from this. Labels that have no 0 may need it."""
     literal_labels: bool = False
-    """Take each label as a class as it is written, even if it looks like a missing value, a measurement or a list."""
+    """Take each label as a class as it is written, even if it looks like a missing value, a number or another label."""
     layout: Literal["classes", "splits", "table", "arrow", "shards"] | None = None
     """For a source with two readings: class folders, split folders, a table of labels, Parquet or Arrow, or shards."""
     reading: Annotated[Literal["checked", "legacy"], Formerly("legacy")] = "checked"
@@ -249,8 +249,8 @@ class FoldSettings:
 class SamplerSettings:
     """Sampling"""
 
-    sampler: Literal["shuffle", "balanced"] = "shuffle"
-    """Draw each image once an epoch, or each class equally often."""
+    sampler: Literal["shuffle", "balanced"] | None = None
+    """Draw each image once an epoch, or each class equally often. Default: shuffle; balanced if a class is rare."""
     shard_block: Annotated[int | None, EPOCHS] = None
     """Shuffle within blocks of this many shards, or with 0 over all. Default: 0, or as --shard-cache-gb allows."""
 
@@ -272,7 +272,7 @@ class AugmentSettings:
     pad_mode: Annotated[Literal["zeros", "reflect"], ReplacedBy("transform")] = "zeros"
     """What fills the padding."""
     hflip: Annotated[float | None, ZERO_TO_ONE, ReplacedBy("transform")] = None
-    """Chance of a left-right flip. Default: 0.5; 0 on the digits and MNIST."""
+    """Chance of a left-right flip. Default: 0.5; 0 where a mirror changes the training images' labels."""
     vflip: Annotated[float, ZERO_TO_ONE, ReplacedBy("transform")] = 0.0
     """Chance of an upside-down flip."""
     alternate_flip: Annotated[bool, ReplacedBy("transform")] = False

@@ -49,6 +49,7 @@ class Relations(NamedTuple):
     related: np.ndarray  # whether each surely shares a group with a training image
     groups: np.ndarray  # a number that those of one group share
     marks: Sequence[str]
+    train_groups: np.ndarray
 
 
 def _equal_pairs(hashes: np.ndarray) -> np.ndarray:
@@ -195,7 +196,8 @@ def _relations(groups: Groups, val: Samples, *, scored: np.ndarray, trained: np.
     order = np.argsort(identity.image_keys(val), kind="stable")
     _, firsts, numbers = np.unique(groups.numbers[scored][order], return_index=True, return_inverse=True)
     renumbered = np.argsort(np.argsort(firsts))[numbers][np.argsort(order)]
-    return Relations(np.isin(groups.sure_numbers[scored], groups.sure_numbers[trained]), renumbered, groups.marks)
+    related = np.isin(groups.sure_numbers[scored], groups.sure_numbers[trained])
+    return Relations(related, renumbered, groups.marks, train_groups=groups.numbers[trained])
 
 
 def relate_holdout(groups: Groups, whole: Samples, *, train: Samples, val: Samples) -> Relations:

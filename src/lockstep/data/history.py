@@ -179,7 +179,8 @@ class RunHistory:
         options: Mapping[str, Any] | None = None,
         relations: Relations | None = None,
     ) -> None:
-        related, self.val_groups, marks = relations or Relations(np.zeros(len(val), bool), np.arange(len(val)), ())
+        unrelated = Relations(np.zeros(len(val), bool), np.arange(len(val)), (), np.arange(len(train)))
+        related, self.val_groups, marks, self.train_groups = relations or unrelated
         sketch = Sketch.of(train)
         train_record = SplitRecord.of(train_split, train)
         val_record = SplitRecord.of(val_split, val, train_record.landmarks if holdout else None)

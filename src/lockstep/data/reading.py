@@ -47,18 +47,25 @@ _is_settled = contextvars.ContextVar("is_settled", default=False)
 
 
 @contextlib.contextmanager
-def settled_reading(is_settled: bool = True) -> Iterator[None]:
-    """For work that has begun, whose fingerprint holds it to the reading that it began with. Nothing is doubted."""
-    token = _is_settled.set(is_settled or _is_settled.get())
+def settled_reading(applies: bool = True) -> Iterator[None]:
+    """For work that has begun, whose fingerprint holds it to the reading that it began with.
+
+    Nothing is doubted, and no default is chosen anew from the data.
+    """
+    token = _is_settled.set(applies or is_settled())
     try:
         yield
     finally:
         _is_settled.reset(token)
 
 
+def is_settled() -> bool:
+    return _is_settled.get()
+
+
 def doubt(message: str, *, is_legacy: bool = False) -> None:
     """Stops where the data has a second reading. If it returns, the caller goes on with the first."""
-    if _is_settled.get():
+    if is_settled():
         return
     if not is_legacy:
         raise UsageError(message)

@@ -18,7 +18,7 @@ from lockstep.config.settings import SourceSettings, TrainSettings
 from lockstep.data.intensity import IntensityRange
 from lockstep.data.sources.opening import open_source
 from lockstep.nets import classifiers
-from lockstep.tasks.images.depth import config_entries, doubt_validation_units, warn_of_other_units
+from lockstep.tasks.images.depth import config_entries, doubt_other_units, doubt_validation_units
 from lockstep.tasks.images.single_label import create_task
 
 FLAGS = ["--model", "test_resnet", "--epochs", "6", "--batch-size", "8", "--workers", "0", "--threads", "1"]
@@ -132,15 +132,15 @@ def test_other_units_stop_until_a_range_is_given(kelvin, tmp_path, low, high, wo
     train = all_of(kelvin / "train")
     other = all_of(write_set(tmp_path, low, high, "f4") / "val")
     with pytest.raises(lockstep.UsageError, match=f"{low} to {high}, {words}.*--intensity-range 270 310"):
-        warn_of_other_units(other, intensity)
-    warn_of_other_units(other, intensity, is_given=True)
+        doubt_other_units(other, intensity)
+    doubt_other_units(other, intensity, is_given=True)
     with pytest.raises(lockstep.UsageError, match=f"{words}.*training images' intensity range"):
         doubt_validation_units(train, other, TrainSettings(), intensity)
     doubt_validation_units(train, other, TrainSettings(intensity_range=(270, 310)), intensity)
 
 
 def test_a_window_that_clips_most_values_is_not_other_units(kelvin):
-    warn_of_other_units(all_of(kelvin / "val"), IntensityRange(282, 298))  # a quarter of each image lies in it
+    doubt_other_units(all_of(kelvin / "val"), IntensityRange(282, 298))  # a quarter of each image lies in it
 
 
 def test_python_takes_deep_files_and_arrays_alike(warm, kelvin, messages):

@@ -18,12 +18,13 @@ from lockstep.data.batches import SMALL_SIDE
 from lockstep.data.cache import Survey
 from lockstep.data.intensity import IntensityRange
 from lockstep.data.preprocessing import Preprocessing
+from lockstep.data.reading import doubt
 from lockstep.data.sources.builtin import DIGITS
 from lockstep.errors import UsageError
 from lockstep.nets.classifiers import Architecture
 from lockstep.sizes import Size
+from lockstep.tasks.images.views import MOST_SHARE_DROPPED, share_dropped
 
-_MOST_SHARE_DROPPED = 0.4
 _LEAST_GENTLE_CROP = 0.8
 _LEFT_ON_BY_NO_AUG = ("aug", "aug_splits", "aug_repeats", "progressive_size", "transform")
 
@@ -93,7 +94,7 @@ def _as_pipeline_gives(preprocessing: Preprocessing, pipeline: Pipeline, asked: 
         own["crop_mode"] = asked.crop_mode or "squash"
         own["crop_pct"] = asked.crop_pct or pipeline.size.height / pipeline.squashed_size.height
     if pipeline.drops_colour and asked.in_chans == 3:
-        log.warning(
+        doubt(
             "transform= turns every image grey, but validation and prediction keep the colour, which the model will "
             "not have seen. Give in_chans=1 in place of that step."
         )
@@ -119,22 +120,13 @@ def choose_preprocessing(
     return _as_pipeline_gives(preprocessing, pipeline, asked) if pipeline else preprocessing
 
 
-def warn_of_lost_ends(preprocessing: Preprocessing, survey: Survey, flags: TrainSettings | InferenceSettings) -> None:
-    """Counts what the shapes alone cost, and not the margin that --crop-pct trims all round."""
-    if flags.crop_mode or preprocessing.crop_mode != "center":
-        return
-    size = preprocessing.size
-    widths, heights = survey.sizes.T
-    stretch = widths * size.height / (heights * size.width)
-    kept = np.minimum(stretch, 1 / stretch)
-    typical = np.argsort(kept, kind="stable")[len(kept) // 2]
-    if 1 - kept[typical] > _MOST_SHARE_DROPPED:
-        shape = Size(int(heights[typical]), int(widths[typical]))
-        fitting = Size(*(max(round(side * size.side / shape.side / 8), 1) * 8 for side in shape))
+def warn_of_lost_ends(preprocessing: Preprocessing, survey: Survey, asked: TrainSettings) -> None:
+    """For crops that the user or a recipe set, and that so stay."""
+    dropped = share_dropped(preprocessing, survey)
+    if not asked.crop_mode and preprocessing.crop_mode == "center" and dropped > MOST_SHARE_DROPPED:
         log.warning(
-            f"A typical image is {shape}, so the centre crop drops {1 - kept[typical]:.0%} of it. To keep its ends, "
-            f"give --crop-mode squash or border, best with --input-size {preprocessing.channels} {fitting.height} "
-            f"{fitting.width}. --crop-mode center silences this."
+            f"The centre crop that was asked for drops {dropped:.0%} of a typical image. To keep its ends, give "
+            "--crop-mode squash or border, best with an --input-size of its shape. --crop-mode center silences this."
         )
 
 

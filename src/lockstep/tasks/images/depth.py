@@ -82,7 +82,7 @@ def _misfit(samples: Samples, intensity: IntensityRange) -> str | None:
     return DeepImages.of(samples, most=_TRIED_FOR_UNITS).misfit(intensity)
 
 
-def warn_of_other_units(samples: Samples, intensity: IntensityRange | None, *, is_given: bool = False) -> None:
+def doubt_other_units(samples: Samples, intensity: IntensityRange | None, *, is_given: bool = False) -> None:
     """`is_given` says that `intensity` is that of --intensity-range, and not the model's."""
     if intensity and not is_given and (misfit := _misfit(samples, intensity)):
         doubt(

@@ -18,6 +18,7 @@ from lockstep.data.faults import doubt_two_labels
 from lockstep.data.groups import relate_split
 from lockstep.data.history import History
 from lockstep.data.overlap import Overlap
+from lockstep.data.reading import is_settled, settled_reading
 from lockstep.data.remarks import Tally
 from lockstep.data.samples import Samples
 from lockstep.data.sources.builtin import DIGITS
@@ -31,8 +32,8 @@ from lockstep.errors import UsageError
 from lockstep.marks import UNKNOWN_OVERLAP
 from lockstep.nets.outputs import count_flops
 from lockstep.outputs import check_ending
-from lockstep.rows import Write, row_writer
-from lockstep.tasks.images.depth import log_intensity, warn_of_other_units
+from lockstep.rows import Write, row_writer, with_every_column
+from lockstep.tasks.images.depth import doubt_other_units, log_intensity
 from lockstep.tasks.images.embedding import write_features
 from lockstep.tasks.images.ensemble import ensemble_of
 from lockstep.tasks.images.features import Features
@@ -135,9 +136,14 @@ class SavedImageModel(SavedModel):
         objective.was_fitted_here = split.was_validated_on
         model = dataclasses.replace(self.model, objective=objective)
         samples = split.samples
-        chosen = objective.matched(capped(samples, settings.max_samples, seed=0))
-        log_understanding({name: chosen})
-        warn_of_other_units(chosen, model.preprocessing.intensity)
+        with settled_reading(split.was_validated_on):
+            chosen = objective.matched(capped(samples, settings.max_samples, seed=0))
+        # The same images under other labels may well be read in another way.
+        with settled_reading(history.val is not None and history.val.is_exactly(chosen)):
+            if split.was_validated_on and not is_settled():
+                objective.matched(samples)
+            log_understanding({name: chosen})
+            doubt_other_units(chosen, model.preprocessing.intensity, is_given=bool(settings.intensity_range))
         doubt_two_labels(chosen, is_legacy=chosen.reading.is_legacy or settings.reading == "legacy")
         whole = functools.partial(objective.matched, samples) if len(chosen) < len(samples) else None
         overlap = history.overlap(chosen, whole)
@@ -158,26 +164,46 @@ class SavedImageModel(SavedModel):
         label_width = min(max(map(len, self.model.objective.names)), _WIDEST_LABEL_COLUMN)
         return row_writer(output, path_width, label_width)
 
-    def _each_batch(self, scorer: OnImages, runner: Runner, tally: Tally) -> Iterator[Outputs]:
-        for outputs, faults in runner.stream(scorer, "predicting"):
-            for name, reason in faults:
-                log.warning(f"Cannot read {name}: {reason.rstrip('.')}.")
+    def _each_batch(self, scorer: OnImages, runner: Runner, tally: Tally, faults: dict[str, str]) -> Iterator[Outputs]:
+        """Adds to `faults` the reason of each unreadable image."""
+        for outputs, found in runner.stream(scorer, "predicting"):
+            for name, reason in found:
+                faults[name] = reason.rstrip(".")
+                log.warning(f"Cannot read {name}: {faults[name]}.")
             if outputs is not None:
                 tally.add(outputs["remarks"], scorer.val_data.samples.name, outputs["indices"])
                 yield outputs
 
+    def _rows(self, predictions: Predictions, runner: Runner, tally: Tally) -> Iterator[dict[str, Any]]:
+        """One for each image, in order. That of an unreadable one has only its path and the reason."""
+        samples = predictions.val_data.samples
+        faults: dict[str, str] = {}
+
+        def unreadable(start: int, stop: int) -> Iterator[dict[str, Any]]:
+            for name in map(samples.name, range(start, stop)):
+                yield {"path": name, "reason": f"unreadable: {faults[name]}"}
+
+        done = 0
+        for outputs in self._each_batch(predictions, runner, tally, faults):
+            for index, row in zip(outputs["indices"], predictions.rows(outputs) if runner.writes else (), strict=False):
+                yield from unreadable(done, index)
+                yield row
+                done = index + 1
+        if runner.writes:
+            yield from unreadable(done, len(samples))
+
     def _write_rows(self, sources: Sequence[Samples], settings: PredictSettings, runner: Runner) -> Tally:
         tally = Tally()
         wishes = Wishes.of(settings, self.model)
-        withheld = 0
+        rows = (
+            row for samples in sources for row in self._rows(Predictions(self.model, samples, wishes), runner, tally)
+        )
+        empty = 0
         with self._writer(sources, settings.output) if runner.writes else contextlib.nullcontext() as write:
-            for samples in sources:
-                predictions = Predictions(self.model, samples, wishes)
-                for outputs in self._each_batch(predictions, runner, tally):
-                    if write:
-                        for row in predictions.rows(outputs):
-                            write(row)
-                            withheld += bool(row.get("reason"))
+            for row in with_every_column(rows):
+                assert write
+                write(row)
+                empty += bool(row.get("reason"))
             if not tally.images:  # inside the block, so that no empty file is left
                 raise UsageError("None of the images can be read. Check the paths and the files.")
         skipped = sum(map(len, sources)) - tally.images
@@ -185,8 +211,8 @@ class SavedImageModel(SavedModel):
             log.info(f"Labelled {tally.images:,} images, and skipped {skipped:,}. Wrote {settings.output}.")
         elif skipped:
             log.info(f"Labelled {tally.images:,} images, and skipped {skipped:,}.")
-        if withheld:
-            log.info(f"{withheld:,} of the answers are left empty. The column reason says why.")
+        if empty:
+            log.info(f"{empty:,} of the answers are left empty. The column reason says why.")
         return tally
 
     def _submit(self, sources: Sequence[Samples], settings: PredictSettings, runner: Runner) -> Tally:
@@ -202,7 +228,7 @@ class SavedImageModel(SavedModel):
         for source, (samples, wanted) in enumerate(zip(sources, submission.wanted, strict=True)):
             if len(wanted):
                 predictions = Predictions(self.model, samples.take(wanted), wishes)
-                for outputs in self._each_batch(predictions, runner, tally):
+                for outputs in self._each_batch(predictions, runner, tally, {}):
                     submission.add(source, outputs)
         submission.require_all()
         if unnamed := sum(map(len, sources)) - tally.images:
@@ -226,7 +252,8 @@ class SavedImageModel(SavedModel):
         paths: list[str] = []
         features = []
         for samples in self._sources(settings, runner, "to embed"):
-            for outputs in self._each_batch(Features(model, EvalImages(samples, model.preprocessing)), runner, tally):
+            scorer = Features(model, EvalImages(samples, model.preprocessing))
+            for outputs in self._each_batch(scorer, runner, tally, {}):
                 paths += map(samples.name, outputs["indices"])
                 features.append(outputs["features"])
         if not paths:
@@ -243,7 +270,7 @@ class SavedImageModel(SavedModel):
         self._log_input()
         for samples in sources:
             log_understanding({purpose: samples})
-            warn_of_other_units(samples, self.model.preprocessing.intensity)
+            doubt_other_units(samples, self.model.preprocessing.intensity, is_given=bool(settings.intensity_range))
         log_intensity(self.model.preprocessing.intensity)
         return sources
 

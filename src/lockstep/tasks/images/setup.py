@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from lockstep.data.cache import Survey
 from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.intensity import IntensityRange
 from lockstep.data.preprocessing import Preprocessing
+from lockstep.data.reading import is_settled
 from lockstep.data.sampler import GROUP
 from lockstep.data.samples import Samples
 from lockstep.data.sources.builtin import DIGITS
@@ -40,6 +42,7 @@ from lockstep.tasks.images.summary import summary_of
 from lockstep.tasks.images.task import ImageTask
 from lockstep.tasks.images.teacher import Teacher
 from lockstep.tasks.images.unlabelled import with_unlabelled
+from lockstep.tasks.images.views import choose_views
 
 _EXAMPLES = 8  # that a caller's transform and loss are tried on
 
@@ -148,12 +151,23 @@ def create_image_task(
     pool = data.train_split.samples if asked.fold is not None and not asked.max_samples else None
     survey = _surveyed(pool or train, depth.trial_range(asked))
     intensity = depth.choose_intensity(asked, architecture, train=pool or train, survey=survey)
+    depth.doubt_validation_units(train, val, asked, intensity)
     val_survey = _surveyed(val.take(val.spread(32)), intensity)  # or a wrong path would show only after the first epoch
     history = reviewed_splits(data, asked, train=train, val=val, initial=initial)
     pipeline = _pipeline(objects.transform, train, intensity)
-    preprocessing = defaults.choose_preprocessing(
-        asked, architecture, survey=survey, pipeline=pipeline, intensity=intensity
+    choose_preprocessing = functools.partial(
+        defaults.choose_preprocessing, architecture=architecture, survey=survey, pipeline=pipeline, intensity=intensity
     )
+    suited = {}
+    if not is_settled():
+        judged = objective.matched(pool) if pool else train
+        groups = data.groups.numbers if pool and data.groups else history.train_groups
+        suited = objective.suited_settings(asked, judged) | choose_views(
+            asked, objective, samples=judged, groups=groups, preprocessing=choose_preprocessing(asked), survey=survey
+        )
+        suited = {name: value for name, value in suited.items() if getattr(asked, name) is None}
+        asked = dataclasses.replace(asked, **suited)
+    preprocessing = choose_preprocessing(asked)
     defaults.warn_of_lost_ends(preprocessing, survey, asked)
     size = preprocessing.size
     epochs = defaults.choose_epochs(asked)
@@ -218,6 +232,9 @@ def create_image_task(
     )
     choices: dict[str, Any] = {
         **tuned,
+        **suited,
+        "sampler": asked.sampler or "shuffle",
+        "crop_mode": asked.crop_mode,
         "head_fit": head_fit is not None,
         **vars(augmentation),
         "data": asked.data,

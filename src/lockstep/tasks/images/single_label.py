@@ -31,6 +31,7 @@ from lockstep.tasks.images.setup import create_image_task
 from lockstep.tasks.images.task import ImageTask
 
 _MOST_CLASSES_RANKED = 256  # beyond these, keeping and sorting every probability would slow each validation
+_RARE_RATIO = 5  # of the largest class to the smallest
 _TINY = 1e-38
 
 
@@ -87,6 +88,15 @@ class SingleLabel(Objective):
 
     def matched(self, samples: Samples) -> Samples:
         return in_classes(samples, self.classes, "the model", self.label_ids)
+
+    def suited_settings(self, settings: TrainSettings, train: Samples) -> dict[str, Any]:
+        """A model that never names a rare class has a high top-1, and plain training leads to that model."""
+        counts = np.bincount(train.labels)
+        if counts.max() < _RARE_RATIO * counts[counts > 0].min():
+            return {}
+        weighs_classes = settings.class_weights or settings.loss or settings.unlabelled or train.store.is_streamed
+        sampler = {} if weighs_classes or settings.shard_block else {"sampler": "balanced"}
+        return {"eval_metric": "balanced_accuracy", **sampler}
 
     def favoured(self, settings: TrainSettings, train: Samples) -> np.ndarray | None:
         by_sampler = ["balanced"] if settings.sampler == "balanced" else []
