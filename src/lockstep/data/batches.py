@@ -92,7 +92,7 @@ def split_positions(positions: np.ndarray, split: int) -> np.ndarray:
 
 
 def label_tensor(labels: np.ndarray) -> torch.Tensor:
-    tensor = torch.from_numpy(labels)
+    tensor = torch.from_numpy(np.asarray(labels))
     return tensor if tensor.is_floating_point() else tensor.long()
 
 

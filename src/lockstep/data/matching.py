@@ -4,25 +4,29 @@ import dataclasses
 import re
 import shlex
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from lockstep.config.memory import require_memory
 from lockstep.console import log
 from lockstep.data.classes import TRAINING_DATA, in_classes, matched_alike, training_classes
 from lockstep.data.labels import CLASS_LABELS, NamedLabels
 from lockstep.data.numbers import UNNAMED
 from lockstep.data.reading import doubt
 from lockstep.data.samples import Samples
+from lockstep.data.tag_rows import TagRows
 from lockstep.data.text import header_key
 from lockstep.errors import UsageError, some
 
 
 def _one_image_a_tag(samples: Samples, tags: np.ndarray) -> Samples:
     """As class labels, so that tags are matched by the rules for classes, and a message can name an example."""
+    rows, own = samples.kind.memberships(samples.labels)
+    firsts = np.zeros(len(samples.classes), np.int64)
+    firsts[own[::-1]] = rows[::-1]
     return dataclasses.replace(
         samples,
-        rows=samples.rows[samples.labels.argmax(axis=0)[tags]],
+        rows=samples.rows[firsts[tags]],
         labels=tags.astype(np.int32),
         kind=CLASS_LABELS.insisted(),
         reading=dataclasses.replace(samples.reading, label_header=""),
@@ -31,15 +35,14 @@ def _one_image_a_tag(samples: Samples, tags: np.ndarray) -> Samples:
 
 def in_tags(samples: Samples, classes: list[str], owner: str, ids: Sequence[str] | None = None) -> Samples:
     """`samples` with a column for each of `classes`."""
-    subject = f"A table of {len(samples):,} images and {len(classes):,} labels"
-    require_memory(len(samples) * len(classes), subject, "If the labels are identifiers, give --literal-labels.")
-    labels = np.zeros((len(samples), len(classes)), np.int8)
+    rows, tags = samples.kind.memberships(samples.labels)
+    places = np.zeros(len(samples.classes), np.int64)
     reading = samples.reading
-    if len(present := np.flatnonzero(samples.labels.any(axis=0))):
+    if len(present := np.unique(tags)):
         matched = in_classes(_one_image_a_tag(samples, present), classes, owner, ids)
         reading = matched.reading
-        for own, place in zip(present, matched.labels, strict=True):
-            labels[:, place] |= samples.labels[:, own]
+        places[present] = matched.labels
+    labels: Any = TagRows.of_pairs(rows, places[tags], (len(samples), len(classes)))
     return dataclasses.replace(samples, labels=labels, classes=classes, numbered=False, reading=reading)
 
 

@@ -19,6 +19,7 @@ import xxhash
 from lockstep.data.coded import Coded
 from lockstep.data.labels import CLASS_LABELS, UNLABELLED, Interpreted, LabelKind
 from lockstep.data.reading import NOTHING_TO_SAY, Reading
+from lockstep.data.tag_rows import dense_bytes, join_rows
 from lockstep.machine import parallel_map
 
 _SAMPLED_CONTENTS = 64
@@ -242,7 +243,7 @@ class Samples:
     def joined(self, other: "Samples") -> "Samples":
         """`other` is of the same store and classes."""
         rows = np.concatenate([self.rows, other.rows])
-        return dataclasses.replace(self, rows=rows, labels=np.concatenate([self.labels, other.labels]))
+        return dataclasses.replace(self, rows=rows, labels=join_rows(self.labels, other.labels))
 
     def places_of(self, part: "Samples") -> np.ndarray:
         """The indices, among these, of a part that was taken from them."""
@@ -275,7 +276,10 @@ class Samples:
     def fingerprint(self) -> str:
         """Equal for the same data anywhere: covers names, sizes, labels, and the contents of a few images."""
         portable, _ = self._digests
-        digest = xxhash.xxh3_128(portable.encode() + self.labels.tobytes() + ascii(self.classes).encode())
+        digest = xxhash.xxh3_128(portable.encode())
+        for piece in dense_bytes(self.labels):
+            digest.update(piece)
+        digest.update(ascii(self.classes).encode())
         for index in self.spread(_SAMPLED_CONTENTS):
             try:
                 digest.update(self.store.content(int(self.rows[index])))

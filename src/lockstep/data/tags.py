@@ -1,4 +1,4 @@
-"""Labels of which an image has any number. They are held as a row of 0 and 1 an image."""
+"""Labels of which an image has any number. They are held as `TagRows`."""
 
 import functools
 import itertools
@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.config.memory import require_memory
 from lockstep.data.label_doubts import LITERALLY, Where, doubt_of_missing
 from lockstep.data.labels import CELL_JOINT, UNLABELLED, Interpreted, NamedLabels, natural_order
 from lockstep.data.reading import doubt
+from lockstep.data.tag_rows import TagRows
 from lockstep.data.text import BLANKS, header_key, truth, whole_number
 from lockstep.errors import UsageError, some
 
@@ -168,14 +168,9 @@ class TagLabels(NamedLabels):
     def _has_separator(self) -> bool:
         return self.source.options.label_separator is not None
 
-    def _matrix(self, rows: Sequence[Sequence[str]], classes: Sequence[str]) -> np.ndarray:
-        subject = f"A table of {len(rows):,} distinct cells and {len(classes):,} labels"
-        require_memory(len(rows) * len(classes), subject, "Is --label-column a column of labels?")
+    def _matrix(self, rows: Sequence[Sequence[str]], classes: Sequence[str]) -> Any:
         place_of = {name: place for place, name in enumerate(classes)}
-        labels = np.zeros((len(rows), len(classes)), np.int8)
-        for index, row in enumerate(rows):
-            labels[index, [place_of[name] for name in row]] = 1
-        return labels
+        return TagRows.of_lists([[place_of[name] for name in row] for row in rows], len(classes))
 
     def _from_names(self, spellings: list[str], where: Where) -> Interpreted:
         cells_by_row = [spelling.split(CELL_JOINT) for spelling in spellings]
@@ -221,7 +216,8 @@ class TagLabels(NamedLabels):
                 if "" in row:
                     labels[index] = [UNLABELLED if cell else _GAP for cell in row] if any(row) else UNLABELLED
         order = sorted(range(len(classes)), key=lambda place: natural_order(classes[place]))
-        return Interpreted(labels[:, order], [classes[place] for place in order], numbered)
+        table: Any = TagRows(labels[:, order])
+        return Interpreted(table, [classes[place] for place in order], numbered)
 
     def interpret(self, spellings: list[str], where: Where) -> Interpreted:
         headers = self.source.headers
@@ -238,32 +234,39 @@ class TagLabels(NamedLabels):
 
     def missing(self, labels: np.ndarray) -> np.ndarray:
         """An image may have no label. If none has one, the set is unlabelled."""
-        if not (labels > 0).any():
-            return np.ones(len(labels), bool)
-        return labels[:, 0] < 0
+        rows, _, values = TagRows(labels).cells()
+        return np.isin(np.arange(len(labels)), rows[values < 0]) | (not (values > 0).any())
 
     def gaps(self, labels: np.ndarray) -> np.ndarray:
-        return labels.min(axis=0, initial=0) == _GAP
+        _, tags, values = TagRows(labels).cells()
+        return np.isin(np.arange(labels.shape[1]), tags[values == _GAP])
 
-    def _by_rarity(self, labels: np.ndarray) -> np.ndarray:
-        return labels[:, np.argsort(self.counts(labels, labels.shape[1]), kind="stable")] > 0
+    def _by_rarity(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `memberships`, with the labels numbered from the rarest."""
+        rows, tags = self.memberships(labels)
+        return rows, np.argsort(np.argsort(self.counts(labels, labels.shape[1]), kind="stable"))[tags]
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
         """By an image's rarest label. Those with none come last."""
-        present = self._by_rarity(labels)
-        return np.where(present.any(axis=1), present.argmax(axis=1), labels.shape[1])
+        rarest = np.full(len(labels), labels.shape[1])
+        np.minimum.at(rarest, *self._by_rarity(labels))
+        return rarest
 
     def fine_strata(self, labels: np.ndarray) -> np.ndarray:
         """Each combination of labels, with those that share their rarer labels side by side."""
-        _, combinations = np.unique(np.packbits(self._by_rarity(labels), axis=1), axis=0, return_inverse=True)
-        return combinations.ravel()
+        rows, rarities = self._by_rarity(labels)
+        # Stored folds depend on this order, which is that of the rows of 0 and 1.
+        keys = (-rarities[np.lexsort((rarities, rows))]).tolist()
+        ends = np.searchsorted(rows, np.arange(len(labels) + 1)).tolist()
+        combinations = [tuple(keys[start:end]) for start, end in itertools.pairwise(ends)]
+        place_of = {combination: place for place, combination in enumerate(sorted(set(combinations)))}
+        return np.array([place_of[combination] for combination in combinations], np.int64)
 
     def memberships(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rows, tags = np.nonzero(labels > 0)
-        return rows, tags
+        return TagRows(labels).pairs()
 
     def counts(self, labels: np.ndarray, width: int) -> np.ndarray:
-        return np.count_nonzero(labels > 0, axis=0)
+        return TagRows(labels).sum(axis=0)
 
     def spelled(self, label: np.ndarray, classes: Sequence[str]) -> str:
         return "|".join(classes[place] for place in np.flatnonzero(label > 0).tolist())

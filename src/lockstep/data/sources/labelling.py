@@ -11,6 +11,7 @@ from lockstep.data.label_doubts import Where
 from lockstep.data.labels import LabelKind, LabelSource
 from lockstep.data.reading import NOTHING_TO_SAY, Reading, doubt
 from lockstep.data.samples import FileStore, Samples, Store
+from lockstep.data.tag_rows import TagRows, join_rows
 
 
 def labelled(
@@ -58,8 +59,12 @@ def _one_row_an_image(samples: Samples) -> Samples:
     if paths is None or not len(identity.repeated(paths)):
         return samples
     _, firsts, image_of_row = np.unique(paths, return_index=True, return_inverse=True)
-    labels = samples.labels.copy()
-    np.maximum.at(labels, firsts[image_of_row], samples.labels)
+    rows, tags = samples.kind.memberships(samples.labels)
+    owners = firsts[image_of_row]
+    merged = TagRows.of_pairs(owners[rows], tags, samples.labels.shape)
+    # An image has no answers only if none of its rows has.
+    is_unanswered = np.bincount(owners, weights=~samples.lacks_label, minlength=len(samples)) == 0
+    labels = join_rows(merged, samples.labels)[np.arange(len(samples)) + len(samples) * is_unanswered]
     reading = samples.reading.with_facts(f"{len(samples) - len(firsts):,} rows add labels to an earlier row's image")
     return dataclasses.replace(samples, labels=labels, reading=reading).take(np.sort(firsts))
 

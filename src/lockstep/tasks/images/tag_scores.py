@@ -63,8 +63,8 @@ def micro_f1(truth: np.ndarray, chosen: np.ndarray) -> float:
 
 def _threshold(truth: np.ndarray, probabilities: np.ndarray) -> float:
     """One half, unless another is clearly better. Then the nearest to one half that is as good as the best."""
-    if not truth.any():
-        return HALF
+    if not truth.any() or truth.sum() + np.count_nonzero(probabilities >= HALF) <= _EVIDENCE_TO_MOVE**2:
+        return HALF  # so few images can bear no move
     order = np.argsort(-probabilities, kind="stable")
     falling = probabilities[order].astype(np.float64)
     ends_ties = np.append(falling[1:] < falling[:-1], True)

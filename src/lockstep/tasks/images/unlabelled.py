@@ -77,7 +77,7 @@ def with_unlabelled(images: TrainImages, asked: TrainSettings, *, caches: Caches
             intensity = images.preprocessing.intensity
             readers.append(training_cache(samples, caches.kind, caches.short_side, asked.cache_dir, intensity).read)
     count = len(labelled) + sum(map(len, added))
-    known = labelled.labels.reshape(len(labelled), -1)
+    known = np.asarray(labelled.labels).reshape(len(labelled), -1)
     rows = np.zeros((count, known.shape[1] + 1), known.dtype)
     rows[: len(labelled), :-1] = known
     rows[len(labelled) :, -1] = 1

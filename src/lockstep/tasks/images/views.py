@@ -31,6 +31,7 @@ _CELLS = 4
 _AXES = np.array([(math.sin(turn * math.pi / 4), math.cos(turn * math.pi / 4)) for turn in range(8)], np.float32).T
 _MOST_IMAGES = 2000
 _MOST_STREAMED_IMAGES = 64
+_MOST_OUTPUTS = 256  # the rest have too few of the images to tell anything
 _FEWEST_IMAGES = 16
 _FOLDS = 4
 _PENALTY = 0.01  # for each image
@@ -165,7 +166,9 @@ def choose_views(
     _, own_groups = np.unique(groups[samples.places_of(tried)], return_inverse=True)
     if own_groups.max() < _FOLDS:
         own_groups = np.arange(len(tried))
-    probe = _Probe(objective.targets(label_tensor(tried.labels)).numpy().astype(np.float64), own_groups)
+    targets = objective.targets(label_tensor(tried.labels)).numpy()
+    commonest = np.argsort(-targets.var(0), kind="stable")[:_MOST_OUTPUTS]
+    probe = _Probe(targets[:, commonest].astype(np.float64), own_groups)
     whole, centre = thumbnails.swapaxes(0, 1)
     plain, mirrored = probe.errors(whole, whole[:, :, ::-1])
     if asks_of_flips and probe.is_harmed(plain, mirrored, _LOSS_BY_A_FLIP):
