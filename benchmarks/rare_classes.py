@@ -48,7 +48,7 @@ def main() -> None:
                 recalls = []
                 for seed in args.seeds:
                     run = scratch / f"{contender}-{seed}"
-                    recipe = ["--config", "finetune", "--img-size", "64", "--no-report", *CONTENDERS[contender].split()]
+                    recipe = ["--config", "finetune", "--img-size", "48", "--no-report", *CONTENDERS[contender].split()]
                     lockstep_command(
                         "train", *recipe, "--data", scratch / "train", "--seed", seed, "--output", run, *further
                     )

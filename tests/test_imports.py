@@ -22,7 +22,7 @@ ALLOWED = {
     "engine.hardware": set(),
     "engine.saving": {"engine.protocol", "engine.hardware.ranks", "storage"},
     "tasks": {"engine.protocol", "nets", "data.reading"},
-    "tasks.images": {"engine.protocol", "tasks", "nets", "data", "data.augment", "data.sources"},
+    "tasks.images": {"engine.protocol", "engine.uncertainty", "tasks", "nets", "data", "data.augment", "data.sources"},
     "tasks.grounding": {
         "engine.protocol",
         "tasks",

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from lockstep.errors import RunError, UsageError, brief
+from lockstep.errors import UsageError, WriteError, brief
 
 # Linux's constants for renameat2, which Python does not wrap.
 _AT_FDCWD = -100
@@ -204,7 +204,7 @@ def writing(what: object, remedy: str) -> Iterator[None]:
     except Exception as error:
         if not isinstance(error, OSError | RuntimeError) and type(error).__name__ != "SafetensorError":
             raise
-        raise RunError(f"Could not write {what}: {brief(error)}. Is the disk full or read-only? {remedy}") from error
+        raise WriteError(f"Could not write {what}: {brief(error)}. Is the disk full or read-only? {remedy}") from error
 
 
 def sha256(path: Path) -> str:

@@ -56,6 +56,7 @@ class HeldOut:
 class RunsFolder:
     """Several jobs may work in it at once. Its plan holds what they must agree on."""
 
+    members: ClassVar[str]  # what its runs are called
     plan_file: ClassVar[str]
     lock_file: ClassVar[str]
 
@@ -96,8 +97,8 @@ class RunsFolder:
     def require_same_data(self, fingerprint: str) -> None:
         if self.plan.get("data") not in (None, fingerprint):
             raise DataError(
-                f"The data set (--data) has changed since the other runs in {self.path} began: its files or labels "
-                "differ, or other images are validated on. Restore it, or give another --output."
+                f"The data set (--data) has changed since the other {self.members} in {self.path} began: its files or "
+                "labels differ, or other images are validated on. Restore it, or give another --output."
             )
 
     @contextlib.contextmanager
@@ -120,6 +121,7 @@ def shared_choices(choices: Mapping[str, Any]) -> dict[str, Any]:
 class FoldsFolder(RunsFolder):
     """Its plan also has the "folds", their "recipe", and what each fold was "trained_with"."""
 
+    members = "folds"
     plan_file = FOLDS
     lock_file = ".folds.lock"
     _presence: IO[str] | None = None

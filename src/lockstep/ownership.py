@@ -24,6 +24,7 @@ LOG = "log.txt"
 REPORT = "report.html"
 LAYERS = "model.config"  # TF-NAS's
 CARD = "README.md"
+CARD_DIGEST = "card_digest"  # in a model folder's config.json
 FAMILIAR = "familiar.safetensors"  # the features of training images
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"

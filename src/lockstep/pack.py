@@ -27,7 +27,8 @@ def _folder(output: str | None) -> Path:
 
 
 def _splits(settings: PackSettings) -> dict[str, "Samples"]:
-    from lockstep.data.samples import WHOLE
+    from lockstep.data.classes import training_classes
+    from lockstep.data.samples import TRAIN_NAMES, WHOLE
     from lockstep.data.sources.opening import open_source
     from lockstep.data.sources.splits import named_split, require_labels
     from lockstep.tasks.opening import objective_of
@@ -40,6 +41,8 @@ def _splits(settings: PackSettings) -> dict[str, "Samples"]:
         samples = named_split(source, name, flag="--split", location=settings.data)
         if not len(samples) or not samples.lacks_label.all():  # a test split may have no labels at all
             require_labels(samples)
+            if kind.holds == "class" and name.lower() in (*TRAIN_NAMES, WHOLE):
+                training_classes(samples, None, None, fewest=1)  # a shard's classes are past doubting
         splits["train" if name == WHOLE else name] = samples
     return splits
 
@@ -48,7 +51,8 @@ def _version(splits: dict[str, "Samples"]) -> dict[str, object]:
     """Changes with anything that would be packed."""
 
     def of_split(samples: "Samples") -> object:
-        columns = [(coded.spellings, coded.codes.tobytes()) for coded in (samples.groups, samples.folds) if coded]
+        kept = (samples.groups, samples.folds, *samples.columns.values())
+        columns = [(coded.spellings, coded.codes.tobytes()) for coded in kept if coded]
         return samples.fingerprint, samples.stamp, columns
 
     return {name: of_split(samples) for name, samples in splits.items()}

@@ -164,8 +164,9 @@ def test_bare_numbers_beside_classes_that_are_other_numbers_are_refused():
 def test_a_step_that_prediction_would_lack_is_named(lossless, messages):
     task_for(data=ImageFolder(lossless / "train", v2.Compose(TO_FLOATS)), transform=v2.RandomGrayscale(0.5))
     assert "warning" not in messages()
-    task_for(data=ImageFolder(lossless / "train"), transform=v2.Grayscale(3))
-    assert "turns every image grey" in messages()
+    with pytest.raises(lockstep.UsageError, match=r"turns every image grey.*in_chans=1"):
+        task_for(data=ImageFolder(lossless / "train"), transform=v2.Grayscale(3))
+    task_for(data=ImageFolder(lossless / "train"), transform=v2.Grayscale(3), in_chans=1)
 
 
 def read_with(folder, transform):

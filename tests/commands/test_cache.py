@@ -21,9 +21,9 @@ def test_a_running_jobs_caches_stay_and_the_users_files_always_do(quick, photos,
     job.wait_until((tmp_path / "run/config.yaml").exists)
     try:
         listed = run("cache", "list", "--cache-dir", cache).ok().out
-        assert (listed.count(" yes"), listed.count(" no")) == (2, 3)
+        assert (listed.count(" yes"), listed.count(" no")) == (3, 4)
         running = set(cache.glob("images/*.cache")) - finished
-        assert "Removed 3 entries" in run("cache", "clear", "--cache-dir", cache).ok().out
+        assert "Removed 4 entries" in run("cache", "clear", "--cache-dir", cache).ok().out
         assert set(cache.glob("images/*.cache")) == running and not list(cache.glob("staged/*"))
     finally:
         job.signal(signal.SIGTERM)

@@ -10,7 +10,7 @@ import pytest
 import timm
 import torch
 from commands.test_label_types import TARGETS, config_of, expected_scores, numbers
-from jobs import assert_same_run, records, run, signal_at
+from jobs import Job, assert_same_run, records, run, signal_at
 from patches import TAGS, read_csv, write_csv
 
 import lockstep
@@ -97,11 +97,11 @@ def test_a_job_array_in_any_order_gives_the_same_file(folded, on_patches, tmp_pa
 def test_tags_in_folds_on_two_processes_say_when_a_fold_chose_its_weights(on_patches, tmp_path):
     flags = ["--folds", "2", "--model-ema", "--report", "--output", tmp_path]
     assert (
-        "Its own images chose them, through --model-ema" in run(*on_patches("multilabel"), *flags, processes=2).ok().out
+        "Its own images chose it, through --model-ema" in run(*on_patches("multilabel"), *flags, processes=2).ok().out
     )
     rows, scores = assert_scores_follow_from_the_rows("multilabel", tmp_path)
     assert (list(rows[0]), len(rows)) == (["path", "fold", "true_labels", *TAGS], 100)
-    assert scores["chosen_by"] == ["--model-ema"] and "chose them" in (tmp_path / "report.html").read_text()
+    assert scores["chosen_by"] == ["--model-ema"] and "chose it" in (tmp_path / "report.html").read_text()
 
 
 def test_fit_takes_a_fold_column_and_loads_the_average(patches, tmp_path):
@@ -140,7 +140,7 @@ def test_folds_spare_other_peoples_files(folded, on_patches, patches, tmp_path):
         ("--fold 1", "Give --folds or --fold-column too"),
         ("--folds 3 --fold 3", "give 0 to 2"),
         ("--folds 3 --val-fraction 0.2", "--val-fraction does nothing with folds"),
-        ("--folds 3 --group-column part", "only 1, 2"),
+        ("--folds 3 --group-column part", "fewer groups than that"),
         ("--fold-column part --fold 0", "which has 1, 2"),
     ],
 )
@@ -294,3 +294,42 @@ def test_a_runs_config_serves_as_the_recipe_of_folds(on_patches, tmp_path):
     run(*on_patches("regression"), "--epochs", "1", "--output", tmp_path / "one").ok()
     run("train.py", "--config", tmp_path / "one/config.yaml", "--folds", "2", "--output", tmp_path / "cv").ok()
     assert len(read_csv(tmp_path / "cv/oof.csv")) == 100
+
+
+def test_the_jobs_of_an_array_agree_before_any_checkpoint(on_patches, tmp_path):
+    flags = [*on_patches("classification"), "--folds", "2", "--epochs", "1", "--resume", "auto", "--output", tmp_path]
+    waits = f"""
+import os, time
+from lockstep.engine.loop import Trainer
+original = Trainer.run
+def run(self, **options):
+    while not os.path.exists("{tmp_path}/.go"):
+        time.sleep(0.02)
+    return original(self, **options)
+Trainer.run = run
+"""
+    first = Job(*flags, "--fold", "0", "--lr", "0.01", prelude=waits)
+    first.wait_until((tmp_path / "folds.json").exists)
+    try:
+        run(*flags, "--fold", "1", "--lr", "0.0001").refused("cannot change --lr from 0.01 to 0.0001")
+    finally:
+        (tmp_path / ".go").touch()
+    first.wait().ok()
+    assert "differ" not in run(*flags, "--fold", "1").ok().out
+    assert (
+        "The folds differ in --epochs (2 in fold 0, 1 in fold 1)"
+        in run(*flags, "--fold", "0", "--epochs", "2").ok().out
+    )
+
+
+def test_folds_pool_a_callers_metric_and_a_plan_without_choices_keeps_its_cut(patches, tmp_path):
+    options = {"model": "test_resnet", "img_size": 32, "epochs": 1, "folds": 2, "report": False, "threads": 1}
+    options |= {"data": patches / "train.csv", "label_column": "kind", "output": tmp_path, "eval_metric": "mine"}
+    options["metrics"] = {"mine": lambda logits, labels: 100 * (logits.argmax(1) == labels).double().mean()}
+    lockstep.fit(**options, fold=0, holdout="hash")
+    plan = json.loads((tmp_path / "folds.json").read_text())
+    del plan["choices"], plan["trained_with"], plan["settings"]["holdout"]  # as it was stored before groups were found
+    (tmp_path / "folds.json").write_text(json.dumps(plan))
+    best = lockstep.fit(**options, resume="auto").best
+    assert best["mine"] == pytest.approx(best["top1"]) and best["mine_low"] < best["mine"] < best["mine_high"]
+    assert len({row["path"] for row in read_csv(tmp_path / "oof.csv")}) == 100

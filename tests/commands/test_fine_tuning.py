@@ -93,7 +93,7 @@ def test_a_probe_fits_tags_and_numbers_on_two_processes(body, on_patches, patche
         assert logged["r2"] == pytest.approx(r2_score(truth, predicted), abs=0.01)
     else:
         peer = OneVsRestClassifier(LogisticRegression(C=strength_in(out))).fit(scaled(trained), known)
-        expected = 100 * average_precision_score(truth, peer.decision_function(scaled(held)))
+        expected = 100 * average_precision_score(truth[:, :2], peer.decision_function(scaled(held))[:, :2])  # no red
         assert logged["map"] == pytest.approx(expected, abs=1)
 
 

@@ -149,7 +149,7 @@ def test_best_has_a_card_that_the_hub_can_read(trained):
 
     card = ModelCard.load(trained / "best/README.md")
     assert (card.data.library_name, card.data.pipeline_tag) == ("timm", "image-classification")
-    assert f"{max(row['top1'] for row in records(trained, 'val')):.4g}" in card.text
+    assert f"| {records(trained, 'val')[-1]['top1']:.4g} (95% interval " in card.text and "top5" not in card.text
     assert sorted(path.name for path in (trained / "best").iterdir()) == [
         "README.md",
         "config.json",
@@ -165,11 +165,18 @@ def test_predict_names_unreadable_files_and_keeps_formulas_as_text(trained, phot
     (tmp_path / "names").write_text("@a\n+b\n-c\n")
     flags = ["predict", "--checkpoint", trained, "--class-map", "names", "broken.jpg", "=1+1.png", "list.txt"]
     assert "broken.jpg" in run(*flags, "--output", "p.csv", cwd=tmp_path).ok().err
-    first, second = read_csv(tmp_path / "p.csv")
+    broken, first, second = read_csv(tmp_path / "p.csv")
+    assert (broken["path"], broken["label"], broken["probability"]) == ("broken.jpg", "", "")
+    assert broken["reason"].startswith("unreadable: ") and first["reason"] == second["reason"] == ""
     assert (first["path"], second["path"]) == ("'=1+1.png", "./=1+1.png")
     assert {first[key] for key in ("label", "label_2", "label_3")} == {"'@a", "'+b", "'-c"}
     table = run(*flags, cwd=tmp_path).ok().out.splitlines()
-    assert table[0].split()[:3] == ["path", "label", "probability"] and len(table) == 3
+    assert table[0].split()[:3] == ["path", "label", "probability"] and len(table) == 4
+    run(
+        "predict", "--checkpoint", trained, "=1+1.png", "broken.jpg", "list.txt", "--output", "p.csv", cwd=tmp_path
+    ).ok()
+    rows = read_csv(tmp_path / "p.csv")
+    assert [(bool(row["label"]), row["reason"][:10]) for row in rows] == [(True, ""), (False, "unreadable"), (True, "")]
 
 
 def test_evaluate_scores_only_what_was_held_out(quick, photos, tmp_path):

@@ -47,11 +47,11 @@ def expected_scores(task, rows):
         }
     if task == "multilabel":
         true, chances = tags(rows, "true_labels"), numbers(rows, TAGS)
-        expected = {"map": 100 * sk.average_precision_score(true, chances)}
-        chosen = {"": chances >= 0.5} | ({"_fitted": tags(rows, "labels")} if "labels" in rows[0] else {})
-        for suffix, said in chosen.items():
-            for mean in ("macro", "micro"):
-                expected[f"{mean}_f1{suffix}"] = 100 * sk.f1_score(true, said, average=mean, zero_division=0)
+        present = true.any(axis=0)
+        expected = {"map": 100 * sk.average_precision_score(true[:, present], chances[:, present])}
+        expected["auroc"] = 100 * sk.roc_auc_score(true[:, present], chances[:, present])
+        expected["macro_f1"] = 100 * sk.f1_score(true[:, present], chances[:, present] >= 0.5, average="macro")
+        expected["micro_f1"] = 100 * sk.f1_score(true, chances >= 0.5, average="micro")
         return expected
     classes = ["dark", "dim", "lit"]
     true, chances = [classes.index(row["true_label"]) for row in rows], numbers(rows, classes)
@@ -76,14 +76,17 @@ def test_every_score_is_scikit_learns_on_the_written_predictions(learned, patche
     rows = read_csv(tmp_path / "p.csv")
     found = json.loads((tmp_path / "s.json").read_text())
     logged = config_of(learned(task) / "best")["scores"]
-    last = list(rows[0])[-1] if task != "regression" else "light"
+    last = {"regression": "light", "multilabel": "red", "classification": "lit"}[task]
     assert len(rows) == 45 and rows[8][last] == rows[9][last], "ties"
     for name, score in expected_scores(task, rows).items():
         assert found[name] == pytest.approx(score, rel=1e-6), name
         assert logged[name] == pytest.approx(score, rel=1e-4), name
     if task == "multilabel":
         true, chances = tags(rows, "true_labels"), numbers(rows, TAGS)
-        assert "No scored image has these labels: red" in result.out
+        assert "over 2 of 3 labels" in result.out and found["labels_present"] == 2
+        assert found["map_of_all"] == pytest.approx(found["map"] * 2 / 3)
+        # The thresholds came from these images, so evaluate cross-fits as the run did.
+        assert "cross-fitted" in result.out and found["macro_f1_fitted"] == pytest.approx(logged["macro_f1_fitted"])
         assert found["map_of_present"] == pytest.approx(100 * sk.average_precision_score(true[:, :2], chances[:, :2]))
         assert found["map_of_present"] > 85
         precision, recall, *_ = sk.precision_recall_fscore_support(true, chances >= 0.5, zero_division=0)
@@ -124,8 +127,11 @@ def test_names_and_columns_give_the_same_weights_and_the_config_repeats_them(on_
 
 @pytest.mark.parametrize("task", NEW_TASKS)
 def test_predict_python_onnx_and_timm_agree(learned, patches, tmp_path, task):
-    folder = learned(task)
-    config = config_of(folder / "best")
+    folder = tmp_path / "run"
+    config = config_of(shutil.copytree(learned(task) / "best", folder / "best"))
+    if task == "multilabel":  # so few images leave them all at one half
+        config["thresholds"] = [0.05, 0.95, 0.3]
+        (folder / "best/config.json").write_text(json.dumps(config))
     files = sorted(patches.glob("val/*"))[:12]
     run("predict", "--checkpoint", folder, *files, "--probabilities", "--output", tmp_path / "p.jsonl").ok()
     rows = list(map(json.loads, (tmp_path / "p.jsonl").read_text().splitlines()))
@@ -164,12 +170,15 @@ def test_predict_follows_the_stored_thresholds(learned, patches, tmp_path):
 def test_eval_metric_decides_best_and_the_kept_checkpoint(on_patches, patches, tmp_path, metric, choose):
     flags = ["--eval-metric", metric, "--epochs", "6", "--lr", "0.05", "--sched", "constant", "--output", tmp_path]
     flags += ["--keep-policy", "best", "--keep-checkpoints", "1", "--val-data", patches / "val.csv"]
+    (tmp_path / "grades.txt").write_text("dark\ndim\nlit\n")
+    flags += ["--class-map", tmp_path / "grades.txt"]
     out = run(*on_patches("classification"), *flags).ok().out
     metric = metric.lower()
     best = choose(records(tmp_path, "val"), key=lambda record: record[metric])
-    assert config_of(tmp_path / "best")["step"] == best["step"]
+    highest = json.loads((tmp_path / "checkpoints/step-00000036/best.config.json").read_text())
+    assert highest["step"] == best["step"] and config_of(tmp_path / "best")["step"] in (best["step"], 36)
     assert set(saved_steps(tmp_path)) == {best["step"], 36}
-    assert f"  {metric} " in out and ("--class-map" in out) == (metric == "kappa")
+    assert f"  {metric} " in out and f"{metric}_low" in config_of(tmp_path / "best")["scores"]
 
 
 def test_early_stopping_follows_a_score_of_which_less_is_better(on_patches, tmp_path):
@@ -210,7 +219,8 @@ def test_check_counts_tags_gives_ranges_and_finds_shared_groups(patches, tmp_pat
     rows = [row | {"split": "val" if index > 72 else "train"} for index, row in enumerate(rows)]
     table = write_csv(tmp_path / "t.csv", [list(rows[0]), *(row.values() for row in rows)])
     flags = ["check", "--data", table, "--image-root", patches, "--json", tmp_path / "j.json"]
-    run(*flags, "--task", "multilabel").ok()
+    assert "t16 (train, val)" in run(*flags, "--task", "multilabel").out
+    run(*flags, "--task", "multilabel", "--group-column", "none").ok()
     counts = json.loads((tmp_path / "j.json").read_text())["counts"]
     assert counts["val"] == {tag: sum(int(row[tag]) for row in rows[73:]) for tag in TAGS}
     result = run(*flags, "--task", "regression", "--label-column", "light", "--group-column", "patient")

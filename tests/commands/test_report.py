@@ -102,7 +102,10 @@ def test_a_grounding_report_shows_boxes(grounded, opened):
 
 def test_reports_on_tags_and_on_numbers(learned, opened):
     text = opened(learned("multilabel") / "report.html").inner_text("body")
-    assert all(words in text for words in ("Macro F1 at 0.5", "at thresholds fitted", "1 absent", "Worst images"))
+    assert all(
+        words in text
+        for words in ("Macro F1 at 0.5", "at cross-fitted thresholds", "over 2 of 3 labels", "Worst images")
+    )
     page = opened(learned("regression") / "report.html")
     assert page.locator("img[alt$='predicted against true, and residuals']").count() == 2
     assert page.locator(".gallery figure").count() == 24

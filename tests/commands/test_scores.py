@@ -202,8 +202,8 @@ def test_evaluate_finds_the_holdout_of_a_released_model(released, base, pets, tm
     assert (found["samples"], found["loss"]) == (12, pytest.approx(loss))
     assert counts(model, table, split=("all",)) == (48, 36)
     messages()
-    scored(as_first_released(base, tmp_path / "model"), pets / "train")
-    assert "does not record its training images" in messages()
+    assert scored(as_first_released(base, tmp_path / "model"), pets / "train")["marks"] == ["unknown_overlap"]
+    assert "does not record what it trained on" in messages()
 
 
 def test_fine_tuning_keeps_the_holdout_of_the_initial_model(holding_out, copied, tmp_path, messages):
@@ -277,7 +277,7 @@ def test_images_that_break_later_stop_a_run_with_its_work_saved(copied, tmp_path
 
 
 def test_evaluate_allows_two_unreadable_files_or_the_given_share(base, copied, tmp_path):
-    files = sorted(copied.glob("val/*/*"))
+    files = sorted(copied.glob("val/*/*"), key=lambda file: file.name)  # one of each class in turn
     spoil(files[:2])
     assert scored(base, copied, max_unreadable=0)["skipped"] == 2
     spoil(files[:3])
@@ -285,6 +285,9 @@ def test_evaluate_allows_two_unreadable_files_or_the_given_share(base, copied, t
         scored(base, copied, json=str(tmp_path / "scores.json"))
     assert not (tmp_path / "scores.json").exists()
     assert scored(base, copied, max_unreadable=3 / 18)["skipped"] == 3
+    spoil(sorted(copied.glob("val/fox/*"))[:4])
+    with pytest.raises(UsageError, match=r"4 of the 6 images to score of the class fox .* --max-unreadable 1"):
+        scored(base, copied, max_unreadable=0.5)
 
 
 @pytest.mark.parametrize("cache", ["raw", "off"])
@@ -296,7 +299,9 @@ def test_a_class_with_no_readable_training_image_is_refused(copied, tmp_path, ca
         fit(copied, tmp_path / "a", cache=cache)
     if cache == "off":
         files[-1].write_bytes(last)
-    assert records(fit(copied, tmp_path / "a", cache=cache, max_unreadable=0.1 if cache == "off" else 1), "val")
+        with pytest.raises(UsageError, match=r"15 of the 16 training images of the class fox .* --max-unreadable 1"):
+            fit(copied, tmp_path / "b", cache=cache)
+    assert records(fit(copied, tmp_path / "a", cache=cache, max_unreadable=1), "val")
 
 
 def test_a_class_map_may_rename_a_models_classes_but_not_reorder_them(base, pets, tmp_path):
@@ -323,13 +328,13 @@ def test_a_weights_file_uses_the_config_beside_it(base, pets, tmp_path, messages
         assert scored(base / "best/model.safetensors", pets, **options)["loss"] == expected
         assert "input: 24 x 24 px" in messages()
     in_checkpoint = base / f"checkpoints/step-{saved_steps(base)[-1]:08d}/best.model.safetensors"
-    assert scored(in_checkpoint, pets, model="test_resnet")["loss"] == expected
+    highest = json.loads(in_checkpoint.with_name("best.config.json").read_text())["scores"]["loss"]
+    assert scored(in_checkpoint, pets, model="test_resnet")["loss"] == pytest.approx(highest)
 
     alone = shutil.copy(base / "best/model.safetensors", tmp_path / "other.safetensors")
     (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18", "num_classes": 3}))
-    messages()
-    assert scored(alone, pets, **named)["loss"] != expected
-    assert re.search(r"describes another model.*input: 160 x 160 px", messages(), re.DOTALL)
+    with pytest.raises(UsageError, match=r"describes another model.* --img-size"):
+        scored(alone, pets, **named)
 
 
 def test_predict_says_its_input_size_beside_its_table(base, pets):

@@ -60,9 +60,10 @@ def task_of(data, **settings):
     return create_task(asked, on_gpu=False, resuming=False, objects=NO_OBJECTS)
 
 
-def test_a_crop_that_drops_much_of_a_typical_image_is_warned_of(strips, photos, messages):
-    task_of(strips, img_size=32)
-    assert "drops 88% of it. To keep its ends, give --crop-mode squash or border" in messages()
+def test_a_crop_that_would_drop_much_of_a_typical_image_is_no_default(strips, photos, messages):
+    assert task_of(strips, img_size=32).choices["crop_mode"] == "squash"
+    task_of(strips, img_size=32, crop_pct=0.9)
+    assert "drops 88% of a typical image. To keep its ends, give --crop-mode squash or border" in messages()
     task_of(strips, img_size=32, crop_mode="center")
     task_of(strips, input_size=(3, 128, 16))
     task_of(photos, img_size=32)

@@ -90,4 +90,4 @@ def test_the_holdout_and_the_cap_are_said(pets, messages):
     log_understanding({"train": data.train, "val": data.val})
     said = messages()
     assert "6 images that are held out" in said and "24 images beyond --max-samples 30" in said
-    assert "--val-fraction 0.1 --holdout hash --holdout-seed 42" in said
+    assert "--val-fraction 0.1 --holdout-seed 42" in said

@@ -44,7 +44,7 @@ def _results(run):
     final = checkpoints(run)[-1]
     parts = {
         "records": [_without_timings(record) for record in read_records(run)],
-        "best": load_file(run / "best/model.safetensors"),
+        "best": load_file(final / "best.model.safetensors"),  # the highest-scoring, which the release also served
         "last": load_file(run / "last/model.safetensors"),
         "checkpoints": [path.name for path in checkpoints(run)],
         "model": load_file(final / "model.safetensors"),
@@ -61,7 +61,7 @@ def _descriptions(run):
     state = json.loads((checkpoints(run)[-1] / "state.json").read_text())
     parts = {
         "config.yaml": yaml.safe_load((run / "config.yaml").read_text()),
-        "best-config": json.loads((run / "best/config.json").read_text()),
+        "best-config": json.loads((checkpoints(run)[-1] / "best.config.json").read_text()),
         "last-config": json.loads((run / "last/config.json").read_text()),
         "fingerprint": state["fingerprint"],
         "progress": _without_timings(state["progress"]),

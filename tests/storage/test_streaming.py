@@ -82,7 +82,9 @@ def test_an_epoch_fetches_the_set_about_once_within_the_budget(server, local, tm
     assert "blocks of 2 shards" in out
     assert server.sent_bytes <= 1.2 * server.total and 0 < max(sizes) <= server.total / 4
     from_disk = ["--data", local, "--shard-block", "2", "--cache", "off", "--output", tmp_path / "local"]
-    run("train", *FLAGS.split(), *from_disk, processes=processes).ok()
+    uncompared = "from lockstep.data import groups; groups.MOST_COMPARED = 0"  # as streamed images are
+    run("train", *FLAGS.split(), *from_disk, processes=processes, prelude=uncompared).ok()
+    assert records(tmp_path / "run", "val")[0]["marks"] == "uncompared"
     assert_same_run(tmp_path / "run", tmp_path / "local")
 
 

@@ -13,7 +13,7 @@ from lockstep.config.settings import SourceSettings
 from lockstep.data import identity
 from lockstep.data.coded import Coded
 from lockstep.data.draws import Stream, bits
-from lockstep.data.ids import NO_GROUPS, find_ids
+from lockstep.data.ids import find_ids
 from lockstep.data.labels import natural_order
 from lockstep.data.reading import doubt
 from lockstep.data.samples import FileStore, Samples
@@ -179,8 +179,8 @@ def deal_related_folds(samples: Samples, count: int, *, groups: np.ndarray, seed
         return deal_folds(dataclasses.replace(samples, groups=None), count, names=names, seed=seed)
     if group_count < count:
         raise UsageError(
-            f"{samples.store.location} cannot be cut into {count} parts, since its related images make only "
-            f"{group_count} groups. Lower --folds, name another --group-column, or give --group-column {NO_GROUPS}."
+            f"{samples.store.location} cannot be cut into {count} parts, since its related images make fewer "
+            "groups than that. Lower --folds, name another --group-column, or give --group-column {NO_GROUPS}."
         )
     ranks = _group_ranks(groups, names, identity.image_keys(samples), seed, Stream.FOLD)
     return deal_groups(samples, groups, ranks, np.full(count, 1 / count))
@@ -229,7 +229,7 @@ class _Holding:
             count * (2 * (self.filled[stratum] - self.wanted[stratum]) + count) / max(self.wanted[stratum], 1)
             for stratum, count in self.members(group)
         )
-        return sum(growth) < 0
+        return sum(growth) <= 0
 
     def take(self, group: int) -> None:
         """Unless it would leave too little to train on."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from lockstep.caches import cached_arrays
 from lockstep.config.settings import SourceSettings
@@ -68,6 +69,14 @@ def _same_files(parts: Sequence[Samples]) -> np.ndarray:
     return _equal_pairs(paths)
 
 
+def _exact_hashes(samples: Samples) -> np.ndarray:
+    """A deep image in memory has the content of its clipped bytes, which other images may share."""
+    hashes = identity.content_hashes(samples)
+    for index in () if samples.store.can_be_cached else identity.repeated(hashes):
+        hashes[index] = xxhash.xxh3_64_intdigest(bytes(samples.read(index)))
+    return hashes
+
+
 def _same_bytes(parts: Sequence[Samples]) -> np.ndarray:
     """Only files of equal size need be read."""
     may_be = np.ones(sum(map(len, parts)), bool)
@@ -77,7 +86,7 @@ def _same_bytes(parts: Sequence[Samples]) -> np.ndarray:
     hashes = np.zeros(len(may_be), np.uint64)
     by_part = np.split(may_be, np.cumsum([len(samples) for samples in parts[:-1]], dtype=int))
     hashes[may_be] = np.concatenate(
-        [identity.content_hashes(samples.take(own)) for samples, own in zip(parts, by_part, strict=True)]
+        [_exact_hashes(samples.take(own)) for samples, own in zip(parts, by_part, strict=True)]
     )
     return _equal_pairs(hashes)
 
@@ -109,7 +118,8 @@ def _class_sizes(parts: Sequence[Samples]) -> np.ndarray:
     """For each sample. Without classes, the whole set stands for one."""
     if parts[0].kind.holds != "class":
         return np.full(sum(map(len, parts)), sum(map(len, parts)))
-    _, classes, counts = np.unique(np.concatenate([part.labels for part in parts]), False, True, True)
+    labels = np.concatenate([part.kind.strata(part.labels) for part in parts])
+    _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     return counts[classes]
 
 
@@ -172,10 +182,10 @@ def find_groups(parts: Sequence[Samples], options: SourceSettings) -> Groups:
     has_bursts = len(np.unique(open_bursts)) >= LEAST_SHARE_IN_BURSTS * count / 2
     # A class keeps two groups, so that it can be scored.
     largest = np.minimum(np.maximum(class_sizes // 4, _LARGEST_LOOSE_BURST), class_sizes - 1)
-    numbers = _join_bursts(sure, open_bursts, largest)
+    numbers = _join_bursts(sure, np.concatenate([links["shots"], open_bursts]), largest)
     if has_bursts or not len(links["common_bursts"]):
         numbers = _join_bursts(numbers, links["bursts"], np.minimum(largest, _LARGEST_LOOSE_BURST))
-    facts += _said("as bursts of one scene", numbers, sure)
+    facts += _said("as likely shots of one scene", numbers, sure)
 
     has_bursts |= bool(is_a_class.any())
     marks = [mark for mark, applies in ((BURSTS, has_bursts), (UNCOMPARED, not _can_compare(parts))) if applies]

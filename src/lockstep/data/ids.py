@@ -134,8 +134,8 @@ def _follows_the_class(codes: np.ndarray, samples: Samples) -> bool:
     """Whether each class has one value."""
     if samples.kind.holds != "class":
         return False
-    pairs = samples.labels.astype(np.int64) * (codes.max(initial=0) + 1) + codes
-    return len(np.unique(pairs)) == len(np.unique(samples.labels))
+    classes = samples.kind.strata(samples.labels).astype(np.int64)
+    return len(np.unique(classes * (codes.max(initial=0) + 1) + codes)) == len(np.unique(classes))
 
 
 def _telling_folders(samples: Samples) -> tuple[Coded, bool] | None:

@@ -5,6 +5,7 @@ and every machine finds the same neighbours.
 """
 
 import bisect
+import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
@@ -16,15 +17,16 @@ import numpy as np
 from lockstep.console import Progress
 from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.draws import Stream, bits
-from lockstep.data.intensity import SIXTEEN_BITS
-from lockstep.data.near_duplicates import SIDE, are_copies, least_likeness, sketch
+from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange, typical_values
+from lockstep.data.near_duplicates import SIDE, are_copies, chance_likeness, least_likeness, sketch
 from lockstep.data.neighbours import UNIT, components, nearby
 from lockstep.data.samples import Samples
 from lockstep.machine import parallel_map, usable_cores
 
-NO_LINKS = dict.fromkeys(("copies", "bursts", "common_bursts"), np.zeros((0, 2), np.int64))
+NO_LINKS = dict.fromkeys(("copies", "shots", "bursts", "common_bursts"), np.zeros((0, 2), np.int64))
 
 _LEAST_SIDE = 16  # smaller images are alike by chance
+_TRIED_FOR_A_RANGE = 32
 _COLOUR_LEVELS = 6
 _LAYOUT_SIDE = 10
 _LEAST_CONTRAST = 2.0  # in grey levels: a flatter layout is mostly noise
@@ -37,6 +39,7 @@ _FARTHEST_LAYOUT_OF_A_COPY = 0.6
 _FARTHEST_LAYOUT_OF_A_SHOT = 0.15
 _ALWAYS_TRIED_LAYOUT = 0.01  # since a picture may have more copies than neighbours are kept
 _CHANCE_PAIRS = 100
+_MOST_LIKENESS_OF_UNLIKE_IMAGES = 0.4
 # Two images of one label are linked if they are nearer in colour than this share of images are to another label.
 _STRICT = 0.05
 _LOOSE = 0.5
@@ -45,14 +48,21 @@ _LEAST_LAYOUT_RANK = 0.6  # of strict links among other pairs of one label; chan
 _ALIKE_NUMBERS = 0.25  # in deviations
 
 
-def small_pixels(samples: Samples, index: int, short_side: int) -> np.ndarray:
-    """Decoded quickly, at no less than `short_side`. A deep image fills the bytes, since no range is chosen yet."""
-    picture = read_picture(samples.read, index, intensity=SIXTEEN_BITS)
-    if picture.values is None:
-        return picture.pixels(picture.largest_reduction(min(picture.width, picture.height) / short_side))
-    values = np.nan_to_num(picture.values.astype(np.float32), posinf=0, neginf=0)
-    levels = cv2.normalize(values, values, 0, 255, cv2.NORM_MINMAX).astype(np.uint8)
-    return levels if levels.ndim == 3 else cv2.cvtColor(levels, cv2.COLOR_GRAY2RGB)
+def small_pixels(samples: Samples, index: int, short_side: int, intensity: IntensityRange | None) -> np.ndarray:
+    """Decoded quickly, at no less than `short_side`."""
+    picture = read_picture(samples.read, index, intensity=intensity)
+    return picture.pixels(picture.largest_reduction(min(picture.width, picture.height) / short_side))
+
+
+def _rough_range(samples: Samples) -> IntensityRange:
+    """For deep images, since the run's own range is chosen only once the holdout is known."""
+    values = []
+    for index in samples.spread(_TRIED_FOR_A_RANGE):
+        with contextlib.suppress(Unreadable):
+            if (deep := read_picture(samples.read, index, intensity=SIXTEEN_BITS).values) is not None:
+                values += typical_values(deep).tolist()
+    low, high = np.quantile(values or [0], (0.001, 0.999))
+    return IntensityRange(float(low), float(high)) if low < high else SIXTEEN_BITS
 
 
 def colour_shares(pixels: np.ndarray) -> np.ndarray:
@@ -68,7 +78,8 @@ def reading_threads(samples: Samples) -> int:
 class _Pool:
     """Several sets, end to end."""
 
-    def __init__(self, parts: Sequence[Samples]) -> None:
+    def __init__(self, parts: Sequence[Samples], order: np.ndarray) -> None:
+        self._intensity = _rough_range(parts[0].take(order[order < len(parts[0])]))
         self._parts = parts
         self._starts = [0, *itertools.accumulate(map(len, parts))]
         self.threads = min(map(reading_threads, parts))
@@ -76,7 +87,7 @@ class _Pool:
     def thumbnail(self, row: int) -> np.ndarray | None:
         part = bisect.bisect_right(self._starts, row) - 1
         try:
-            pixels = small_pixels(self._parts[part], row - self._starts[part], SIDE)
+            pixels = small_pixels(self._parts[part], row - self._starts[part], SIDE, self._intensity)
         except Unreadable:
             return None
         if min(pixels.shape[:2]) < _LEAST_SIDE:
@@ -143,32 +154,23 @@ def _chance_pairs(count: int) -> np.ndarray:
     return pairs[pairs[:, 0] != pairs[:, 1]]
 
 
-def _copies(pool: _Pool, looks: _Looks, pairs: np.ndarray) -> np.ndarray:
+def _thumbnails(pool: _Pool, rows: np.ndarray) -> list[np.ndarray]:
+    found = (pool.thumbnail(int(row)) for row in rows)
+    return [np.zeros((SIDE, SIDE, 3), np.uint8) if pixels is None else pixels for pixels in found]
+
+
+def _copies(pool: _Pool, looks: _Looks, pairs: np.ndarray, least: float) -> np.ndarray:
     """Those of `pairs` that are one picture."""
-    plain, mirrored = looks.layout_distances(pairs)
-    may_be = np.stack([plain, mirrored], axis=1) <= _FARTHEST_LAYOUT_OF_A_COPY
-    tried = np.flatnonzero(may_be.any(1))
+    may_be = looks.layout_distances(pairs).T <= _FARTHEST_LAYOUT_OF_A_COPY
 
-    def thumbnails(pair: np.ndarray) -> list[np.ndarray]:
-        found = (pool.thumbnail(int(row)) for row in looks.rows[pair])
-        return [np.zeros((SIDE, SIDE, 3), np.uint8) if pixels is None else pixels for pixels in found]
-
-    def is_copy(place: int, least: float) -> bool:
-        first, second = thumbnails(pairs[place])
+    def is_copy(place: int) -> bool:
+        first, second = _thumbnails(pool, looks.rows[pairs[place]])
         views = itertools.compress((second, cv2.flip(second, 1)), may_be[place])
         return any(are_copies(first, view, least) for view in views)
 
-    def those_that_match(places: np.ndarray, least: float) -> np.ndarray:
-        verdicts = parallel_map(lambda place: is_copy(place, least), places, pool.threads, chunk=16)
-        return places[np.fromiter(verdicts, bool, len(places))]
-
-    lowest = least_likeness([])
-    matching = those_that_match(tried, lowest)
-    if len(matching):  # most sets have none, and are spared the measuring of chance
-        by_chance = (list(map(sketch, thumbnails(pair))) for pair in _chance_pairs(len(looks.rows)))
-        if (least := least_likeness(by_chance)) > lowest:
-            matching = those_that_match(matching, least)
-    return pairs[matching]
+    tried = np.flatnonzero(may_be.any(1))
+    verdicts = np.fromiter(parallel_map(is_copy, tried.tolist(), pool.threads, chunk=16), bool, len(tried))
+    return pairs[tried[verdicts]]
 
 
 def _comparable_labels(parts: Sequence[Samples]) -> np.ndarray:
@@ -232,10 +234,10 @@ def _shots(
 def find_links(parts: Sequence[Samples], order: np.ndarray) -> dict[str, np.ndarray]:
     """Pairs of rows of `parts`, taken end to end. `order` has the rows to look at, and breaks every tie.
 
-    "copies" are one picture, or nearly the same shot, under any labels. "bursts" may show one scene, and the likeliest
-    come first. "common_bursts" has the sure ones of those, in a set that is full of them.
+    "copies" are surely one picture, or nearly the same shot, and "shots" may be, under any labels. "bursts" may show
+    one scene, and the likeliest come first. "common_bursts" has the sure ones of those, in a set that is full of them.
     """
-    pool = _Pool(parts)
+    pool = _Pool(parts, order)
     looks = _Looks.of(pool, order)
     found = dict(NO_LINKS)
     if len(looks.rows) < 3:
@@ -246,7 +248,14 @@ def find_links(parts: Sequence[Samples], order: np.ndarray) -> dict[str, np.ndar
         _pairs(rows, (distances < np.maximum(_SHARE_OF_A_COPY * _room(distances), least))[:, :_TRIED_AS_COPIES])
         for (rows, distances), least in ((by_colour, 0), (by_layout, _ALWAYS_TRIED_LAYOUT))
     ]
-    copies = _copies(pool, looks, np.unique(np.concatenate(candidates), axis=0))
-    found["copies"] = np.concatenate([copies, _shots(looks, by_colour, by_layout)])
+    copies = _copies(pool, looks, np.unique(np.concatenate(candidates), axis=0), least_likeness(0))
+    shots = _shots(looks, by_colour, by_layout)
+    if len(copies) or len(shots):  # many sets have none, and are spared the measuring of chance
+        drawn = looks.rows[_chance_pairs(len(looks.rows))]
+        usual = chance_likeness(list(map(sketch, _thumbnails(pool, rows))) for rows in drawn)
+        copies = _copies(pool, looks, copies, least_likeness(usual))
+        # Where any two images look alike, as parts from one production line do, so may two shots of different things.
+        is_sure = usual < _MOST_LIKENESS_OF_UNLIKE_IMAGES
+        found |= {"copies": np.concatenate([copies, shots])} if is_sure else {"copies": copies, "shots": shots}
     found |= _bursts(looks, _comparable_labels(parts)[looks.rows], by_colour, copies)
     return {name: looks.rows[pairs] for name, pairs in found.items()}

@@ -93,10 +93,14 @@ def are_copies(first: np.ndarray, second: np.ndarray, least: float) -> bool:
     return False
 
 
-def least_likeness(by_chance: Iterable[Sequence[np.ndarray]]) -> float:
-    """What copies must have, given pairs of sketches that were drawn at random."""
-    usual = np.quantile([likeness(*pair) for pair in by_chance] or [0], _CHANCE_QUANTILE)
-    return float(np.interp(usual, _CHANCE_LIKENESS, _LEAST_LIKENESS))
+def chance_likeness(pairs: Iterable[Sequence[np.ndarray]]) -> float:
+    """How alike a set's images often are, given pairs of sketches that were drawn at random."""
+    return float(np.quantile([likeness(*pair) for pair in pairs] or [0], _CHANCE_QUANTILE))
+
+
+def least_likeness(by_chance: float) -> float:
+    """What copies must have."""
+    return float(np.interp(by_chance, _CHANCE_LIKENESS, _LEAST_LIKENESS))
 
 
 def near_duplicates(sketches: np.ndarray, neighbours: np.ndarray) -> list[np.ndarray]:
@@ -109,7 +113,8 @@ def near_duplicates(sketches: np.ndarray, neighbours: np.ndarray) -> list[np.nda
     owners = np.repeat(np.arange(count), neighbours.shape[1])
     pairs = np.unique(np.sort(np.stack([owners, neighbours.ravel()], axis=1), axis=1), axis=0)
     drawn = np.random.default_rng(0).integers(count, size=(_CHANCE_PAIRS, 2))
-    least = least_likeness(sketches[pair] for pair in np.unique(drawn[drawn[:, 0] != drawn[:, 1]], axis=0))
+    drawn = np.unique(drawn[drawn[:, 0] != drawn[:, 1]], axis=0)
+    least = least_likeness(chance_likeness(sketches[pair] for pair in drawn))
 
     def is_copy(pair: np.ndarray) -> bool:
         return likeness(*sketches[pair]) >= least

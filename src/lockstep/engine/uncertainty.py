@@ -4,35 +4,32 @@ Both take the samples of a group together, and ask nothing of a metric but its v
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr, ndtri, stdtrit
+from scipy.special import ndtri, stdtrit
 
-from lockstep.data.draws import Stream, permutation, uniform
+from lockstep.data.draws import Stream, permutation
 from lockstep.engine.protocol import GROUP, Metric, MetricFailure, Outputs
 
 _LEVEL = 0.05
 _Z = float(ndtri(1 - _LEVEL / 2))
-# A metric is computed as often as these many values allow, within the limits beside them.
-_VALUES_FOR_AN_INTERVAL = 2e7
+_MOST_VALUES = 2e7  # that a metric reads over all blocks, within the limits below
 _BLOCKS = (10, 100)
-_VALUES_FOR_A_TEST = 2e7
-_SWAPS = (30, 500)
-_DOUBTED_GROUPS = 1.0  # what the worst case counts for, beside the groups that show how errors cluster
+_DOUBTED_GROUPS = 0.5  # what the worst case counts for, beside the groups that show how errors cluster
 
 
-class _Derived(Mapping[str, np.ndarray]):
-    """Outputs that are made only as a metric asks for them, since most are large and it needs few."""
+class _Rows(Mapping[str, np.ndarray]):
+    """Some rows of outputs, taken only as a metric asks for them, since most outputs are large and it needs few."""
 
-    def __init__(self, outputs: Outputs, derive: Callable[[str], np.ndarray]) -> None:
+    def __init__(self, outputs: Outputs, rows: np.ndarray | slice) -> None:
         self._outputs = outputs
-        self._derive = derive
+        self._rows = rows
         self.values_read = 0
 
     def __getitem__(self, name: str) -> np.ndarray:
-        values = self._derive(name)
+        values = self._outputs[name][self._rows]
         self.values_read += values.size
         return values
 
@@ -54,10 +51,10 @@ def _value(metric: Metric, outputs: Any) -> float:
         return math.nan
 
 
-def _affordable(metric: Metric, outputs: Outputs, budget: float, limits: tuple[int, int]) -> int:
-    counted = _Derived(outputs, outputs.__getitem__)
+def _affordable_blocks(metric: Metric, outputs: Outputs) -> int:
+    counted = _Rows(outputs, slice(None))
     _value(metric, counted)
-    return int(np.clip(budget / max(counted.values_read, 1), *limits))
+    return int(np.clip(_MOST_VALUES / max(counted.values_read, 1), *_BLOCKS))
 
 
 def group_numbers(outputs: Outputs) -> np.ndarray:
@@ -75,20 +72,28 @@ def take_rows(outputs: Outputs, rows: np.ndarray) -> Outputs:
     return {name: values[rows] for name, values in outputs.items()}
 
 
-def _jackknife(metric: Metric, outputs: Outputs, group_count: int) -> tuple[float, float] | None:
-    """The standard error, and the multiple of it that makes 95%. Few blocks cost width, but never coverage."""
-    count = min(group_count, _affordable(metric, outputs, _VALUES_FOR_AN_INTERVAL, _BLOCKS))
-    blocks = deal_blocks(outputs, count)
+def _jackknife(metric: Metric, *sides: Outputs) -> tuple[float, int] | None:
+    """The standard error of a score, or of the difference between two, and its degrees of freedom.
+
+    Few blocks cost width, but never coverage.
+    """
+    count = min(int(group_numbers(sides[0]).max()) + 1, _affordable_blocks(metric, sides[0]))
+    blocks = deal_blocks(sides[0], count)
 
     def without(block: int) -> float:
-        rows = np.flatnonzero(blocks != block)
-        return _value(metric, _Derived(outputs, lambda name: outputs[name][rows]))
+        first, *others = (_value(metric, _Rows(outputs, np.flatnonzero(blocks != block))) for outputs in sides)
+        return first - sum(others)
 
     values = np.array([without(block) for block in range(count)] if count > 1 else [])
     values = values[np.isfinite(values)]
-    if len(values) < 2:
-        return None
-    return float(np.sqrt((len(values) - 1) * values.var())), float(stdtrit(len(values) - 1, 1 - _LEVEL / 2))
+    return (float(np.sqrt((len(values) - 1) * values.var())), len(values) - 1) if len(values) > 1 else None
+
+
+def _least_answers(metric: Metric, outputs: Outputs) -> float:
+    """What a score is worth if the images of a group are all right or all wrong together."""
+    sizes = np.bincount(group_numbers(outputs))
+    most = min(metric.answers(outputs), sizes.sum()) if metric.answers else sizes.sum()
+    return float(most * sizes.sum() / np.square(sizes).sum())
 
 
 def wilson_interval(share: float, count: float) -> tuple[float, float]:
@@ -100,22 +105,20 @@ def wilson_interval(share: float, count: float) -> tuple[float, float]:
 
 def _effective_count(metric: Metric, outputs: Outputs, share: float) -> float:
     """How many independent yes-or-no answers would be as sure as this score is, after Korn and Graubard."""
-    sizes = np.bincount(group_numbers(outputs))
-    rows = int(sizes.sum())
-    if metric.is_share and len(sizes) == rows:
-        return rows
-    most = metric.answers(outputs) if metric.answers else math.inf
-    # If the images of a group were all right or all wrong together.
-    least = min(most, rows) * rows / float(np.square(sizes).sum())
-    spread = _jackknife(metric, outputs, len(sizes))
+    group_count = int(group_numbers(outputs).max()) + 1
+    if metric.is_share and group_count == len(outputs["indices"]):
+        return group_count
+    least = _least_answers(metric, outputs)
+    spread = _jackknife(metric, outputs)
     if spread is None or spread[0] < 1e-9 or share in (0, 1):
         return least
-    error, multiple = spread
+    error, freedom = spread
+    most = metric.answers(outputs) if metric.answers else math.inf
     seen = min(share * (1 - share) / (error / (metric.bounds[1] - metric.bounds[0])) ** 2, most)
     # A few groups with errors say little about how errors cluster.
-    witnesses = len(sizes) * min(share, 1 - share)
+    witnesses = group_count * min(share, 1 - share)
     blended = (witnesses + _DOUBTED_GROUPS) / (witnesses / seen + _DOUBTED_GROUPS / min(least, seen))
-    return blended * (_Z / multiple) ** 2
+    return blended * (_Z / float(stdtrit(freedom, 1 - _LEVEL / 2))) ** 2
 
 
 def interval(metric: Metric, outputs: Outputs, score: float) -> tuple[float, float] | None:
@@ -125,10 +128,11 @@ def interval(metric: Metric, outputs: Outputs, score: float) -> tuple[float, flo
         share = min(max((score - low) / (high - low), 0), 1)
         shares = wilson_interval(share, _effective_count(metric, outputs, share))
         return min(low + shares[0] * (high - low), score), max(low + shares[1] * (high - low), score)
-    spread = _jackknife(metric, outputs, group_numbers(outputs).max() + 1)
+    spread = _jackknife(metric, outputs)
     if spread is None:
         return None
-    margin = spread[0] * spread[1]
+    error, freedom = spread
+    margin = error * float(stdtrit(freedom, 1 - _LEVEL / 2))
     bound = next(filter(math.isfinite, metric.bounds), None)
     if bound is None or score == bound:
         return max(score - margin, low), min(score + margin, high)
@@ -159,30 +163,15 @@ def add_intervals(
 
 
 def wins_beyond_noise(metric: Metric, first: Outputs, second: Outputs, *, candidates: float = 1) -> bool:
-    """A paired permutation test: would `first` lead as far if the two swapped their answers for random groups?
+    """A one-sided paired t-test.
 
     `first` is the best of as many independent `candidates`, one of which would lead by luck the more often.
     """
     _, in_first, in_second = np.intersect1d(first["indices"], second["indices"], return_indices=True)
     if not len(first["indices"]) == len(second["indices"]) == len(in_first):  # a file could be read only once
         first, second = take_rows(first, in_first), take_rows(second, in_second)
-    groups = group_numbers(first)
-
-    def lead(is_swapped: np.ndarray) -> float:
-        def mixed(own: Outputs, other: Outputs) -> _Derived:
-            return _Derived(own, lambda name: np.where(is_swapped, other[name].T, own[name].T).T)
-
-        return metric.signed(_value(metric, mixed(first, second)) - _value(metric, mixed(second, first)))
-
-    observed = lead(np.zeros(len(groups), bool))
-    if not observed > 0:
-        return False
-    numbers = np.arange(groups.max() + 1)
-    swaps = range(1, _affordable(metric, first, _VALUES_FOR_A_TEST, _SWAPS) + 1)
-    draws = (uniform(0, swap, Stream.NOISE_OF_SCORES, positions=numbers)[groups, 0] for swap in swaps)
-    # The opposite swap gives the opposite lead, so each counts for two.
-    leads = np.abs(np.nan_to_num([lead(draw < 0.5) for draw in draws], nan=observed))
-    counted = np.mean(leads >= observed * (1 - 1e-9)) / 2
-    # Few swaps cannot show a small chance, and the normal curve can.
-    fitted = ndtr(-observed / max(np.sqrt(np.square(leads).mean()), 1e-300))
-    return bool(max(counted, fitted) < _LEVEL / candidates)
+    lead = metric.signed(_value(metric, first) - _value(metric, second))
+    if metric.answers:  # a percentage moves in steps, and without this, three lucky images would pass
+        lead -= 100 / _least_answers(metric, first)
+    spread = _jackknife(metric, first, second) if lead > 0 else None
+    return spread is not None and bool(lead > spread[0] * stdtrit(spread[1], 1 - _LEVEL / candidates))

@@ -11,7 +11,7 @@ from lockstep.config.settings import DEFAULT_TASK
 from lockstep.config.task_kinds import task_kind
 from lockstep.errors import UsageError
 from lockstep.files import read_json, require_version, write_json
-from lockstep.ownership import is_folds_folder
+from lockstep.ownership import CARD_DIGEST, digest, is_folds_folder
 
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
@@ -69,5 +69,6 @@ def read_config(folder: Path) -> dict[str, Any]:
 def write_model(folder: Path, state: Mapping[str, torch.Tensor], *, config: Mapping[str, Any], card: str) -> None:
     save_file(dict(state), folder / WEIGHTS, metadata={"format": "pt"})
     (folder / CARD).write_text(card, encoding="utf-8")
-    write_json(folder / CONFIG, {"format_version": task_kind(config["task"]).model_format, **config})
+    written = {CARD_DIGEST: digest(folder / CARD)}  # so that an edit of the card can be seen
+    write_json(folder / CONFIG, {"format_version": task_kind(config["task"]).model_format, **config, **written})
     (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)  # safetensors writes for the owner alone

@@ -44,6 +44,7 @@ class Definition:
 
 
 class SweepFolder(RunsFolder):
+    members = "trials"
     plan_file = DEFINITION
     lock_file = ".results.lock"
 

@@ -61,7 +61,7 @@ def _write_best(folder: SweepFolder, run: Path, *, with_report: bool) -> None:
         write_own_report(run)
 
 
-def _choose(metric: Metric, outputs: Mapping[int, Outputs], has_defaults: bool) -> int:
+def choose_trial(metric: Metric, outputs: Mapping[int, Outputs], has_defaults: bool) -> int:
     """The highest score. The defaults, which are trial 0, win unless that is higher beyond noise."""
     scores = {number: np.nan_to_num(metric.signed(metric.compute(own)), nan=-np.inf) for number, own in outputs.items()}
     highest = max(sorted(scores), key=scores.__getitem__)
@@ -71,16 +71,16 @@ def _choose(metric: Metric, outputs: Mapping[int, Outputs], has_defaults: bool) 
     return highest if wins_beyond_noise(metric, outputs[highest], outputs[0], candidates=tries) else 0
 
 
-def _cross_fitted(metric: Metric, outputs: Mapping[int, Outputs], has_defaults: bool) -> Outputs:
+def cross_fit(metric: Metric, outputs: Mapping[int, Outputs], has_defaults: bool) -> Outputs:
     """Each block of images gets the outputs of the trial that wins on the other blocks."""
     first = next(iter(outputs.values()))
     blocks = deal_blocks(first, _FOLDS)
     if not blocks.any():
-        return outputs[_choose(metric, outputs, has_defaults)]
+        return outputs[choose_trial(metric, outputs, has_defaults)]
     parts = []
     for block in np.unique(blocks):
         others = {number: take_rows(own, blocks != block) for number, own in outputs.items()}
-        parts.append(take_rows(outputs[_choose(metric, others, has_defaults)], blocks == block))
+        parts.append(take_rows(outputs[choose_trial(metric, others, has_defaults)], blocks == block))
     return {name: np.concatenate([part[name] for part in parts]) for name in first}
 
 
@@ -108,8 +108,8 @@ def _find_winner(folder: SweepFolder, finished: Mapping[int, RunRecord], has_def
     outputs = {number: HeldOut.read(run).outputs for number, run in runs.items()}
     common = functools.reduce(np.intersect1d, (own["indices"] for own in outputs.values()))
     outputs = {number: take_rows(own, np.isin(own["indices"], common)) for number, own in outputs.items()}
-    record = finished[_choose(metric, outputs, has_defaults)]
-    pooled = _cross_fitted(metric, outputs, has_defaults)
+    record = finished[choose_trial(metric, outputs, has_defaults)]
+    pooled = cross_fit(metric, outputs, has_defaults)
     scores = add_intervals({name: float(metric.compute(pooled))}, [metric], pooled, baseline=None, watched=name)
     baseline = {key: value for key, value in record.served_scores.items() if key == f"{name}_baseline"}
     kept = "" if record is leader else f" {leader.name} scores higher, but within the noise, so the defaults win."

@@ -72,12 +72,12 @@ def test_ids_that_repeat_are_labels_and_those_that_number_the_rows_are_not(table
 
 
 @FORMATS
-def test_a_fold_is_not_a_label(table, name, messages):
+def test_a_fold_is_not_a_label(table, name):
     data = table(name, fold=lambda item: item.number % 3)
     refused(data, "no labels.*fold looks like a split.*--label-column fold")
     assert opened(data, label_column="fold")[0].classes == ["0", "1", "2"]
-    assert whole(table(name, species=label, kfold=lambda item: item.number % 5)).classes == list(EACH_FOUR)
-    assert "kfold" in messages()
+    found = whole(table(name, species=label, kfold=lambda item: item.number % 5))
+    assert found.classes == list(EACH_FOUR) and found.folds and "folds in the column kfold" in found.reading.facts[-1]
 
 
 @pytest.mark.parametrize("header", ["age", "AgeYears", "reading", "target"])

@@ -73,18 +73,49 @@ def test_losses_of_numbers_are_torchs_in_deviations(settings, expected):
     assert float(objective.per_sample(LOGITS, true)["loss"].mean()) == pytest.approx(np.mean(each), rel=1e-5)
 
 
-@given(SEEDS)
-def test_a_fitted_threshold_has_the_best_f1_of_any(seed):
-    generator = np.random.default_rng(seed)
-    truth = (generator.random((15, 1)) < 0.4).astype(np.int8)
-    probabilities = generator.integers(0, 6, (15, 1)).astype(np.float32) / 5
-    (threshold,) = tag_scores.fitted_thresholds(truth, probabilities)
-    if truth.any():
-        precision, recall, _ = sk.precision_recall_curve(truth[:, 0], probabilities[:, 0])
+def weak_labels(generator, count, shift=0.0):
+    """Probabilities that are calibrated, unless they are shifted."""
+    logits = generator.normal(0, 1.2, (count, 20))
+    truth = (generator.random(logits.shape) < 1 / (1 + np.exp(-logits))).astype(np.int8)
+    return truth, (1 / (1 + np.exp(shift - logits))).astype(np.float32)
+
+
+def test_thresholds_leave_one_half_only_as_far_as_the_evidence_bears():
+    generator = np.random.default_rng(0)
+    assert np.mean(tag_scores.fitted_thresholds(*weak_labels(generator, 30)) == 0.5) >= 0.75
+    truth, probabilities = weak_labels(generator, 2000, shift=3)
+    thresholds = tag_scores.fitted_thresholds(truth, probabilities)
+    for own, said, threshold in zip(truth.T, probabilities.T, thresholds, strict=True):
+        precision, recall, _ = sk.precision_recall_curve(own, said)
         best = (2 * precision * recall / (precision + recall).clip(1e-9)).max()
-        assert sk.f1_score(truth, probabilities >= threshold) == pytest.approx(best)
-    else:
-        assert threshold == 0.5
+        assert sk.f1_score(own, said >= threshold) == pytest.approx(best, abs=0.02)
+    # Labels that are told apart perfectly, but all below one half.
+    truth = np.arange(20)[:, None] < np.array([3, 8])
+    assert tag_scores.fitted_thresholds(truth, np.where(truth, 0.3, 0.1)) == pytest.approx([0.5, 0.2])
+
+
+def test_cross_fitted_f1_is_what_fresh_images_get():
+    generator = np.random.default_rng(0)
+    truth, probabilities = weak_labels(generator, 40, shift=1)
+    fresh_truth, fresh = weak_labels(generator, 5000, shift=1)
+    thresholds = tag_scores.fitted_thresholds(truth, probabilities)
+    chosen = tag_scores.cross_fitted_choices(truth, probabilities, np.arange(40) % 5)
+    expected = 100 * sk.f1_score(fresh_truth, fresh >= thresholds, average="macro")
+    assert tag_scores.macro_f1(truth, chosen) < expected + 1 < tag_scores.macro_f1(truth, probabilities >= thresholds)
+
+
+@pytest.mark.filterwarnings("ignore")
+@given(SEEDS)
+def test_scores_of_many_labels_are_scikit_learns_over_those_present(seed):
+    generator = np.random.default_rng(seed)
+    truth = (generator.random((12, 4)) < [0.5, 0.3, 0.3, 0]).astype(np.int8)
+    truth[:2, :3] = [[0], [1]]
+    probabilities = generator.integers(0, 6, (12, 4)) / 5
+    present = truth[:, :3], probabilities[:, :3]
+    expected = [sk.average_precision_score(*present), sk.roc_auc_score(*present)]
+    expected.append(sk.f1_score(present[0], present[1] >= 0.5, average="macro"))
+    found = [tag_scores.mean_average_precision(truth, probabilities), tag_scores.auroc(truth, probabilities)]
+    assert [*found, tag_scores.macro_f1(truth, probabilities >= 0.5)] == pytest.approx(100 * np.array(expected))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -93,10 +93,12 @@ def _question_nesting(found: _ClassFolders, folder: str, *, is_chosen: bool, is_
             )
             return
     outer, inner = next(iter(nested.items()))
-    log.warning(
-        f"The classes of {folder} are read at depth 1, so the subfolders of each are merged, as {some(inner, 3)} "
-        f"are into {outer}. If those are the classes, give --class-depth 2. --class-depth 1 silences this."
-    )
+    if not any(character.isdigit() for name in inner for character in name):
+        log.warning(
+            f"The classes of {folder} are read at depth 1, so subfolders such as {some(inner, 3)} in {outer} are taken "
+            "for subjects, and each is held out whole. If they are the classes, give --class-depth 2. If they are "
+            "kinds within a class, give --class-depth 1."
+        )
 
 
 def class_folders(folder: str, depths: Sequence[int] = (), *, is_legacy: bool = False) -> Samples:

@@ -113,11 +113,10 @@ class _Cutter:
             return
         joined = f"The related images of {self.samples.store.location} ({'; '.join(self.groups.facts)})"
         remedy = f"Give --val-data, or if they are not related, --group-column {NO_GROUPS}."
-        can_be_cut = self.samples.kind.holds != "class" or np.bincount(self.samples.labels).max() > 1
-        if not in_val.any() and can_be_cut:
+        usual = held_count(np.bincount(self.samples.kind.strata(self.samples.labels)), self._fraction).clip(0).sum()
+        if usual and not in_val.any():
             raise UsageError(f"{joined} leave no group that can be held out from its class. {remedy}")
         is_asked_for = self.split.val_fraction or self.source.group_column
-        usual = held_count(np.bincount(self.samples.kind.strata(self.samples.labels)), self._fraction).clip(0).sum()
         if in_val.mean() > _MOST_HELD_UNASKED and in_val.sum() > 2 * usual and not is_asked_for:
             raise UsageError(
                 f"{joined} make such large groups that {in_val.mean():.0%} of the images would be held out. To accept "

@@ -6,6 +6,8 @@ from pathlib import Path, PurePosixPath
 from lockstep.engine.saving import checkpoints
 from lockstep.ownership import (
     BEST_PREFIX,
+    CARD,
+    CARD_DIGEST,
     CHECKPOINT_FILES,
     CHECKPOINTS,
     CONFIG,
@@ -104,4 +106,7 @@ def local_claims(root: Path, run_id: str | None) -> Claims:
     claims = claims_by_name(paths, lambda path: read_if_file(root / path), run_id)
     for folder in MODEL_FOLDERS:
         claims[folder] = {name: [digest(_as_written(root, folder, name))] for name in claims.get(folder, {})}
+        card = json_object(read_if_file(root / folder / "config.json")).get(CARD_DIGEST)
+        if isinstance(card, str) and CARD in claims[folder]:
+            claims[folder][CARD] = [card]
     return claims

@@ -18,8 +18,7 @@ from lockstep.console import log
 from lockstep.engine.saving import adoption, checkpoints
 from lockstep.engine.saving.own_files import OwnFiles
 from lockstep.engine.saving.provenance import Resumed
-from lockstep.errors import UsageError
-from lockstep.files import aside, fresh_folder, locked, read_json, require_version, write_bytes, write_json, writing
+from lockstep.files import aside, claimed, fresh_folder, read_json, require_version, write_bytes, write_json, writing
 from lockstep.ownership import (
     BEST_PREFIX,
     CARD,
@@ -147,29 +146,15 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         lock = self.path / LOCK
-        is_new = not os.path.exists(self.path)
         had_lock = os.path.lexists(lock)
-        with contextlib.ExitStack() as stack:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(locked(lock, wait=False))
-            except BlockingIOError:
-                raise UsageError(f"Another job is writing to {self.path}. Stop it, or give another --output.") from None
-            except OSError as error:
-                raise UsageError(
-                    f"Cannot write to --output {self.path}: {error.strerror}. Give another folder."
-                ) from error
+        # A job that was refused before it began leaves nothing behind.
+        with claimed(self.path, lock, keeps_lock=lambda: had_lock or is_run_folder(self.path)):
             self._recover()
             try:
                 yield
             finally:
                 self._background.shutdown()
                 self._recover()
-                if not had_lock and not is_run_folder(self.path):  # refused before it began
-                    lock.unlink(missing_ok=True)
-                    if is_new:
-                        with contextlib.suppress(OSError):
-                            self.path.rmdir()
 
     def id_after(self, resumed: Resumed | None) -> str | None:
         """The id that a launch from `resumed` gives the run. None if it draws a new one."""

@@ -51,7 +51,7 @@ def fitted_temperature(outputs: Outputs) -> float:
 
 def cross_fitting_folds(outputs: Outputs) -> np.ndarray:
     """For a figure that is fitted on the scored images. Related images share a fold."""
-    return np.unique(outputs.get(GROUP, np.arange(len(outputs["label"]))), return_inverse=True)[1] % _FOLDS
+    return np.unique(outputs.get(GROUP, np.arange(len(next(iter(outputs.values()))))), return_inverse=True)[1] % _FOLDS
 
 
 def cross_fitted_confidences(outputs: Outputs) -> np.ndarray:

@@ -17,6 +17,7 @@ from lockstep.config.task_kinds import task_kind
 from lockstep.console import Progress, log
 from lockstep.data.batches import EvalImages
 from lockstep.engine.protocol import Batch, Metric, Outputs
+from lockstep.engine.uncertainty import wins_beyond_noise
 from lockstep.errors import RunError, UsageError, brief
 from lockstep.marks import format_marks
 from lockstep.tasks.images.features import at_most
@@ -26,7 +27,6 @@ from lockstep.tasks.images.model import ImageModel
 _MOST_IMAGES_TO_QUANTIZE_ON = 256
 _BATCH_SIZE = 16
 _MOST_POINTS_LOST = 2.0  # or hundredths, of a score that is no percentage
-_RESAMPLES = 200
 
 
 def _batches(images: EvalImages, indices: np.ndarray, title: str) -> Iterator[Batch]:
@@ -94,17 +94,12 @@ def quantized(proto: Any, train: EvalImages) -> Any:
 def refuse_clear_loss(metric: Metric, before: Outputs, after: Outputs) -> None:
     """Clear is over two points, and beyond what another draw of images would undo. Both are of the same images."""
     count = len(before["loss"])
-
-    def loss_on(rows: np.ndarray) -> float:
-        first, second = (metric.compute({key: own[key][rows] for key in own}) for own in (before, after))
-        return first - second if metric.higher_is_better else second - first
-
+    before, after = (own | {"indices": np.arange(count)} for own in (before, after))
     if np.isfinite(after["loss"]).all():
-        if not loss_on(np.arange(count)) > _MOST_POINTS_LOST / (1 if metric.unit == "%" else 100):
+        loss = metric.signed(metric.compute(before) - metric.compute(after))
+        if not loss > _MOST_POINTS_LOST / (1 if metric.unit == "%" else 100):
             return
-        generator = np.random.default_rng(0)
-        losses = [loss_on(generator.integers(count, size=count)) for _ in range(_RESAMPLES)]
-        if np.nanquantile(losses, 0.05) <= 0:
+        if not wins_beyond_noise(metric, before, after):
             return
     raise UsageError(
         f"In int8, {metric.name} goes from {metric.compute(before):.4g} to {metric.compute(after):.4g} on {count:,} "

@@ -1,5 +1,6 @@
 """Finds the images that `export --int8` quantizes on and scores: by default, those of the model's own run."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from lockstep.config.texts import without_empty_texts
 from lockstep.config.values import parse_mapping
 from lockstep.data.batches import EvalImages
 from lockstep.data.overlap import Overlap
+from lockstep.data.reading import settled_reading
 from lockstep.data.sources.training import open_training_data
 from lockstep.data.understanding import log_understanding
 from lockstep.errors import UsageError
@@ -56,8 +58,12 @@ def _of_its_run(model: ImageModel, settings: ExportSettings) -> TrainSettings:
 def int8_data(model: ImageModel, settings: ExportSettings) -> Int8Data:
     asked = _with_other_data(model, settings) if settings.data else _of_its_run(model, settings)
     kind = model.objective.label_kind.knowing(model.objective.classes)
-    data = open_training_data(asked, asked, asked.seed, kind=kind, folding=asked)
-    val = model.objective.matched(data.val)
+    with settled_reading(not (settings.data or settings.val_data)):
+        data = open_training_data(asked, asked, asked.seed, kind=kind, folding=asked)
+        holdout = model.history.holdout if settings.data and data.holdout else None
+        if holdout and (parts := holdout.cut_again(data.train_split.samples)):
+            data = dataclasses.replace(data, train=parts[0], val=parts[1])
+        val = model.objective.matched(data.val)
     log_understanding({"train": data.train, "val": val})
     train_images, val_images = (EvalImages(samples, model.preprocessing) for samples in (data.train, val))
     return Int8Data(train_images, val_images, model.history.overlap(val))

@@ -119,7 +119,7 @@ class Objective(Protocol):
 
     def baseline(self, outputs: Outputs) -> Outputs | None:
         """`outputs`, had every image got the commonest answer."""
-        answers = self.commonest_answers(outputs["label"])
+        answers = self.commonest_answers(outputs["label"]) if "label" in outputs else None
         if answers is None:
             return None
         labels, places = np.unique(outputs["label"], axis=0, return_inverse=True)

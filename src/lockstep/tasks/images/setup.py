@@ -34,7 +34,7 @@ from lockstep.tasks.images.caches import open_caches
 from lockstep.tasks.images.head_fit import HeadFit
 from lockstep.tasks.images.history import InitialModel, reviewed_splits
 from lockstep.tasks.images.model import ImageModel
-from lockstep.tasks.images.network import create_network, fitted_architecture
+from lockstep.tasks.images.network import create_network, fitted_architecture, has_new_head, pooling_choice
 from lockstep.tasks.images.objective import Objective
 from lockstep.tasks.images.order import choose_shard_block, create_order
 from lockstep.tasks.images.own_code import OwnLoss, own_metrics
@@ -94,11 +94,6 @@ def _needs(asked: TrainSettings, network: nn.Module, *, images: TrainImages, sur
         light_loading=images_are_small and cache_kind == "raw" and not (asked.aa or asked.transform),
         epochs=images.epochs,
     )
-
-
-def _has_new_head(asked: TrainSettings, architecture: Architecture, width: int) -> bool:
-    keeps_head = asked.initial_checkpoint or width == architecture.num_classes
-    return asked.pretrained and not keeps_head and architecture.family != OWN_MODULE
 
 
 def _head_fit(
@@ -176,7 +171,7 @@ def create_image_task(
     )
     defaults.check_augmentation(augmentation, preprocessing, architecture)
 
-    architecture = fitted_architecture(architecture, asked, size)
+    architecture = fitted_architecture(architecture, asked, size, resuming=resuming)
     network = create_network(
         asked,
         architecture,
@@ -221,7 +216,7 @@ def create_image_task(
     job = fine_tuning.Job(
         images=len(pool or train),
         updates=epochs * max(int(len(images) // (asked.batch_size or needs.batch_size) * images.epoch_repeats), 1),
-        has_new_head=_has_new_head(asked, architecture, width),
+        has_new_head=has_new_head(asked, architecture, objective),
     )
     head_fit = _head_fit(asked, model, architecture, train=unaugmented, job=job)
     teacher = Teacher.of(asked, model, unaugmented)
@@ -238,6 +233,7 @@ def create_image_task(
         "head_fit": head_fit is not None,
         **vars(augmentation),
         "data": asked.data,
+        "gp": pooling_choice(architecture, asked),
         "num_classes": width if width > 1 and task_kind(kind.task).takes("num_classes") else None,
         "val_fraction": data.holdout.fraction if data.holdout and data.holdout.fold is None else None,
         "holdout": data.holdout.method if data.holdout else asked.holdout,

@@ -110,7 +110,7 @@ def _thumbnails(samples: Samples, preprocessing: Preprocessing) -> tuple[np.ndar
 
     def views(index: int) -> np.ndarray | None:
         try:
-            whole = small_pixels(samples, index, 2 * _SIDE)
+            whole = small_pixels(samples, index, 2 * _SIDE, preprocessing.intensity)
         except Unreadable:
             return None
         heights, widths = np.array(whole.shape[:2])[:, None]

@@ -120,7 +120,8 @@ def _labels(
         fields[key or "labels"] = list(map(int, names)) if samples.numbered else names
     else:
         fields |= dict(zip(samples.classes, label.tolist(), strict=True))
-    for column, coded in ((settings.group_column, samples.groups), (settings.fold_column, samples.folds)):
+    named = ((settings.group_column, samples.groups), (settings.fold_column, samples.folds))
+    for column, coded in (*samples.columns.items(), *named):
         if column and coded:
             fields[column] = coded.spellings[coded.codes[samples.rows[index]]]
     return members, fields

@@ -117,13 +117,14 @@ def _usual_label(names: Sequence[str], kind: LabelKind) -> str | None:
     return "txt" if "txt" in names and not has_named_key else None
 
 
+def _as_text(value: Any) -> str:
+    return "" if value is None else json.dumps(value) if isinstance(value, list) else str(value).strip()
+
+
 def _roles(top: list[Fields], location: str, *, options: SourceSettings, kind: LabelKind) -> Roles:
     names = ["image", *dict.fromkeys(name for fields in top for name in fields)]
 
-    def as_text(value: Any) -> str:
-        return "" if value is None else json.dumps(value) if isinstance(value, list) else str(value)
-
-    cells = [[as_text(fields.get(name)) for fields in top] for name in names]
+    cells = [[_as_text(fields.get(name)) for fields in top] for name in names]
     wanted = options.label_column if options.label_column is not None else _usual_label(names, kind)
     if len(names) == 1:
         wanted = NO_COLUMN  # as in a test split, whatever the others hold
@@ -141,7 +142,8 @@ def _columns(rows: Iterator[Fields], roles: Roles, *, store: ShardStore, kind: L
             is_label = column in roles.labels
             if is_label and name not in fields:
                 raise UsageError(f"The sample {where()} has no label: it lacks {name}. Add that, or remove the sample.")
-            coder.add(spelling(fields.get(name), where, takes_lists=is_label and kind.holds != "class"), row)
+            cell = fields.get(name)
+            coder.add(spelling(cell, where, takes_lists=kind.holds != "class") if is_label else _as_text(cell), row)
     return {column: coder.coded() for column, coder in coders.items()}
 
 
