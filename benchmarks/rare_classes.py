@@ -13,10 +13,10 @@ from finetune import linked
 from harness import find_data, finish, lockstep_command, parser
 
 CONTENDERS = {
-    "plain": "--sampler shuffle --eval-metric top1",
-    "metric": "--sampler shuffle --eval-metric balanced_accuracy",
-    "weights": "--sampler shuffle --class-weights balanced --eval-metric balanced_accuracy",
-    "sampler": "--sampler balanced --eval-metric balanced_accuracy",
+    "plain": "--eval-metric top1",
+    "metric": "--loss ce",
+    "weights": "--class-weights balanced",
+    "sampler": "--sampler balanced",
     "default": "",
 }
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
@@ -33,7 +33,7 @@ def main() -> None:
     flags.allow_abbrev = False
     flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     flags.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
-    flags.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[:4])
+    flags.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     args, further = flags.parse_known_args()
     source = find_data(args.data, "cifar10", "train") / "train"
     figures = {}

@@ -21,7 +21,7 @@ from lockstep.ownership import CHECKPOINTS, FOLD_SCORES, FOLDS, HELD_OUT, digest
 
 FORMAT_VERSION = 1
 _JOBS = ".folds.jobs"  # each running job holds a shared lock on it
-_SHARED_CHOICES = ("holdout", "holdout_seed", "holdout_parts", "hflip", "crop_mode", "sampler", "eval_metric")
+_SHARED_CHOICES = ("holdout", "holdout_seed", "holdout_parts", "hflip", "crop_mode", "eval_metric")
 _FACTS = "facts"
 
 

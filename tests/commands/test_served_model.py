@@ -158,7 +158,7 @@ def test_a_rare_class_is_named_by_default(tmp_path):
                 save(pixels, tmp_path / "data" / split / ("good", "faulty")[label] / f"{number}.png")
     options = TINY | {"data": tmp_path / "data", "epochs": 2, "batch_size": 32}
     chosen = lockstep.fit(output=tmp_path / "a", **options)
-    plain = lockstep.fit(output=tmp_path / "b", **options, sampler="shuffle", eval_metric="top1")
+    plain = lockstep.fit(output=tmp_path / "b", **options, eval_metric="top1")
     assert chosen.best["balanced_accuracy"] > 75 > 60 > plain.best["balanced_accuracy"]
     assert yaml.safe_load((chosen.path / "config.yaml").read_text())["eval_metric"] == "balanced_accuracy"
 

@@ -66,8 +66,7 @@ def refuse_foreign_settings(settings: Any, task: str) -> None:
     """For the settings of `train` or `check`."""
     kind = task_kind(task)
     for name, setting in settings_of(settings.__class__).items():
-        is_plain = name == "sampler" and settings.sampler == "shuffle"  # which runs of every task store
-        if not kind.takes(name) and getattr(settings, name) not in (setting.default, "") and not is_plain:
+        if not kind.takes(name) and getattr(settings, name) not in (setting.default, ""):
             raise _foreign_setting(setting, task)
 
 
@@ -75,14 +74,15 @@ def _check_loss(settings: TrainSettings) -> None:
     names = task_kind(settings.task_name).losses
     if settings.loss and not names_object(settings.loss) and settings.loss not in names:
         owners = [task for task, kind in TASK_KINDS.items() if settings.loss in kind.losses]
-        remedy = f"Give one of: {', '.join(names)}." if names else "Remove it, or see --bce-loss."
+        remedy = f"Give one of: {', '.join(names)}." if names else "Remove it."
         other_task = f" It is one for --task {owners[0]}." if owners else ""
         raise UsageError(
             f"--loss {settings.loss} is not a loss for {settings.task_name}.{other_task} {remedy} "
             "fit() also takes a function."
         )
-    if settings.bce_loss and settings.loss == "asl":
-        raise UsageError("--bce-loss and --loss asl name two losses. Remove one.")
+    for name in ("bce_loss", "jsd_loss"):
+        if getattr(settings, name) and settings.loss in ("asl", "balanced"):
+            raise UsageError(f"{flag(name)} and --loss {settings.loss} name two losses. Remove one.")
 
 
 def _check_input_size(settings: Any) -> None:
@@ -250,7 +250,8 @@ def idle_settings(settings: TrainSettings) -> list[str]:
     unless(settings.layer_decay, ["layer_decay_no_opt_scale"], "without --layer-decay")
     unless(settings.epochs != 0, _OF_UPDATES_ALONE, "with --epochs 0")
     unless(precision == "fp16", ["loss_scale"], f"with --mixed-precision {precision}: only fp16 scales")
-    if settings.sampler == "balanced" and ("balanced",) in (settings.class_weights, settings.bce_pos_weight):
+    balances = settings.loss == "balanced" or ("balanced",) in (settings.class_weights, settings.bce_pos_weight)
+    if settings.sampler == "balanced" and balances:
         warnings.append("--sampler balanced and a balanced loss both favour rare classes, which then count twice over.")
 
     epochs = settings.epochs or math.inf

@@ -150,7 +150,7 @@ class FitKeywords(TypedDict, total=False):
     fold: int | None
     """Train only this fold, as one job of an array. The last job to finish writes the out-of-fold results."""
     sampler: Literal["shuffle", "balanced"] | None
-    """Draw each image once an epoch, or each class equally often. Default: shuffle; balanced if a class is rare."""
+    """Draw each image once an epoch, or each class equally often."""
     shard_block: int | None
     """Shuffle within blocks of this many shards, or with 0 over all. Default: 0, or as --shard-cache-gb allows."""
     aug: bool | None

@@ -249,8 +249,8 @@ class FoldSettings:
 class SamplerSettings:
     """Sampling"""
 
-    sampler: Literal["shuffle", "balanced"] | None = None
-    """Draw each image once an epoch, or each class equally often. Default: shuffle; balanced if a class is rare."""
+    sampler: Literal["shuffle", "balanced"] = "shuffle"
+    """Draw each image once an epoch, or each class equally often."""
     shard_block: Annotated[int | None, EPOCHS] = None
     """Shuffle within blocks of this many shards, or with 0 over all. Default: 0, or as --shard-cache-gb allows."""
 
@@ -359,7 +359,7 @@ class LossSettings:
     """Loss"""
 
     loss: Annotated[str | None, Follows("task")] = None
-    """For multilabel, bce or asl (asymmetric). For regression, l2, l1 or huber. Default: the first."""
+    """ce, or balanced, the default if a class is rare. For multilabel, bce or asl. For regression, l2, l1 or huber."""
     smoothing: Annotated[float, BELOW_ONE, ReplacedBy("loss")] = 0.1
     """Label smoothing. For multilabel, it moves targets towards 0.5, and the default is 0."""
     bce_loss: Annotated[bool, ReplacedBy("loss")] = False

@@ -73,6 +73,7 @@ TASK_KINDS = {
         metric="top1",
         template="classification.html.jinja",
         flags=_CLASS_FLAGS | _BCE_FLAGS | {"class_weights", "jsd_loss"},
+        losses=("ce", "balanced"),
         named_after="model",
         model_format=1,
     ),

@@ -100,7 +100,6 @@ def resolve(asked: TrainSettings, task: Task, runtime: Runtime) -> Resolved:
     epochs = task.needs.epochs if asked.epochs is None else asked.epochs
     choices = _from_hardware(asked, task, runtime) | {
         "task": asked.task_name,
-        "sampler": task.choices.get("sampler") or asked.sampler or "shuffle",
         "mixed_precision": precision,
         "batch_size": split.batch_size,
         "grad_accum_steps": split.passes,

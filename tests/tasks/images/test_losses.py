@@ -30,6 +30,23 @@ def test_soft_targets_and_class_weights_are_torchs():
     torch.testing.assert_close(values(SOFT, weights=weights, smoothing=0.1)["loss"], expected)
 
 
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_the_balanced_loss_learns_the_answer_of_equally_common_classes(smoothing):
+    """Three kinds of image. The first is four times as usual in the rare class, and the second is as usual in both."""
+    counts = torch.tensor([[95, 20, 0], [380, 20, 0], [475, 10, 0]])
+    kinds, labels = torch.cat([torch.tensor([[k, c]] * int(counts[k, c])) for k in range(3) for c in range(2)]).T
+    table = torch.zeros(3, 3, requires_grad=True)
+    criterion = Criterion(LossSettings(smoothing=smoothing), None, priors=counts.sum(0) / counts.sum())
+    optimizer = torch.optim.Adam([table], lr=0.1)
+    for _ in range(300):
+        optimizer.zero_grad()
+        criterion(lambda rows: table[rows], [kinds], one_hot(labels, 3).float())["loss"].backward()
+        optimizer.step()
+    rare = table.detach().softmax(1)[:, 1]
+    assert rare.tolist() == pytest.approx([0.8, 0.5, 2 / 7], abs=0.04 if smoothing else 0.02)
+    assert table.softmax(1)[:, 2].max() < 0.04
+
+
 def test_bce_is_timms():
     expected = BinaryCrossEntropy(0.1, sum_classes=True)(LOGITS, LABELS)
     torch.testing.assert_close(values(HARD, bce_loss=True, smoothing=0.1)["loss"], expected)

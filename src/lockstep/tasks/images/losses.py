@@ -63,8 +63,13 @@ class Criterion:
         by_label: bool = False,
         own_loss: LossOfLogits | None = None,
         splits: int = 1,
+        priors: torch.Tensor | None = None,
     ) -> None:
-        """`by_label` lets the loss read each target as one class, which holds when images are not mixed."""
+        """`by_label` lets the loss read each target as one class, which holds when images are not mixed.
+
+        With `priors`, each class's share of the training images, the loss is the balanced softmax.
+        """
+        self._priors = priors
         self._settings = settings
         self._weights = weights
         self._dual_cutout = dual_cutout
@@ -77,16 +82,24 @@ class Criterion:
     def move_to(self, device: torch.device) -> None:
         if self._weights is not None:
             self._weights = on_device(self._weights, device)
+        if self._priors is not None:
+            self._priors = on_device(self._priors, device)
 
     def _of_logits(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         if self._own_loss:
             return self._own_loss(logits, targets)
         if self._settings.jsd_loss:
             return self._consistency(logits, targets.argmax(1))
-        if self._by_label and self._weights is None and not self._settings.bce_loss:
-            return self._label_smoothing(logits, targets.argmax(1))
         smoothing = self._settings.smoothing
-        smoothed = targets * (1 - smoothing) + smoothing / targets.shape[1]
+        if self._priors is not None:
+            # A class with no image counts as common, or nothing would push its logit below the others.
+            logits = logits + self._priors.where(self._priors > 0, 1.0).log()
+            # Even smoothing would give a rare class more than its whole prior, on every image.
+            smoothed = targets * (1 - smoothing) + smoothing * self._priors
+        elif self._by_label and self._weights is None and not self._settings.bce_loss:
+            return self._label_smoothing(logits, targets.argmax(1))
+        else:
+            smoothed = targets * (1 - smoothing) + smoothing / targets.shape[1]
         if self._settings.bce_loss:
             return _binary_loss(logits, smoothed, self._settings, weight=self._weights)
         return self._soft_targets(logits, smoothed if self._weights is None else smoothed * self._weights)

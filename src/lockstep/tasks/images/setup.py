@@ -228,7 +228,6 @@ def create_image_task(
     choices: dict[str, Any] = {
         **tuned,
         **suited,
-        "sampler": asked.sampler or "shuffle",
         "crop_mode": asked.crop_mode,
         "head_fit": head_fit is not None,
         **vars(augmentation),

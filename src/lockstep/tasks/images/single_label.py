@@ -94,13 +94,15 @@ class SingleLabel(Objective):
         counts = np.bincount(train.labels)
         if counts.max() < _RARE_RATIO * counts[counts > 0].min():
             return {}
-        weighs_classes = settings.class_weights or settings.loss or settings.unlabelled or train.store.is_streamed
-        sampler = {} if weighs_classes or settings.shard_block else {"sampler": "balanced"}
-        return {"eval_metric": "balanced_accuracy", **sampler}
+        weighs_classes = settings.class_weights or settings.sampler == "balanced"
+        has_other_loss = settings.bce_loss or settings.jsd_loss or settings.unlabelled
+        counts_images = (settings.eval_metric or "").lower() in ("top1", "top5", "loss")
+        loss = {} if weighs_classes or has_other_loss or counts_images else {"loss": "balanced"}
+        return {"eval_metric": "balanced_accuracy", **loss}
 
     def favoured(self, settings: TrainSettings, train: Samples) -> np.ndarray | None:
-        by_sampler = ["balanced"] if settings.sampler == "balanced" else []
-        each = [class_weights(given, train.labels, len(self.classes)) for given in (settings.class_weights, by_sampler)]
+        balancers = [[name] for name in (settings.sampler, settings.loss) if name == "balanced"]
+        each = [class_weights(given, train.labels, len(self.classes)) for given in (settings.class_weights, *balancers)]
         factors = [weights.numpy() for weights in each if weights is not None]
         return np.prod(factors, axis=0) if factors else None
 
@@ -115,8 +117,15 @@ class SingleLabel(Objective):
     def training_loss(self, settings: TrainSettings, train: Samples, own_loss: LossOfLogits | None) -> Criterion:
         weights = class_weights(settings.class_weights, train.labels, len(self.classes))
         by_label = settings.arithmetic == "timm" and not settings.mixes and not settings.unlabelled
+        counts = np.bincount(train.labels, minlength=len(self.classes))
         return Criterion(
-            settings, weights, settings.dual_cutout, by_label=by_label, own_loss=own_loss, splits=settings.splits
+            settings,
+            weights,
+            settings.dual_cutout,
+            by_label=by_label,
+            own_loss=own_loss,
+            splits=settings.splits,
+            priors=torch.tensor(counts / counts.sum()).float() if settings.loss == "balanced" else None,
         )
 
     def per_sample(self, logits: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -143,9 +152,7 @@ class SingleLabel(Objective):
         lines = []
         # A class with one or two images is often missed by chance.
         if unsaid := [self.names[place] for place in np.flatnonzero((present >= 2) & (said == 0))]:
-            lines.append(
-                f"Never predicted: {some(unsaid)}. Add images of them, or try --sampler balanced and more --epochs."
-            )
+            lines.append(f"Never predicted: {some(unsaid)}. Add images of them, or try more --epochs.")
         unscored = [self.names[place] for place in np.flatnonzero(present == 0)]
         if unscored := [name for name in unscored if not name.startswith("(unused ")]:
             lines.append(f"Not scored, for lack of a validation image: {some(unscored)}. Add images of them.")
