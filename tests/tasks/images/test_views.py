@@ -33,6 +33,17 @@ def test_flips_are_off_where_a_mirror_changes_any_class(tmp_path, signs, chance)
     assert choices(write_signs(tmp_path, signs))["hflip"] == chance
 
 
+@pytest.mark.parametrize(("signs", "chance"), [("bd", 0), ("ox", 0.5)])
+def test_a_small_sign_anywhere_in_a_photo_decides_the_flips(tmp_path, signs, chance):
+    generator = np.random.default_rng(0)
+    for number in range(200):
+        image = picture(number, 64)
+        corner = generator.integers(2, 42), generator.integers(-4, 28)
+        ImageDraw.Draw(image).text(corner, signs[number % 2], "white", ImageFont.load_default(30))
+        save(image, tmp_path / signs[number % 2] / f"{number}.png")
+    assert choices(tmp_path)["hflip"] == chance
+
+
 def test_a_flag_or_a_stored_run_keeps_its_flips(tmp_path):
     write_signs(tmp_path, "bd")
     assert choices(tmp_path, hflip=0.5)["hflip"] == choices(tmp_path, resuming=True)["hflip"] == 0.5

@@ -1,15 +1,17 @@
 """Asks the training images whether the default flip and the default centre crop would harm their labels.
 
-A ridge probe on gradients and colours is cross-validated on each view. It needs no network, so it works offline and
-from scratch, and it sees the directions and small marks that a pretrained network has learned to overlook.
+A ridge probe on gradients, colours or patches is cross-validated on each view. It needs no network, so it works
+offline and from scratch, and it sees the directions and small marks that a pretrained network has learned to overlook.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import cv2
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from lockstep.config.settings import TrainSettings
 from lockstep.console import log
@@ -38,7 +40,15 @@ _PENALTY = 0.01  # for each image
 # A view harms an output if it loses this much R², by this many standard errors. Photos lose under 0.06 either way.
 _LOSS_BY_A_FLIP = 0.3
 _LOSS_BY_A_CROP = 0.1
+_LOSS_OF_PATCHES_BY_A_FLIP = 0.6  # photos with print on them lose up to 0.2
 _STANDARD_ERRORS = 3.0
+_PATCH_SIDE = 8
+_PATCHES = 256
+_IMAGES_OF_PATCHES = 300
+_FLAT_VARIANCE = 200  # of a patch's bytes. Less contrast is not scaled up
+_WHITENING_FLOOR = 2
+
+Features = Callable[[np.ndarray], list[np.ndarray]]  # from images to blocks of columns, which weigh the same
 
 
 def _pooled(images: np.ndarray, side: int) -> np.ndarray:
@@ -69,17 +79,46 @@ def _features(pixels: np.ndarray) -> list[np.ndarray]:
     return [_directions(images), _pooled(images, _CELLS).reshape(len(images), -1), colours, _extremes(images)]
 
 
+def _patches(pixels: np.ndarray) -> np.ndarray:
+    """Of each image, at every second place, with their brightness and contrast taken out."""
+    windows = sliding_window_view(pixels, (_PATCH_SIDE, _PATCH_SIDE, 3), axis=(1, 2, 3))[:, ::2, ::2]
+    patches = windows.reshape(len(pixels), -1, 3 * _PATCH_SIDE**2).astype(np.float32)
+    patches -= patches.mean(2, keepdims=True)
+    patches /= np.sqrt(np.einsum("ijk,ijk->ij", patches, patches)[..., None] / patches.shape[2] + _FLAT_VARIANCE)
+    return patches
+
+
+def _patch_features(pixels: np.ndarray) -> Features:
+    """How well an image matches, anywhere, each of some unusual patches of `pixels`, as in Coates et al. (2011).
+
+    So a sign is seen wherever it lies in a cluttered photo.
+    """
+    generator = np.random.default_rng(0)
+    patches = np.concatenate(_patches(pixels[generator.permutation(len(pixels))[:_IMAGES_OF_PATCHES]]))
+    variances, axes = np.linalg.eigh(patches.T @ patches / len(patches))
+    whitening = axes / np.sqrt(variances + _WHITENING_FLOOR) @ axes.T
+    whitened = patches @ whitening
+    lengths = np.linalg.norm(whitened, axis=1).astype(np.float64) + 1e-6
+    chosen = generator.choice(len(patches), _PATCHES, p=lengths**4 / np.sum(lengths**4))
+    filters = (whitening @ whitened[chosen].T / lengths[chosen]).astype(np.float32)
+
+    def best_matches(images: np.ndarray) -> np.ndarray:
+        return (np.concatenate(_patches(images)) @ filters).reshape(len(images), -1, _PATCHES).max(1)
+
+    return lambda view: [np.concatenate([best_matches(view[start : start + 32]) for start in range(0, len(view), 32)])]
+
+
 @dataclass(frozen=True)
 class _Probe:
     targets: np.ndarray
     groups: np.ndarray
 
-    def errors(self, trained: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
+    def errors(self, trained: np.ndarray, *others: np.ndarray, features: Features = _features) -> list[np.ndarray]:
         """Squared, of each image and output, when fitted on the view `trained` without the image's group.
 
         On that view, and on each of the `others`.
         """
-        blocks = [_features(view) for view in (trained, *others)]
+        blocks = [features(view) for view in (trained, *others)]
         deviations = [np.sqrt(block.var(0).sum()) + 1e-6 for block in blocks[0]]
         views = [np.hstack([block / each for block, each in zip(own, deviations, strict=True)]) for own in blocks]
         views = [view[:, views[0].std(0) > 0].astype(np.float64) for view in views]
@@ -171,7 +210,12 @@ def choose_views(
     probe = _Probe(targets[:, commonest].astype(np.float64), own_groups)
     whole, centre = thumbnails.swapaxes(0, 1)
     plain, mirrored = probe.errors(whole, whole[:, :, ::-1])
-    if asks_of_flips and probe.is_harmed(plain, mirrored, _LOSS_BY_A_FLIP):
+
+    def flips_harm_patches() -> bool:
+        as_they_are, in_a_mirror = probe.errors(whole, whole[:, :, ::-1], features=_patch_features(whole))
+        return probe.is_harmed(as_they_are, in_a_mirror, _LOSS_OF_PATCHES_BY_A_FLIP)
+
+    if asks_of_flips and (probe.is_harmed(plain, mirrored, _LOSS_BY_A_FLIP) or flips_harm_patches()):
         log.info("A mirror changes the labels of these images, so --hflip is 0.")
         choices["hflip"] = 0.0
     if asks_of_crops and probe.is_harmed(plain, probe.errors(centre)[0], _LOSS_BY_A_CROP):
