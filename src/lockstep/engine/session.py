@@ -77,10 +77,12 @@ def run_in(runtime: Runtime, request: Request) -> Outcome:
 
         # Only now does the run folder change, after everything that may refuse the launch.
         ranks.on_main(lambda: request.on_begin(task))
+        all_given = asked_for(given, resumed.provenance.given if resumed else {})
+        for_report = described_metrics(task, metric) | {"given": sorted(all_given)}
         provenance = Provenance(
-            run_id=ranks.on_main(lambda: folder.begin(vars(settings), described_metrics(task, metric), resumed)),
+            run_id=ranks.on_main(lambda: folder.begin(vars(settings), for_report, resumed)),
             settings=vars(settings),
-            given=asked_for(given, resumed.provenance.given if resumed else {}),
+            given=all_given,
             hardware=runtime.signature,
             processes=ranks.count,
             fingerprint=task.fingerprint,

@@ -71,6 +71,7 @@ class RunRecord:
     scores: list[Score]
     watched: Score  # the one that best/ follows
     template: str  # of its task
+    given: list[str]  # the settings that flags or a recipe gave. Where that was not recorded, all
 
     @classmethod
     def read(cls, folder: Path, name: str) -> "RunRecord":
@@ -95,6 +96,7 @@ class RunRecord:
             scores=scores,
             watched=next((score for score in scores if score.name == watched_name), Score(watched_name, watched_name)),
             template=kind.template,
+            given=identity.get("given", list(settings)),
         )
 
     def series(self, split: str, name: str) -> tuple[list[int], list[float]]:
@@ -135,15 +137,18 @@ class RunRecord:
 
     @property
     def changed_settings(self) -> dict[str, str]:
-        """Those that differ from their defaults."""
+        """Those that were given and are no defaults, and those that the data turned from their usual values."""
+        kind = task_kind(self.settings.get("task") or DEFAULT_TASK)
+        usual = {"hflip": 0.5, "crop_mode": "center", "eval_metric": kind.metric, "loss": next(iter(kind.losses), None)}
         defaults = {name: setting.default for name, setting in settings_of(TrainSettings).items()}
-        defaults |= task_kind(self.settings.get("task") or DEFAULT_TASK).defaults
+        defaults |= {**kind.defaults, **usual}
 
         def is_default(name: str, text: str) -> bool:
             default = defaults.get(name)
             return text.lower() == " ".join(map(str, default if isinstance(default, tuple) else [default])).lower()
 
-        return {name: text for name, text in self.settings.items() if text and not is_default(name, text)}
+        shown = {name: text for name, text in self.settings.items() if name in self.given or name in usual}
+        return {name: text for name, text in shown.items() if text and not is_default(name, text)}
 
     @property
     def is_complete(self) -> bool:
