@@ -100,6 +100,9 @@ def _print_faults(findings: dict[str, Any]) -> int:
     for title, lines in sections.items():
         if lines:
             _print_section(title, lines)
+    if findings["related_to_training"] and not (across_splits or _near_leaks(findings) or findings["shared_groups"]):
+        title = "Worth a look: training takes these for near-copies of training images, and will mark its score"
+        _print_section(title, findings["related_to_training"])
     if findings["harmless_copies"]:
         log.info(f"{findings['harmless_copies']:,} images repeat another of their class and split, which is no fault.")
     return sum(map(len, sections.values()))
@@ -126,7 +129,7 @@ def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
     """The findings on every split, including those that training would not use."""
     from lockstep.data.audit import audit
     from lockstep.data.folds import ids_in_several
-    from lockstep.data.groups import log_groups
+    from lockstep.data.groups import log_groups, relate_split
     from lockstep.data.sources.training import open_training_data
     from lockstep.data.understanding import log_understanding, target_ranges
 
@@ -151,6 +154,8 @@ def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
     not_examined = [str(part) for part in parts.values() if part.warns]
     findings = audit(splits) | {"class_faults": class_faults, "left_out": left_out, "not_examined": not_examined}
     findings["shared_groups"] = ids_in_several(splits, dealt=data.train_split.samples, options=settings)
+    related = [] if data.groups else relate_split(splits["train"], splits["val"], settings).related.tolist()
+    findings["related_to_training"] = [splits["val"].name(index) for index, is_so in enumerate(related) if is_so]
     if kind.holds == "numbers":
         findings["targets"] = {split: target_ranges(samples) for split, samples in splits.items() if len(samples)}
     if settings.labels:

@@ -108,7 +108,7 @@ class RunsFolder:
         if os.path.isfile(file) and (found := digest(file)) != self.plan.get("written", {}).get(name):
             kept = file.with_name(f"{name}.superseded-{found[:8]}")
             write_bytes(kept, file.read_bytes())
-            log.warning(f"{file} is not as Lockstep wrote it. It is kept as {kept.name}.")
+            log.warning(f"{file} may have been edited. It is kept as {kept.name}.")
         yield file
         self.update_plan(written=self.plan.get("written", {}) | {name: digest(file)})
 

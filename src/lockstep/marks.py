@@ -22,8 +22,8 @@ _MEANINGS = {
     ),
     UNKNOWN_OVERLAP: (
         "its overlap with training is unknown",
-        "The model does not record what it trained on, or the scored images lack the --group-column. Score it on "
-        "images that are surely new.",
+        "The model does not record what it trained on, the ids of its training images are not at hand, or the scored "
+        "images lack the --group-column. Score it on images that are surely new.",
     ),
     TEST_SPLIT: (
         "the test split served for validation",
@@ -44,9 +44,7 @@ def _meanings(scored: Mapping[str, Any]) -> list[tuple[str, str]]:
     found = []
     if scored.get("train_overlap"):
         overlap = f"{scored['train_overlap']:,} of {scored['samples']:,} validation samples overlap training"
-        found.append(
-            (overlap, "It is too high. Validate on other images, or let Lockstep cut them with --val-fraction.")
-        )
+        found.append((overlap, "It is too high. Validate on other images, or give --val-fraction in their place."))
     if scored.get("skipped"):
         found.append((f"{scored['skipped']:,} unreadable, skipped", "`lockstep check` lists the files to mend."))
     return found + [_MEANINGS.get(mark, (mark, "")) for mark in scored.get("marks", ())]

@@ -193,6 +193,33 @@ def test_evaluate_gives_the_runs_interval_and_overlap_and_scores_each_slice(pets
         evaluate(dataclasses.replace(settings, by=("sites",)))
 
 
+def test_the_patients_of_training_are_known_in_another_file_or_the_score_is_marked(pets, tmp_path):
+    def table(name, split, first):
+        rows = [(*row, f"p{first + n // 4}") for n, row in enumerate(rows_of(pets / split, pets))]
+        return write_table(tmp_path / name, rows, "path,label,patient")
+
+    def patients(file):
+        return {row["patient"] for row in read_csv(file)}
+
+    options = TINY | {"image_root": pets, "epochs": 1}
+    first = lockstep.fit(data=table("a.csv", "train", 0), output=tmp_path / "a", **options)
+    later = table("b.csv", "val", 0)
+    settings = EvaluateSettings(checkpoint=str(first.path), data=str(later), image_root=str(pets))
+    own = EvaluateSettings(checkpoint=str(first.path), data=str(tmp_path / "a.csv"), image_root=str(pets))
+    evaluate(dataclasses.replace(own, predictions=str(tmp_path / "held.csv")))
+    trained_on = patients(tmp_path / "a.csv") - patients(tmp_path / "held.csv")
+    assert evaluate(settings)["train_overlap"] == 4 * len(patients(later) & trained_on) > 0
+    new = evaluate(dataclasses.replace(settings, data=str(table("c.csv", "val", 500))))
+    assert not new.get("train_overlap") and not new.get("marks")
+    options |= {"data": later, "initial_checkpoint": first.path}
+    assert config_of(lockstep.fit(output=tmp_path / "b", **options).path)["train_overlap"] > 0
+
+    (tmp_path / "a.csv").unlink()
+    assert evaluate(settings)["marks"] == ["unknown_overlap"]
+    for more in ({}, {"epochs": 2, "resume": "auto"}):
+        assert config_of(lockstep.fit(output=tmp_path / "c", **options | more).path)["marks"] == ["unknown_overlap"]
+
+
 def test_changed_images_get_the_best_model_scored_again(pets, tmp_path, monkeypatch):
     monkeypatch.setattr("lockstep.data.samples._SAMPLED_CONTENTS", 1)  # as most images of a real set go unsampled
     data = shutil.copytree(pets, tmp_path / "data")

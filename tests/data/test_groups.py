@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from lockstep.config.settings import TrainSettings
 from lockstep.data import groups, neighbours
-from lockstep.data.ids import may_hold_ids, names_a_subject, plain_spelling
+from lockstep.data.ids import Sureness, judge_column, plain_spelling
 from lockstep.data.labels import CLASS_LABELS
 from lockstep.data.sources import training
 from lockstep.data.subsets import Holdout
@@ -124,10 +124,66 @@ def test_kinds_measurements_and_missing_ids_join_nothing(visits, header, cell):
 
 
 def test_headers_and_spellings():
-    assert all(map(names_a_subject, ["PatientID", "anon_patient_id", "StudyInstanceUID", "subject", "id_video"]))
-    assert not any(may_hold_ids(header, ["12", "40"]) for header in ("patient_age", "width", "casement", "class_id"))
+    subjects = ["PatientID", "anon_patient_id", "subject", "id_video", "bcr_patient_barcode", "usubjid", "video_file"]
+    assert {judge_column(header, []) for header in subjects} == {Sureness.SUBJECT}
+    assert all(judge_column(header, []) for header in ("StudyInstanceUID", "RID", "source_image", "hospital_patient"))
+    others = ("patient_age", "width", "casement", "class_id", "has_lesion", "frame_idx")
+    assert {judge_column(header, ["12", "40"]) for header in others} == {None}
+    assert judge_column("of", ["rec_3.mp4", "rec_12.mp4"]) and not judge_column("taken", ["2020-01-02", "2020-01-03"])
+    assert plain_spelling("José AB-CD3") == plain_spelling("jose abcd03") and not plain_spelling("-1.0")
     assert len({plain_spelling(cell) for cell in ("p3", "P03", "p-3", "P 3")}) == 1
     assert len({plain_spelling(cell) for cell in ("1_23", "12_3", "123", "p123")}) == 4
+
+
+@pytest.mark.parametrize(
+    ("header", "cell"),
+    [
+        ("visit,patient_id", lambda patient, shot: f"{shot % 3},{patient}"),
+        ("sequence,patient", lambda patient, shot: f"{('T1', 'T2', 'FLAIR')[shot % 3]},{patient}"),
+        ("session,cow_id", lambda patient, shot: f"{shot},{patient}"),
+        ("frame_idx,cow_id", lambda patient, shot: f"{(patient + shot) % 12},{patient}"),
+        ("batch,wafer", lambda patient, shot: f"{patient % 2},{patient}"),
+    ],
+)
+def test_a_counter_or_a_kind_gives_way_to_the_id(visits, header, cell):
+    data = opened(table_of(visits, header, cell))
+    assert not leaked(data) and data.groups.numbers.max() + 1 == 24
+    assert not groups.relate_split(data.train, data.val, TrainSettings()).related.any()
+
+
+def test_eight_cows_are_ids_and_two_guesses_that_cross_stop(visits):
+    assert opened(table_of(visits, "cow_id", lambda patient, shot: patient % 8)).groups.numbers.max() + 1 == 8
+    table = table_of(visits, "take_no,cow_id", lambda patient, shot: f"{(patient + shot) % 12},{patient}")
+    with pytest.raises(UsageError, match=r"cow_id and take_no both look like ids.*--group-column"):
+        opened(table)
+    assert not leaked(opened(table, group_column="cow_id"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("{label}/{zoom}X/n{patient}", {}),
+        ("{label}/n{patient}/{zoom}X", {}),
+        ("{label}/site{site}/p{patient}", {}),
+        ("site{site}/n{patient}", {}),
+        ("{name}/{label}", {"class_depth": (2,)}),
+    ],
+)
+def test_patient_folders_are_found_among_other_levels(visits, tmp_path, layout, options):
+    rows = []
+    for patient, shot in np.ndindex(24, 4):
+        cells = {"label": "ab"[patient % 2], "zoom": 10 << shot % 3, "site": patient % 3, "name": chr(99 + patient) * 3}
+        file = tmp_path / "set" / layout.format(patient=patient, **cells) / f"{patient}_{shot}.png"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        rows.append((shutil.copy(visits / "images" / file.name, file), cells["label"]))
+    data = opened(tmp_path / "set" if "label" in layout else write_table(tmp_path / "t.csv", rows), **options)
+    assert not leaked(data) and data.groups.sure_numbers.max() + 1 == 24
+
+
+def test_a_holdout_of_mostly_untagged_images_has_a_tag(visits):
+    rows = [(f"images/{n // 4}_{n % 4}.png", "a b" * (n % 24 == 0)) for n in range(96)]
+    data = opened(write_table(visits / "t.csv", rows, "image,tags"), TAG_LABELS, label_separator="space")
+    assert len(data.val) == 10 and len(data.val.kind.memberships(data.val.labels)[0]) >= 2
 
 
 def test_patient_folders_are_groups_in_any_layout(tmp_path):

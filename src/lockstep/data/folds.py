@@ -13,7 +13,7 @@ from lockstep.config.settings import SourceSettings
 from lockstep.data import identity
 from lockstep.data.coded import Coded
 from lockstep.data.draws import Stream, bits
-from lockstep.data.ids import find_ids
+from lockstep.data.ids import NO_GROUPS, find_ids
 from lockstep.data.labels import natural_order
 from lockstep.data.reading import doubt
 from lockstep.data.samples import FileStore, Samples
@@ -180,7 +180,7 @@ def deal_related_folds(samples: Samples, count: int, *, groups: np.ndarray, seed
     if group_count < count:
         raise UsageError(
             f"{samples.store.location} cannot be cut into {count} parts, since its related images make fewer "
-            "groups than that. Lower --folds, name another --group-column, or give --group-column {NO_GROUPS}."
+            f"groups than that. Lower --folds, name another --group-column, or give --group-column {NO_GROUPS}."
         )
     ranks = _group_ranks(groups, names, identity.image_keys(samples), seed, Stream.FOLD)
     return deal_groups(samples, groups, ranks, np.full(count, 1 / count))
@@ -201,6 +201,8 @@ def _quotas(samples: Samples, fraction: float) -> tuple[np.ndarray, np.ndarray]:
     _, strata = np.unique(np.where(sizes[strata] * fraction < 0.5, -1, strata), return_inverse=True)
     totals = np.round(np.cumsum(np.bincount(strata)) * fraction).astype(np.int64)
     totals[-1] = held_count(len(samples), fraction)
+    if len(totals) > 1:  # the last stratum may be the images with no label, which alone give no score
+        totals[-2] = max(totals[-2], 1)
     return strata, np.diff(np.minimum(totals, totals[-1]), prepend=0)
 
 

@@ -15,7 +15,7 @@ from lockstep.caches import cached_arrays
 from lockstep.config.settings import SourceSettings
 from lockstep.console import log
 from lockstep.data import identity
-from lockstep.data.ids import FEWEST_OF_A_GUESS, NO_GROUPS, find_ids
+from lockstep.data.ids import NO_GROUPS, find_ids
 from lockstep.data.look_alikes import LEAST_SHARE_IN_BURSTS, NO_LINKS, find_links
 from lockstep.data.neighbours import components
 from lockstep.data.samples import FileStore, Samples
@@ -26,7 +26,6 @@ FORMAT_VERSION = 1  # of the cached links
 MOST_COMPARED = 200_000  # images. Of more, only ids and bytes are used
 _LARGEST_LOOSE_BURST = 30
 _MOST_OF_A_CLASS = 0.8  # look-alikes that cover more are how the class looks
-_MOST_IN_A_GUESSED_GROUP = 0.25
 
 
 @dataclass(frozen=True)
@@ -53,20 +52,13 @@ class Relations(NamedTuple):
     train_groups: np.ndarray
 
 
-def _equal_pairs(hashes: np.ndarray) -> np.ndarray:
-    """Enough pairs to connect all samples of one hash. A zero is equal to nothing."""
-    repeats = identity.repeated(hashes)
-    repeats = repeats[np.argsort(hashes[repeats], kind="stable")]
-    return np.stack([repeats[:-1], repeats[1:]], axis=1)[np.diff(hashes[repeats]) == 0]
-
-
 def _same_files(parts: Sequence[Samples]) -> np.ndarray:
     """Rows that repeat a path, which even --group-column none keeps together."""
     if len(parts) > 1 or not isinstance(parts[0].store, FileStore):
         return NO_LINKS["copies"]
     paths = identity.path_hashes(parts[0])
     assert paths is not None
-    return _equal_pairs(paths)
+    return identity.equal_pairs(paths)
 
 
 def _exact_hashes(samples: Samples) -> np.ndarray:
@@ -88,7 +80,7 @@ def _same_bytes(parts: Sequence[Samples]) -> np.ndarray:
     hashes[may_be] = np.concatenate(
         [_exact_hashes(samples.take(own)) for samples, own in zip(parts, by_part, strict=True)]
     )
-    return _equal_pairs(hashes)
+    return identity.equal_pairs(hashes)
 
 
 def _can_compare(parts: Sequence[Samples]) -> bool:
@@ -161,10 +153,7 @@ def find_groups(parts: Sequence[Samples], options: SourceSettings) -> Groups:
 
     facts = []
     for ids in find_ids(parts, options):
-        own = _equal_pairs(ids.hashes)
-        sizes = np.bincount(components(count, np.concatenate([pairs, own])))
-        if ids.is_guess and (len(sizes) < FEWEST_OF_A_GUESS or sizes.max() > _MOST_IN_A_GUESSED_GROUP * count):
-            continue
+        own = identity.equal_pairs(ids.hashes)
         pairs = np.concatenate([pairs, own])
         twins = f" ({some(ids.twin_spellings, 2)}: each is one group)" if ids.twin_spellings else ""
         facts += _said(f"by {ids.title}{twins}", components(count, own))

@@ -1,7 +1,7 @@
 """What a model folder records of the images that its model trained and validated on."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -214,9 +214,20 @@ class RunHistory:
         found = overlap_with(new, self._val)
         if described := found.described(self._val):
             log.warning(
-                f"Validation overlaps earlier training: {described} are images that {whose} trained on. "
-                f"{TOO_HIGH} {remedy}".rstrip()
+                f"Validation overlaps earlier training: {described} are images that {whose} trained on, or share "
+                f"their ids. {TOO_HIGH} {remedy}".rstrip()
             )
         self.overlap |= found
         self.inherited += map(dataclasses.asdict, new)
         self.record = dataclasses.replace(self.record, trained=self.record.trained + new)
+
+    def inherit_mark(self, mark: str) -> None:
+        self.inherited.append({"mark": mark})
+        self.record = dataclasses.replace(self.record, marks=tuple(dict.fromkeys((*self.record.marks, mark))))
+
+    def restore(self, inherited: Sequence[Mapping[str, Any]]) -> None:
+        """From a checkpoint, since the initial model may be gone."""
+        self.inherit(tuple(Sketch.from_json(entry) for entry in inherited if "mark" not in entry))
+        for entry in inherited:
+            if "mark" in entry:
+                self.inherit_mark(entry["mark"])

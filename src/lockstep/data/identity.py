@@ -172,3 +172,10 @@ def image_keys(samples: Samples) -> np.ndarray:
     if len(namesakes := repeated(keys)):
         keys[namesakes] += contents_or_rows(samples.take(namesakes))
     return keys
+
+
+def equal_pairs(hashes: np.ndarray) -> np.ndarray:
+    """Enough pairs to connect all samples of one hash. A zero is equal to nothing."""
+    repeats = repeated(hashes)
+    repeats = repeats[np.argsort(hashes[repeats], kind="stable")]
+    return np.stack([repeats[:-1], repeats[1:]], axis=1)[np.diff(hashes[repeats]) == 0]

@@ -41,7 +41,8 @@ def judge_score(metric: Metric, scores: Mapping[str, float], outputs: Outputs, *
     if baseline is not None and min(map(metric.signed, (low, high))) <= metric.signed(baseline):
         lines.append(
             f"No better than the baseline, as far as these images can tell: one answer for every image scores "
-            f"{metric.spell(baseline)}. Try --config finetune, more --epochs, or `lockstep check --labels`."
+            f"{metric.spell(baseline)}. Try --config finetune, more --epochs, `lockstep check --labels`, or "
+            "--hflip 0 if a mirror changes the labels."
         )
     return lines
 
@@ -76,7 +77,7 @@ def judge_run(
     """`trained` is the last training record up to the served model's step."""
     lines = explain_marks(vars(served))
     lines += judge_score(
-        watched, served.scores, outputs, remedy="Try --folds 5, which scores every image, or add images."
+        watched, served.scores, outputs, remedy="Add images, or score all of them with --folds 5 and no --val-data."
     )
     if finished and finished.step != served.step:
         which = f"Epoch {served.epoch}" if served.step else "The model that training started from"

@@ -113,7 +113,8 @@ def _find_winner(folder: SweepFolder, finished: Mapping[int, RunRecord], has_def
     scores = add_intervals({name: float(metric.compute(pooled))}, [metric], pooled, baseline=None, watched=name)
     baseline = {key: value for key, value in record.served_scores.items() if key == f"{name}_baseline"}
     kept = "" if record is leader else f" {leader.name} scores higher, but within the noise, so the defaults win."
-    return _Winner(record, scores | baseline, _CROSS_FITTED + kept)
+    own = f" By itself, {record.name} scores {record.watched.shown(record.best_score or 0.0)}."
+    return _Winner(record, scores | baseline, _CROSS_FITTED + own + kept)
 
 
 def write_results(

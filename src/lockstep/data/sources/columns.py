@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lockstep.config.settings import SourceSettings
 from lockstep.config.several import cells_of_row
 from lockstep.data.coded import Coded
-from lockstep.data.ids import NO_GROUPS, may_hold_ids
+from lockstep.data.ids import NO_GROUPS, judge_column
 from lockstep.data.labels import CELL_JOINT, CLASS_LABELS, LabelKind, LabelSource
 from lockstep.data.reading import Reading, doubt
 from lockstep.data.samples import Samples, Store
@@ -287,7 +287,7 @@ class Head:
         is_ignored = (self.options.split_column or "").lower() == IGNORED
         # A column of lists or of more images has no cells.
         others = [column for column, cells in enumerate(self.cells) if column != image and list(cells) != [NO_CELLS]]
-        ids = [column for column in others if may_hold_ids(self.names[column], self.cells[column])]
+        ids = [column for column in others if judge_column(self.names[column], self.cells[column]) is not None]
         ids = [column for column in ids if column not in (*labels, *splits, fold) and not self.options.group_column]
         return Roles(
             ids=ids,

@@ -49,6 +49,8 @@ def _store(cells: Sequence[Any], location: str, root: str) -> Store:
 
 def frame_splits(frame: Any, keyword: str, *, options: SourceSettings, kind: LabelKind) -> Splits:
     root = options.image_root or ""
+    if any(frame.index.names) and set(frame.index.names).isdisjoint(frame.columns):  # such as a patient's id
+        frame = frame.assign(**{str(name): frame.index.get_level_values(name) for name in frame.index.names if name})
     names = [str(name) for name in frame.columns]
     if frame.empty:
         raise UsageError(f"{keyword}= needs a DataFrame with rows of an image and a label, and this one is empty.")

@@ -4,21 +4,29 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lockstep.config.commands import EvaluateSettings
 from lockstep.config.fields import flag
+from lockstep.config.recipe import read_recipe
+from lockstep.config.settings import SourceSettings
 from lockstep.console import log
 from lockstep.data.history import History, given_options
+from lockstep.data.ids import NO_GROUPS, find_ids, share_an_id
 from lockstep.data.labels import LabelKind
 from lockstep.data.overlap import Sketch
+from lockstep.data.reading import settled_reading
 from lockstep.data.samples import TRAIN_NAMES, WHOLE, Samples, Splits
 from lockstep.data.sources.opening import open_source
 from lockstep.data.sources.splits import find_split, named_split, require_labels, validation_split
 from lockstep.errors import UsageError
+from lockstep.ownership import CONFIG
 
 VALIDATION = "val"
 _HELD_OUT = "only the images that it held out"
@@ -39,7 +47,7 @@ class ScoredSplit:
     samples: Samples
     was_validated_on: bool  # by the run, so whatever it fitted there has seen these
     may_be_trained_on: bool  # with no record to tell
-    training_split: Callable[[], Samples | None]  # the run's, if this source has it beside these
+    training_split: Callable[[], Samples | None]  # the run's, if it is here and needs no download
 
 
 @contextlib.contextmanager
@@ -113,11 +121,43 @@ def _may_be_trained_on(history: History, location: str, name: str) -> bool:
     return may_hold_holdout or any(word.lower() in TRAIN_NAMES for word in (name, Path(location).stem))
 
 
-def _training_split(splits: Splits, history: History, location: str, scored: Samples) -> Samples | None:
-    if history.train is None or location.startswith("hf:"):  # looking would download it
+def _trained_images(splits: Splits, history: History, scored: Samples | None = None) -> Samples | None:
+    samples = _labelled(splits, find_split(splits, [history.train.name])) if history.train else None
+    if history.train is None or samples is None or samples is scored or not history.train.is_found_in(samples):
         return None
-    samples = _labelled(splits, find_split(splits, [history.train.name]))
-    return samples if samples is not None and samples is not scored and history.train.is_found_in(samples) else None
+    parts = history.holdout and history.holdout.cut_again(samples)
+    return parts[0] if parts else samples
+
+
+def _reopen_trained_images(
+    folder: Path | None, history: History, options: SourceSettings, kind: LabelKind
+) -> Samples | None:
+    """Those of the run around a model `folder`, if they are still where it read them, and on this machine.
+
+    A model folder holds no ids, since even their hashes would tell who was in a study.
+    """
+    if folder is None or not (folder.parent / CONFIG).is_file():
+        return None
+    with _log_held_back(), settled_reading(), contextlib.suppress(UsageError):
+        stored = read_recipe(folder.parent / CONFIG)
+        location = str(stored.get("train_list") or stored.get("data"))
+        root = stored.get("train_root") or stored.get("image_root")
+        if os.path.exists(location):
+            options = dataclasses.replace(options, image_root=str(root) if root else None)
+            return _trained_images(open_source(location, options, kind), history)
+    return None
+
+
+def seen_ids(scored: Samples, options: SourceSettings, *, history: History, folder: Path | None) -> np.ndarray | None:
+    """Whether each image shares an id with one that a model trained on. None if that cannot be told."""
+    named = history.options.get("group_column")
+    if history.train is None or NO_GROUPS in (named, options.group_column):
+        return np.zeros(len(scored), bool)
+    if not find_ids([scored], options):
+        return None if named in scored.reading.columns else np.zeros(len(scored), bool)
+    recorded = SourceSettings(**{**history.options, "group_column": options.group_column})
+    train = _reopen_trained_images(folder, history, recorded, scored.kind)
+    return None if train is None else share_an_id(train, scored, options)
 
 
 def _spelled(options: Mapping[str, Any]) -> str:
@@ -170,7 +210,7 @@ def splits_to_score(
             samples=require_labels(samples),
             was_validated_on=is_own or bool(is_given_split),
             may_be_trained_on=not is_own and _may_be_trained_on(history, location, name),
-            training_split=functools.partial(_training_split, splits, history, location, samples),
+            training_split=lambda: None if location.startswith("hf:") else _trained_images(splits, history, samples),
         )
 
     if settings.split:

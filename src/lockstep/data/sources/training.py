@@ -112,7 +112,7 @@ class _Cutter:
         if not self.groups.facts:
             return
         joined = f"The related images of {self.samples.store.location} ({'; '.join(self.groups.facts)})"
-        remedy = f"Give --val-data, or if they are not related, --group-column {NO_GROUPS}."
+        remedy = f"Give --val-data or the right --group-column, or if they are not related, --group-column {NO_GROUPS}."
         usual = held_count(np.bincount(self.samples.kind.strata(self.samples.labels)), self._fraction).clip(0).sum()
         if usual and not in_val.any():
             raise UsageError(f"{joined} leave no group that can be held out from its class. {remedy}")

@@ -13,6 +13,7 @@ from lockstep.data.groups import relate_holdout, relate_split
 from lockstep.data.history import History, RunHistory, given_options
 from lockstep.data.overlap import Sketch, overlap_with
 from lockstep.data.samples import Samples
+from lockstep.data.sources.scored import seen_ids
 from lockstep.data.sources.training import TrainingData
 from lockstep.files import read_json
 from lockstep.marks import UNKNOWN_OVERLAP
@@ -27,6 +28,7 @@ class InitialModel:
 
     history: History = dataclasses.field(default_factory=History)
     classes: tuple[str, ...] = ()
+    folder: Path | None = None
 
     @classmethod
     def of(cls, asked: TrainSettings, architecture: Architecture, *, resuming: bool) -> "InitialModel":
@@ -34,7 +36,7 @@ class InitialModel:
         if folder is None:
             return cls()
         config = read_json(folder / CONFIG)
-        return cls(History.from_config(config, folder / CONFIG), tuple(config.get("label_names") or ()))
+        return cls(History.from_config(config, folder / CONFIG), tuple(config.get("label_names") or ()), folder)
 
     def with_holdout_seed(self, asked: TrainSettings) -> TrainSettings:
         """So that fine-tuning on the same images validates on the same ones."""
@@ -62,6 +64,13 @@ class InitialModel:
         """Whether it may have seen the holdout's images, with no record to tell."""
         shares_classes = not set(self.classes).isdisjoint(data.train.classes)
         return self.history.is_unrecorded and data.holdout is not None and shares_classes and not self.trained(data)
+
+    def seen_ids(self, val: Samples, asked: TrainSettings) -> np.ndarray | None:
+        """For each image, or None if that cannot be told. A model of other classes is taken to be of other subjects."""
+        is_repeat = self.history.val is not None and self.history.val.is_exactly(val)
+        if is_repeat or set(self.classes).isdisjoint(val.classes):
+            return np.zeros(len(val), bool)
+        return seen_ids(val, asked, history=self.history, folder=self.folder)
 
     @property
     def remedy(self) -> str:
@@ -91,7 +100,7 @@ def reviewed_splits(
         relations = relate_holdout(data.groups, data.train_split.samples, train=train, val=val)
     else:
         relations = relate_split(train, val, asked)
-    if initial.may_have_trained_on(data) or (asked.group_column and train.groups and not val.groups):
+    if asked.group_column and train.groups and not val.groups:
         relations = relations._replace(marks=(*relations.marks, UNKNOWN_OVERLAP))
     history = RunHistory(
         train,
@@ -102,5 +111,9 @@ def reviewed_splits(
         options=given_options(asked),
         relations=relations,
     )
-    history.inherit(initial.trained(data), initial.remedy)
+    seen = initial.seen_ids(val, asked)
+    related = [Sketch.of(val.take(seen))] if seen is not None and seen.any() else []
+    history.inherit((*initial.trained(data), *related), initial.remedy)
+    if seen is None or initial.may_have_trained_on(data):
+        history.inherit_mark(UNKNOWN_OVERLAP)
     return history

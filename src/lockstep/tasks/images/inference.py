@@ -24,7 +24,7 @@ from lockstep.data.samples import Samples
 from lockstep.data.sources.builtin import DIGITS
 from lockstep.data.sources.columns import find_column
 from lockstep.data.sources.opening import open_images
-from lockstep.data.sources.scored import ScoredSplit, splits_to_score
+from lockstep.data.sources.scored import ScoredSplit, seen_ids, splits_to_score
 from lockstep.data.subsets import capped
 from lockstep.data.understanding import log_understanding
 from lockstep.engine.protocol import GROUP, Batch, Forward, Outputs, Runner
@@ -151,11 +151,17 @@ class SavedImageModel(SavedModel):
 
         groups = history.groups_of(chosen) if split.was_validated_on else None
         if groups is None:
-            train = None if split.was_validated_on else split.training_split()
+            train = None if split.was_validated_on and history.groups else split.training_split()
             relations = relate_split(train and objective.matched(train), chosen, settings)
             overlap |= Overlap(relations.related)
             groups = relations.groups
             marks += relations.marks
+            if train is None and not (split.was_validated_on and history.groups):
+                for part in model.parts:
+                    if (seen := seen_ids(chosen, settings, history=part.history, folder=part.folder)) is None:
+                        marks.append(UNKNOWN_OVERLAP)
+                    else:
+                        overlap |= Overlap(seen)
         images = EvalImages(chosen, model.preprocessing, exif=settings.exif)
         return ImageEvaluation(model, images, overlap=overlap, groups=groups, marks=list(dict.fromkeys(marks)))
 

@@ -16,7 +16,6 @@ from lockstep.data.augment.device_stage import network_inputs
 from lockstep.data.batches import EvalImages, TrainImages
 from lockstep.data.changes import reviewed
 from lockstep.data.history import RunHistory
-from lockstep.data.overlap import Sketch
 from lockstep.data.samples import Samples
 from lockstep.engine.protocol import (
     GROUP,
@@ -120,7 +119,8 @@ class ImageTask(Task):
 
     def inheritance(self, kept: Sequence[Any] | None) -> Sequence[Any]:
         if kept:
-            self.history.inherit(tuple(map(Sketch.from_json, kept)))
+            self.history.restore(kept)
+            self.marks = self.history.record.marks
         return self.history.inherited
 
     def train_overlap(self, indices: np.ndarray) -> int:
