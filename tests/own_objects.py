@@ -13,10 +13,10 @@ import lockstep
 QUICK = {"img_size": 16, "epochs": 2, "batch_size": 24, "threads": 1, "mixed_precision": "no", "report": False}
 
 
-def network(seed=0, outputs=3):
+def network(seed=0, outputs=3, channels=3):
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
-        layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        layers = [nn.Conv2d(channels, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
         return nn.Sequential(*layers, nn.Dropout(0.1), nn.Linear(8, outputs))
 
 

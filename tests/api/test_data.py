@@ -46,7 +46,8 @@ def lossless(tmp_path_factory):
 
 
 def task_for(**given):
-    objects = Objects(model=network(), **{name: given.pop(name, None) for name in ("data", "val_data", "transform")})
+    model = network(channels=given.get("in_chans", 3))
+    objects = Objects(model=model, **{name: given.pop(name, None) for name in ("data", "val_data", "transform")})
     return create_task(TrainSettings(**objects.names, **given), on_gpu=False, resuming=False, objects=objects)
 
 

@@ -79,7 +79,8 @@ def test_an_objective_for_numbers_trains_mixes_evaluates_and_predicts(tmp_path):
     flags = "--task amount --model preact_resnet20 --model-kwargs blocks=1 --img-size 16 --batch-size 12 --epochs 24"
     flags += " --mixup 0.2 --crop center --lr 0.01 --val-fraction 0.25 --checkpoint-epochs 24 --threads 1 --no-report"
     run("train.py", *flags.split(), "--data", table, "--output", tmp_path / "run", prelude=ROWS).ok()
-    logged = min(record["rmse"] for record in records(tmp_path / "run", "val"))
+    served = json.loads((tmp_path / "run/best/config.json").read_text())["step"]
+    (logged,) = (record["rmse"] for record in records(tmp_path / "run", "val") if record["step"] == served)
     assert logged < amounts.std() / 2
 
     source = ["--checkpoint", tmp_path / "run", "--data", table]

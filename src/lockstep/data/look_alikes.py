@@ -198,7 +198,7 @@ def _layout_rank(looks: _Looks, labels: np.ndarray, pairs: np.ndarray) -> float:
     partners[by_label] = np.roll(by_label, 1)
     chance = np.stack([pairs[:, 0], partners[pairs[:, 0]]], axis=1)
     own, by_chance = (looks.layout_distances(each)[0] for each in (pairs, chance))
-    ranks = 1 - np.searchsorted(np.sort(by_chance), own) / len(own)
+    ranks = 1 - np.searchsorted(np.sort(by_chance), own, side="right") / len(own)  # flat images all tie
     return float(ranks.mean() - 2 * ranks.std() / np.sqrt(len(ranks)))
 
 

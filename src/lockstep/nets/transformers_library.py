@@ -40,7 +40,7 @@ def stop_hub_kernels(network: nn.Module) -> None:
     """For one that was made elsewhere, which would fetch them as it changes between training and evaluation."""
     for module in network.modules():
         if getattr(module, "_use_kernels", False):
-            vars(module)["_use_kernels"] = False  # its setter may fetch the kernels to take them out
+            module._use_kernels = False  # type: ignore[assignment]  # the public setter may fetch the kernels
 
 
 def with_own_attention(config: Any) -> Any:
