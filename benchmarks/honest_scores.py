@@ -1,7 +1,7 @@
 """Checks that the score which a run prints is the one that new images give.
 
 gaps      trains `finetune` on a training split alone, and scores best/ and last/ on the real validation split
-overfit   does so for a long run with no augmentation, on 600 CIFAR-10 images of which 40% have a wrong label
+overfit   does so from a fitted head with no augmentation, on 600 CIFAR-10 images of which 40% have a wrong label
 coverage  counts how often the interval holds a known truth, in 200 simulated validations
 cost      times what is looked for before training, against a whole `finetune` on `groceries`
 scale     times the search for groups in 10,000 and 100,000 images
@@ -30,7 +30,7 @@ from lockstep.data.sources.opening import open_source
 from lockstep.tasks.opening import create_task
 
 SIDES = {"groceries": 128, "scenes": 128, "cells": 128, "cifar10": 32}
-OVERFITTING = "--config finetune --img-size 48 --epochs 20 --no-aug --smoothing 0 --lr 0.002"
+OVERFITTING = "--config finetune --img-size 96 --epochs 12 --head-fit --no-aug --smoothing 0 --lr 0.002"
 UNCHECKED = {"group_column": "none", "hflip": 0.5, "crop_mode": "center"}
 Figures = dict[str, Any]
 
