@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo lint quick test install gpu-check
+.PHONY: demo lint quick test same-bits install gpu-check
 
 demo: .venv/installed
 	$(BIN)/accelerate launch train.py --model efficientnet_b0
@@ -21,10 +21,10 @@ quick: lint
 test: lint browser
 	$(BIN)/pytest -n 2 --dist worksteal
 
-# Compares every configuration with the release, bit for bit. `test` compares a few.
-.PHONY: release-check
-release-check: .venv/installed-dev
-	LOCKSTEP_RELEASE_CHECK=1 $(BIN)/pytest tests/release
+# Trains, continues and predicts with the working tree and with the commit REF, and compares every bit.
+REF ?= HEAD
+same-bits: .venv/installed-dev
+	LOCKSTEP_REF=$(REF) $(BIN)/pytest -n 2 --dist worksteal tests/same_bits
 
 install: .venv/installed
 

@@ -45,6 +45,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+collect_ignore = [] if "LOCKSTEP_REF" in os.environ else ["same_bits"]
+
 CLASSES = ("blue", "green", "red")
 
 

@@ -1,4 +1,4 @@
-"""Starts `train.py` of any source tree, from a process that has imported the libraries and nothing of Lockstep.
+"""Runs a command of any source tree, from a process that has imported the libraries and nothing of Lockstep.
 
 The server of `jobs` will not do: it has imported the working tree, whose import-time effects would reach both sides.
 Run as a script, this file is the server. It reads one job a line, and answers each with the exit codes.
@@ -30,12 +30,12 @@ class Launcher:
     def close(self):
         self._server.communicate()
 
-    def train(self, tree, flags, *, cache, processes):
-        """Runs the `train.py` of `tree`, and requires that it succeeds with no code but that tree's."""
+    def run(self, tree, words, *, cache, processes=1):
+        """Runs `lockstep` with `words`, and requires that it succeeds with no code but that of `tree`."""
         with tempfile.TemporaryDirectory() as scratch:
             job = {
                 "tree": str(tree),
-                "flags": [str(flag) for flag in flags],
+                "words": [str(word) for word in words],
                 "environments": _environments(tree, cache, processes),
                 "scratch": scratch,
             }
@@ -44,9 +44,9 @@ class Launcher:
             assert codes == [0] * processes, Path(scratch, "output").read_text(errors="replace")
             for rank in range(processes):
                 files = json.loads(Path(scratch, f"imported-{rank}.json").read_text())
-                assert files, f"the train.py of {tree} imported nothing of Lockstep"
+                assert files, f"{tree} imported nothing of Lockstep"
                 foreign = [file for file in files if not Path(file).is_relative_to(tree / "src")]
-                assert not foreign, f"the train.py of {tree} imported another tree's {foreign[0]}"
+                assert not foreign, f"{tree} imported another tree's {foreign[0]}"
 
 
 def _environments(tree, cache, processes):
@@ -73,9 +73,9 @@ def _run_script(job, rank):
     os.dup2(output, sys.stdout.fileno())
     os.dup2(output, sys.stderr.fileno())
     sys.path.insert(0, f"{job['tree']}/src")
-    sys.argv = [f"{job['tree']}/train.py", *job["flags"]]
+    sys.argv = ["lockstep", *job["words"]]
     try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        runpy.run_module("lockstep", run_name="__main__")
     finally:
         files = [module.__file__ for name, module in sys.modules.items() if name.partition(".")[0] == "lockstep"]
         Path(job["scratch"], f"imported-{rank}.json").write_text(json.dumps(files))

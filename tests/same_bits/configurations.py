@@ -1,7 +1,4 @@
-"""The runs that are compared with the release, in the release's flags.
-
-No network here has a strided 1x1 convolution of under 16 input channels, on which the release can corrupt its heap.
-"""
+"""The runs that are compared. Between them, they take every task, source, augmentation and schedule."""
 
 from dataclasses import dataclass
 
@@ -14,13 +11,21 @@ _EFFICIENTNET = f"--model test_efficientnet --img-size 32 --drop 0.2 --drop-path
 _RESNET = f"--model preact_resnet20 --model-kwargs blocks=1 --img-size 24 {_FOUR_UPDATES}"
 _GROUNDING = """--task grounding --data {scenes}/refs.json --model-code {detector} --detector shapes --candidates 4
     --text-width 32 --attention-layers 1 --lr 5e-3 --max-samples 64 --batch-size 16 --epochs 2"""
+_PHRASES = "{scenes}/refs.json --split val --model-code {detector}"
+_PATCHES = f"--model test_resnet --img-size 32 {_FOUR_UPDATES} --data {{patches}}/train.csv"
+_ON_PATCHES = "--data {patches}/val.csv --by part"
 
 
 @dataclass(frozen=True)
 class Configuration:
     flags: str
     processes: int = 1
-    quick: bool = False  # also part of the ordinary test run
+    predicted: str = "{photos}/val/red"  # what `predict` is given
+    evaluated: str = ""  # likewise `evaluate`, if it is run
+
+    @property
+    def output(self):
+        return "predicted.json" if "--task grounding" in self.flags else "predicted.jsonl"
 
 
 CONFIGURATIONS = {
@@ -28,7 +33,6 @@ CONFIGURATIONS = {
         _EFFICIENTNET
         + """ --data {photos} --cache raw --crop resized --mixup 0.4 --cutmix 1 --mixup-prob 0.9 --color-jitter 0.4
         --hue 0.1 --reprob 0.7 --remode pixel --recount 3 --model-ema --mixed-precision no""",
-        quick=True,
     ),
     "digits-ricap-two-processes": Configuration(
         _RESNET
@@ -36,11 +40,14 @@ CONFIGURATIONS = {
         --reprob 0.6 --remode rand --recount 2 --cutout 6 --grad-accum-steps 2 --opt sgd --sched onecycle
         --model-ema --mixed-precision no""",
         processes=2,
-        quick=True,
     ),
-    "grounding-average": Configuration(_GROUNDING + " --model-ema --clip-grad 1 --mixed-precision no", quick=True),
+    "grounding-average": Configuration(
+        _GROUNDING + " --model-ema --clip-grad 1 --mixed-precision no", predicted=_PHRASES
+    ),
     "grounding-two-processes": Configuration(
-        _GROUNDING + " --mask-same-image --grad-accum-steps 2 --workers 1 --sched linear", processes=2
+        _GROUNDING + " --mask-same-image --grad-accum-steps 2 --workers 1 --sched linear",
+        processes=2,
+        predicted=_PHRASES,
     ),
     "digits-defaults": Configuration(f"--model efficientnet_b0 {_FOUR_UPDATES}"),
     "digits-recipe": Configuration(f"--config cifar10-fast --data digits {_FOUR_UPDATES}"),
@@ -75,5 +82,26 @@ CONFIGURATIONS = {
         + """ --data {photos} --cache raw --ricap 1 --reprob 0.5 --recount 2 --model-ema --no-model-ema-warmup
         --model-ema-decay 0.9 --warmup-mode replace --warmup-epochs 0.5 --min-lr 1e-5 --mixed-precision no""",
         processes=3,
+    ),
+    "many-labels": Configuration(
+        _PATCHES + " --task multilabel --label-column tags --loss asl --sampler balanced --cutmix 1",
+        evaluated=_ON_PATCHES + " --label-column tags",
+    ),
+    "numbers": Configuration(
+        _PATCHES + " --task regression --label-column light price --loss huber --mixup 0.2",
+        evaluated=_ON_PATCHES + " --label-column light price",
+    ),
+    "folds": Configuration(_PATCHES + " --label-column kind --folds 2", evaluated=_ON_PATCHES + " --label-column kind"),
+    "rare-class-head-fit": Configuration(
+        "--model {body} --pretrained --data {lists}/rare.csv --image-root {photos} --batch-size 12 --epochs 2"
+    ),
+    "shards": Configuration(_RESNET + " --data {shards} --shard-block 2", evaluated="--data {shards}"),
+    "teacher-unlabelled": Configuration(
+        _RESNET + " --data {photos}/train --kd-model-name {teacher} --unlabelled {patches}/val --kd-temperature 2"
+    ),
+    "16-bit": Configuration(_RESNET + " --data {deep} --in-chans 1", predicted="{deep}", evaluated="--data {deep}"),
+    "transformers": Configuration(
+        _FOUR_UPDATES + " --config finetune-best --model {dinov2} --img-size 32 --data {photos}",
+        evaluated="--data {photos}",
     ),
 }
