@@ -18,7 +18,7 @@ from pathlib import Path
 
 from harness import ROOT, finish, median_ratio, parser
 
-from lockstep.machine import usable_cores
+from lockstep.support.machine import usable_cores
 
 FLAGS = "--model efficientnet_b0 --img-size 32 --log-interval 2 --epochs 999 --val-interval 999 --checkpoint-epochs 999"
 

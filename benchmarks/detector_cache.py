@@ -11,7 +11,7 @@ import torch
 from harness import find_data, finish, isolated, median_ratio, parser
 
 import lockstep
-from lockstep.tasks.grounding.nets.yolo import DEFAULT_SIZE, YoloV3
+from lockstep.tasks.grounding.yolo import DEFAULT_SIZE, YoloV3
 
 
 def epoch(settings: dict[str, Any], cache_gb: float) -> tuple[float, float]:

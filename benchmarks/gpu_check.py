@@ -87,8 +87,8 @@ def check(args: argparse.Namespace, figures: dict[str, Any], deadline: float) ->
     import torch
     from gpu_speed import CASES, OURS, compare, default_batch_size, prepared
 
-    from lockstep.engine.hardware.gpu import has_usable_card
-    from lockstep.machine import usable_cores
+    from lockstep.engine.hardware.runtime import has_usable_card
+    from lockstep.support.machine import usable_cores
 
     has_card = has_usable_card()
     figures["card"] = torch.cuda.get_device_name() if has_card else "none: the stand-in, on a CPU"
@@ -128,7 +128,7 @@ def main() -> None:
     sys.path[:0] = folders
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
     os.environ["HF_HUB_OFFLINE"] = "1"
-    from lockstep.errors import LockstepError
+    from lockstep.support.errors import LockstepError
 
     started = time.monotonic()
     figures: dict[str, Any] = {"format_version": FORMAT_VERSION}

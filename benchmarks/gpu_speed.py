@@ -28,7 +28,7 @@ from plain_timm import PlainLoop
 import lockstep
 from lockstep.engine.hardware.graphs import Graphed
 from lockstep.engine.learner import Learner
-from lockstep.machine import usable_cores
+from lockstep.support.machine import usable_cores
 
 PEERS = {"plain_fp16": torch.float16, "plain_bf16": torch.bfloat16}
 OURS: dict[str, dict[str, Any]] = {

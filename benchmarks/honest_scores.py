@@ -27,7 +27,7 @@ from lockstep.config.objects import NO_OBJECTS
 from lockstep.config.settings import TrainSettings
 from lockstep.data.groups import find_groups
 from lockstep.data.sources.opening import open_source
-from lockstep.tasks.opening import create_task
+from lockstep.tasks.registry import create_task
 
 SIDES = {"groceries": 128, "scenes": 128, "cells": 128, "cifar10": 32}
 OVERFITTING = "--config finetune --img-size 96 --epochs 12 --head-fit --no-aug --smoothing 0 --lr 0.002"

@@ -11,7 +11,7 @@ from timm.loss import LabelSmoothingCrossEntropy
 from timm.optim import create_optimizer_v2
 from timm.scheduler import create_scheduler_v2
 
-from lockstep.machine import usable_cores
+from lockstep.support.machine import usable_cores
 
 
 class PlainLoop:

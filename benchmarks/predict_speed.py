@@ -18,7 +18,6 @@ from PIL import Image
 from timm.data import create_dataset, create_loader, resolve_model_data_config
 
 from lockstep import predict
-from lockstep.tasks.images import single_label  # noqa: F401 - imported before the clock starts, as timm is
 
 
 def model_folder(folder: Path, name: str) -> Path:

@@ -4,9 +4,9 @@ import numpy as np
 
 from lockstep.engine.protocol import GROUP, Outputs
 from lockstep.engine.uncertainty import interval
-from lockstep.tasks.images.multi_label import MultiLabel
-from lockstep.tasks.images.regression import Regression
-from lockstep.tasks.images.single_label import SingleLabel
+from lockstep.tasks.images.objectives.multi_label import MultiLabel
+from lockstep.tasks.images.objectives.regression import Regression
+from lockstep.tasks.images.objectives.single_label import SingleLabel
 
 OBJECTIVES = (MultiLabel(list("abc"), list("abc")), Regression, SingleLabel(list("ab"), list("ab")))
 METRICS = {metric.name: metric for objective in OBJECTIVES for metric in objective.metrics}

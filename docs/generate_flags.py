@@ -6,8 +6,7 @@ from types import NoneType, UnionType
 from typing import Any
 
 from lockstep.config import commands
-from lockstep.config.fields import Setting, flag, meanings, settings_of
-from lockstep.config.ranges import Range
+from lockstep.config.fields import Range, Setting, flag, meanings, settings_of
 from lockstep.config.settings import TrainSettings
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -127,7 +127,7 @@ def trained(quick, tmp_path_factory):
 @pytest.fixture
 def messages(capsys):
     """Reads what Lockstep has logged in this process."""
-    from lockstep import console
+    from lockstep.support import console
 
     console.configure()
     return lambda: capsys.readouterr().out

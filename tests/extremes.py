@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from lockstep.cli import COMMANDS
 from lockstep.config import commands
 from lockstep.config.checks import check_training, check_values
-from lockstep.config.fields import Setting, settings_of
-from lockstep.config.flags import parse_flags
-from lockstep.config.ranges import Range
+from lockstep.config.fields import Range, Setting, settings_of
+from lockstep.config.parsing import parse_flags
 from lockstep.config.settings import TrainSettings
 from lockstep.config.task_kinds import task_kind
 

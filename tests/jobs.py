@@ -27,10 +27,10 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "lockstep.engine.session",
-        "lockstep.tasks.images.single_label",
-        "lockstep.tasks.images.multi_label",
-        "lockstep.tasks.images.regression",
-        "lockstep.tasks.grounding.setup",
+        "lockstep.tasks.images.objectives.single_label",
+        "lockstep.tasks.images.objectives.multi_label",
+        "lockstep.tasks.images.objectives.regression",
+        "lockstep.tasks.grounding.task",
         "sklearn.metrics",
         "torch._dynamo",
         "scipy.special",

@@ -12,7 +12,7 @@ from jobs import ROOT, run
 from patches import read_csv, write_csv, write_strips
 
 from lockstep.nets.classifiers import build_classifier, find_architecture
-from lockstep.tasks.grounding.nets.yolo import YoloV3
+from lockstep.tasks.grounding.yolo import YoloV3
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .+ -->\n)?```(bash|python)\n((?s:.*?))```")

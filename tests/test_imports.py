@@ -5,49 +5,34 @@ import ast
 import pytest
 from jobs import ROOT
 
+from lockstep.cli import COMMANDS
+
 PACKAGE = ROOT / "src/lockstep"
-BASICS = {"config", "console", "errors", "files", "generators", "kernels", "machine", "resources", "rows", "tensors"}
-BASICS |= {"delivery", "outputs", "ownership", "recognition", "sizes", "folds_folder", "caches", "marks"}
-# What each folder may import beside itself and the basics. A subfolder that is listed is a layer of its own.
+BASICS = {"support", "formats", "config"}
+OF_A_TASK = {"engine.protocol", "tasks", "nets", "data", "data.sources"}
+# What each folder may import beside itself. A subfolder that is listed is a layer of its own.
 ALLOWED = {
-    "config": set(),
-    "storage": set(),
-    "nets": set(),
-    "reporting": set(),
-    "data": {"data.augment"},
-    "data.augment": {"data"},
-    "data.sources": {"data", "data.sources.shards", "storage"},
-    "data.sources.shards": {"data", "data.augment", "data.sources", "storage"},
-    "engine": {"engine.hardware", "engine.saving", "data.draws"},
-    "engine.hardware": set(),
-    "engine.saving": {"engine.protocol", "engine.hardware.ranks", "storage"},
-    "tasks": {"engine.protocol", "nets", "data.reading"},
-    "tasks.images": {"engine.protocol", "engine.uncertainty", "tasks", "nets", "data", "data.augment", "data.sources"},
-    "tasks.grounding": {
-        "engine.protocol",
-        "tasks",
-        "tasks.grounding.data",
-        "tasks.grounding.nets",
-        "nets",
-        "data",
-        "data.sources.photos",
-        "storage",
-    },
-    "tasks.grounding.data": {"data"},
-    "tasks.grounding.nets": {"nets"},
-    "sweeps": {"data.reading", "engine", "engine.hardware", "tasks", "reporting"},
-    "migration": {"nets"},
-    "folds": {
-        "engine",
-        "engine.hardware",
-        "engine.saving",
-        "tasks",
-        "tasks.images",
-        "nets",
-        "data",
-        "data.sources",
-        "reporting",
-    },
+    "support": set(),
+    "formats": {"support"},
+    "config": BASICS,
+    "storage": BASICS,
+    "nets": BASICS,
+    "reporting": BASICS,
+    "data": BASICS | {"data.augment"},
+    "data.augment": BASICS | {"data"},
+    "data.sources": BASICS | {"data", "data.sources.shards", "storage"},
+    "data.sources.shards": BASICS | {"data", "data.augment", "data.sources", "storage"},
+    "engine": BASICS | {"engine.hardware", "engine.saving", "data.draws"},
+    "engine.hardware": BASICS,
+    "engine.saving": BASICS | {"engine.protocol", "engine.hardware.ranks", "storage"},
+    "tasks": BASICS | {"engine.protocol", "nets", "data.samples"},
+    "tasks.grounding": BASICS | OF_A_TASK | {"storage"},
+    "tasks.images": BASICS | OF_A_TASK | {"data.augment", "tasks.images.objectives"},
+    "tasks.images.objectives": BASICS | {"engine.protocol", "nets", "data", "tasks.images", "tasks.images.use"},
+    "tasks.images.use": BASICS | OF_A_TASK | {"tasks.images", "tasks.images.objectives"},
+    "workflows": BASICS
+    | OF_A_TASK
+    | {"engine", "engine.hardware", "engine.saving", "tasks.images", "tasks.images.objectives", "reporting"},
 }
 
 
@@ -60,7 +45,7 @@ MODULES = {name_of(path): path for path in PACKAGE.rglob("*.py")}
 
 def layer_of(module):
     """None for a command."""
-    layers = [layer for layer in ALLOWED.keys() | BASICS if f"{module}.".startswith(f"{layer}.")]
+    layers = [layer for layer in ALLOWED if f"{module}.".startswith(f"{layer}.")]
     return max(layers, key=len, default=None)
 
 
@@ -74,9 +59,9 @@ def imported_by(module):
     return {name.removeprefix("lockstep.") for name in names if name.startswith("lockstep.")} & MODULES.keys()
 
 
-@pytest.mark.parametrize("layer", sorted(ALLOWED.keys() | BASICS))
+@pytest.mark.parametrize("layer", ALLOWED)
 def test_imports_point_one_way(layer):
-    allowed = BASICS | ALLOWED.get(layer, set()) | {layer}
+    allowed = ALLOWED[layer] | {layer}
     modules = [module for module in MODULES if layer_of(module) == layer]
     wrong = [
         (module, imported)
@@ -91,3 +76,8 @@ def test_imports_point_one_way(layer):
 def test_every_folder_is_a_layer():
     folders = {name_of(path.parent) for path in MODULES.values() if path.parent != PACKAGE}
     assert folders == ALLOWED.keys()
+
+
+def test_the_top_holds_only_the_commands_and_the_api():
+    commands = {command.replace("-", "_") for command in COMMANDS}
+    assert {module for module in MODULES if "." not in module} == commands | {"__init__", "__main__", "api", "cli"}

@@ -5,10 +5,10 @@ import torch
 
 from lockstep.data.labels import Interpreted, LabelKind
 from lockstep.engine.protocol import Metric
-from lockstep.tasks.images.inference import SavedImageModel
 from lockstep.tasks.images.loading import load_image_model
-from lockstep.tasks.images.objective import Objective, TrainingLoss
+from lockstep.tasks.images.objectives.base import Objective, TrainingLoss
 from lockstep.tasks.images.setup import create_image_task
+from lockstep.tasks.images.use.inference import SavedImageModel
 
 
 class Numbers(LabelKind):

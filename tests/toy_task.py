@@ -8,10 +8,10 @@ import dataclasses
 import numpy as np
 import torch
 
-from lockstep.console import log
 from lockstep.data.draws import Stream, uniform
 from lockstep.engine.protocol import EvalData, Metric, Needs, Task, TrainData
 from lockstep.nets.folder import write_model
+from lockstep.support.console import log
 
 POINTS = 32
 OFFSET = 3.0

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lockstep.errors import RunError, UsageError
+from lockstep.support.errors import RunError, UsageError
 
 if TYPE_CHECKING:
     from lockstep.api import Classifier, Grounder, Prediction, Regressor, Run, Tagger, Tags, fit, load
-    from lockstep.tasks.grounding.nets.detectors import Detector, register_detector
+    from lockstep.tasks.grounding.detectors import Detector, register_detector
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,7 +32,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
     from importlib import import_module
 
-    module = "lockstep.tasks.grounding.nets.detectors" if name in ("Detector", "register_detector") else "lockstep.api"
+    module = "lockstep.tasks.grounding.detectors" if name in ("Detector", "register_detector") else "lockstep.api"
     return getattr(import_module(module), name)
 
 

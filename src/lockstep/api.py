@@ -17,20 +17,19 @@ from lockstep.config.commands import EvaluateSettings, InferenceSettings
 from lockstep.config.fields import meanings, settings_of
 from lockstep.config.keywords import FitKeywords
 from lockstep.config.objects import Callback, Objects, described, shown
+from lockstep.config.parsing import checked_text, parse_mapping
 from lockstep.config.settings import TrainSettings
-from lockstep.config.texts import checked_text
-from lockstep.config.values import parse_mapping
-from lockstep.engine.hardware.gpu import has_usable_card
+from lockstep.engine.hardware.runtime import has_usable_card
 from lockstep.engine.hardware.stopping import OUT_OF_TIME
-from lockstep.errors import UsageError, brief
-from lockstep.folds_folder import FoldsFolder
-from lockstep.generators import host_generators_kept
+from lockstep.formats.ownership import METRICS, is_folds_folder
+from lockstep.formats.runs_folder import FoldsFolder
 from lockstep.nets.folder import read_config
-from lockstep.ownership import METRICS, is_folds_folder
 from lockstep.reporting.runs import read_metrics
-from lockstep.tasks.grounding.grounder import Grounder
-from lockstep.tasks.images.predictors import Classifier, Prediction, Regressor, Tagger, Tags
-from lockstep.tasks.opening import open_model
+from lockstep.support.errors import UsageError, brief
+from lockstep.support.global_state import host_generators_kept
+from lockstep.tasks.grounding.evaluation import Grounder
+from lockstep.tasks.images.use.predictors import Classifier, Prediction, Regressor, Tagger, Tags
+from lockstep.tasks.registry import open_model
 from lockstep.train import train
 
 __all__ = ["Classifier", "Grounder", "Prediction", "Regressor", "Run", "Tagger", "Tags", "fit", "load"]

@@ -3,15 +3,15 @@
 import time
 from collections.abc import Sequence
 
-from lockstep import console
-from lockstep.caches import Entry, entries
 from lockstep.cli import run_command
 from lockstep.config.checks import check_values
 from lockstep.config.commands import CacheSettings
-from lockstep.config.flags import parse_flags
-from lockstep.console import log, print_table
-from lockstep.errors import UsageError
-from lockstep.files import cache_root, writing
+from lockstep.config.parsing import parse_flags
+from lockstep.formats.caches import Entry, entries
+from lockstep.support import console
+from lockstep.support.console import log, print_table
+from lockstep.support.errors import UsageError
+from lockstep.support.files import cache_root, writing
 
 _DAY_S = 86_400
 _DEFAULT_DAYS = 30.0

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lockstep import console
 from lockstep.cli import run_command
 from lockstep.config.checks import check_values, refuse_foreign_settings
 from lockstep.config.commands import CheckSettings
 from lockstep.config.fields import flag
-from lockstep.config.flags import parse_flags
+from lockstep.config.outputs import check_ending, check_outputs
+from lockstep.config.parsing import parse_flags
 from lockstep.config.settings import DEFAULT_TASK, TrainSettings
-from lockstep.console import log, print_table
-from lockstep.delivery import write_json_output, write_output
-from lockstep.errors import UsageError, some
-from lockstep.outputs import check_ending, check_outputs
+from lockstep.formats.delivery import write_json_output, write_output
+from lockstep.support import console
+from lockstep.support.console import log, print_table
+from lockstep.support.errors import UsageError, some
 
 if TYPE_CHECKING:
     from lockstep.data.samples import Samples
@@ -127,11 +127,10 @@ def _only_labelled(splits: dict[str, "Samples"]) -> dict[str, "Samples"]:
 
 def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
     """The findings on every split, including those that training would not use."""
-    from lockstep.data.audit import audit
-    from lockstep.data.folds import ids_in_several
+    from lockstep.data.audit import audit, log_understanding, target_ranges
     from lockstep.data.groups import log_groups, relate_split
+    from lockstep.data.holdout import ids_in_several
     from lockstep.data.sources.training import open_training_data
-    from lockstep.data.understanding import log_understanding, target_ranges
 
     kind = objective.label_kind.insisted() if settings.task else objective.label_kind
     data = open_training_data(settings, settings, settings.seed, needs_validation=False, kind=kind)
@@ -165,9 +164,9 @@ def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
 
 def _review(settings: CheckSettings, splits: dict[str, "Samples"], objective: Any) -> dict[str, Any]:
     from lockstep.engine.hardware.runtime import joined
-    from lockstep.engine.inference import Inference
+    from lockstep.engine.scoring import Inference
     from lockstep.reporting.page import template
-    from lockstep.tasks.images import label_review
+    from lockstep.tasks.images.use import label_review
 
     of_features = label_review.feature_settings(settings)
     with joined() as runtime:
@@ -193,7 +192,7 @@ def _command(argv: Sequence[str]) -> int:
             raise UsageError(f"{flag(name)} does nothing without --labels. Give that too.")
     check_ending(settings.html, "--html", (".html", ".htm"))
     console.configure()
-    from lockstep.tasks.opening import objective_of
+    from lockstep.tasks.registry import objective_of
 
     objective = objective_of(settings.task or DEFAULT_TASK)
     refuse_foreign_settings(settings, objective.task)

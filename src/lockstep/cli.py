@@ -10,8 +10,8 @@ from importlib import import_module
 from typing import NoReturn
 
 from lockstep import __version__
-from lockstep.console import printable
-from lockstep.errors import LockstepError, suggestion
+from lockstep.support.console import printable
+from lockstep.support.errors import LockstepError, suggestion
 
 COMMANDS = {
     "train": "Train a model",

@@ -7,9 +7,9 @@ from pathlib import Path
 from lockstep.cli import run_command
 from lockstep.config.checks import check_values
 from lockstep.config.commands import FEATURE_MODEL, EmbedSettings
-from lockstep.config.flags import parse_flags
-from lockstep.errors import UsageError
-from lockstep.outputs import check_outputs
+from lockstep.config.outputs import check_outputs
+from lockstep.config.parsing import parse_flags
+from lockstep.support.errors import UsageError
 
 
 def _completed(settings: EmbedSettings) -> EmbedSettings:
@@ -30,8 +30,8 @@ def _command(argv: Sequence[str]) -> int:
     check_values(settings)
     check_outputs(settings)
     from lockstep.engine.hardware.runtime import joined
-    from lockstep.engine.inference import Inference
-    from lockstep.tasks.opening import open_model
+    from lockstep.engine.scoring import Inference
+    from lockstep.tasks.registry import open_model
 
     with joined(log_to_stderr=True) as runtime:
         runner = Inference(settings, runtime)

@@ -10,26 +10,25 @@ from typing import TYPE_CHECKING, Any
 from lockstep.cli import run_command
 from lockstep.config.checks import check_values
 from lockstep.config.commands import EvaluateSettings
-from lockstep.config.flags import parse_flags
-from lockstep.console import log, print_table
-from lockstep.delivery import write_json_output
-from lockstep.errors import UsageError
-from lockstep.marks import explain_marks, format_marks
-from lockstep.outputs import check_ending, check_outputs
-from lockstep.rows import row_writer
+from lockstep.config.outputs import check_ending, check_outputs
+from lockstep.config.parsing import parse_flags
+from lockstep.formats.delivery import row_writer, write_json_output
+from lockstep.formats.marks import explain_marks, format_marks
+from lockstep.support.console import log, print_table
+from lockstep.support.errors import UsageError
 
 if TYPE_CHECKING:
     import numpy as np
 
     from lockstep.engine.protocol import Metric, Outputs, Scored
-    from lockstep.tasks.opening import Evaluation
+    from lockstep.tasks.registry import Evaluation
 
 
 _MOST_SLICES = 1000
 
 
 def _review_unreadable(evaluation: "Evaluation", scored: "Scored", limit: float) -> None:
-    from lockstep.engine.unreadable import require_few_unreadable
+    from lockstep.engine.scoring import require_few_unreadable
 
     for name, reason in dict(scored.faults).items():
         log.warning(f"Cannot read {name}: {reason.rstrip('.')}. It is not scored.")
@@ -82,8 +81,7 @@ def _score_slices(evaluation: "Evaluation", outputs: "Outputs", column: str) -> 
 def _report_split(split: str, evaluation: "Evaluation", scored: "Scored", settings: EvaluateSettings) -> dict[str, Any]:
     """Prints a split's results, and returns them for --json."""
     from lockstep.engine.protocol import format_scores
-    from lockstep.engine.uncertainty import add_intervals
-    from lockstep.engine.verdict import log_intervals
+    from lockstep.engine.uncertainty import add_intervals, log_intervals
 
     outputs = scored.outputs
     scores = add_intervals(scored.scores, evaluation.metrics, outputs, baseline=evaluation.baseline(outputs))
@@ -120,8 +118,8 @@ def _report_split(split: str, evaluation: "Evaluation", scored: "Scored", settin
 def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     """The scores of the first split, and with several, those of each under "splits"."""
     from lockstep.engine.hardware.runtime import joined
-    from lockstep.engine.inference import Inference
-    from lockstep.tasks.opening import open_model
+    from lockstep.engine.scoring import Inference
+    from lockstep.tasks.registry import open_model
 
     with joined() as runtime, contextlib.ExitStack() as stack:
         runner = Inference(settings, runtime)

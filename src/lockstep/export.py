@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from lockstep import console
 from lockstep.cli import run_command
 from lockstep.config.checks import check_values
 from lockstep.config.commands import ExportSettings, InferenceSettings
-from lockstep.config.flags import parse_flags
-from lockstep.errors import UsageError
-from lockstep.outputs import check_ending, check_outputs, default_output
-from lockstep.ownership import IDENTITY
-from lockstep.recognition import Output
+from lockstep.config.outputs import check_ending, check_outputs, default_output
+from lockstep.config.parsing import parse_flags
+from lockstep.formats.delivery import Output
+from lockstep.formats.ownership import IDENTITY
+from lockstep.support import console
+from lockstep.support.errors import UsageError
 
 
 def _default_file(checkpoint: Path) -> Path:
@@ -33,7 +33,7 @@ def _command(argv: Sequence[str]) -> int:
     check_values(settings)
     check_ending(settings.output, "--output", (".onnx",))
     check_outputs(settings)
-    from lockstep.tasks.opening import open_model
+    from lockstep.tasks.registry import open_model
 
     console.configure()
     chosen = InferenceSettings(

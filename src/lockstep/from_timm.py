@@ -5,23 +5,20 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from lockstep import console
 from lockstep.cli import run_command
 from lockstep.config.checks import check_training, check_values
 from lockstep.config.commands import FromTimmSettings
 from lockstep.config.fields import flag
-from lockstep.config.flags import parse_flags
+from lockstep.config.outputs import check_outputs
+from lockstep.config.parsing import parse_flags, parse_mapping
 from lockstep.config.recipe import recipe_text
 from lockstep.config.settings import TrainSettings
-from lockstep.config.values import parse_mapping
-from lockstep.console import log
-from lockstep.delivery import write_output
-from lockstep.errors import UsageError, some
-from lockstep.migration.conversion import convert
-from lockstep.migration.timm_command import read_command
-from lockstep.migration.timm_flags import Fate
-from lockstep.outputs import check_outputs
-from lockstep.recognition import is_as_written
+from lockstep.formats.delivery import is_as_written, write_output
+from lockstep.support import console
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError, some
+from lockstep.workflows.timm_conversion import convert
+from lockstep.workflows.timm_flags import Fate, read_command
 
 _DEFAULT_OUTPUT = "recipe.yaml"
 

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lockstep import console
 from lockstep.cli import run_command
 from lockstep.config.checks import check_values
 from lockstep.config.commands import PackSettings
-from lockstep.config.flags import parse_flags
+from lockstep.config.parsing import parse_flags
 from lockstep.config.settings import DEFAULT_TASK
-from lockstep.console import log
-from lockstep.errors import UsageError
-from lockstep.files import writing
+from lockstep.support import console
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError
+from lockstep.support.files import writing
 
 if TYPE_CHECKING:
     from lockstep.data.samples import Samples
@@ -31,7 +31,7 @@ def _splits(settings: PackSettings) -> dict[str, "Samples"]:
     from lockstep.data.samples import TRAIN_NAMES, WHOLE
     from lockstep.data.sources.opening import open_source
     from lockstep.data.sources.splits import named_split, require_labels
-    from lockstep.tasks.opening import objective_of
+    from lockstep.tasks.registry import objective_of
 
     assert settings.data
     kind = objective_of(settings.task or DEFAULT_TASK).label_kind
@@ -77,9 +77,8 @@ def _command(argv: Sequence[str]) -> int:
     if not settings.data:
         raise UsageError("There is nothing to pack. Give a source as --data.")
     folder = _folder(settings.output)
-    from lockstep.data.sources.shards.output import REMEDY, shards_folder
-    from lockstep.data.sources.shards.packing import write_shards
-    from lockstep.data.understanding import log_understanding
+    from lockstep.data.audit import log_understanding
+    from lockstep.data.sources.shards.packing import REMEDY, shards_folder, write_shards
 
     console.configure()
     with shards_folder(folder) as partial:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from lockstep.cli import run_command
 from lockstep.config.checks import check_values
 from lockstep.config.commands import PredictSettings
-from lockstep.config.flags import parse_flags
-from lockstep.errors import UsageError
-from lockstep.outputs import check_outputs
+from lockstep.config.outputs import check_outputs
+from lockstep.config.parsing import parse_flags
+from lockstep.support.errors import UsageError
 
 
 def _command(argv: Sequence[str]) -> int:
@@ -17,8 +17,8 @@ def _command(argv: Sequence[str]) -> int:
         raise UsageError("There is nothing to label. Give images, folders or a data source after the flags.")
     check_outputs(settings)
     from lockstep.engine.hardware.runtime import joined
-    from lockstep.engine.inference import Inference
-    from lockstep.tasks.opening import open_model
+    from lockstep.engine.scoring import Inference
+    from lockstep.tasks.registry import open_model
 
     with joined(log_to_stderr=True) as runtime:
         runner = Inference(settings, runtime)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from lockstep.cli import run_command
 from lockstep.config.commands import ReportSettings
-from lockstep.config.flags import parse_flags
-from lockstep.errors import UsageError
-from lockstep.outputs import check_ending, check_outputs, default_output
-from lockstep.ownership import REPORT
-from lockstep.recognition import Output
+from lockstep.config.outputs import check_ending, check_outputs, default_output
+from lockstep.config.parsing import parse_flags
+from lockstep.formats.delivery import Output
+from lockstep.formats.ownership import REPORT
+from lockstep.support.errors import UsageError
 
 
 def _command(argv: Sequence[str]) -> int:

@@ -5,17 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.cli import run_command
-from lockstep.config.checks import check_values
+from lockstep.config.checks import check_values, parse_duration
 from lockstep.config.commands import SweepSettings
 from lockstep.config.fields import flag
-from lockstep.config.flags import parse_flags, split_flags
-from lockstep.config.literals import parse_duration
-from lockstep.config.merging import with_absolute_paths, with_recipe
+from lockstep.config.parsing import parse_flags, split_flags
+from lockstep.config.recipe import with_absolute_paths, with_recipe
 from lockstep.config.settings import TrainSettings
-from lockstep.errors import UsageError
-from lockstep.machine import process_start
-from lockstep.sweeps.folder import Definition, SweepFolder
-from lockstep.sweeps.ranges import parse_ranges, usual_entries
+from lockstep.support.errors import UsageError
+from lockstep.support.machine import process_start
+from lockstep.workflows.sweep_space import Definition, SweepFolder, parse_ranges, usual_entries
 
 _OF_ONE_RUN = ("output", "resume", "max_time")  # a recipe may have them, and a sweep sets them for each trial
 _REFUSED = ("folds", "fold_column", "fold", "upload_to", "dry_run")
@@ -51,7 +49,7 @@ def _command(argv: Sequence[str]) -> int:
     folder = SweepFolder(Path(sweep.output))
     folder.refuse_if_taken()
     definition = _definition(sweep, flags, folder)
-    from lockstep.sweeps.running import run_sweep
+    from lockstep.workflows.sweeps import run_sweep
 
     return run_sweep(sweep, definition, folder, started=process_start())
 

@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from lockstep.cli import run_command
 from lockstep.config.checks import check_values
-from lockstep.config.flags import parse_flags
-from lockstep.config.merging import refuse_replaced, with_absolute_paths, with_recipe
 from lockstep.config.objects import NO_OBJECTS, Objects
-from lockstep.config.resolved import Resolved
-from lockstep.config.settings import TrainSettings
+from lockstep.config.parsing import parse_flags
+from lockstep.config.recipe import refuse_replaced, with_absolute_paths, with_recipe
+from lockstep.config.settings import Resolved, TrainSettings
 from lockstep.config.task_kinds import task_kind
-from lockstep.errors import UsageError
-from lockstep.machine import process_start
-from lockstep.ownership import is_folds_folder, is_run_folder
+from lockstep.formats.ownership import is_folds_folder, is_run_folder
+from lockstep.support.errors import UsageError
+from lockstep.support.machine import process_start
 
 if TYPE_CHECKING:
     from lockstep.engine.session import Outcome
@@ -50,9 +49,9 @@ def train(given: Mapping[str, Any], started: float, objects: Objects = NO_OBJECT
     asked = TrainSettings(**values)
     check_values(asked)
     task_kind(asked.task_name)
-    from lockstep.engine.saving.kept_recipe import BundledRecipe
+    from lockstep.engine.saving.reconcile import BundledRecipe
     from lockstep.engine.session import Request, run_training
-    from lockstep.tasks.opening import create_task
+    from lockstep.tasks.registry import create_task
 
     recipe = None
     # A file is the user's own, and what they change in it is meant as a flag is.
@@ -71,7 +70,7 @@ def train(given: Mapping[str, Any], started: float, objects: Objects = NO_OBJECT
 
         return dry_run(request)
     if _has_several_runs(asked):
-        from lockstep.folds.running import run_folds
+        from lockstep.workflows.folds import run_folds
 
         return run_folds(request, objects)
     return run_training(request)

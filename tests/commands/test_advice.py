@@ -8,7 +8,7 @@ from jobs import ROOT, run
 
 from lockstep.config.settings import TrainSettings
 from lockstep.engine.optimization import create_optimizer
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 GROWING = "--sched exponential --decay-epochs 0.001 --epochs 3"
 ERASING = "--reprob 1 --remode const"

@@ -22,13 +22,13 @@ GROUPED = ["--folds", "3", "--group-column", "patient", "--checkpoint-steps", "2
 def in_fold(fold, prelude):
     """A prelude that takes effect in that fold."""
     return f"""
-from lockstep.folds import running
-unhooked = running.run_in
+from lockstep.workflows import folds
+unhooked = folds.run_in
 def run_in(runtime, request):
     if request.given["fold"] == {fold}:
         exec({prelude!r}, {{}})
     return unhooked(runtime, request)
-running.run_in = run_in
+folds.run_in = run_in
 """
 
 

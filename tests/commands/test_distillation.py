@@ -13,10 +13,10 @@ from torch.nn import functional
 
 from lockstep.config.settings import TrainSettings
 from lockstep.data.preprocessing import Preprocessing
-from lockstep.errors import UsageError
-from lockstep.sizes import Size
+from lockstep.support.errors import UsageError
+from lockstep.support.sizes import Size
 from lockstep.tasks.images.model import ImageModel
-from lockstep.tasks.images.single_label import SingleLabel, create_task
+from lockstep.tasks.images.objectives.single_label import SingleLabel, create_task
 from lockstep.tasks.images.teacher import Teacher
 
 

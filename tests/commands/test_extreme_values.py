@@ -25,7 +25,7 @@ from jobs import ROOT, run
 
 from lockstep.config.fields import Mark
 from lockstep.config.task_kinds import task_kind
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 IS_WHOLE_CHECK = bool(os.environ.get("LOCKSTEP_FLAG_CHECK"))
 SAMPLED_SHARE = 0.03

@@ -19,8 +19,8 @@ from sklearn.multiclass import OneVsRestClassifier
 import lockstep
 from lockstep.config.settings import TrainSettings
 from lockstep.nets.heads import find_head
-from lockstep.sizes import Size
-from lockstep.tasks.images.fine_tuning import Job, tuned_choices
+from lockstep.support.sizes import Size
+from lockstep.tasks.images.defaults import Job, tuned_choices
 
 
 def settings_of(folder):

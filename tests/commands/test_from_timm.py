@@ -13,14 +13,12 @@ from timm_commands import COMMANDS, EVERY_FLAG
 
 from lockstep import from_timm
 from lockstep.config.checks import idle_settings
-from lockstep.config.merging import with_recipe
+from lockstep.config.recipe import with_recipe
 from lockstep.config.settings import TrainSettings
 from lockstep.engine.optimization import create_optimizer
-from lockstep.engine.plan import Plan
-from lockstep.engine.schedule import create_schedule, with_added_epochs
-from lockstep.migration.conversion import convert
-from lockstep.migration.timm_command import read_command
-from lockstep.migration.timm_flags import Fate
+from lockstep.engine.schedule import Plan, create_schedule, with_added_epochs
+from lockstep.workflows.timm_conversion import convert
+from lockstep.workflows.timm_flags import Fate, read_command
 
 UPDATES = 7  # an epoch
 SCHEDULES = [

@@ -13,7 +13,7 @@ from sklearn import metrics
 
 import lockstep
 from lockstep.engine.uncertainty import wilson_interval
-from lockstep.tasks.images.metrics import calibration_error
+from lockstep.tasks.images.objectives.single_label import calibration_error
 
 
 def read_csv(path):

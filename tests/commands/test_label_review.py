@@ -14,8 +14,7 @@ from pyarrow import parquet
 from sklearn.neighbors import NearestNeighbors
 
 import lockstep
-from lockstep.data.near_duplicates import near_duplicates, sketch
-from lockstep.data.neighbours import directions, nearest
+from lockstep.data.near_duplicates import directions, near_duplicates, nearest, sketch
 
 COLOURS = {"<b>cat": (170, 60, 60), "dog": (60, 170, 60), "fox": (60, 60, 170)}
 

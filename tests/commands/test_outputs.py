@@ -141,7 +141,7 @@ def test_long_names(here):
 FULL_DISK = """
 import os, resource, signal
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-from lockstep import delivery
+from lockstep.formats import delivery
 atomic_file = delivery.atomic_file
 def limited(path):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the limit would hold for the file that takes the log, too

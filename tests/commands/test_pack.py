@@ -16,14 +16,15 @@ import pytest
 from pyarrow import parquet
 from shards import write_shards
 
-from lockstep import files, pack
+from lockstep import pack
 from lockstep.config.settings import SourceSettings
+from lockstep.data.holdout import Holdout
 from lockstep.data.sources.opening import open_images, open_source
-from lockstep.data.sources.shards import output, packing
-from lockstep.data.subsets import Holdout
-from lockstep.errors import RunError, UsageError
-from lockstep.tasks.images.single_label import SingleLabel
-from lockstep.tasks.images.submission import Submission
+from lockstep.data.sources.shards import packing
+from lockstep.support import files
+from lockstep.support.errors import RunError, UsageError
+from lockstep.tasks.images.objectives.single_label import SingleLabel
+from lockstep.tasks.images.use.submission import Submission
 
 HOLDING = "import fcntl, sys; file = open(sys.argv[1], 'a'); fcntl.lockf(file, fcntl.LOCK_EX); print(); input()"
 
@@ -135,7 +136,7 @@ def test_the_same_command_works_after_a_full_disk_or_a_kill(failing, is_killed, 
     def rename(path, target):
         if path.name == failing:
             if is_killed:
-                monkeypatch.setattr(output, "_clear_up", lambda _: None)
+                monkeypatch.setattr(packing, "_clear_up", lambda _: None)
             raise OSError(errno.ENOSPC, "No space left on device")
         os.rename(path, target)
 

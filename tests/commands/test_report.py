@@ -7,7 +7,7 @@ from jobs import run
 from patches import read_csv, write_csv
 from playwright.sync_api import sync_playwright
 
-from lockstep.tasks.images.metrics import detailed_metrics
+from lockstep.tasks.images.objectives.single_label import detailed_metrics
 
 HOSTILE = "<script>alert(1)</script>"
 QUIET = [

@@ -14,10 +14,10 @@ import lockstep
 from lockstep.config.commands import EvaluateSettings
 from lockstep.config.settings import TrainSettings
 from lockstep.data.sources.training import open_training_data
-from lockstep.engine import unreadable
-from lockstep.errors import UsageError
+from lockstep.engine import scoring
 from lockstep.evaluate import evaluate
 from lockstep.reporting.page import write_report
+from lockstep.support.errors import UsageError
 
 TINY = {"model": "preact_resnet20", "model_kwargs": ["blocks=1", "base_width=4"], "img_size": 16, "batch_size": 8}
 TINY |= {"epochs": 1, "workers": 0, "threads": 1, "mixed_precision": "no", "report": False}
@@ -254,7 +254,7 @@ def test_fine_tuning_a_released_model_warns_and_its_advice_holds(released, tmp_p
 
 @pytest.mark.parametrize("cache", ["raw", "off"])
 def test_unreadable_validation_images_stop_a_run_before_it_starts(copied, tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(unreadable, "_TRIED_FIRST", 6)
+    monkeypatch.setattr(scoring, "_TRIED_FIRST", 6)
     spoil(sorted(copied.glob("val/*/*"))[1:])
     with pytest.raises(UsageError, match=r"17 of the 18 .* --max-unreadable 0.1: .*cat/1.bmp.* --max-unreadable 1\."):
         fit(copied, tmp_path / "run", cache=cache)

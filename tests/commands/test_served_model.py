@@ -19,8 +19,8 @@ from wandb_files import wandb_records
 import lockstep
 from lockstep.config.commands import EvaluateSettings
 from lockstep.engine import loop
-from lockstep.errors import UsageError
 from lockstep.evaluate import evaluate
+from lockstep.support.errors import UsageError
 
 TINY = {"model": "preact_resnet20", "model_kwargs": ["blocks=1", "base_width=4"], "img_size": 16, "batch_size": 8}
 TINY |= {"epochs": 4, "workers": 0, "threads": 1, "mixed_precision": "no", "report": False, "lr": 0.01}

@@ -14,13 +14,12 @@ from torch.nn import functional
 
 from lockstep.config.objects import NO_OBJECTS
 from lockstep.config.settings import AugmentSettings, TrainSettings
-from lockstep.data.augment.mixing import mix
-from lockstep.data.augment.occlusion import erase
+from lockstep.data.augment.device_stage import erase, mix
 from lockstep.data.decode import open_picture
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.nets.classifiers import build_classifier, find_architecture
-from lockstep.sizes import Size
-from lockstep.tasks.opening import create_task
+from lockstep.support.sizes import Size
+from lockstep.tasks.registry import create_task
 
 TALL = ["--input-size", "3", "128", "32"]
 

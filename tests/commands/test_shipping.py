@@ -19,9 +19,9 @@ from PIL import Image
 import lockstep
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.engine.protocol import Metric
-from lockstep.errors import UsageError
-from lockstep.tasks.images import int8
-from lockstep.tasks.images.end_to_end import preprocessing_model
+from lockstep.support.errors import UsageError
+from lockstep.tasks.images.use import int8
+from lockstep.tasks.images.use.onnx_export import preprocessing_model
 
 VERSIONS = onnx.helper.make_model(onnx.GraphProto(), opset_imports=[onnx.helper.make_opsetid("", 20)], ir_version=10)
 NO_TORCH = "import runpy, sys; sys.modules['torch'] = sys.modules['lockstep'] = None; sys.argv.pop(0); "
@@ -116,7 +116,7 @@ def test_a_loss_is_clear_if_it_is_over_two_points_and_a_sign_test_sees_it(count,
 
 SPOILING_THE_HEAD = """
 import copy
-from lockstep.tasks.images import int8
+from lockstep.tasks.images.use import int8
 def spoiled(proto, train):
     proto = copy.deepcopy(proto)
     head = proto.graph.node[[node.op_type for node in proto.graph.node].index("Gemm")].input[1]

@@ -13,9 +13,9 @@ from wandb_files import wandb_records
 
 from lockstep.config.settings import TrainSettings
 from lockstep.engine.protocol import Metric
-from lockstep.errors import UsageError
-from lockstep.sweeps import results
-from lockstep.sweeps.ranges import parse_ranges, usual_entries
+from lockstep.support.errors import UsageError
+from lockstep.workflows import sweeps
+from lockstep.workflows.sweep_space import parse_ranges, usual_entries
 
 SEARCH = ["--search", "lr=1e-4:1e-2:log", "model-ema=true,false", "aug_repeats=1:2", "scale=0.3 1,0.8 1"]
 IN_THIRD_TRIAL = signal_at(6, "SIGKILL").replace(
@@ -156,7 +156,7 @@ def test_a_full_disk_changed_data_and_edits_lose_nothing(small, tmp_path):
 def test_a_score_that_a_kill_kept_from_the_study_is_reported_later(small, tmp_path):
     killed = """
 import os, signal, time
-from lockstep.sweeps.study import Study
+from lockstep.workflows.sweeps import Study
 Study.should_prune = lambda *_: os.killpg(0, signal.SIGKILL)
 """
     flags = [*small, "--epochs", "2", "--trials", "1"]
@@ -172,9 +172,9 @@ def test_the_winners_score_is_cross_fitted_and_the_defaults_win_within_the_noise
     claimed, highest, winners = [], [], []
     for _ in range(30):  # sweeps whose every trial is a coin
         trials = {n: {"indices": np.arange(50), "top1": 100.0 * generator.integers(0, 2, 50)} for n in range(12)}
-        claimed.append(top1.compute(results.cross_fit(top1, trials, has_defaults=False)))
-        highest.append(top1.compute(trials[results.choose_trial(top1, trials, has_defaults=False)]))
-        winners.append(results.choose_trial(top1, trials, has_defaults=True))
+        claimed.append(top1.compute(sweeps.cross_fit(top1, trials, has_defaults=False)))
+        highest.append(top1.compute(trials[sweeps.choose_trial(top1, trials, has_defaults=False)]))
+        winners.append(sweeps.choose_trial(top1, trials, has_defaults=True))
     assert abs(np.mean(claimed) - 50) < 3 and np.mean(highest) > 60 and winners.count(0) >= 24
     trials[7]["top1"][:45] = 100
-    assert results.choose_trial(top1, trials, has_defaults=True) == 7
+    assert sweeps.choose_trial(top1, trials, has_defaults=True) == 7

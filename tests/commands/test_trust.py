@@ -14,9 +14,9 @@ from scipy.optimize import minimize_scalar
 from torch.nn import functional
 
 import lockstep
-from lockstep.nets.heat_maps import heat_maps
-from lockstep.tasks.images import calibration
-from lockstep.tasks.images.single_label import SingleLabel
+from lockstep.nets.heads import heat_maps
+from lockstep.tasks.images.objectives import calibration
+from lockstep.tasks.images.objectives.single_label import SingleLabel
 
 
 def drawn(temperature, count):

@@ -4,14 +4,12 @@ import sys
 import pytest
 from jobs import ROOT, shell
 
-from lockstep.config.checks import check_training, idle_settings
-from lockstep.config.flags import parse_flags
-from lockstep.config.legacy import ALIASES, EXPANSIONS, REPLACED
-from lockstep.config.literals import literal_arguments, parse_duration
-from lockstep.config.merging import with_recipe
+from lockstep.config.aliases import ALIASES, EXPANSIONS, REPLACED
+from lockstep.config.checks import check_training, idle_settings, literal_arguments, parse_duration
+from lockstep.config.parsing import parse_flags, parse_mapping
+from lockstep.config.recipe import with_recipe
 from lockstep.config.settings import TrainSettings
-from lockstep.config.values import parse_mapping
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 
 def parse(line):

@@ -6,15 +6,12 @@ import pytest
 from extremes import SETTINGS, counts, ends_of_range, is_numeric
 from jobs import ROOT
 
-from lockstep.config.checks import check_training, check_values
-from lockstep.config.fields import settings_of
-from lockstep.config.flags import parse_flags
-from lockstep.config.literals import parse_duration
-from lockstep.config.merging import with_recipe
-from lockstep.config.ranges import Range
+from lockstep.config.checks import check_training, check_values, parse_duration
+from lockstep.config.fields import Range, settings_of
+from lockstep.config.parsing import parse_flags, parse_mapping
+from lockstep.config.recipe import with_recipe
 from lockstep.config.settings import TrainSettings
-from lockstep.config.values import parse_mapping
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 NUMBERS = [setting for setting in settings_of(TrainSettings).values() if is_numeric(setting)]
 

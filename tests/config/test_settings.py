@@ -10,20 +10,19 @@ import numpy as np
 import pytest
 from jobs import ROOT
 
-from lockstep.config import commands, resolved, settings
+from lockstep.config import commands, settings
 from lockstep.config.checks import check_training
 from lockstep.config.fields import Follows, ReplacedBy, YieldsTo, flag, settings_of
-from lockstep.config.flags import parse_flags
-from lockstep.config.merging import with_recipe
-from lockstep.config.settings import TrainSettings
+from lockstep.config.parsing import parse_flags, parse_mapping
+from lockstep.config.recipe import with_recipe
+from lockstep.config.settings import Resolved, TrainSettings
 from lockstep.config.task_kinds import TASK_KINDS
-from lockstep.config.values import parse_mapping
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 SOURCES = sorted((ROOT / "src/lockstep").rglob("*.py"))
 GROUPS = {
     value
-    for module in (settings, resolved, commands)
+    for module in (settings, commands)
     for value in vars(module).values()
     if dataclasses.is_dataclass(value)
 }
@@ -38,7 +37,7 @@ def test_no_settings_object_can_be_written_to():
 
 def test_resolved_settings_cannot_be_left_open():
     with pytest.raises(TypeError, match="epochs"):
-        resolved.Resolved()
+        Resolved()
 
 
 def test_only_a_task_and_its_row_know_its_name():
@@ -51,9 +50,9 @@ def test_only_a_task_and_its_row_know_its_name():
     assert knowing == {
         "config/task_kinds.py",
         "config/settings.py",
-        "tasks/images/single_label.py",
-        "tasks/images/multi_label.py",
-        "tasks/images/regression.py",
+        "tasks/images/objectives/single_label.py",
+        "tasks/images/objectives/multi_label.py",
+        "tasks/images/objectives/regression.py",
         "tasks/grounding/task.py",
     }
     assert "settings.task ==" not in (ROOT / "src/lockstep/reporting/templates/page.html.jinja").read_text()

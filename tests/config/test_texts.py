@@ -10,12 +10,11 @@ from jobs import ROOT, records, run
 
 import lockstep
 from lockstep.config.fields import settings_of
-from lockstep.config.flags import parse_flags
-from lockstep.config.merging import with_recipe
+from lockstep.config.parsing import parse_flags, parse_mapping
+from lockstep.config.recipe import with_recipe
 from lockstep.config.settings import TrainSettings
-from lockstep.config.values import parse_mapping
-from lockstep.engine.saving import checkpoints
-from lockstep.errors import UsageError
+from lockstep.formats import checkpoints
+from lockstep.support.errors import UsageError
 
 STORED = ROOT / "tests/stored/format-1"
 EMPTY_AT_RELEASE = ("val_data", "class_map", "label_column", "image_column", "initial_checkpoint", "upload_to", "aa")

@@ -16,8 +16,8 @@ from jobs import run
 from PIL import Image
 
 from lockstep.config.settings import SourceSettings
-from lockstep.data import changes
-from lockstep.data.cache import training_cache
+from lockstep.data import identity
+from lockstep.data.image_cache import training_cache
 from lockstep.data.sources.opening import open_source
 from lockstep.storage.staging import staged
 
@@ -172,21 +172,21 @@ def test_a_remote_file_is_known_by_the_mark_that_its_store_gives(tmp_path, messa
 
 
 def test_a_review_tells_an_edit_from_a_copy(tmp_path, messages):
-    before = changes.reviewed([opened(write_folder(tmp_path / "data", [10, 20, 30, 40]))], {})
-    moved = changes.reviewed([opened(shutil.copytree(tmp_path / "data", tmp_path / "copy"))], before)
+    before = identity.reviewed([opened(write_folder(tmp_path / "data", [10, 20, 30, 40]))], {})
+    moved = identity.reviewed([opened(shutil.copytree(tmp_path / "data", tmp_path / "copy"))], before)
     assert messages() == ""
-    edited = changes.reviewed([opened(write_folder(tmp_path / "copy", [10, 20, 30, 41]))], moved)
+    edited = identity.reviewed([opened(write_folder(tmp_path / "copy", [10, 20, 30, 41]))], moved)
     assert "data has changed" in messages()
-    changes.reviewed([opened(tmp_path / "copy")], edited)
+    identity.reviewed([opened(tmp_path / "copy")], edited)
     assert messages() == ""
 
 
 def test_a_set_too_large_to_compare_warns_of_any_touch(tmp_path, messages, monkeypatch):
-    monkeypatch.setattr(changes, "MOST_IMAGES", 3)
-    before = changes.reviewed([opened(write_folder(tmp_path, [10, 20, 30, 40]))], {})
-    changes.reviewed([opened(tmp_path)], before)
+    monkeypatch.setattr(identity, "MOST_IMAGES", 3)
+    before = identity.reviewed([opened(write_folder(tmp_path, [10, 20, 30, 40]))], {})
+    identity.reviewed([opened(tmp_path)], before)
     assert messages() == ""
-    changes.reviewed([opened(write_folder(tmp_path, [10, 20, 30, 41]))], before)
+    identity.reviewed([opened(write_folder(tmp_path, [10, 20, 30, 41]))], before)
     assert "copied, moved or changed" in messages()
 
 

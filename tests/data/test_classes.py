@@ -5,13 +5,12 @@ from layouts import counts, items, opened, read_back, save
 
 from lockstep.config.settings import SourceSettings
 from lockstep.data.class_map import ClassMap, read_class_map
-from lockstep.data.classes import in_classes
+from lockstep.data.classes import in_classes, in_tags
 from lockstep.data.labels import CLASS_LABELS
-from lockstep.data.matching import in_tags
-from lockstep.data.reading import settled_reading
+from lockstep.data.samples import settled_reading
 from lockstep.data.sources.opening import open_source
 from lockstep.data.tags import TAG_LABELS
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 ITEMS = items()
 NAMES = ["cat", "dog", "fox"]

@@ -8,13 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.model_selection import StratifiedGroupKFold
 
-from lockstep.data.coded import Coded
+from lockstep.data.holdout import Holdout
 from lockstep.data.numbers import NUMBER_LABELS
 from lockstep.data.sampler import BalancedOrder, samples_at
-from lockstep.data.samples import FileStore, Samples
-from lockstep.data.subsets import Holdout
+from lockstep.data.samples import Coded, FileStore, Samples
 from lockstep.data.tags import TAG_LABELS
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 SEEDS = st.integers(0, 2**32 - 1)
 

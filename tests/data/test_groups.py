@@ -10,13 +10,13 @@ from pictures import picture, save
 from PIL import Image, ImageOps
 
 from lockstep.config.settings import TrainSettings
-from lockstep.data import groups, neighbours
+from lockstep.data import groups, near_duplicates
+from lockstep.data.holdout import Holdout
 from lockstep.data.ids import Sureness, judge_column, plain_spelling
 from lockstep.data.labels import CLASS_LABELS
 from lockstep.data.sources import training
-from lockstep.data.subsets import Holdout
 from lockstep.data.tags import TAG_LABELS
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 EDITS = {
     "same": lambda image: image,
@@ -314,10 +314,10 @@ def test_the_search_of_a_large_set_finds_close_pairs_and_is_exact_in_a_small_one
     generator = np.random.default_rng(0)
     points = generator.normal(size=(2000, 40))
     points = np.concatenate([points, points + 0.15 * generator.normal(size=points.shape)])
-    points = np.rint(neighbours.UNIT * points / np.linalg.norm(points, axis=1, keepdims=True)).astype(np.float32)
-    rows, _ = neighbours.nearby(points, count=4)
+    points = np.rint(near_duplicates.UNIT * points / np.linalg.norm(points, axis=1, keepdims=True)).astype(np.float32)
+    rows, _ = near_duplicates.nearby(points, count=4)
     assert np.mean(rows[:2000, 0] == 2000 + np.arange(2000)) > 0.99
-    rows, distances = neighbours.nearby(points[:300], count=4)
+    rows, distances = near_duplicates.nearby(points[:300], count=4)
     products = points[:300].astype(np.int64) @ points[:300].astype(np.int64).T
     assert np.array_equal(rows, np.argsort(-products, axis=1)[:, 1:5])
-    assert distances == pytest.approx(1 - np.take_along_axis(products, rows, 1) / neighbours.UNIT**2)
+    assert distances == pytest.approx(1 - np.take_along_axis(products, rows, 1) / near_duplicates.UNIT**2)

@@ -8,8 +8,8 @@ import pytest
 from pets import COLOURS, rows_of, write_parquet, write_pets, write_table
 
 from lockstep.config.settings import TrainSettings
+from lockstep.data.audit import log_understanding
 from lockstep.data.sources.training import open_training_data
-from lockstep.data.understanding import log_understanding
 
 
 def opened(data, **options):

@@ -11,12 +11,11 @@ from PIL import Image, ImageOps
 
 from lockstep.data.audit import audit
 from lockstep.data.decode import Unreadable, open_picture
-from lockstep.data.intensity import SIXTEEN_BITS, UNIT, IntensityRange
+from lockstep.data.intensity import SIXTEEN_BITS, UNIT, IntensityRange, Remark
 from lockstep.data.range_finding import DeepImages
-from lockstep.data.remarks import Remark
 from lockstep.data.samples import Samples
-from lockstep.data.sources.cells import CellStore
-from lockstep.errors import UsageError
+from lockstep.data.sources.own_dataset import CellStore
+from lockstep.support.errors import UsageError
 
 LEVELS = np.random.default_rng(0).integers(0, 256, (33, 40, 3))
 TEN_BITS = IntensityRange(3, 1023)  # so that a level is four values

@@ -9,7 +9,7 @@ from lockstep.config.settings import TrainSettings
 from lockstep.data import identity, overlap, samples
 from lockstep.data.history import History, RunHistory
 from lockstep.data.sources.training import open_training_data
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 
 def opened(data, val_data):

@@ -13,7 +13,7 @@ from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms.v2 import functional as reference
 
 from lockstep.config.settings import TrainSettings
-from lockstep.data import cache
+from lockstep.data import image_cache
 from lockstep.data.augment import resize
 from lockstep.data.augment.colour import jitter_batch, jitter_image
 from lockstep.data.augment.device_stage import network_inputs
@@ -22,9 +22,9 @@ from lockstep.data.draws import Stream, uniform
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import samples_at
 from lockstep.engine.loading import Loader
-from lockstep.engine.plan import Plan
-from lockstep.sizes import Size
-from lockstep.tasks.images.single_label import create_task as create_classification
+from lockstep.engine.schedule import Plan
+from lockstep.support.sizes import Size
+from lockstep.tasks.images.objectives.single_label import create_task as create_classification
 
 
 def task_for(data, **options):
@@ -268,4 +268,4 @@ def test_a_cache_is_reused_until_it_is_stale_or_damaged(photos, tmp_path, messag
     [((32, 32), 50_000, "raw"), ((4000, 3000), 50_000, "jpeg"), ((500, 375), 1_281_167, "off")],
 )
 def test_auto_keeps_to_its_budget(size, count, expected):
-    assert cache.Survey(np.array([size]), count).best_cache(448) == expected
+    assert image_cache.Survey(np.array([size]), count).best_cache(448) == expected

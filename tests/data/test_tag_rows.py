@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from pets import write_table
 
 from lockstep.config.settings import TrainSettings
-from lockstep.data.matching import matched_tag_splits
-from lockstep.data.samples import ArrayStore, Samples
+from lockstep.data.classes import matched_tag_splits
+from lockstep.data.samples import ArrayStore, Samples, TagRows
 from lockstep.data.sources.training import open_training_data
-from lockstep.data.tag_rows import TagRows
 from lockstep.data.tags import TAG_LABELS
 
 

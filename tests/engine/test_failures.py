@@ -5,10 +5,10 @@ import pytest
 import torch
 from jobs import Job, assert_same_run, records, run, saved_steps, signal_at, weights
 
-from lockstep import files
 from lockstep.engine.hardware.precision import training_kernels
-from lockstep.engine.saving.checkpoints import verify
-from lockstep.errors import UsageError
+from lockstep.formats.checkpoints import verify
+from lockstep.support import files
+from lockstep.support.errors import UsageError
 
 
 def in_loss(code):
@@ -191,8 +191,8 @@ def test_waiting_for_data_is_said_once(quick, tmp_path):
     prelude = """
 import time
 from lockstep.data.batches import TrainImages
-from lockstep.engine import meter
-load, meter._LEAST_SECONDS_FOR_WARNING = TrainImages.load, 0
+from lockstep.engine import recorder
+load, recorder._LEAST_SECONDS_FOR_WARNING = TrainImages.load, 0
 TrainImages.load = lambda *args: (time.sleep(0.4), load(*args))[1]
 """
     assert run(*quick, "--output", tmp_path, prelude=prelude).ok().out.count("Raise --workers") == 1

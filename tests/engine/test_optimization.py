@@ -6,15 +6,13 @@ import timm
 import torch
 from jobs import ROOT, records, run
 
-from lockstep.config.merging import with_recipe
+from lockstep.config.recipe import with_recipe
 from lockstep.config.settings import TrainSettings
-from lockstep.engine.average import Average
-from lockstep.engine.learner import _reseed_optimizer
+from lockstep.engine.learner import Average, _reseed_optimizer
 from lockstep.engine.optimization import choose_rates, create_optimizer, freeze, needs_second_derivatives
-from lockstep.engine.plan import Plan
 from lockstep.engine.protocol import Needs
-from lockstep.engine.schedule import create_schedule
-from lockstep.errors import UsageError
+from lockstep.engine.schedule import Plan, create_schedule
+from lockstep.support.errors import UsageError
 
 CPU = torch.device("cpu")
 STEPS = 10  # an epoch

@@ -9,8 +9,8 @@ from jobs import assert_same_run, run, signal_at, weights
 from safetensors.torch import save_file
 
 from lockstep.config.settings import TrainSettings
-from lockstep.engine.average import Average
-from lockstep.engine.saving import checkpoints
+from lockstep.engine.learner import Average
+from lockstep.formats import checkpoints
 
 NETWORKS = """
 import timm, torch

@@ -7,9 +7,8 @@ from timm.scheduler import CosineLRScheduler
 
 from lockstep.config.settings import TrainSettings
 from lockstep.engine.optimization import choose_rates, create_optimizer
-from lockstep.engine.plan import Plan
 from lockstep.engine.protocol import Needs
-from lockstep.engine.schedule import create_schedule
+from lockstep.engine.schedule import Plan, create_schedule
 
 PEAK = 0.0037
 PLAN = Plan(samples=13, batch_size=1, epochs=9)

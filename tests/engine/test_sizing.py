@@ -11,10 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jobs import assert_same_run, run, signal_at
 
-from lockstep.engine.batch_split import Limits, split_batch
-from lockstep.engine.hardware.shared_memory import SharedRoom
+from lockstep.engine.hardware.runtime import SharedRoom
 from lockstep.engine.protocol import Needs
-from lockstep.engine.rehearsal import rehearse
+from lockstep.engine.resolve import Limits, rehearse, split_batch
 
 TINY_NETWORK = ["--model", "fastnet", "--model-kwargs", "widths=[8]", "--threads", "1", "--no-report"]
 

@@ -32,7 +32,7 @@ def holds(code):
 
 def test_many_tensors_come_to_the_host_in_one_copy():
     holds("""
-from lockstep.tensors import on_host
+from lockstep.support.tensors import on_host
 image = torch.randn(2, 3, 4, 5)
 tensors = [image > 0, image.half(), image.to(memory_format=torch.channels_last), image.permute(2, 0, 3, 1)]
 tensors += [torch.tensor(7), torch.zeros(0, 3), torch.randn(4, 3, 1, 1).to(memory_format=torch.channels_last)]
@@ -71,8 +71,8 @@ count(Scoring, "_score"), count(Learner, "save")
 def test_mixing_and_erasing_give_a_cpus_pixels():
     holds("""
 from lockstep.config.settings import AugmentSettings
-from lockstep.data.augment.mixing import mix
-from lockstep.data.augment.occlusion import erase
+from lockstep.data.augment.device_stage import mix
+from lockstep.data.augment.device_stage import erase
 images = torch.randn(16, 3, 224, 224).to(memory_format=torch.channels_last)
 targets, where = torch.eye(16), (0, 1, np.arange(16, 32))
 for mode in ("pixel", "rand", "const"):
@@ -90,8 +90,8 @@ for mode in ("pixel", "rand", "const"):
 def test_a_photos_detections_do_not_depend_on_its_company_or_on_the_kernels_around():
     holds("""
 from lockstep.engine.hardware.precision import training_kernels
-from lockstep.tasks.grounding.nets.detector_factory import rebuild_detector
-from lockstep.tasks.grounding.model import GroundingModel
+from lockstep.tasks.grounding.refclip import rebuild_detector
+from lockstep.tasks.grounding.refclip import GroundingModel
 on_stand_in = "stand_in" in sys.modules
 torch.manual_seed(0)
 detector = rebuild_detector({"kind": "yolov3", "classes": 2, "size": 64 if on_stand_in else 416})

@@ -10,8 +10,8 @@ pytestmark = [needs_cuda_build, pytest.mark.skipif(not importlib.util.find_spec(
 MOVING_EACH_TO_THE_CARD = """
 import json, os, pathlib, transformers
 from lockstep.nets.classifiers import build_classifier, find_architecture
-from lockstep.nets.own_module import copy_of
-from lockstep.tasks.grounding.nets.detector_factory import open_detector
+from lockstep.nets.user_code import copy_of
+from lockstep.tasks.grounding.refclip import open_detector
 
 def saved(model, name):
     model.save_pretrained(name)

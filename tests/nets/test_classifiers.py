@@ -9,9 +9,9 @@ import torchvision
 from jobs import records, run, weights
 from safetensors.torch import save_file
 
-from lockstep.errors import UsageError
 from lockstep.nets.classifiers import build_classifier, find_architecture
 from lockstep.nets.weights import fit_weights, read_state
+from lockstep.support.errors import UsageError
 
 
 @pytest.mark.parametrize(("name", "millions"), [("preact_resnet110", 1.73), ("wrn28_10", 36.48), ("wrn16_4", 2.75)])

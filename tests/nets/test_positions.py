@@ -14,9 +14,9 @@ from timm.models.vision_transformer_sam import get_rel_pos
 from torch import nn
 from torch.nn import functional
 
-from lockstep.errors import UsageError
 from lockstep.nets.classifiers import build_classifier, find_architecture
 from lockstep.nets.weights import fit_weights
+from lockstep.support.errors import UsageError
 
 VIT = {"depth": 1, "embed_dim": 24, "num_heads": 2}
 

@@ -5,11 +5,10 @@ import pytest
 import torch
 from jobs import ROOT, run
 
-from lockstep.errors import UsageError
 from lockstep.nets.classifiers import build_classifier, find_architecture
-from lockstep.nets.tfnas import TfNas
-from lockstep.nets.tfnas_config import check_config
+from lockstep.nets.tfnas import TfNas, check_config
 from lockstep.nets.weights import fit_weights, read_state
+from lockstep.support.errors import UsageError
 
 EXAMPLE = json.loads((ROOT / "models/tfnas_example.json").read_text())
 

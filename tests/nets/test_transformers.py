@@ -18,12 +18,12 @@ from lockstep.config.commands import EmbedSettings, InferenceSettings
 from lockstep.config.settings import TrainSettings
 from lockstep.data.decode import read_picture
 from lockstep.data.preprocessing import Preprocessing
-from lockstep.errors import UsageError
 from lockstep.nets.classifiers import build_classifier, find_architecture
-from lockstep.sizes import Size
+from lockstep.support.errors import UsageError
+from lockstep.support.sizes import Size
 from lockstep.tasks.images.network import fitted_architecture
-from lockstep.tasks.images.single_label import create_task
-from lockstep.tasks.opening import open_model
+from lockstep.tasks.images.objectives.single_label import create_task
+from lockstep.tasks.registry import open_model
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 32}
 VISION = SMALL | {"image_size": 32, "patch_size": 8}

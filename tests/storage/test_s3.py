@@ -16,9 +16,9 @@ from packaging.requirements import Requirement
 from s3_server import Store
 
 from lockstep.config.settings import SourceSettings
-from lockstep.errors import UsageError
 from lockstep.storage import remote
 from lockstep.storage.staging import staged
+from lockstep.support.errors import UsageError
 
 QUICK_RETRIES = """
 from lockstep.engine.saving import mirror

@@ -12,10 +12,10 @@ from s3_server import Store
 from shards import write_shards
 
 from lockstep.config.settings import SourceSettings
+from lockstep.data.sampler import BlockOrder
 from lockstep.data.sources.opening import open_source
-from lockstep.data.streaming import BlockOrder
-from lockstep.errors import RunError
 from lockstep.storage import remote
+from lockstep.support.errors import RunError
 
 FLAGS = "--model test_resnet --img-size 32 --batch-size 20 --epochs 1 --threads 1 --no-report --resume auto"
 UPDATES = 80

@@ -1,20 +1,53 @@
-"""Refuses values and combinations that cannot work, before anything is loaded."""
+"""Refuses values and combinations that cannot work, and names those that do nothing or may make a run diverge."""
 
+import ast
 import math
+import re
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from lockstep.config.fields import Mark, Setting, flag, settings_of
-from lockstep.config.literals import literal_arguments, parse_duration
+from lockstep.config.fields import Mark, Range, Setting, flag, settings_of
 from lockstep.config.memory import require_room_for_image
 from lockstep.config.objects import names_object, shown
-from lockstep.config.ranges import Range
 from lockstep.config.settings import RESTARTING_SCHEDULES, TrainSettings
 from lockstep.config.task_kinds import TASK_KINDS, task_kind
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
+
+_LONGEST_TIME_S = 9e9  # about all that the system's timer takes
 
 # What a user may expect a head fit to heed.
 _OF_UPDATES_ALONE = ["aa", "mixup", "cutmix", "reprob", "vflip", "bce_loss", "bce_pos_weight", "kd_model_name"]
+
+_FAR_FROM_USUAL = 1e4  # for a factor whose usual size is about 1
+
+
+def literal_arguments(pairs: Sequence[str], name: str) -> dict[str, Any]:
+    """KEY=VALUE pairs, where a value that is no Python literal is a string."""
+    arguments = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals or not key.isidentifier():
+            raise UsageError(f"{flag(name)} takes KEY=VALUE pairs, and got {pair!r}.")
+        try:
+            arguments[key] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
+            arguments[key] = text
+    return arguments
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from 3600, 90m, 4h, 2d or HH:MM:SS."""
+    seconds = 0.0
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", text):
+        seconds = float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    elif match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
+        seconds = sum(float(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
+    if seconds > _LONGEST_TIME_S:
+        raise UsageError(f"--max-time must be at most {_LONGEST_TIME_S:,.0f} seconds, and is {shown(text)}. Remove it.")
+    if seconds <= 0:
+        raise UsageError(f"--max-time {text} is not a length of time. Write seconds, 90m, 4h or HH:MM:SS.")
+    return seconds
 
 
 def _holds_credentials(url: str) -> bool:
@@ -260,3 +293,26 @@ def idle_settings(settings: TrainSettings) -> list[str]:
     if late := [f"{epoch:g}" for epoch in settings.decay_milestones if epoch >= epochs]:
         warnings.append(f"--decay-milestones {' '.join(late)} lie past --epochs {epochs}.")
     return warnings
+
+
+def _suspects(settings: TrainSettings) -> list[str]:
+    """The settings that are extreme enough to be the cause at any learning rate."""
+    weights = [float(text) for text in settings.class_weights if text != "balanced"]
+    is_extreme = {
+        "re_value": settings.reprob and settings.remode == "const" and abs(settings.re_value) > _FAR_FROM_USUAL,
+        "std": min(settings.std or (1,)) < 1 / _FAR_FROM_USUAL,
+        "aux_factor": settings.aux_factor > _FAR_FROM_USUAL,
+        "dual_cutout": (settings.dual_cutout or 0) > _FAR_FROM_USUAL,
+        "class_weights": max(weights, default=0) > _FAR_FROM_USUAL,
+        "color_jitter": max(settings.color_jitter, default=0) > _FAR_FROM_USUAL,
+        "weight_decay": (settings.weight_decay or 0) > _FAR_FROM_USUAL,
+        "opt_eps": settings.opt_eps is not None and settings.opt_eps < 1e-38,  # which fp32 holds as 0
+        "decay_rate": settings.decay_rate > 1 and settings.sched in ("step", "multistep", "exponential"),
+    }
+    return [flag(name) for name, found in is_extreme.items() if found]
+
+
+def divergence_remedy(settings: TrainSettings) -> str:
+    if suspects := _suspects(settings):
+        return f"Remove {' and '.join(suspects)}, or give a value nearer the default."
+    return "Lower --lr, or give --clip-grad."

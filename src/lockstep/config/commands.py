@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 from tyro.conf import Positional, Suppress
 
-from lockstep.config.fields import Mark, flag
-from lockstep.config.ranges import (
+from lockstep.config.fields import (
     AMOUNT,
     ANY_FP32,
     CLASS_COUNTS,
@@ -18,7 +17,9 @@ from lockstep.config.ranges import (
     THREAD_COUNTS,
     WORKER_COUNTS,
     ZERO_TO_ONE,
+    Mark,
     Range,
+    flag,
 )
 from lockstep.config.settings import (
     CodeSettings,

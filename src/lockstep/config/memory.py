@@ -10,8 +10,8 @@ import psutil
 from lockstep.config.fields import flag
 from lockstep.config.settings import TrainSettings
 from lockstep.config.task_kinds import task_kind
-from lockstep.errors import LockstepError, RunError, UsageError
-from lockstep.machine import total_memory
+from lockstep.support.errors import LockstepError, RunError, UsageError
+from lockstep.support.machine import total_memory
 
 _BYTES_A_PIXEL = 15  # three channels, as bytes and as floats
 _BYTES_A_PILLOW_PIXEL = 4

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 # Gets a record of metrics.jsonl, and returns True to stop the run.
 Callback = Callable[[dict[str, Any]], object]

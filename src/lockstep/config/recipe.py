@@ -1,6 +1,8 @@
-"""Reads and writes recipes: flat YAML with the flags as keys."""
+"""Reads and writes recipes, which are flat YAML with the flags as keys, and puts what the user gave on top of one."""
 
+import functools
 import itertools
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +10,13 @@ from typing import Any
 
 import yaml
 
-from lockstep.config.settings import DEFAULT_TASK
+from lockstep.config.fields import Follows, Mark, ReplacedBy, Setting, YieldsTo, settings_of
+from lockstep.config.objects import names_object
+from lockstep.config.parsing import parse_mapping, without_empty_texts
+from lockstep.config.settings import DEFAULT_TASK, TrainSettings
 from lockstep.config.task_kinds import task_kind
-from lockstep.errors import UsageError, suggestion
-from lockstep.files import open_text, require_version, write_text
-from lockstep.resources import bundled
+from lockstep.support.errors import UsageError, suggestion
+from lockstep.support.files import bundled, open_text, require_version, write_text
 
 FORMAT_VERSION = 1
 MAX_RECIPE_BYTES = 1 << 20
@@ -115,3 +119,70 @@ def recipe_text(values: Mapping[str, Any]) -> str:
 
 def write_recipe(path: Path, values: Mapping[str, Any]) -> None:
     write_text(path, recipe_text(values))
+
+
+def _replacing_keyword(setting: Setting, given: Mapping[str, Any]) -> str | None:
+    replaced = setting.mark(ReplacedBy)
+    return replaced.keyword if replaced and names_object(given.get(replaced.keyword)) else None
+
+
+def refuse_replaced(given: Mapping[str, Any]) -> None:
+    """Settings that would do nothing beside one of the caller's objects."""
+    for name in given:
+        if keyword := _replacing_keyword(settings_of(TrainSettings)[name], given):
+            raise UsageError(f"{name}= does nothing with your own {keyword}=, which takes its place. Remove one.")
+
+
+def _is_displaced(setting: Setting, recipe: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    follows = setting.mark(Follows)
+    if follows and follows.leader in given.keys() & recipe.keys() and given[follows.leader] != recipe[follows.leader]:
+        return True
+    yields = setting.mark(YieldsTo)
+    if yields and given.keys() & yields.rivals:
+        return True
+    return _replacing_keyword(setting, given) is not None
+
+
+def with_recipe(command_settings: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` on top of the recipe that it names."""
+    values = dict(given)
+    recipe_name = values.pop("config", None)
+    if recipe_name is None:
+        return values
+    path = find_recipe(recipe_name)
+    written = open_recipe(path)
+    recipe = parse_mapping(command_settings, written.values, str(path), is_stored=written.was_written_by_a_run)
+    recipe = without_empty_texts(recipe)
+    if "config" in recipe:
+        raise UsageError(f"{path}: a recipe cannot name another. Copy the settings that you need into it.")
+    require_code_flag(recipe.pop("model_code", None), values.get("model_code"), path)
+    known = settings_of(command_settings)
+    return {name: value for name, value in recipe.items() if not _is_displaced(known[name], recipe, values)} | values
+
+
+def require_code_flag(stored: str | None, given: str | None, path: Path) -> None:
+    if stored and not given:
+        raise UsageError(
+            f"{path} needs the Python file {stored}, and Lockstep runs no code that a file names. "
+            "If you trust that code, give its path as --model-code."
+        )
+
+
+def _is_path(value: Any, setting: Setting) -> bool:
+    if Mark.NAME_OR_PATH in setting.marks:
+        # A folder that happens to be called resnet18 must not hide the model of that name.
+        return os.sep in value or os.path.isfile(value)
+    return Mark.PATH in setting.marks
+
+
+def _absolute(value: Any, setting: Setting) -> Any:
+    return os.path.abspath(value) if value and _is_path(value, setting) and os.path.exists(value) else value
+
+
+def with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Makes config.yaml and checkpoints mean the same from any working folder."""
+    values = dict(given)
+    for name, value in given.items():
+        absolute = functools.partial(_absolute, setting=settings_of(TrainSettings)[name])
+        values[name] = tuple(map(absolute, value)) if isinstance(value, tuple) else absolute(value)
+    return values

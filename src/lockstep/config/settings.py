@@ -3,13 +3,12 @@
 `fields.py` and `ranges.py` explain the marks in the types. After a change here, run `python docs/generate_flags.py`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from tyro.conf import Suppress
 
-from lockstep.config.fields import Follows, Formerly, Mark, OnResume, ReplacedBy, YieldsTo
-from lockstep.config.ranges import (
+from lockstep.config.fields import (
     AMOUNT,
     ANY_FP32,
     BELOW_ONE,
@@ -29,7 +28,13 @@ from lockstep.config.ranges import (
     THREAD_COUNTS,
     WORKER_COUNTS,
     ZERO_TO_ONE,
+    Follows,
+    Formerly,
+    Mark,
+    OnResume,
     Range,
+    ReplacedBy,
+    YieldsTo,
 )
 
 CropMode = Literal["center", "squash", "border"]
@@ -53,6 +58,8 @@ DEFAULT_TASK = "classification"
 BACKBONE = "backbone"  # for --freeze: all but the head
 RESTARTING_SCHEDULES = ("cosine", "tanh", "poly", "linear")
 WSD_DECAY_SHARE = 0.2
+
+Precision = Literal["no", "bf16", "fp16"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -641,3 +648,34 @@ class TrainSettings(
     @property
     def has_folds(self) -> bool:
         return bool(self.folds or self.fold_column)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resolved(TrainSettings):
+    """What a run does: built once, from what was asked and from the task's and the engine's choices.
+
+    Only the settings of every task are narrowed. Those of one task stay None in a run of another.
+    """
+
+    task: str = field()
+    output: str = field()
+    epochs: int = field()
+    batch_size: int = field()
+    grad_accum_steps: int = field()
+    val_batch_size: int = field()
+    lr: float = field()
+    weight_decay: float = field()
+    warmup_epochs: float = field()
+    mixed_precision: Precision = field()
+    workers: int = field()
+    threads: int = field()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation(AugmentSettings):
+    """`scale` is set if and only if the crop is "resized", and `pad` if and only if it is "pad"."""
+
+    crop: Literal["resized", "pad", "center"] = field()
+    hflip: float = field()
+    train_interpolation: Interpolation | Literal["random"] = field()
+    re_noise: Literal["image", "table"] = field()

@@ -14,7 +14,7 @@ from lockstep.config.settings import (
     SplitSettings,
     TrainSettings,
 )
-from lockstep.errors import UsageError, suggestion
+from lockstep.support.errors import UsageError, suggestion
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +69,7 @@ _BCE_FLAGS = frozenset({"bce_loss", "bce_sum", "bce_target_thresh"})
 
 TASK_KINDS = {
     "classification": TaskKind(
-        module="lockstep.tasks.images.single_label",
+        module="lockstep.tasks.images.objectives.single_label",
         metric="top1",
         template="classification.html.jinja",
         flags=_CLASS_FLAGS | _BCE_FLAGS | {"class_weights", "jsd_loss"},
@@ -78,7 +78,7 @@ TASK_KINDS = {
         model_format=1,
     ),
     "multilabel": TaskKind(
-        module="lockstep.tasks.images.multi_label",
+        module="lockstep.tasks.images.objectives.multi_label",
         metric="map",
         template="multilabel.html.jinja",
         flags=_CLASS_FLAGS
@@ -90,7 +90,7 @@ TASK_KINDS = {
         named_after="model",
     ),
     "regression": TaskKind(
-        module="lockstep.tasks.images.regression",
+        module="lockstep.tasks.images.objectives.regression",
         metric="mae",
         template="regression.html.jinja",
         flags=IMAGE_FLAGS | {"huber_delta"},
@@ -99,7 +99,7 @@ TASK_KINDS = {
         named_after="model",
     ),
     "grounding": TaskKind(
-        module="lockstep.tasks.grounding.setup",
+        module="lockstep.tasks.grounding.task",
         metric="acc_iou50",
         template="grounding.html.jinja",
         flags=_flags(GroundingSettings) | {"img_size", "train_split", "val_split", "max_samples"},

@@ -1,18 +1,21 @@
-"""Reads every image of a data set, and finds what would spoil a run or its score."""
+"""Says how a data set was understood, and reads every image to find what would spoil a run or its score."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from lockstep.console import Progress, log
 from lockstep.data.decode import Picture, Unreadable, read_picture
-from lockstep.data.intensity import SIXTEEN_BITS
+from lockstep.data.intensity import SIXTEEN_BITS, Remark, Tally
 from lockstep.data.range_finding import DeepImages
-from lockstep.data.remarks import Remark, Tally
 from lockstep.data.samples import Samples
-from lockstep.machine import parallel_map, usable_cores
+from lockstep.support.console import Progress, log
+from lockstep.support.errors import some
+from lockstep.support.machine import parallel_map, usable_cores
+
+_MOST_CLASSES_SHOWN = 12
 
 # The columns of what `_inspect` returns.
 _HASH = 0
@@ -20,6 +23,60 @@ _WIDTH = 1
 _HEIGHT = 2
 
 _Copies = list[dict[str, str]]  # the split, path and label of images that have the same pixels
+
+
+def _list_class_counts(samples: Samples, counts: np.ndarray) -> str:
+    present = np.flatnonzero(counts)
+    listed = some([f"{samples.classes[index]} ({counts[index]:,})" for index in present], _MOST_CLASSES_SHOWN)
+    if len(present) <= _MOST_CLASSES_SHOWN:
+        return listed
+    return f"{listed}, with {counts[present].min():,} to {counts.max():,} images each"
+
+
+def target_ranges(samples: Samples) -> dict[str, dict[str, float]]:
+    columns = samples.labels[~samples.lacks_label].T
+    return {
+        name: {"least": float(column.min()), "mean": float(column.mean()), "most": float(column.max())}
+        for name, column in zip(samples.classes, columns, strict=True)
+    }
+
+
+def _log_labels(samples: Samples) -> None:
+    counts = samples.kind.counts(samples.labels, len(samples.classes))
+    if samples.kind.holds == "numbers":
+        ranges = [
+            "{} ({least:.6g} to {most:.6g}, mean {mean:.6g})".format(name, **found)
+            for name, found in target_ranges(samples).items()
+        ]
+        log.info(f"  targets   {some(ranges, _MOST_CLASSES_SHOWN)}")
+    elif counts is not None and samples.kind.holds == "tags":
+        without = np.count_nonzero(~samples.labels.any(axis=1))
+        each = f"{counts.sum() / len(samples):.2f} an image, and {without:,} images with none"
+        log.info(f"  labels    {_list_class_counts(samples, counts)}; {each}")
+    elif counts is not None:
+        log.info(f"  classes   {_list_class_counts(samples, counts)}")
+
+
+def log_understanding(splits: Mapping[str, Samples], unused: Iterable[str] = ()) -> None:
+    """`unused` names the source's other splits. What two parts of one table or folder share is said once."""
+    said = set()
+    for name, samples in splits.items():
+        reading = samples.reading
+        log.info(f"{name}: {len(samples):,} images of {samples.store.location}")
+        if facts := [fact for fact in reading.facts if (samples.store, fact) not in said]:
+            log.info(f"  read as   {'; '.join(facts)}")
+        if not samples.lacks_label.all():
+            _log_labels(samples)
+        for part in reading.left_out:
+            if (samples.store, part) in said:
+                continue
+            if part.warns:
+                log.warning(f"Left out of {samples.store.location}: {part}.")
+            else:
+                log.info(f"  left out  {part}")
+        said |= {(samples.store, part) for part in (*reading.facts, *reading.left_out)}
+    if unused := list(unused):
+        log.info(f"Not used, unless a flag names them as splits: {some(unused, _MOST_CLASSES_SHOWN)}")
 
 
 def _hash(picture: Picture, pixels: np.ndarray) -> int:

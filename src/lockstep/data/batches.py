@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,21 +11,31 @@ import cv2
 import numpy as np
 import torch
 
-from lockstep.config.resolved import Augmentation
+from lockstep.config.settings import Augmentation
 from lockstep.data.augment import resize
-from lockstep.data.augment.colour import grey_and_blur, jitter_factors, jitter_image, jitters
+from lockstep.data.augment.colour import (
+    apply_policy,
+    create_policy,
+    grey_and_blur,
+    jitter_factors,
+    jitter_image,
+    jitters,
+)
 from lockstep.data.augment.pipeline import Pipeline
-from lockstep.data.augment.policies import apply_policy, create_policy
-from lockstep.data.cache import Block, ImageCache
 from lockstep.data.decode import Picture, Unreadable, read_picture
 from lockstep.data.draws import Stream, seeds, uniform
-from lockstep.data.handover import empty_batch, ring_bytes
+from lockstep.data.image_cache import Block, ImageCache
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import Order, replacement, samples_at
 from lockstep.data.samples import Samples
-from lockstep.errors import UsageError
-from lockstep.machine import parallel_map
-from lockstep.sizes import Size
+from lockstep.support.errors import UsageError
+from lockstep.support.machine import parallel_map
+from lockstep.support.sizes import Size
+
+_LEAST_SHARED_BYTES = 1 << 20  # below this, copying through a pipe is quicker than passing a file descriptor
+# A worker is at most two batches ahead, and the trainer holds one, and briefly the one before.
+_BUFFERS = 4
+_ring: deque[torch.UntypedStorage] = deque()
 
 SMALL_SIDE = 64  # images up to this size are batched whole
 _MAX_REPLACEMENTS = 200
@@ -37,6 +48,43 @@ Fault = tuple[str, str]  # an image's name, and why it cannot be read
 
 _batch_resizer = functools.lru_cache(maxsize=4)(resize.BatchResizer)
 _policy = functools.lru_cache(maxsize=4)(create_policy)
+
+
+def ring_bytes(count: int, size: Size, dtype: torch.dtype = torch.uint8) -> int:
+    """The shared memory that one worker takes."""
+    batch_bytes = count * size.area * 3 * dtype.itemsize
+    if batch_bytes < _LEAST_SHARED_BYTES:
+        return 0
+    return _BUFFERS * batch_bytes
+
+
+def _may_share() -> bool:
+    """The loader says whether there is room."""
+    worker = torch.utils.data.get_worker_info()
+    return worker is not None and getattr(worker.dataset, "shares_memory", False)
+
+
+def _next_buffer(needed_bytes: int) -> torch.UntypedStorage:
+    """The oldest buffer if the ring is full and that one is large enough, or else a new one."""
+    storage = _ring.popleft() if len(_ring) == _BUFFERS else None
+    if storage is None or storage.nbytes() < needed_bytes:
+        storage = torch.UntypedStorage._new_shared(needed_bytes)  # as torch's default_collate does
+    _ring.append(storage)
+    return storage
+
+
+def empty_batch(count: int, size: Size, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    """(count, height, width, 3) values. In a worker, they are valid until it has begun four more batches.
+
+    There they are shared with the training process, so handing them over copies nothing, and reused,
+    since faulting new pages in costs as much as a resize.
+    """
+    shape = (count, *size, 3)
+    needed_bytes = math.prod(shape) * dtype.itemsize
+    if not _may_share() or needed_bytes < _LEAST_SHARED_BYTES:
+        return torch.empty(shape, dtype=dtype)
+    shared_bytes = torch.empty(0, dtype=torch.uint8).set_(_next_buffer(needed_bytes))
+    return shared_bytes[:needed_bytes].view(dtype).view(shape)
 
 
 def decoding_threads() -> int:

@@ -9,10 +9,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lockstep.console import log
-from lockstep.data.text import BLANKS, header_key, whole_number
-from lockstep.errors import UsageError, some
-from lockstep.files import open_text, read_json
+from lockstep.data.labels import BLANKS, header_key, whole_number
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError, some
+from lockstep.support.files import open_text, read_json
 
 MAX_BYTES = 64 << 20
 _SEPARATORS = ("\t", ",", ";", "|", ":", " ")

@@ -11,16 +11,16 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from lockstep.caches import cached_arrays
 from lockstep.config.settings import SourceSettings
-from lockstep.console import log
 from lockstep.data import identity
 from lockstep.data.ids import NO_GROUPS, find_ids
 from lockstep.data.look_alikes import LEAST_SHARE_IN_BURSTS, NO_LINKS, find_links
-from lockstep.data.neighbours import components
+from lockstep.data.near_duplicates import components
 from lockstep.data.samples import FileStore, Samples
-from lockstep.errors import some
-from lockstep.marks import BURSTS, UNCOMPARED
+from lockstep.formats.caches import cached_arrays
+from lockstep.formats.marks import BURSTS, UNCOMPARED
+from lockstep.support.console import log
+from lockstep.support.errors import some
 
 FORMAT_VERSION = 1  # of the cached links
 MOST_COMPARED = 200_000  # images. Of more, only ids and bytes are used

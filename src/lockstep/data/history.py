@@ -9,18 +9,18 @@ from typing import Any, Self
 import numpy as np
 
 from lockstep.config.fields import settings_of
+from lockstep.config.parsing import parse_mapping
 from lockstep.config.settings import SourceSettings
-from lockstep.config.values import parse_mapping
-from lockstep.console import log
 from lockstep.data import identity
 from lockstep.data.groups import Relations
+from lockstep.data.holdout import Holdout, pack_parts, set_digest, unpack_parts
 from lockstep.data.ids import NO_GROUPS
+from lockstep.data.labels import words
 from lockstep.data.overlap import Overlap, Sketch, decoded, encoded, overlap_with, shared_images, short_hashes
 from lockstep.data.samples import WHOLE, Samples
-from lockstep.data.subsets import Holdout, pack_parts, set_digest, unpack_parts
-from lockstep.data.text import words
-from lockstep.errors import UsageError, brief
-from lockstep.marks import TEST_SPLIT
+from lockstep.formats.marks import TEST_SPLIT
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError, brief
 
 FORMAT_VERSION = 1
 TOO_HIGH = "The score is too high, and is marked with train_overlap."

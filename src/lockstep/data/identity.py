@@ -1,20 +1,21 @@
-"""Tells images apart by name, path, file or content. Each answer is an array with one 64-bit hash a sample.
+"""Tells images apart by name, path, file or content, with one 64-bit hash a sample, and tells a resume of edits.
 
 Holdouts and model folders depend on the hashes of names and contents: never change how they are made.
 """
 
+import functools
 import itertools
 import os
 import unicodedata
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import xxhash
 
-from lockstep.console import Progress
 from lockstep.data.samples import FileStore, Samples, Store
-from lockstep.machine import parallel_map
+from lockstep.support.console import Progress, log
+from lockstep.support.machine import parallel_map
 
 NO_CONTENT = 0  # in place of the hash of an image that is missing or empty
 MOST_BYTES = 1 << 30
@@ -25,6 +26,8 @@ _LEAST_BYTES_FOR_THREADS = 16_384  # smaller files are read faster than threads 
 
 # By row, so that no image is read twice for its hash.
 _contents: weakref.WeakKeyDictionary[Store, np.ndarray] = weakref.WeakKeyDictionary()
+
+_NOT_HASHED = ""
 
 
 def text_hashes(texts: list[str]) -> np.ndarray:
@@ -179,3 +182,36 @@ def equal_pairs(hashes: np.ndarray) -> np.ndarray:
     repeats = repeated(hashes)
     repeats = repeats[np.argsort(hashes[repeats], kind="stable")]
     return np.stack([repeats[:-1], repeats[1:]], axis=1)[np.diff(hashes[repeats]) == 0]
+
+
+def _digest_contents(splits: Sequence[Samples]) -> str:
+    """A hash of every image, unless reading them all would hold up the start."""
+    if not all(map(is_cheap_to_read, splits)):
+        return _NOT_HASHED
+    digest = xxhash.xxh3_128()
+    for samples in splits:
+        for content in parallel_map(
+            functools.partial(_content, samples.store), samples.rows.tolist(), threads=4, chunk=16
+        ):
+            digest.update(content)
+    return digest.hexdigest()
+
+
+def reviewed(splits: Sequence[Samples], before: Mapping[str, str]) -> Mapping[str, str]:
+    """What a checkpoint keeps of these images. Warns if they are not those that `before` was made from."""
+    watched = [samples for samples in splits if samples.store.can_be_cached]  # the others' stamps see no edit
+    stamp = xxhash.xxh3_128_hexdigest("".join(samples.stamp for samples in watched).encode())
+    if before.get("stamp") == stamp:
+        return before
+    contents = _digest_contents(watched)
+    if before and _NOT_HASHED in (contents, before["contents"]):
+        log.warning(
+            "The image files were copied, moved or changed since the checkpoint was saved, and are too many to compare "
+            "in full. If any has changed, the run will not end as an unbroken one would."
+        )
+    elif before and contents != before["contents"]:
+        log.warning(
+            "The run's data has changed since the checkpoint was saved: some images have other contents. It continues "
+            "on the new ones, so it will not end as an unbroken run would. Its best model so far is scored again."
+        )
+    return {"stamp": stamp, "contents": contents}

@@ -11,12 +11,10 @@ import numpy as np
 
 from lockstep.config.settings import SourceSettings
 from lockstep.data import identity
-from lockstep.data.coded import Coded
-from lockstep.data.neighbours import components
-from lockstep.data.reading import doubt
-from lockstep.data.samples import Samples
-from lockstep.data.text import header_key, is_missing, whole_number, words
-from lockstep.errors import UsageError
+from lockstep.data.labels import header_key, is_missing, whole_number, words
+from lockstep.data.near_duplicates import components
+from lockstep.data.samples import Coded, Samples, doubt
+from lockstep.support.errors import UsageError
 
 NO_GROUPS = "none"  # as --group-column
 MANY = 10  # values. Fewer under an unknown header are kinds, such as sites or cameras

@@ -10,10 +10,17 @@ import torch
 from PIL import Image
 
 from lockstep.config.objects import described
-from lockstep.data.decode import Picture, Unreadable, named_picture, open_picture, upright_rgb, upright_values
-from lockstep.data.deep_values import has_deep_mode
+from lockstep.data.decode import (
+    Picture,
+    Unreadable,
+    has_deep_mode,
+    named_picture,
+    open_picture,
+    upright_rgb,
+    upright_values,
+)
 from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | torch.Tensor
 

@@ -14,14 +14,22 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from lockstep.console import Progress
 from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.draws import Stream, bits
 from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange, typical_values
-from lockstep.data.near_duplicates import SIDE, are_copies, chance_likeness, least_likeness, sketch
-from lockstep.data.neighbours import UNIT, components, nearby
+from lockstep.data.near_duplicates import (
+    SIDE,
+    UNIT,
+    are_copies,
+    chance_likeness,
+    components,
+    least_likeness,
+    nearby,
+    sketch,
+)
 from lockstep.data.samples import Samples
-from lockstep.machine import parallel_map, usable_cores
+from lockstep.support.console import Progress
+from lockstep.support.machine import parallel_map, usable_cores
 
 NO_LINKS = dict.fromkeys(("copies", "shots", "bursts", "common_bursts"), np.zeros((0, 2), np.int64))
 

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lockstep.data.label_doubts import Where
-from lockstep.data.labels import CELL_JOINT, Interpreted, NamedLabels
+from lockstep.data.labels import CELL_JOINT, Interpreted, NamedLabels, Where
 from lockstep.data.tags import list_items
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 UNNAMED = "value"
 _LARGEST = 1e100  # so that squares and their sums stay finite

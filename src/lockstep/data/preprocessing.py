@@ -12,8 +12,8 @@ from PIL import Image
 
 from lockstep.data.decode import Picture
 from lockstep.data.intensity import IntensityRange
-from lockstep.sizes import Size
-from lockstep.tensors import on_device
+from lockstep.support.sizes import Size
+from lockstep.support.tensors import on_device
 
 _MAX_ASPECT = 50
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from lockstep.console import log
 from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange, is_measured, typical_values, usual_range
 from lockstep.data.samples import Samples
-from lockstep.machine import parallel_map, usable_cores
+from lockstep.support.console import log
+from lockstep.support.machine import parallel_map, usable_cores
 
 MEASURED_IMAGES = 512
 _MOST_THREADS = 4  # each holds several copies of an image

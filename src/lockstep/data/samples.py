@@ -1,28 +1,196 @@
-"""The index of a data set: where each image is and what its label is, held in arrays.
+"""The index of a data set: where each image is, what its label is, and how the source was read.
 
-Python objects would cost about a hundred bytes each, and every forked worker would come to own a
+It is held in arrays. Python objects would cost about a hundred bytes each, and every forked worker would come to own a
 copy of them as their reference counts change.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
+import itertools
 import os
 import unicodedata
 from array import array
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
+from scipy import sparse
 
-from lockstep.data.coded import Coded
 from lockstep.data.labels import CLASS_LABELS, UNLABELLED, Interpreted, LabelKind
-from lockstep.data.reading import NOTHING_TO_SAY, Reading
-from lockstep.data.tag_rows import dense_bytes, join_rows
-from lockstep.machine import parallel_map
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError
+from lockstep.support.machine import parallel_map
+
+_MOST_DENSE_CELLS = 1 << 24
 
 _SAMPLED_CONTENTS = 64
+
+
+@dataclass(frozen=True)
+class Coded:
+    spellings: list[str]
+    codes: np.ndarray  # for each row, its place in `spellings`
+
+    @classmethod
+    def of(cls, cells: Iterable[str]) -> "Coded":
+        coder = Coder()
+        for row, cell in enumerate(cells):
+            coder.add(cell, row)
+        return coder.coded()
+
+    def first_row(self, code: int) -> int:
+        return int(np.argmax(self.codes == code))
+
+
+class Coder:
+    """Numbers the cells as they first appear."""
+
+    def __init__(self) -> None:
+        self.first_lines: list[int] = []  # of each spelling, for messages
+        self._code_of: dict[str, int] = {}
+        self._codes = array("i")
+
+    def add(self, cell: str, line: int) -> None:
+        code = self._code_of.get(cell)
+        if code is None:
+            code = self._code_of[cell] = len(self._code_of)
+            self.first_lines.append(line)
+        self._codes.append(code)
+
+    def coded(self) -> Coded:
+        return Coded(list(self._code_of), np.asarray(self._codes))
+
+
+class TagRows:
+    """Stands in for an int8 array of 0 and 1, with a row an image. NumPy makes it that array when it needs one."""
+
+    ndim = 2
+
+    def __init__(self, table: Any) -> None:
+        self.table: Any = table.table if isinstance(table, TagRows) else sparse.csr_array(table, dtype=np.int8)
+        self.shape: tuple[int, int] = self.table.shape
+
+    @classmethod
+    def of_pairs(cls, rows: np.ndarray, tags: np.ndarray, shape: tuple[int, int]) -> "TagRows":
+        """A pair may be given twice."""
+        return cls(sparse.csr_array((np.ones(len(rows), bool), (rows, tags)), shape=shape))
+
+    @classmethod
+    def of_lists(cls, lists: Sequence[Sequence[int]], width: int) -> "TagRows":
+        rows = np.repeat(np.arange(len(lists)), [len(own) for own in lists])
+        return cls.of_pairs(rows, np.fromiter(itertools.chain.from_iterable(lists), np.int64), (len(lists), width))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Any) -> Any:
+        """One row is an array."""
+        if np.ndim(rows) == 0 and not isinstance(rows, slice):
+            return self.table[[rows]].toarray()[0]
+        return TagRows(self.table[np.arange(len(self))[rows] if isinstance(rows, slice) else rows])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return self.table.toarray().astype(dtype or np.int8, copy=False)
+
+    def tolist(self) -> list[list[int]]:
+        return self.table.toarray().tolist()
+
+    def cells(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The row, the tag and the value of each that is not 0, row by row."""
+        rows = np.repeat(np.arange(len(self)), np.diff(self.table.indptr))
+        return rows, self.table.indices.astype(np.int64), self.table.data
+
+    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the tag of each 1."""
+        rows, tags, values = self.cells()
+        return rows[values > 0], tags[values > 0]
+
+    def sum(self, axis: int) -> np.ndarray:
+        """Of the ones."""
+        return np.bincount(self.pairs()[1 - axis], minlength=self.shape[1 - axis])
+
+    def any(self, axis: int) -> np.ndarray:
+        return self.sum(axis) > 0
+
+
+def join_rows(first: Any, second: Any) -> Any:
+    """Of labels of any kind."""
+    if isinstance(first, TagRows):
+        return TagRows(sparse.vstack([first.table, TagRows(second).table]))
+    return np.concatenate([first, second])
+
+
+def dense_bytes(labels: Any) -> Iterator[bytes]:
+    """Those of labels of any kind as one array, in pieces."""
+    length = max(_MOST_DENSE_CELLS // max(int(np.prod(labels.shape[1:])), 1), 1)
+    for start in range(0, len(labels), length):
+        yield np.asarray(labels[start : start + length]).tobytes()
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    count: int
+    what: str  # follows the count, and gives the reason: "files in formats that are not read"
+    warns: bool = False  # the user may well have meant these to be used
+
+    def __str__(self) -> str:
+        return f"{self.count:,} {self.what}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    facts: tuple[str, ...] = ()  # phrases, such as "labels in the column 'species'"
+    left_out: tuple[LeftOut, ...] = ()
+    hint: str = ""  # a sentence on another reading, for an error if this one gives nothing to train on
+    is_legacy: bool = False
+    has_class_folders: bool = False  # whose names may be indices, unlike those that a data set declares
+    first_label: int | None = None  # as the flag gave it
+    label_header: str = ""  # of the label column, if neither that header nor the user says that it holds classes
+    label_ids: tuple[str, ...] | None = None  # the number that stood for each class, unless that was its index
+    columns: tuple[str, ...] = ()  # the headers of a table
+    is_cut: bool = False  # Lockstep cut it from the other split, in a way that may leave a class on one side
+
+    def with_facts(self, *facts: str) -> "Reading":
+        return dataclasses.replace(self, facts=(*self.facts, *facts))
+
+    def leaving_out(self, *left_out: LeftOut) -> "Reading":
+        return dataclasses.replace(self, left_out=(*self.left_out, *(part for part in left_out if part.count)))
+
+
+NOTHING_TO_SAY = Reading()
+
+
+_is_settled = contextvars.ContextVar("is_settled", default=False)
+
+
+@contextlib.contextmanager
+def settled_reading(applies: bool = True) -> Iterator[None]:
+    """For work that has begun, whose fingerprint holds it to the reading that it began with.
+
+    Nothing is doubted, and no default is chosen anew from the data.
+    """
+    token = _is_settled.set(applies or is_settled())
+    try:
+        yield
+    finally:
+        _is_settled.reset(token)
+
+
+def is_settled() -> bool:
+    return _is_settled.get()
+
+
+def doubt(message: str, *, is_legacy: bool = False) -> None:
+    """Stops where the data has a second reading. If it returns, the caller goes on with the first."""
+    if is_settled():
+        return
+    if not is_legacy:
+        raise UsageError(message)
+    log.warning(f"With --reading legacy, this is read as it was before: {message}")
 
 
 def file_version(path: str) -> tuple[int, bytes]:

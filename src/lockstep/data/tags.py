@@ -12,12 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.data.label_doubts import LITERALLY, Where, doubt_of_missing
-from lockstep.data.labels import CELL_JOINT, UNLABELLED, Interpreted, NamedLabels, natural_order
-from lockstep.data.reading import doubt
-from lockstep.data.tag_rows import TagRows
-from lockstep.data.text import BLANKS, header_key, truth, whole_number
-from lockstep.errors import UsageError, some
+from lockstep.data.labels import (
+    BLANKS,
+    CELL_JOINT,
+    LITERALLY,
+    UNLABELLED,
+    Interpreted,
+    NamedLabels,
+    Where,
+    doubt_of_missing,
+    header_key,
+    natural_order,
+    truth,
+    whole_number,
+)
+from lockstep.data.samples import TagRows, doubt
+from lockstep.support.errors import UsageError, some
 
 TAG_HEADERS = ("labels", "tags", "label", "tag", "classes", "categories", "attributes", "targets", "target", "class")
 SPACE = " "

@@ -11,25 +11,21 @@ from pathlib import Path
 
 import torch
 
-from lockstep.config.resolved import Resolved
-from lockstep.config.settings import TrainSettings
+from lockstep.config.settings import Resolved, TrainSettings
 from lockstep.config.task_kinds import task_kind
-from lockstep.console import duration, log
-from lockstep.engine.asking import asked_settings, planned
 from lockstep.engine.hardware.precision import training_kernels
 from lockstep.engine.hardware.runtime import Runtime, computing_on, joined
 from lockstep.engine.hardware.stopping import StopRequest
 from lockstep.engine.learner import Learner
 from lockstep.engine.loop import training_loader
-from lockstep.engine.plan import Plan
 from lockstep.engine.protocol import Task
 from lockstep.engine.saving.resume import choose_output
 from lockstep.engine.saving.run_folder import RunFolder
-from lockstep.engine.scoring import Scoring
-from lockstep.engine.session import Outcome, Request
-from lockstep.engine.start import log_summary, prepare_frozen
-from lockstep.engine.unreadable import try_reading
-from lockstep.errors import UsageError
+from lockstep.engine.schedule import Plan
+from lockstep.engine.scoring import Scoring, try_reading
+from lockstep.engine.session import Outcome, Request, asked_settings, log_summary, planned, prepare_frozen
+from lockstep.support.console import duration, log
+from lockstep.support.errors import UsageError
 
 _TRIES = 2  # the first also starts workers and chooses kernels, so only the last is timed
 

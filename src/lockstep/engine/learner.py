@@ -1,4 +1,4 @@
-"""The network and its optimizer under Accelerate: one update, and the state that updates change."""
+"""The network, its EMA and its optimizer under Accelerate: one update, and the state that a checkpoint holds."""
 
 import contextlib
 import copy
@@ -13,29 +13,24 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs, patch_environment
 from safetensors.torch import load_file, save_file
-from timm.utils import adaptive_clip_grad
+from timm.utils import ModelEmaV3, adaptive_clip_grad
 from torch import nn
 
+from lockstep.config.fields import LARGEST_FP32
 from lockstep.config.memory import smaller_network
-from lockstep.config.ranges import LARGEST_FP32
-from lockstep.config.resolved import Resolved
+from lockstep.config.settings import OptimizerSettings, Resolved
 from lockstep.data.draws import Stream, seeds
-from lockstep.engine.average import Average
-from lockstep.engine.hardware.buffers import Buffers
-from lockstep.engine.hardware.compiling import compiled
-from lockstep.engine.hardware.graphs import Graphed, on_stream
+from lockstep.engine.hardware.graphs import Buffers, Graphed, compiled, on_stream
 from lockstep.engine.hardware.precision import tune_for_training, twice_differentiable
 from lockstep.engine.hardware.runtime import Runtime
 from lockstep.engine.hardware.stopping import Stopped, StopRequest
 from lockstep.engine.optimization import create_optimizer, freeze, needs_second_derivatives, refusals_explained
-from lockstep.engine.plan import Plan
 from lockstep.engine.protocol import Batch, Forward, Inputs, Task, Version
-from lockstep.engine.saving.whole_state import keep_whole
-from lockstep.engine.schedule import create_schedule
+from lockstep.engine.schedule import Plan, create_schedule
 from lockstep.engine.scoring import memory_advice
-from lockstep.errors import UsageError
-from lockstep.generators import seed_host_generators
-from lockstep.tensors import State, on_host, portable_state, to_channels_last
+from lockstep.support.errors import UsageError, some
+from lockstep.support.global_state import seed_host_generators
+from lockstep.support.tensors import State, copy_all, on_host, portable_state, to_channels_last
 
 _BUFFERS = "buffers.safetensors"
 _AVERAGE = "average.safetensors"
@@ -44,6 +39,70 @@ _MEMORY_REMEDY = (
     "Raise --grad-accum-steps, or give it as 'auto': it splits the same batch into smaller passes, and may change on "
     "--resume. If the smallest pass does not fit, lower --img-size."
 )
+
+
+class Average(ModelEmaV3):
+    """The decay is a function of the step, so there is no counter to save."""
+
+    def __init__(self, network: nn.Module, settings: OptimizerSettings) -> None:
+        super().__init__(network, settings.model_ema_decay)
+        self.warms_up = settings.model_ema_warmup
+        self._watched: Buffers | None = None
+
+    def _pair_with(self, network: nn.Module) -> None:
+        """Once, since `state_dict` walks every module."""
+        own = self.module.state_dict(keep_vars=True).values()
+        theirs = network.state_dict(keep_vars=True).values()
+        # By identity, so that a tied weight moves once.
+        pairs = {id(average): (average, new) for average, new in zip(own, theirs, strict=True)}
+        self._averaged = [pair for pair in pairs.values() if pair[0].is_floating_point()]
+        self._copied = [pair for pair in pairs.values() if not pair[0].is_floating_point()]
+        self._watched = Buffers(network)
+
+    def apply_update_(self, network: nn.Module, decay: float) -> None:
+        if self._watched is None or self._watched.were_replaced:
+            self._pair_with(network)
+        averages, targets = zip(*self._averaged, strict=True)
+        torch._foreach_lerp_(averages, targets, weight=1.0 - decay)
+        copy_all([average for average, _ in self._copied], [new for _, new in self._copied])
+
+    def get_decay(self, step: int) -> float:
+        return min(self.decay, (step + 1) / (step + 10)) if self.warms_up else self.decay
+
+
+# Makes Accelerate's `save_state` and `load_state` keep every tensor of any network. By themselves they keep one tensor
+# for each storage. That loses all but one of the weights of a GRU, which cuDNN flattens into one storage.
+
+
+def _save_copies(models: list[nn.Module], weights: list[dict[str, torch.Tensor]], folder: str) -> None:
+    weights[:] = [portable_state(state) for state in weights]
+
+
+def _lies_within(part: torch.Tensor, whole: torch.Tensor) -> bool:
+    return whole.data_ptr() <= part.data_ptr() and part.data_ptr() + part.nbytes <= whole.data_ptr() + whole.nbytes
+
+
+def _load_by_name(models: list[nn.Module], folder: str) -> None:
+    network = models.pop()  # so that Accelerate does not load it again
+    saved = load_file(Path(folder, "model.safetensors"))
+    own = network.state_dict()
+    # A checkpoint may hold tied weights under just one of their names.
+    covered = [tensor for name, tensor in own.items() if name in saved]
+    unnamed = [name for name in own if name not in saved]
+    lacking = [name for name in unnamed if not any(_lies_within(own[name], tensor) for tensor in covered)]
+    if differing := lacking + [name for name in saved if name not in own]:
+        raise UsageError(
+            f"The network and the checkpoint {folder} do not both have {some(differing, 3)}. Restore the model's code "
+            "if it has changed, or start a new run with --initial-checkpoint and this run's last/."
+        )
+    network.load_state_dict(saved, strict=False)
+
+
+def keep_whole(accelerator: Accelerator, optimizer: torch.optim.Optimizer) -> None:
+    accelerator.register_save_state_pre_hook(_save_copies)
+    accelerator.register_load_state_pre_hook(_load_by_name)
+    # `torch.save` would wait for the GPU once for each tensor. timm's Lookahead saves the optimizer that it wraps.
+    getattr(optimizer, "_base_optimizer", optimizer).register_state_dict_post_hook(lambda _, state: on_host(state))
 
 
 def create_accelerator(settings: Resolved, device: torch.device) -> Accelerator:

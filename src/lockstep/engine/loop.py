@@ -11,36 +11,22 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import nn
 
-from lockstep.config.divergence import divergence_remedy
-from lockstep.config.resolved import Resolved
-from lockstep.console import Progress, log
+from lockstep.config.checks import divergence_remedy
+from lockstep.config.settings import Resolved
 from lockstep.engine.hardware.runtime import Runtime, release_freed_memory
 from lockstep.engine.hardware.stopping import Stopped, StopRequest
 from lockstep.engine.learner import Learner
 from lockstep.engine.loading import Loader
-from lockstep.engine.meter import Meter, NonFinite
-from lockstep.engine.plan import Plan
-from lockstep.engine.protocol import (
-    Batch,
-    MetricFailure,
-    Scored,
-    Task,
-    Validation,
-    Version,
-    format_scores,
-)
-from lockstep.engine.recorder import Record, Recorder
-from lockstep.engine.saving.checkpoints import list_checkpoints
-from lockstep.engine.schedule import plateau_share
-from lockstep.engine.scoring import NonFiniteOutputs, Scoring
-from lockstep.engine.state import RunState
-from lockstep.engine.task_scoring import TaskScoring
-from lockstep.engine.uncertainty import add_intervals, wins_beyond_noise
-from lockstep.engine.unreadable import TooManyUnreadable, require_few_unreadable
-from lockstep.engine.verdict import log_intervals, log_verdict
-from lockstep.errors import RunError
-from lockstep.marks import format_marks
-from lockstep.tensors import portable_state
+from lockstep.engine.protocol import Batch, MetricFailure, Scored, Task, Validation, Version, format_scores
+from lockstep.engine.recorder import Meter, NonFinite, Record, Recorder, RunState
+from lockstep.engine.schedule import Plan, plateau_share
+from lockstep.engine.scoring import NonFiniteOutputs, Scoring, TaskScoring, TooManyUnreadable, require_few_unreadable
+from lockstep.engine.uncertainty import add_intervals, log_intervals, log_verdict, wins_beyond_noise
+from lockstep.formats.checkpoints import list_checkpoints
+from lockstep.formats.marks import format_marks
+from lockstep.support.console import Progress, log
+from lockstep.support.errors import RunError
+from lockstep.support.tensors import portable_state
 
 
 def training_loader(task: Task, plan: Plan, runtime: Runtime, *, workers: int, done_steps: int) -> Loader:

@@ -13,12 +13,12 @@ import timm.optim
 import torch
 from torch import nn
 
+from lockstep.config.checks import literal_arguments
 from lockstep.config.fields import flag
-from lockstep.config.literals import literal_arguments
 from lockstep.config.settings import BACKBONE, OptimizerSettings, TrainSettings
-from lockstep.console import log
 from lockstep.engine.protocol import Needs
-from lockstep.errors import UsageError, brief, some, suggestion
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError, brief, some, suggestion
 
 # Gives the names of the head's parameters. Finding them may take a pass, so it is called only where they are needed.
 HeadNames = Callable[[], Collection[str]]

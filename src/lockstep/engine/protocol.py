@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 T = TypeVar("T")
 
@@ -103,7 +103,7 @@ class Validation:
     samples: int | None = None  # that were scored; version 0.1.0 stored none of these three
     skipped: int = 0
     train_overlap: int = 0
-    marks: list[str] = field(default_factory=list)  # the words of `lockstep.marks`
+    marks: list[str] = field(default_factory=list)  # the words of `lockstep.formats.marks`
     fitted: Mapping[str, Any] = field(default_factory=dict)  # as the task's `fitted_to` gave it
 
     def to_config(self) -> dict[str, Any]:

@@ -1,23 +1,79 @@
-"""The learning rate as a function of the step: timm's schedulers, and our own for the shapes that timm lacks."""
+"""What each step does: the positions that it trains on, and its learning rate, by timm's schedulers or our own."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from timm import scheduler as timm_schedulers
 
-from lockstep.config.ranges import LARGEST_FP32, LARGEST_INT64
-from lockstep.config.settings import RESTARTING_SCHEDULES, ScheduleSettings, TrainSettings
-from lockstep.engine.plan import Plan
-from lockstep.errors import UsageError
+from lockstep.config.fields import LARGEST_FP32, LARGEST_INT64
+from lockstep.config.settings import RESTARTING_SCHEDULES, Resolved, ScheduleSettings, TrainSettings
+from lockstep.support.errors import UsageError
 
 # The rate at a tick: an update, or under --no-sched-on-updates an epoch.
 Curve = Callable[[int], float]
 
 _KEEP_THEIR_EPOCHS = ("step", "multistep", "exponential")  # no warm-up moves their decays
+
+
+@dataclass(frozen=True)
+class Plan:
+    samples: int
+    batch_size: int
+    epochs: int
+    passes: int = 1  # accumulation steps
+    processes: int = 1
+    repeats: float = 1.0  # the rounds through the data that make an epoch
+    added_epochs: int = 0  # those of `epochs` that the schedule puts on top of --epochs
+
+    @classmethod
+    def of(cls, settings: Resolved, samples: int, processes: int) -> "Plan":
+        return cls(
+            samples,
+            settings.batch_size,
+            settings.epochs,
+            passes=settings.grad_accum_steps,
+            processes=processes,
+            repeats=settings.epoch_repeats or 1.0,
+        )
+
+    @property
+    def steps_per_round(self) -> int:
+        return self.samples // self.batch_size
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return max(int(self.steps_per_round * self.repeats), 1)
+
+    @property
+    def total_steps(self) -> int:
+        return self.steps_per_epoch * self.epochs
+
+    @property
+    def pass_size(self) -> int:
+        return self.batch_size // (self.passes * self.processes)
+
+    def epoch_of(self, step: int) -> int:
+        """Counting from 1, the epoch that holds the `step`th update."""
+        return math.ceil(step / self.steps_per_epoch)
+
+    def ends_epoch(self, step: int, every: int = 1) -> bool:
+        return step % (self.steps_per_epoch * every) == 0 or step == self.total_steps
+
+    def requests(self, done_steps: int, rank: int) -> Iterator[tuple[int, np.ndarray]]:
+        """The (epoch, positions) of this process's every pass from here to the end of the run.
+
+        To a task, each round through the data is an epoch, with an order and draws of its own.
+        """
+        for step in range(done_steps, self.total_steps):
+            epoch, in_epoch = divmod(step, self.steps_per_round)
+            for number in range(self.passes):
+                start = in_epoch * self.batch_size + (number * self.processes + rank) * self.pass_size
+                yield epoch, np.arange(start, start + self.pass_size)
 
 
 def default_warmup_epochs(sched: str, epochs: int) -> float:

@@ -1,25 +1,128 @@
-"""Runs a network over a data set, each sample exactly once, on any number of processes."""
+"""Runs a network over a data set, each sample exactly once, on any number of processes, in the loop or outside it."""
 
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
-from lockstep.console import Progress, log
-from lockstep.engine.hardware.runtime import Runtime
+from lockstep.config.commands import InferenceSettings
+from lockstep.config.settings import Resolved
+from lockstep.engine.hardware.precision import requested_precision
+from lockstep.engine.hardware.runtime import Runtime, computing_on
 from lockstep.engine.hardware.stopping import StopRequest
 from lockstep.engine.loading import Loader
-from lockstep.engine.protocol import Batch, Fault, Metric, Outputs, Scored, Scorer
-from lockstep.engine.unreadable import nothing_readable
-from lockstep.errors import RunError
-from lockstep.kernels import tf32
-from lockstep.tensors import on_host
+from lockstep.engine.protocol import Batch, Data, EvalData, Fault, Metric, Outputs, Runner, Scored, Scorer, TrainData
+from lockstep.formats.caches import arrays_entry, read_arrays, write_arrays
+from lockstep.support.console import Progress, log
+from lockstep.support.errors import DataError, RunError, UsageError, some
+from lockstep.support.global_state import tf32
+from lockstep.support.tensors import on_host, to_channels_last
+
+_ALWAYS_ALLOWED_FILES = 2
+# Training stops once the unreadable files exceed both.
+_MOST_BAD_TRAINING_FILES = 20
+_MOST_BAD_TRAINING_SHARE = 0.01
+_TRIED_FIRST = 128
+_READ_AT_ONCE = 16
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+FORMAT_VERSION = 1
+
+T = TypeVar("T")
+
+
+class TooManyUnreadable(DataError):
+    """Every process meets it, so a run can be saved before it ends."""
+
+
+def _examples(faults: Sequence[Fault]) -> str:
+    return some([f"{name} ({reason.rstrip('.')})" for name, reason in dict(faults).items()], 3)
+
+
+def nothing_readable(faults: Sequence[Fault]) -> TooManyUnreadable:
+    return TooManyUnreadable(
+        f"No validation image can be read, such as {_examples(faults)}. That is over any --max-unreadable. "
+        "Check the paths and the files."
+    )
+
+
+def _require_few_in_each_class(data: Data, names: Collection[str], limit: float, what: str) -> None:
+    if limit >= 1 or len(names) < _ALWAYS_ALLOWED_FILES:
+        return
+    for name, (lost, total) in data.lost_by_class(names).items():
+        is_most = lost == _ALWAYS_ALLOWED_FILES and 2 * lost > total
+        if lost / total > limit and (lost > _ALWAYS_ALLOWED_FILES or is_most):
+            raise TooManyUnreadable(
+                f"{lost:,} of the {total:,} {what} of the class {name} are unreadable, which is over --max-unreadable "
+                f"{limit:g}. `lockstep check --data SOURCE` lists them. Mend or remove them, or go on with the rest "
+                "with --max-unreadable 1."
+            )
+
+
+def require_few_unreadable(data: EvalData, faults: Sequence[Fault], *, skipped: int, limit: float) -> None:
+    """`skipped` counts samples, several of which may share a file."""
+    total = len(data)
+    if skipped == total:
+        raise nothing_readable(faults)
+    if skipped / total > limit and len(dict(faults)) > _ALWAYS_ALLOWED_FILES:
+        raise TooManyUnreadable(
+            f"{skipped:,} of the {total:,} samples to score are unreadable, which is over --max-unreadable {limit:g}: "
+            f"{_examples(faults)}. Mend or remove the files, or score the rest with --max-unreadable 1."
+        )
+    _require_few_in_each_class(data, dict(faults), limit, "images to score")
+
+
+def require_few_unreadable_in_training(data: TrainData, names: Collection[str], limit: float) -> None:
+    count = len(names)
+    if count > max(_MOST_BAD_TRAINING_FILES, _MOST_BAD_TRAINING_SHARE * len(data)):
+        raise UsageError(
+            f"{count} training files are unreadable, which is over {_MOST_BAD_TRAINING_FILES} and over "
+            f"{_MOST_BAD_TRAINING_SHARE:.0%} of the set. `lockstep check --data SOURCE` lists them: mend or remove "
+            "them."
+        )
+    _require_few_in_each_class(data, names, limit, "training images")
+
+
+def name_left_out(data: TrainData, faults: Sequence[Fault], limit: float) -> None:
+    """Of training, in a run that makes no updates."""
+    for name, reason in faults:
+        log.warning(f"Cannot read {name}: {reason.rstrip('.')}. It is left out.")
+    require_few_unreadable_in_training(data, dict(faults), limit)
+
+
+def _unreadable(data: EvalData, indices: np.ndarray) -> tuple[int, list[Fault]]:
+    """The number of samples that are left out, and their files."""
+    skipped = 0
+    faults = []
+    with Progress("Looking for unreadable images", len(indices)) as progress:
+        for start in range(0, len(indices), _READ_AT_ONCE):
+            wanted = indices[start : start + _READ_AT_ONCE]
+            batch = data.load(wanted)
+            skipped += len(wanted) - len(batch["indices"])
+            faults += batch["faults"]
+            progress.advance(len(wanted))
+    return skipped, faults
+
+
+def try_reading(data: EvalData, limit: float) -> None:
+    """Stops now where the first validation would. It reads every image only if an even sample looks bad."""
+    if limit >= 1:
+        return
+    total = len(data)
+    tried = np.linspace(0, total - 1, min(_TRIED_FIRST, total)).astype(np.int64)
+    skipped, faults = _unreadable(data, tried)
+    if len(tried) < total:
+        if skipped <= limit * len(tried) / 2:
+            return
+        skipped, faults = _unreadable(data, np.arange(total))
+    require_few_unreadable(data, faults, skipped=skipped, limit=limit)
 
 
 class NonFiniteOutputs(RunError):
@@ -143,3 +246,77 @@ class Scoring:
             train_overlap=self._scorer.train_overlap(outputs["indices"]),
             seconds=time.monotonic() - started,
         )
+
+
+class TaskScoring:
+    """The `Score` that a task is given. Every process makes the same calls."""
+
+    def __init__(self, settings: Resolved, runtime: Runtime, stop: StopRequest | None = None) -> None:
+        self._stop = stop
+        self._settings = settings
+        self._runtime = runtime
+
+    def _computed(self, scorer: Scorer, title: str) -> Outputs:
+        settings = self._settings
+        runtime = self._runtime
+        network = scorer.network.to(runtime.device).eval()
+        if settings.channels_last:
+            to_channels_last(network)
+        scoring = Scoring(scorer, runtime, batch_size=settings.val_batch_size, workers=settings.workers)
+        # Within the loop, which alone can be stopped, the threads are set already.
+        computing = contextlib.nullcontext() if self._stop else computing_on(runtime.device, settings.threads)
+        with contextlib.closing(scoring), computing:
+            return scoring.run(network, title, self._stop).outputs
+
+    def _path(self, key: str) -> Path:
+        """Its name covers all that decides the last bits, so a run is the same whether it finds the file or not."""
+        settings = self._settings
+        kernels = (self._runtime.signature, torch.__version__, settings.deterministic, settings.channels_last)
+        identity = ascii((FORMAT_VERSION, key, kernels, settings.threads, settings.val_batch_size))
+        return arrays_entry(settings.cache_dir, "features", identity)
+
+    def __call__(self, scorer: Scorer, title: str = "initializing", key: str | None = None) -> Outputs:
+        if key is None:
+            return self._computed(scorer, title)
+        ranks = self._runtime.ranks
+        if outputs := ranks.on_main(lambda: read_arrays(self._path(key))):
+            log.info(f"The {title} are in the cache.")
+            return outputs
+        computed = self._computed(scorer, title)
+        ranks.on_main(lambda: write_arrays(self._path(key), computed))
+        return computed
+
+
+class Inference(Runner):
+    """Has the defaults of training's validation, so that a logged score comes out again."""
+
+    def __init__(self, settings: InferenceSettings, runtime: Runtime) -> None:
+        self._settings = settings
+        self._runtime = runtime
+        self.device = runtime.device
+        self.writes = runtime.ranks.is_main
+
+    def prepare(self, action: Callable[[], T]) -> T:
+        return self._runtime.ranks.node_main_first(action)
+
+    @contextlib.contextmanager
+    def _scoring(self, scorer: Scorer) -> Iterator[Scoring]:
+        runtime = self._runtime
+        precision = requested_precision(self._settings.mixed_precision, self.device)
+        batch_size = self._settings.val_batch_size or runtime.default_val_batch(scorer.image_size)
+        workers = self._settings.workers
+        if workers is None:
+            workers = runtime.default_workers(light_loading=len(scorer.val_data) <= batch_size)
+        with computing_on(self.device, threads=self._settings.threads or runtime.default_threads(workers)):
+            to_channels_last(scorer.network.to(self.device).eval())
+            scoring = Scoring(scorer, runtime, batch_size=batch_size, workers=workers, precision=precision)
+            with contextlib.closing(scoring):
+                yield scoring
+
+    def run(self, scorer: Scorer, title: str) -> Scored:
+        with self._scoring(scorer) as scoring:
+            return scoring.run(scorer.network, title)
+
+    def stream(self, scorer: Scorer, title: str) -> Iterator[tuple[Outputs | None, list[Fault]]]:
+        with self._scoring(scorer) as scoring:
+            yield from scoring.stream(scorer.network, title)

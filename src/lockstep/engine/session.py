@@ -1,28 +1,204 @@
 """One launch of a run, from its request to its exit code. `run_in` is the main path."""
 
 import contextlib
+import dataclasses
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from lockstep.config.literals import parse_duration
+import torch
+import xxhash
+
+from lockstep.config.checks import check_training, parse_duration
 from lockstep.config.objects import Callback
-from lockstep.config.resolved import Resolved
-from lockstep.config.settings import TrainSettings
-from lockstep.engine.asking import CreateTask, asked_settings, planned
-from lockstep.engine.hardware.precision import training_kernels
+from lockstep.config.recipe import with_recipe
+from lockstep.config.settings import DEFAULT_TASK, WSD_DECAY_SHARE, Resolved, TrainSettings
+from lockstep.config.task_kinds import task_kind
+from lockstep.engine.hardware.precision import precision_name, requested_precision, training_kernels
+from lockstep.engine.hardware.ranks import Ranks
 from lockstep.engine.hardware.runtime import Runtime, computing_on, joined
 from lockstep.engine.hardware.stopping import StopRequest, stopping_time
 from lockstep.engine.learner import Learner
 from lockstep.engine.loop import Trainer
-from lockstep.engine.protocol import Task
-from lockstep.engine.recorder import Recorder, described_metrics
-from lockstep.engine.saving.kept_recipe import BundledRecipe, recipe_to_record, without_own_recipe
-from lockstep.engine.saving.provenance import Provenance
-from lockstep.engine.saving.reconcile import asked_for
+from lockstep.engine.protocol import Metric, Task
+from lockstep.engine.recorder import Recorder, RunState, described_metrics
+from lockstep.engine.resolve import resolve
+from lockstep.engine.saving.reconcile import (
+    BundledRecipe,
+    asked_for,
+    locations,
+    recipe_to_record,
+    reconciled,
+    without_own_recipe,
+)
 from lockstep.engine.saving.resume import claimed_folder, find_checkpoint, refuse_taken_mirror
-from lockstep.engine.start import check_continuity, initialize, log_summary, parameters_digest, prepare_frozen
+from lockstep.engine.saving.run_folder import RunFolder
+from lockstep.engine.schedule import Plan, with_added_epochs
+from lockstep.engine.scoring import TaskScoring, name_left_out, try_reading
+from lockstep.formats.checkpoints import Provenance, Resumed
+from lockstep.formats.ownership import CONFIG
+from lockstep.support.console import log
+from lockstep.support.errors import DataError, UsageError, suggestion
+from lockstep.support.tensors import portable_state
+
+
+class CreateTask(Protocol):
+    def __call__(self, settings: TrainSettings, *, on_gpu: bool, resuming: bool) -> Task:
+        """If `resuming`, the weights will come from a checkpoint."""
+
+
+def _asked_on_main(
+    given: Mapping[str, Any], resumed: Resumed | None, *, folder: RunFolder, runtime: Runtime
+) -> TrainSettings:
+    values = dict(given)
+    # The launcher's precision counts as given, so that it changes a resumed run's as the flag would.
+    if (precision := requested_precision(given.get("mixed_precision", "auto"), runtime.device)) != "auto":
+        values["mixed_precision"] = precision
+    if resumed:
+        is_branch = not folder.owns(resumed.folder)
+        values = reconciled(values, resumed, folder=folder.path, is_branch=is_branch, hardware=runtime.signature)
+    elif (folder.path / CONFIG).exists() and not given.keys() & {"model", "data", "train_list"}:
+        # A bare `--resume auto` after a launch that was killed before its first checkpoint.
+        values = with_recipe(TrainSettings, {"max_time": None, **values, "config": str(folder.path / CONFIG)})
+    if values.get("sched") == "wsd":
+        values.setdefault("decay_epochs", WSD_DECAY_SHARE)
+    asked = TrainSettings(**{**task_kind(values.get("task") or DEFAULT_TASK).defaults, **values})
+    check_training(asked)
+    if asked.sync_bn and runtime.ranks.count > 1 and runtime.device.type != "cuda":
+        raise UsageError("--sync-bn needs GPUs: torch has no synchronized BatchNorm for CPUs. Remove it.")
+    launcher_compiles = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
+    return dataclasses.replace(
+        asked,
+        output=str(folder.path),
+        mixed_precision=requested_precision(asked.mixed_precision, runtime.device),  # a stored one must suit it too
+        compile=asked.compile or launcher_compiles,
+    )
+
+
+def asked_settings(
+    given: Mapping[str, Any], resumed: Resumed | None, *, folder: RunFolder, runtime: Runtime
+) -> TrainSettings:
+    """What this launch and the run's earlier ones ask for. Only the paths may differ between processes."""
+    asked = runtime.ranks.on_main(lambda: _asked_on_main(given, resumed, folder=folder, runtime=runtime))
+    return dataclasses.replace(asked, **locations(given))
+
+
+def _watched_metric(task: Task, asked: TrainSettings) -> Metric:
+    metrics = {metric.name: metric for metric in task.metrics}
+    name = asked.eval_metric or task.choices.get("eval_metric") or task_kind(asked.task_name).metric
+    if metric := metrics.get(name) or metrics.get(name.lower().replace("-", "_")):
+        return metric
+    averaged = " With --model-ema, the better of its raw and averaged score counts." if name.startswith("ema_") else ""
+    raise UsageError(
+        f"--eval-metric {name} is not a score of this run.{suggestion(name, metrics)} Give one of: "
+        f"{', '.join(metrics)}.{averaged}"
+    )
+
+
+class Planned(NamedTuple):
+    task: Task
+    metric: Metric  # the one that is watched
+    settings: Resolved
+    plan: Plan
+
+
+def planned(asked: TrainSettings, create_task: CreateTask, runtime: Runtime, *, resuming: bool) -> Planned:
+    on_gpu = runtime.device.type == "cuda"
+    task = runtime.ranks.node_main_first(lambda: create_task(asked, on_gpu=on_gpu, resuming=resuming))
+    metric = _watched_metric(task, asked)
+    settings = resolve(dataclasses.replace(asked, eval_metric=metric.name), task, runtime)
+    plan = Plan.of(settings, samples=len(task.train_data), processes=runtime.ranks.count)
+    return Planned(task, metric, settings, with_added_epochs(plan, settings))
+
+
+def parameters_digest(network: torch.nn.Module) -> str:
+    """The optimizer's state is stored by position, so it would go to other parameters if other ones were trained."""
+    layout = [(name, list(tensor.shape), tensor.requires_grad) for name, tensor in network.named_parameters()]
+    return xxhash.xxh3_64_hexdigest(ascii(layout).encode())
+
+
+def check_continuity(task: Task, plan: Plan, *, resumed: Resumed | None, ranks: Ranks) -> RunState:
+    """Returns the state to start from."""
+    if len(set(ranks.gather(task.fingerprint))) > 1:
+        raise UsageError(
+            "The processes see different data. Give every node the same copy of --data, and seed any random split "
+            "that your script makes."
+        )
+    if resumed is None:
+        return RunState(inheritance=list(task.inheritance(kept=None)))
+    if task.fingerprint != resumed.provenance.fingerprint:
+        raise DataError(
+            f"The data set (--data) has changed since {resumed.folder} was saved: its files, labels or classes differ."
+            f"{task.also_fingerprinted} Restore it, or start a new run from this one's weights with "
+            "--initial-checkpoint."
+        )
+    if resumed.provenance.parameters not in (None, parameters_digest(task.network)):
+        raise UsageError(
+            f"The model has changed since {resumed.folder} was saved: its parameters have other names or shapes, or "
+            "others are frozen. Restore it, or start a new run from this one's weights with --initial-checkpoint."
+        )
+    state = RunState.from_json(resumed.progress)
+    if state.step > plan.total_steps:
+        raise UsageError(
+            f"--epochs {plan.epochs - plan.added_epochs} is less than the run has done. Give "
+            f"{plan.epoch_of(state.step) - plan.added_epochs} or more."
+        )
+    task.inheritance(kept=state.inheritance)
+    return state
+
+
+@torch.no_grad()
+def _copy_from_main(network: torch.nn.Module, ranks: Ranks) -> None:
+    """DDP does this too, but leaves the buffers out, and comes after the average has been copied."""
+    own = dict(network.named_parameters()) | dict(network.named_buffers())
+    for name, value in ranks.broadcast(portable_state(own) if ranks.is_main else {}).items():
+        if not torch.equal(own[name].cpu(), value):  # a constant may be an expanded view, which cannot be written
+            own[name].copy_(value)
+
+
+def prepare_frozen(task: Task, settings: Resolved, runtime: Runtime) -> None:
+    for module in task.frozen:
+        module.to(runtime.device).eval().requires_grad_(False)
+    task.prepare(TaskScoring(settings, runtime))
+
+
+def initialize(task: Task, settings: Resolved, runtime: Runtime) -> None:
+    """For a fresh run."""
+    runtime.ranks.on_main(lambda: try_reading(task.val_data, settings.max_unreadable))
+    task.initialize(TaskScoring(settings, runtime))
+    name_left_out(task.train_data, task.left_out, settings.max_unreadable)
+    if runtime.ranks.count > 1:
+        _copy_from_main(task.network, runtime.ranks)
+
+
+def log_summary(task: Task, settings: Resolved, *, plan: Plan, runtime: Runtime, resumed: Resumed | None) -> None:
+    total = sum(parameter.numel() for parameter in task.network.parameters())
+    trained = sum(parameter.numel() for parameter in task.network.parameters() if parameter.requires_grad)
+    length = f"{plan.epochs} epochs of {plan.steps_per_epoch} updates"
+    head = f" and {settings.head_lr_scale:g} times that in the head" if settings.head_lr_scale not in (None, 1) else ""
+    statistics = ", BatchNorm's statistics frozen" if settings.freeze_bn else ""
+    lines = {
+        "device": runtime.device_name + (", with CUDA graphs" if settings.cuda_graphs else ""),
+        "processes": f"{plan.processes}, each with {settings.threads} threads and {settings.workers} loader workers",
+        "precision": precision_name(settings.mixed_precision, runtime.device),
+        **task.summary,
+        "parameters": f"{total:,}" + (f", of which {trained:,} are trained" if trained < total else ""),
+        "batch": f"{plan.batch_size} = {plan.processes} processes x {plan.passes} passes x {plan.pass_size}",
+        "optimizer": f"{settings.opt}, lr {settings.lr:g}{head}, weight decay {settings.weight_decay:g}{statistics}",
+        "schedule": f"{settings.sched}, {length}, warm-up {settings.warmup_epochs:g}",
+        "output": settings.output,
+    }
+    if settings.layer_decay:
+        lines["optimizer"] += f", layer decay {settings.layer_decay:g}"
+    if not plan.epochs:
+        del lines["batch"], lines["optimizer"]
+        lines |= {"parameters": f"{total:,}", "schedule": "no updates"}
+    for name, text in lines.items():
+        log.info(f"{name:<11}{text}")
+    if resumed:
+        log.info(f"Resuming from {resumed.folder}, at step {resumed.progress['step']} of {plan.total_steps}.")
 
 
 @dataclass(frozen=True, kw_only=True)

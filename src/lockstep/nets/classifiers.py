@@ -1,6 +1,7 @@
 """Turns `--model` into an architecture, and an architecture into a network."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import timm
 import timm.data
+import torchvision
 import yaml
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from timm.models._hub import download_from_hf
@@ -15,20 +17,19 @@ from torch import nn
 
 from lockstep.config.objects import name_of
 from lockstep.config.task_kinds import task_kind
-from lockstep.errors import UsageError, brief, suggestion
-from lockstep.files import open_text, read_json
-from lockstep.nets import torchvision_models, transformers_repos
+from lockstep.nets import hf
 from lockstep.nets.folder import CONFIG, TRANSFORMERS, WEIGHTS, find_model_folder, read_config, stored_range
-from lockstep.nets.positions import regridded
+from lockstep.nets.hf import MEAN_OF_PATCHES, TransformersNet, without_hub_kernels
 from lockstep.nets.small import FastNet, PreActResNet
-from lockstep.nets.tfnas import TfNas
-from lockstep.nets.tfnas_config import check_config, config_from_search
-from lockstep.nets.transformers_library import without_hub_kernels
-from lockstep.nets.transformers_net import MEAN_OF_PATCHES, TransformersNet
-from lockstep.nets.weights import fit_weights, read_state, read_tensors
-from lockstep.resources import bundled
-from lockstep.sizes import Size
-from lockstep.tensors import State
+from lockstep.nets.tfnas import TfNas, check_config, config_from_search
+from lockstep.nets.weights import fit_weights, read_state, read_tensors, regridded
+from lockstep.support.errors import UsageError, brief, suggestion
+from lockstep.support.files import bundled, open_text, read_json
+from lockstep.support.sizes import Size
+from lockstep.support.tensors import State
+
+_WITH_AUXILIARY_HEADS = ("inception_v3", "googlenet")
+_TORCHVISION_SPELLING = {"drop_rate": "dropout", "drop_path_rate": "stochastic_depth_prob"}
 
 OWN_MODULE = "python"  # the family of a module that a caller built, and that Lockstep cannot build again
 _SMALL_FAMILIES: dict[str, Callable[..., nn.Module]] = {"preact_resnet": PreActResNet, "fastnet": FastNet}
@@ -36,6 +37,57 @@ _IMAGENET = {"input_size": [3, 224, 224], "mean": [0.485, 0.456, 0.406], "std": 
 _CIFAR = {"input_size": [3, 32, 32], "mean": [0.4914, 0.4822, 0.4465], "std": [0.247, 0.2435, 0.2616], "crop_pct": 1.0}
 _KEPT_FROM_TIMM = ("fixed_input_size", "first_conv", "classifier", "license")
 _TORCH_FILE_STARTS = (b"PK", b"\x80\x02")  # torch.save writes a zip file, or in its older format a pickle
+
+
+def find_weights(spec: str) -> tuple[str, Any]:
+    """The architecture and published weights of NAME, or of NAME.WEIGHTS such as resnet50.IMAGENET1K_V1."""
+    name, _, tag = spec.partition(".")
+    names = torchvision.models.list_models(torchvision.models)
+    if name not in names:
+        raise UsageError(f"Unknown model torchvision/{name}.{suggestion(name, names)}")
+    choices = torchvision.models.get_model_weights(name).__members__
+    choice = tag.upper() or "DEFAULT"
+    if choice not in choices:
+        raise UsageError(f"torchvision/{name} has no weights called {tag}. It has: {', '.join(choices)}.")
+    return name, choices[choice]
+
+
+def data_config(weights: Any) -> dict[str, Any]:
+    transform = weights.transforms()
+    size = transform.crop_size[0]
+    return {
+        "input_size": [3, size, size],
+        "mean": transform.mean,
+        "std": transform.std,
+        # timm floors size / crop_pct, so the quotient must not fall a hair short of torchvision's resize.
+        "crop_pct": int(size / transform.resize_size[0] * 1e6) / 1e6,
+        "interpolation": transform.interpolation.value,
+    }
+
+
+def own_arguments(name: str, size: int, pretrained: bool) -> dict[str, Any]:
+    if name in _WITH_AUXILIARY_HEADS:
+        return {"aux_logits": False, "init_weights": True, "transform_input": pretrained}
+    if name.startswith("vit_"):
+        return {"image_size": size}
+    return {}
+
+
+def build(name: str, num_classes: int, in_chans: int = 3, **arguments: Any) -> nn.Module:
+    arguments = {_TORCHVISION_SPELLING.get(key, key): value for key, value in arguments.items()}
+    network = torchvision.models.get_model(name, num_classes=num_classes, **arguments)
+    if in_chans != 3:
+        stem = next(module for module in network.modules() if isinstance(module, nn.Conv2d))
+        stem.in_channels = in_chans
+        # Dividing by the root of 3 gives the sum of three random channels the variance of one.
+        stem.weight = nn.Parameter(stem.weight.detach().sum(1, keepdim=True) / 3**0.5)
+    return network
+
+
+def download(weights: Any) -> State:
+    state = weights.get_state_dict(progress=False, check_hash=True, weights_only=True, map_location="cpu")
+    # The published DenseNets predate a ban on dots in module names.
+    return {re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", key): value for key, value in state.items()}
 
 
 @dataclass(frozen=True)
@@ -134,7 +186,7 @@ class Architecture:
         size = Size.of(size)
         own: dict[str, Any] = {}
         if self.family == "torchvision":
-            own = torchvision_models.own_arguments(self.name, size.height, pretrained) | self.arguments
+            own = own_arguments(self.name, size.height, pretrained) | self.arguments
             if self.needs_its_size:
                 if not size.is_square:
                     raise UsageError(f"torchvision's {self.name} takes square inputs only. Give one of timm's ViTs.")
@@ -189,11 +241,11 @@ def _with_timm_weights(spec: str, name: str, config: dict[str, Any], *, argument
 
 
 def _from_transformers(source: str, published: dict[str, Any]) -> Architecture:
-    config = transformers_repos.image_config(published, source)
-    labels = transformers_repos.published_labels(published)
+    config = hf.image_config(published, source)
+    labels = hf.published_labels(published)
     has_imagenet_labels = len(labels) == 1000 and labels[0].startswith("tench")  # data names those by their synsets
     pooling = {"global_pool": MEAN_OF_PATCHES} if labels and "vision_config" in published else {}
-    known, fault = transformers_repos.data_config(source, config)
+    known, fault = hf.data_config(source, config)
     return Architecture(
         family=TRANSFORMERS,
         name=config["model_type"],
@@ -218,7 +270,7 @@ def _from_hub(spec: str) -> Architecture:
         raise UsageError(f"{spec} is no model of timm's or transformers': {brief(error)}. Give another.") from error
     except Exception as error:
         raise UsageError(f"Cannot download {spec}: {brief(error)}. Check the name and the network.") from error
-    if transformers_repos.is_in_their_format(whole_config):
+    if hf.is_in_their_format(whole_config):
         if "@" in repository:
             raise UsageError(f"{spec} names a revision. Fetch it with `hf download`, and give its folder as --model.")
         return _from_transformers(repository, whole_config)
@@ -234,7 +286,7 @@ def _from_hub(spec: str) -> Architecture:
 
 def _from_any_folder(folder: Path) -> Architecture:
     config = read_json(folder / CONFIG)
-    if transformers_repos.is_in_their_format(config):
+    if hf.is_in_their_format(config):
         return _from_transformers(str(folder), config)
     return Architecture.from_folder(folder)
 
@@ -261,8 +313,8 @@ def find_architecture(spec: str) -> Architecture:
     models = bundled("models")
     path = Path(spec.removeprefix("local-dir:"))
     if spec.startswith("torchvision/"):
-        name, weights = torchvision_models.find_weights(spec.removeprefix("torchvision/"))
-        return Architecture("torchvision", name, torchvision_models.data_config(weights), source=weights)
+        name, weights = find_weights(spec.removeprefix("torchvision/"))
+        return Architecture("torchvision", name, data_config(weights), source=weights)
     if spec in models or path.is_file():
         return _from_file(models.get(spec, path))
     if spec.startswith("local-dir:") or (path.is_dir() and not timm.is_model(spec)):
@@ -279,7 +331,7 @@ def _construct(architecture: Architecture, num_classes: int, published: str | No
     if architecture.family == "timm":
         return timm.create_model(published or architecture.name, pretrained=bool(published), **arguments)
     if architecture.family == "torchvision":
-        return torchvision_models.build(architecture.name, **arguments)
+        return build(architecture.name, **arguments)
     if architecture.family == TRANSFORMERS:
         return TransformersNet(**arguments, source=published)
     if architecture.family == "tfnas":
@@ -302,7 +354,7 @@ def _published_state(source: Any) -> State:
         return read_state(source / WEIGHTS)
     if isinstance(source, str):
         return timm.create_model(source, pretrained=True).state_dict()
-    return torchvision_models.download(source)
+    return download(source)
 
 
 def _construct_and_load(architecture: Architecture, num_classes: int, *, source: Any, whole: bool) -> nn.Module:

@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 
 from lockstep.config.settings import DEFAULT_TASK
 from lockstep.config.task_kinds import task_kind
-from lockstep.errors import UsageError
-from lockstep.files import read_json, require_version, write_json
-from lockstep.ownership import CARD_DIGEST, digest, is_folds_folder
+from lockstep.formats.ownership import CARD_DIGEST, digest, is_folds_folder
+from lockstep.support.errors import UsageError
+from lockstep.support.files import read_json, require_version, write_json
 
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
@@ -72,3 +72,20 @@ def write_model(folder: Path, state: Mapping[str, torch.Tensor], *, config: Mapp
     written = {CARD_DIGEST: digest(folder / CARD)}  # so that an edit of the card can be seen
     write_json(folder / CONFIG, {"format_version": task_kind(config["task"]).model_format, **config, **written})
     (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)  # safetensors writes for the owner alone
+
+
+def _is_model_config(path: Path) -> bool:
+    """Lockstep's or timm's. Other tools have a config.json too, and it is no business of ours if one is broken."""
+    try:
+        config = read_json(path) if path.is_file() else None
+    except UsageError:
+        return False
+    return isinstance(config, dict) and isinstance(config.get("architecture"), str)
+
+
+def describing_folder(weights: Path) -> Path | None:
+    """The folder of the file; for a file in one of a run's checkpoints, the run's best/."""
+    folders = [weights.parent]
+    if (weights.parent / "manifest.json").is_file():
+        folders.append(weights.absolute().parent.parent.parent / "best")
+    return next((folder for folder in folders if _is_model_config(folder / CONFIG)), None)

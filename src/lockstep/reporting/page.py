@@ -5,16 +5,15 @@ from pathlib import Path
 
 import jinja2
 
-from lockstep.console import duration, log
-from lockstep.delivery import write_output
-from lockstep.errors import UsageError, brief
-from lockstep.folds_folder import FoldsFolder
-from lockstep.marks import name_marks
-from lockstep.outputs import is_free_for
-from lockstep.ownership import METRICS, REPORT, is_folds_folder
-from lockstep.recognition import Output
+from lockstep.config.outputs import is_free_for
+from lockstep.formats.delivery import Output, write_output
+from lockstep.formats.marks import name_marks
+from lockstep.formats.ownership import METRICS, REPORT, is_folds_folder
+from lockstep.formats.runs_folder import FoldsFolder
 from lockstep.reporting import plots
 from lockstep.reporting.runs import RunRecord
+from lockstep.support.console import duration, log
+from lockstep.support.errors import UsageError, brief
 
 
 def template(name: str) -> jinja2.Template:

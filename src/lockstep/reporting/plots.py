@@ -12,8 +12,8 @@ import numpy as np
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
-from lockstep.console import printable
 from lockstep.reporting.runs import RunRecord
+from lockstep.support.console import printable
 
 MOST_NAMED_CLASSES = 25
 _MOST_CONFUSED_CLASSES = 20

@@ -11,9 +11,9 @@ from lockstep.config.fields import settings_of
 from lockstep.config.recipe import read_recipe
 from lockstep.config.settings import DEFAULT_TASK, TrainSettings
 from lockstep.config.task_kinds import task_kind
-from lockstep.errors import UsageError
-from lockstep.files import open_text, read_json, require_version
-from lockstep.marks import name_marks
+from lockstep.formats.marks import name_marks
+from lockstep.support.errors import UsageError
+from lockstep.support.files import open_text, read_json, require_version
 
 _FINDINGS_VERSION = 1
 

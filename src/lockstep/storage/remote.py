@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from lockstep.errors import UsageError, brief, missing_extra
+from lockstep.support.errors import UsageError, brief, missing_extra
 
 T = TypeVar("T")
 RETRY_DELAYS_S = (0.5, 1.0, 2.0, 4.0, 8.0)

@@ -5,8 +5,7 @@ from scipy import stats
 from timm.data.random_erasing import RandomErasing
 
 from lockstep.config.settings import AugmentSettings
-from lockstep.data.augment.mixing import mix
-from lockstep.data.augment.occlusion import cutout, erase
+from lockstep.data.augment.device_stage import cutout, erase, mix
 
 COUNT, SIZE = 8000, 20
 POSITIONS = np.arange(COUNT)

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 from hub import become_client, read_splits, read_whole, serve
 
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 SPLITS = ["train", "validation", "test"]
 CARD = """---

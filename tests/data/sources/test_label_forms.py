@@ -17,16 +17,15 @@ from pyarrow import parquet
 from torchvision.datasets import ImageFolder
 
 from lockstep.config.settings import SourceSettings
-from lockstep.data.classes import matched_splits
+from lockstep.data.classes import in_tags, in_targets, matched_splits, matched_tag_splits
 from lockstep.data.labels import CLASS_LABELS
-from lockstep.data.matching import in_tags, in_targets, matched_tag_splits
 from lockstep.data.numbers import NUMBER_LABELS
-from lockstep.data.reading import settled_reading
+from lockstep.data.samples import settled_reading
 from lockstep.data.sources.objects import object_splits
 from lockstep.data.sources.opening import open_source
 from lockstep.data.sources.splits import require_labels
 from lockstep.data.tags import TAG_LABELS
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 NAMES = ["desert", "sea", "sunset", "trees"]
 MOST = 12

@@ -18,9 +18,9 @@ from lockstep.config.settings import SourceSettings
 from lockstep.data.labels import CLASS_LABELS
 from lockstep.data.numbers import NumberLabels
 from lockstep.data.sources.opening import open_source
-from lockstep.data.sources.shards import splits as shard_splits
+from lockstep.data.sources.shards import reading as shard_splits
 from lockstep.data.tags import TagLabels
-from lockstep.errors import RunError, UsageError
+from lockstep.support.errors import RunError, UsageError
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from lockstep.config.settings import TrainSettings
 from lockstep.data.classes import matched_splits
 from lockstep.data.decode import read_picture
 from lockstep.data.sources.training import open_training_data
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 
 def opened(data=None, **options):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep.data.sources.tables import table_splits
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 ROWS = [("a/one.jpg", "0"), ("b/two words.PNG", "2"), ("b/猫.jpg", "1")]
 

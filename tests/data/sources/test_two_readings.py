@@ -7,12 +7,12 @@ import pytest
 from layouts import WRITERS, Item, counts, items, opened, read_back, save, write_table
 
 from lockstep.config.settings import SourceSettings
+from lockstep.data.audit import log_understanding
 from lockstep.data.labels import CLASS_LABELS
-from lockstep.data.reading import settled_reading
+from lockstep.data.samples import settled_reading
 from lockstep.data.sources.opening import open_images, open_source
 from lockstep.data.tags import TAG_LABELS
-from lockstep.data.understanding import log_understanding
-from lockstep.errors import UsageError
+from lockstep.support.errors import UsageError
 
 ITEMS = items()
 EACH_FOUR = {"cat": 4, "dog": 4, "fox": 4}

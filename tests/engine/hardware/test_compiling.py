@@ -3,7 +3,7 @@ import functools
 import torch
 from jobs import run
 
-from lockstep.engine.hardware.compiling import compiled
+from lockstep.engine.hardware.graphs import compiled
 
 
 def test_every_size_gets_kernels_of_its_own(monkeypatch):

@@ -5,19 +5,19 @@ from types import SimpleNamespace
 import pytest
 from jobs import shell
 
-from lockstep.engine.hardware import crowding
+from lockstep.engine.hardware import runtime
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="GNU OpenMP's switch is used on Linux alone")
 
 # The load of other programs is made up, since other tests run beside this one.
 CODE = """
 import os, time, psutil, torch
-from lockstep.engine.hardware import crowding
+from lockstep.engine.hardware import runtime
 del os.environ["OMP_WAIT_POLICY"]
 cores = len(os.sched_getaffinity(0))
-crowding._INTERVAL_S = 0.01
+runtime._INTERVAL_S = 0.01
 load = 0
-crowding._seconds_used_by_others = lambda: load * time.monotonic()
+runtime._seconds_used_by_others = lambda: load * time.monotonic()
 
 def comes_to(count):
     deadline = time.monotonic() + 60
@@ -29,7 +29,7 @@ torch.set_num_threads(2)
 matrix = torch.randn(500, 500)
 product = matrix @ matrix
 before = psutil.Process().num_threads()
-with crowding.sharing_cores(threads=2):
+with runtime.sharing_cores(threads=2):
     for _ in range(2):
         load = cores
         comes_to(before + 1 + cores + 1)  # the watcher, and a team of one more than the cores
@@ -49,7 +49,7 @@ def test_a_sleeping_team_exists_just_while_others_want_the_cores():
 
 def test_a_process_does_not_count_its_own_work_as_load(monkeypatch):
     cores = [SimpleNamespace(user=10.0 * number, nice=1.0, system=2.0) for number in range(4)]
-    monkeypatch.setattr(crowding.psutil, "cpu_times", lambda percpu: cores)
-    monkeypatch.setattr(crowding.os, "sched_getaffinity", lambda _: {1, 3})
-    monkeypatch.setattr(crowding.time, "process_time", lambda: 5.0)
-    assert crowding._seconds_used_by_others() == 13 + 33 - 5
+    monkeypatch.setattr(runtime.psutil, "cpu_times", lambda percpu: cores)
+    monkeypatch.setattr(runtime.os, "sched_getaffinity", lambda _: {1, 3})
+    monkeypatch.setattr(runtime.time, "process_time", lambda: 5.0)
+    assert runtime._seconds_used_by_others() == 13 + 33 - 5

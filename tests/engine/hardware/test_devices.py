@@ -5,7 +5,7 @@ import torch
 from cards import needs_cuda_build, stand_in
 from jobs import assert_same_run, run
 
-from lockstep.tensors import on_device
+from lockstep.support.tensors import on_device
 
 OLD_DRIVER = {"failure": "The NVIDIA driver on your system is too old (found version 12040)."}
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"
@@ -58,7 +58,7 @@ def test_tf32_is_switched_and_put_back_whatever_the_user_set(setting):
     code = f"""
 import torch
 from torch.backends import cuda, cudnn, mkldnn
-from lockstep.kernels import tf32
+from lockstep.support.global_state import tf32
 def read(expression):
     try:
         return eval(expression)

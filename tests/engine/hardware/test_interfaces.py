@@ -8,8 +8,8 @@ import pytest
 from jobs import run
 from torch.distributed import HashStore
 
-from lockstep.engine.hardware import interfaces, rendezvous
-from lockstep.engine.hardware.interfaces import Route, default_gloo_interface, route_to
+from lockstep.engine.hardware import ranks
+from lockstep.engine.hardware.ranks import Route, default_gloo_interface, route_to
 
 MAIN, OTHER = "192.0.2.1", "192.0.2.2"
 
@@ -24,8 +24,8 @@ def join(monkeypatch):
     def process(rank, routes, devices, chosen=""):
         held = {"lo": ["127.0.0.1", "::1"], "docker0": ["198.51.100.1"]} | devices
         entries = {name: [SimpleNamespace(address=address) for address in held[name]] for name in held}
-        monkeypatch.setattr(interfaces.psutil, "net_if_addrs", lambda: entries)
-        monkeypatch.setattr(interfaces, "route_to", routes.get)
+        monkeypatch.setattr(ranks.psutil, "net_if_addrs", lambda: entries)
+        monkeypatch.setattr(ranks, "route_to", routes.get)
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", chosen)
         default_gloo_interface(store, rank, 2)
         return os.environ["GLOO_SOCKET_IFNAME"]
@@ -58,16 +58,16 @@ def test_one_node_looks_for_no_interface(monkeypatch):
         monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("MASTER_PORT", "0")
     timeout = timedelta(seconds=1)
-    monkeypatch.setattr(rendezvous, "_job_store", lambda _: (None, 0, 2))
-    monkeypatch.setattr(rendezvous, "unused_part", lambda *_, **__: "a store")
-    monkeypatch.setattr(rendezvous, "default_gloo_interface", lambda *_: pytest.fail("it looked for one"))
-    assert rendezvous.group_arguments(timeout) == {"timeout": timeout, "store": "a store", "rank": 0, "world_size": 2}
+    monkeypatch.setattr(ranks, "_job_store", lambda _: (None, 0, 2))
+    monkeypatch.setattr(ranks, "unused_part", lambda *_, **__: "a store")
+    monkeypatch.setattr(ranks, "default_gloo_interface", lambda *_: pytest.fail("it looked for one"))
+    assert ranks.group_arguments(timeout) == {"timeout": timeout, "store": "a store", "rank": 0, "world_size": 2}
 
 
 JOIN = """
 import os
 from torch import distributed
-from lockstep.engine.hardware import interfaces
+from lockstep.engine.hardware import ranks
 from lockstep.engine.hardware.runtime import joined
 loopback = os.environ.pop("GLOO_SOCKET_IFNAME")
 {network}
@@ -80,12 +80,12 @@ with joined() as runtime:
     assert runtime.ranks.gather(runtime.ranks.rank) == [0, 1]
 """
 TWO_MACHINES = f"""
-routes = {{"127.0.0.1": interfaces.Route("{OTHER}", "{MAIN}")}}
+routes = {{"127.0.0.1": ranks.Route("{OTHER}", "{MAIN}")}}
 if os.environ["RANK"] == "0":
-    routes = {{"{OTHER}": interfaces.Route("{MAIN}", "{OTHER}")}}
-    routes["127.0.0.1"] = interfaces.Route("127.0.0.1", "127.0.1.1")
-interfaces.route_to = routes.get
-interfaces._interface_with = {{"{MAIN}": "eth1", "{OTHER}": "ib0"}}.get
+    routes = {{"{OTHER}": ranks.Route("{MAIN}", "{OTHER}")}}
+    routes["127.0.0.1"] = ranks.Route("127.0.0.1", "127.0.1.1")
+ranks.route_to = routes.get
+ranks._interface_with = {{"{MAIN}": "eth1", "{OTHER}": "ib0"}}.get
 """
 
 

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from lockstep.engine.hardware.narrow_convolutions import guard_narrow_convolutions
+from lockstep.engine.hardware.precision import guard_narrow_convolutions
 
 pytestmark = pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="the kernel is for x86 with AVX2")
 needs_avx512 = pytest.mark.skipif(not torch.cpu._is_avx512_supported(), reason="needs AVX-512")

@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 from torch.distributed import DistStoreError, HashStore
 
-from lockstep.engine.hardware.rendezvous import unused_part
-from lockstep.errors import RunError
+from lockstep.engine.hardware.ranks import unused_part
+from lockstep.support.errors import RunError
 
 
 def start(store, ranks):

@@ -7,9 +7,8 @@ from belongings import changed, command, contents, plant, step_of_model, train, 
 from jobs import assert_same_run
 from storage.test_s3 import store  # noqa: F401 - a fixture
 
-from lockstep.engine.saving.checkpoints import verify
-from lockstep.engine.saving.provenance import Provenance
-from lockstep.ownership import RECORD
+from lockstep.formats.checkpoints import Provenance, verify
+from lockstep.formats.ownership import RECORD
 from lockstep.storage import remote
 
 

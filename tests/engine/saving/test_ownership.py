@@ -9,9 +9,9 @@ import pytest
 from belongings import changed, command, contents, plant, step_of_model, train, whole_steps
 from jobs import ROOT, assert_same_run, records
 
-from lockstep import files
 from lockstep.engine.saving.run_folder import RunFolder
-from lockstep.ownership import RECORD
+from lockstep.formats.ownership import RECORD
+from lockstep.support import files
 
 
 @pytest.fixture(scope="module")

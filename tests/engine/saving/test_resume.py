@@ -10,8 +10,8 @@ import yaml
 from jobs import ROOT, Job, assert_same_run, free_port, records, run, saved_steps, shell, signal_at, weights
 from PIL import Image
 
-from lockstep.engine.saving.checkpoints import surplus
 from lockstep.engine.saving.run_folder import RunFolder
+from lockstep.formats.checkpoints import surplus
 
 EVERYTHING = "--aa rand-m9-mstd0.5 --cutmix 1 --model-ema --progressive-size 16 --grad-accum-steps 2 --reprob 0.3"
 

@@ -16,7 +16,7 @@ ANSWER = {"data": {"upsertBucket": {"bucket": {"id": "1", "name": "id", "display
 ONE_RECORD = """
 from pathlib import Path
 from accelerate import PartialState
-from lockstep import console
+from lockstep.support import console
 from lockstep.config.settings import TrainSettings
 from lockstep.engine.saving.tracking import Trackers
 console.configure()

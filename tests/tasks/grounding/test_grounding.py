@@ -11,13 +11,11 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 import lockstep
-from lockstep.errors import UsageError
-from lockstep.tasks.grounding.data.referring import Annotations
-from lockstep.tasks.grounding.data.vocabulary import Vocabulary, read_word_vectors
-from lockstep.tasks.grounding.nets.detector_factory import open_detector
-from lockstep.tasks.grounding.nets.letterbox import Letterbox
-from lockstep.tasks.grounding.nets.refclip import TextEncoder, contrastive_loss
-from lockstep.tasks.grounding.scorer import overlap
+from lockstep.support.errors import UsageError
+from lockstep.tasks.grounding.data import Annotations, Vocabulary, read_word_vectors
+from lockstep.tasks.grounding.evaluation import overlap
+from lockstep.tasks.grounding.refclip import TextEncoder, contrastive_loss, open_detector
+from lockstep.tasks.grounding.yolo import Letterbox
 
 CODE = ["--model-code", ROOT / "tests/scenes.py"]
 
@@ -132,7 +130,7 @@ def test_neither_training_boxes_nor_the_cache_change_the_weights(grounding, scen
     assert (len(cached), len(list(tmp_path.glob("part/detections/*/*")))) == (145, 10)
     cached[0].write_bytes(cached[0].read_bytes()[:-20] + bytes(20))
     count = f"""
-from lockstep.tasks.grounding.model import GroundingModel as M
+from lockstep.tasks.grounding.refclip import GroundingModel as M
 detect = M.detect
 M.detect = lambda *args: (open({str(tmp_path / "calls")!r}, "a").write("x"), detect(*args))[1]
 """

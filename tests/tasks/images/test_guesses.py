@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from lockstep.config.commands import EmbedSettings, InferenceSettings
 from lockstep.config.objects import NO_OBJECTS
 from lockstep.config.settings import TrainSettings
-from lockstep.errors import UsageError
-from lockstep.tasks.images.label_review import review
-from lockstep.tasks.opening import create_task, open_model
+from lockstep.support.errors import UsageError
+from lockstep.tasks.images.use.label_review import review
+from lockstep.tasks.registry import create_task, open_model
 
 HALVES = {"mean": (0.5,), "std": (0.5,)}
 

@@ -11,13 +11,13 @@ from torch import nn
 
 from lockstep.config.settings import TrainSettings
 from lockstep.data.samples import ArrayStore, Samples
-from lockstep.errors import UsageError
 from lockstep.nets.classifiers import Architecture, find_architecture
-from lockstep.sizes import Size
-from lockstep.tasks.images.multi_label import MultiLabel
+from lockstep.support.errors import UsageError
+from lockstep.support.sizes import Size
 from lockstep.tasks.images.network import create_network, has_new_head
-from lockstep.tasks.images.regression import Regression
-from lockstep.tasks.images.single_label import SingleLabel
+from lockstep.tasks.images.objectives.multi_label import MultiLabel
+from lockstep.tasks.images.objectives.regression import Regression
+from lockstep.tasks.images.objectives.single_label import SingleLabel
 
 NAMES = ["rust", "moss", "slate", "clay"]
 INPUTS = torch.randn(8, 3, 32, 32, generator=torch.Generator().manual_seed(0))

@@ -9,8 +9,9 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from lockstep.data.samples import ArrayStore, Samples
-from lockstep.tasks.images import head_fit, linear
-from lockstep.tasks.images.single_label import SingleLabel
+from lockstep.tasks.images import features as probing
+from lockstep.tasks.images.objectives import linear
+from lockstep.tasks.images.objectives.single_label import SingleLabel
 
 
 def examples_with(targets_of, count=90):
@@ -87,8 +88,8 @@ def test_cross_validation_holds_one_fold_at_a_time_and_no_table_of_images_times_
     objective.per_sample = lambda logits, labels: {"loss": logits.sum(1)}
     tracemalloc.start()
     try:
-        examples = head_fit.examples_of(objective, samples, features, np.ones(count))
-        head_fit.cross_validation(objective, samples, examples, folds=10)
+        examples = probing.examples_of(objective, samples, features, np.ones(count))
+        probing.cross_validation(objective, samples, examples, folds=10)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -7,8 +7,8 @@ from torch.nn.functional import cross_entropy, one_hot
 
 from lockstep.config.settings import LossSettings, TrainSettings
 from lockstep.data.samples import Samples
-from lockstep.tasks.images.losses import Criterion, class_weights
-from lockstep.tasks.images.single_label import SingleLabel
+from lockstep.tasks.images.objectives.losses import Criterion, class_weights
+from lockstep.tasks.images.objectives.single_label import SingleLabel
 
 _generator = torch.Generator().manual_seed(0)
 LOGITS, OTHER = torch.randn(2, 16, 7, generator=_generator)

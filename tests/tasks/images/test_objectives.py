@@ -10,11 +10,11 @@ from torch.nn import functional
 
 from lockstep.config.settings import TrainSettings
 from lockstep.data.samples import ArrayStore, Samples
-from lockstep.errors import UsageError
-from lockstep.tasks.images import metrics, tag_scores
-from lockstep.tasks.images.columns import column_names, exactly
-from lockstep.tasks.images.losses import TagLoss
-from lockstep.tasks.images.regression import Regression
+from lockstep.support.errors import UsageError
+from lockstep.tasks.images.objectives import multi_label, single_label
+from lockstep.tasks.images.objectives.base import column_names, exactly
+from lockstep.tasks.images.objectives.losses import TagLoss
+from lockstep.tasks.images.objectives.regression import Regression
 
 SEEDS = st.integers(0, 2**32 - 1)
 GENERATOR = torch.Generator().manual_seed(0)
@@ -82,26 +82,26 @@ def weak_labels(generator, count, shift=0.0):
 
 def test_thresholds_leave_one_half_only_as_far_as_the_evidence_bears():
     generator = np.random.default_rng(0)
-    assert np.mean(tag_scores.fitted_thresholds(*weak_labels(generator, 30)) == 0.5) >= 0.75
+    assert np.mean(multi_label.fitted_thresholds(*weak_labels(generator, 30)) == 0.5) >= 0.75
     truth, probabilities = weak_labels(generator, 2000, shift=3)
-    thresholds = tag_scores.fitted_thresholds(truth, probabilities)
+    thresholds = multi_label.fitted_thresholds(truth, probabilities)
     for own, said, threshold in zip(truth.T, probabilities.T, thresholds, strict=True):
         precision, recall, _ = sk.precision_recall_curve(own, said)
         best = (2 * precision * recall / (precision + recall).clip(1e-9)).max()
         assert sk.f1_score(own, said >= threshold) == pytest.approx(best, abs=0.02)
     # Labels that are told apart perfectly, but all below one half.
     truth = np.arange(20)[:, None] < np.array([3, 8])
-    assert tag_scores.fitted_thresholds(truth, np.where(truth, 0.3, 0.1)) == pytest.approx([0.5, 0.2])
+    assert multi_label.fitted_thresholds(truth, np.where(truth, 0.3, 0.1)) == pytest.approx([0.5, 0.2])
 
 
 def test_cross_fitted_f1_is_what_fresh_images_get():
     generator = np.random.default_rng(0)
     truth, probabilities = weak_labels(generator, 40, shift=1)
     fresh_truth, fresh = weak_labels(generator, 5000, shift=1)
-    thresholds = tag_scores.fitted_thresholds(truth, probabilities)
-    chosen = tag_scores.cross_fitted_choices(truth, probabilities, np.arange(40) % 5)
+    thresholds = multi_label.fitted_thresholds(truth, probabilities)
+    chosen = multi_label.cross_fitted_choices(truth, probabilities, np.arange(40) % 5)
     expected = 100 * sk.f1_score(fresh_truth, fresh >= thresholds, average="macro")
-    assert tag_scores.macro_f1(truth, chosen) < expected + 1 < tag_scores.macro_f1(truth, probabilities >= thresholds)
+    assert multi_label.macro_f1(truth, chosen) < expected + 1 < multi_label.macro_f1(truth, probabilities >= thresholds)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -114,8 +114,8 @@ def test_scores_of_many_labels_are_scikit_learns_over_those_present(seed):
     present = truth[:, :3], probabilities[:, :3]
     expected = [sk.average_precision_score(*present), sk.roc_auc_score(*present)]
     expected.append(sk.f1_score(present[0], present[1] >= 0.5, average="macro"))
-    found = [tag_scores.mean_average_precision(truth, probabilities), tag_scores.auroc(truth, probabilities)]
-    assert [*found, tag_scores.macro_f1(truth, probabilities >= 0.5)] == pytest.approx(100 * np.array(expected))
+    found = [multi_label.mean_average_precision(truth, probabilities), multi_label.auroc(truth, probabilities)]
+    assert [*found, multi_label.macro_f1(truth, probabilities >= 0.5)] == pytest.approx(100 * np.array(expected))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -126,14 +126,14 @@ def test_scores_of_single_labels_are_scikit_learns(seed, width):
     probabilities = generator.integers(1, 4, (8, width)) / 1.0
     probabilities /= probabilities.sum(1, keepdims=True)
     said = probabilities.argmax(1)
-    assert metrics.balanced_accuracy(labels, said) == pytest.approx(100 * sk.balanced_accuracy_score(labels, said))
-    assert metrics.macro_f1(labels, said) == pytest.approx(100 * sk.f1_score(labels, said, average="macro"))
+    assert single_label.balanced_accuracy(labels, said) == pytest.approx(100 * sk.balanced_accuracy_score(labels, said))
+    assert single_label.macro_f1(labels, said) == pytest.approx(100 * sk.f1_score(labels, said, average="macro"))
     kappa = sk.cohen_kappa_score(labels, said, labels=range(width), weights="quadratic")
-    assert metrics.quadratic_kappa(labels, said) == pytest.approx(kappa, abs=1e-12)
+    assert single_label.quadratic_kappa(labels, said) == pytest.approx(kappa, abs=1e-12)
     present = np.unique(labels)
     scored = present[1:] if width == 2 else present
     area = sk.roc_auc_score(labels[:, None] == scored, probabilities[:, scored])
-    assert metrics.auroc(labels, probabilities) == pytest.approx(100 * area)
+    assert single_label.auroc(labels, probabilities) == pytest.approx(100 * area)
 
 
 def test_written_probabilities_keep_their_order_and_columns_their_own_names():

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from lockstep.data.samples import FileStore, Samples
-from lockstep.tasks.images.multi_label import MultiLabel
-from lockstep.tasks.images.single_label import SingleLabel
-from lockstep.tasks.images.submission import Submission
+from lockstep.tasks.images.objectives.multi_label import MultiLabel
+from lockstep.tasks.images.objectives.single_label import SingleLabel
+from lockstep.tasks.images.use.submission import Submission
 
 
 def submitted(folder, objective, example, outputs):

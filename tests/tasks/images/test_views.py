@@ -10,8 +10,8 @@ from PIL import ImageDraw, ImageFont
 
 from lockstep.config.objects import NO_OBJECTS
 from lockstep.config.settings import TrainSettings
-from lockstep.errors import UsageError
-from lockstep.tasks.opening import create_task
+from lockstep.support.errors import UsageError
+from lockstep.tasks.registry import create_task
 
 
 def choices(data, resuming=False, **options):

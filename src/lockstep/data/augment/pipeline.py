@@ -18,9 +18,9 @@ from torchvision import tv_tensors
 
 from lockstep.config.objects import described
 from lockstep.data.in_memory import channels_last, steps_of
-from lockstep.errors import UsageError, brief
-from lockstep.generators import seed_host_generators
-from lockstep.sizes import Size
+from lockstep.support.errors import UsageError, brief
+from lockstep.support.global_state import seed_host_generators
+from lockstep.support.sizes import Size
 
 Convention = Literal["pillow", "tensor", "albumentations"]
 

@@ -1,25 +1,365 @@
 """Hugging Face `datasets`: the Hub, Parquet and Arrow files, and `save_to_disk` folders."""
 
 import contextlib
+import dataclasses
 import functools
+import json
+import os
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
-from lockstep.caches import cache_entry
 from lockstep.config.settings import SourceSettings
-from lockstep.console import log
-from lockstep.data.labels import LabelKind
-from lockstep.data.reading import doubt
-from lockstep.data.samples import WHOLE, Samples, Splits, file_version
-from lockstep.data.sources.arrow_files import count_image_files, files_by_split, was_saved_to_disk
-from lockstep.data.sources.arrow_tables import arrow_samples, table_as_splits
-from lockstep.data.sources.hub import HubSet
-from lockstep.errors import LockstepError, UsageError, brief, some
+from lockstep.data.class_map import told_apart
+from lockstep.data.labels import CLASS_LABELS, UNLABELLED, LabelKind, header_key
+from lockstep.data.samples import WHOLE, Coded, Samples, Splits, Store, doubt, file_version
+from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, NO_CELLS, Roles, find_column, head_type
+from lockstep.data.sources.folders import count_image_files, files_by_split, was_saved_to_disk
+from lockstep.data.sources.records import HEAD_ROWS
+from lockstep.data.sources.split_names import IGNORED, divided, names_splits
+from lockstep.data.sources.splits import labelled
+from lockstep.formats.caches import cache_entry, download_folder
+from lockstep.support.console import log
+from lockstep.support.errors import LockstepError, UsageError, brief, some
+from lockstep.support.files import locked, write_json
 
 _HUB_REMEDY = "Check the name and the network; a gated set needs `hf auth login`."
+
+
+class ArrowStore(Store):
+    """One column of a memory-mapped data set, holding encoded images or their paths."""
+
+    def __init__(self, dataset: Any, column: str, root: str, location: str) -> None:
+        self.location = location
+        self.root = root
+        self._dataset = dataset.select_columns([column]).with_format("arrow")
+        self._column = column
+
+    def name(self, row: int) -> str:
+        return f"{self.location}#{row}"
+
+    def _value(self, row: int) -> bytes | str | None:
+        value = self._dataset[int(row)].column(self._column)[0].as_py()
+        if isinstance(value, dict):  # the Image feature of `datasets`
+            return value.get("bytes") or value.get("path")
+        return value
+
+    def read(self, row: int) -> bytes:
+        value = self._value(row)
+        if isinstance(value, str):  # an image folder's rows hold only paths
+            return Path(self.root, value).read_bytes()
+        return value or b""
+
+    def paths(self, rows: np.ndarray) -> Iterator[str] | None:
+        import pyarrow as pa
+        import pyarrow.compute
+
+        cells = self._dataset[self._column]
+        if pa.types.is_struct(cells.type) and "path" in cells.type.names:
+            cells = pyarrow.compute.struct_field(cells, "path")
+        if not (pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)) or cells.null_count:
+            return None
+        return iter(cells.take(rows).to_pylist())
+
+    def _outside_files(self, rows: np.ndarray) -> list[str]:
+        """The paths of those rows that do not hold their image."""
+        import pyarrow as pa
+        import pyarrow.compute
+
+        cells = self._dataset[self._column]
+        if pa.types.is_struct(cells.type) and "path" in cells.type.names:
+            if "bytes" in cells.type.names:
+                rows = rows[pyarrow.compute.struct_field(cells, "bytes").is_null().to_numpy()[rows]]
+            cells = pyarrow.compute.struct_field(cells, "path")
+        if not (pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)):
+            return []
+        return cells.take(rows).drop_null().to_pylist()
+
+    def digests(self, rows: np.ndarray) -> tuple[str, str]:
+        files = [file["filename"] for file in self._dataset.cache_files]
+        if self.can_be_cached:
+            files += [os.path.join(self.root, path) for path in self._outside_files(rows)]
+        changes = [(os.path.abspath(file), file_version(file)) for file in files]
+        local = xxhash.xxh3_128_hexdigest(ascii((self._column, changes)).encode())
+        return xxhash.xxh3_128_hexdigest(rows.tobytes()), local
+
+
+@dataclass
+class _Column:
+    name: str
+    is_text: bool
+    is_encoded_image: bool
+    is_scalar: bool
+    is_class_label: bool
+    is_list: bool  # of scalars
+    item_names: tuple[str, ...]  # of a list of ClassLabels
+
+
+def _columns(dataset: Any) -> list[_Column]:
+    import pyarrow as pa
+
+    columns = []
+    for name, field in zip(dataset.column_names, dataset.features.arrow_schema, strict=False):
+        kind = field.type
+        is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
+        is_bytes = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+        is_image_feature = pa.types.is_struct(kind) and any(member.name in ("bytes", "path") for member in kind)
+        item = kind.value_type if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) else None
+        column = _Column(
+            name,
+            is_text=is_text,
+            is_encoded_image=is_bytes or is_image_feature,
+            is_scalar=is_text or pa.types.is_primitive(kind),
+            is_class_label=type(dataset.features[name]).__name__ == "ClassLabel",
+            is_list=item is not None and not pa.types.is_nested(item) and not pa.types.is_binary(item),
+            item_names=tuple(told_apart(getattr(getattr(dataset.features[name], "feature", None), "names", []))),
+        )
+        columns.append(column)
+    return columns
+
+
+def _image_column(columns: list[_Column], wanted: str | None, location: str) -> _Column:
+    names = [column.name for column in columns]
+    encoded = [index for index, column in enumerate(columns) if column.is_encoded_image]
+    paths = [
+        index for index, column in enumerate(columns) if column.is_text and header_key(column.name) in IMAGE_HEADERS
+    ]
+    found = find_column(
+        names, wanted, usual=IMAGE_HEADERS, possible=encoded or paths, flag="--image-column", source=location
+    )
+    if found is None:
+        raise UsageError(f"{location} has no column of images among {', '.join(names)}. Name it with --image-column.")
+    return columns[found]
+
+
+def _spelled_list(items: list[Any] | None, column: _Column) -> str:
+    if items is not None and column.item_names:
+        if not all(item is not None and 0 <= item < len(column.item_names) for item in items):
+            raise UsageError(f"The column {column.name} has the labels {items}, which are out of range. Mend them.")
+        items = [column.item_names[item] for item in items]
+    return "" if items is None else json.dumps(items, default=str)
+
+
+def _coded(dataset: Any, column: _Column) -> Coded:
+    import pyarrow as pa
+
+    values = dataset.with_format("arrow")[column.name]
+    if column.is_list:
+        return Coded.of(_spelled_list(items, column) for items in values.to_pylist())
+    encoded = values.cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
+    spellings = encoded.dictionary.to_pylist()
+    if column.is_class_label:
+        names = {str(index): name for index, name in enumerate(dataset.features[column.name].names)}
+        spellings = [names.get(spelling, "") for spelling in spellings]
+    return Coded(spellings, encoded.indices.to_numpy())
+
+
+def _roles(dataset: Any, columns: list[_Column], location: str, *, options: SourceSettings, kind: LabelKind) -> Roles:
+    image = columns.index(_image_column(columns, options.image_column, location))
+    top = dataset.select(range(min(HEAD_ROWS, len(dataset)))) if len(dataset) else dataset
+    takes_lists = kind.holds != "class"
+    cells = []
+    possible = []
+    for index, column in enumerate(columns):
+        is_read = column.is_scalar or (column.is_list and takes_lists)
+        coded = _coded(top, column) if is_read and index != image else None
+        cells.append([coded.spellings[code] for code in coded.codes] if coded else [NO_CELLS])
+        key = header_key(column.name)
+        # Lists under a label's header must be refused, and not passed over for another column.
+        is_misshapen_label = key in LABEL_HEADERS and options.reading != "legacy" and index != image
+        if column.is_class_label or (coded and key not in (*IMAGE_HEADERS, "id", "index")) or is_misshapen_label:
+            possible.append(index)
+    declared = [
+        index for index, column in enumerate(columns) if column.is_class_label or (column.item_names and takes_lists)
+    ]
+    names = [column.name for column in columns]
+    head = head_type(kind)(source=location, names=names, cells=cells, options=options, kind=kind, declared=declared)
+    roles = head.roles(image, possible)
+    for index in (*roles.labels, *roles.kept):
+        holds_lists = columns[index].is_list and index in roles.labels
+        if not columns[index].is_scalar and not (holds_lists and takes_lists):
+            remedy = "For several labels an image, give --task multilabel." if holds_lists else "Make it so."
+            raise UsageError(
+                f"The column {names[index]} of {location} does not hold one label a row. {remedy} Name any other "
+                "column of labels with --label-column."
+            )
+    return roles
+
+
+def _class_label_samples(store: ArrowStore, values: Any, classes: list[str]) -> Samples:
+    """For a ClassLabel column, whose values already index `classes`."""
+    labels = values.fill_null(UNLABELLED).to_numpy()
+    wrong = np.flatnonzero((labels < UNLABELLED) | (labels >= len(classes)))
+    if len(wrong):
+        raise UsageError(f"{store.name(wrong[0])} has the label {labels[wrong[0]]}, which is out of range. Mend it.")
+    return Samples.of(store, labels, told_apart(classes))
+
+
+def _samples(
+    dataset: Any, store: ArrowStore, columns: list[_Column], *, roles: Roles, options: SourceSettings, kind: LabelKind
+) -> Samples:
+    chosen = [columns[index] for index in roles.labels]
+    if not chosen:
+        return dataclasses.replace(Samples.unlabelled(store, len(dataset)), reading=roles.reading)
+    if len(chosen) == 1 and chosen[0].is_class_label:
+        values = dataset.with_format("arrow")[chosen[0].name]
+        samples = _class_label_samples(store, values, classes=list(dataset.features[chosen[0].name].names))
+        return dataclasses.replace(samples, reading=roles.reading)
+    labels = roles.joined_labels([_coded(dataset, column) for column in chosen], store)
+    source = dataclasses.replace(roles.label_source(options), declared=chosen[0].item_names if len(chosen) == 1 else ())
+    return labelled(store, labels, kind=kind, source=source, reading=roles.reading)
+
+
+def table_as_splits(
+    dataset: Any, root: str, location: str, *, options: SourceSettings, kind: LabelKind, is_a_split: bool = False
+) -> Splits:
+    columns = _columns(dataset)
+    roles = _roles(dataset, columns, location, options=options, kind=kind)
+    store = ArrowStore(dataset, columns[roles.image].name, root=options.image_root or root, location=location)
+    samples = _samples(dataset, store, columns, roles=roles, options=options, kind=kind)
+    samples = roles.grouped(samples, lambda index: _coded(dataset, columns[index]))
+    splits = {columns[index].name: _coded(dataset, columns[index]) for index in roles.splits}
+    if is_a_split:  # a column that is not understood then decides nothing
+        splits = {header: column for header, column in splits.items() if names_splits(column)}
+    return divided(samples, splits, options=options)
+
+
+def arrow_samples(
+    dataset: Any, root: str, location: str, options: SourceSettings, kind: LabelKind = CLASS_LABELS
+) -> Samples:
+    """For a table that is one of several splits already."""
+    splits = table_as_splits(dataset, root, location, options=options, kind=kind, is_a_split=True)
+    if list(splits) != [WHOLE]:
+        raise UsageError(
+            f"{location} is a split, and has a column that divides it into {', '.join(splits)}. To use those, give it "
+            f"alone as --data. To ignore the column, give --split-column {IGNORED}."
+        )
+    return splits[WHOLE]()
+
+
+# Fetches an `hf:` data set one split at a time, each when it is first read. `load_dataset` fetches and converts every
+# split, whichever is asked for. Here each split is built in a cache folder of its own, where `datasets` also finds it
+# again when the Hub cannot be reached.
+
+
+def _is_built(builder: Any) -> bool:
+    return Path(builder.cache_dir, "dataset_info.json").is_file()
+
+
+def _download_manager(builder: Any, split: str, folder: Path) -> Any:
+    """Downloads the files of `split`, and leaves the others as URLs.
+
+    The builder can then still look at their names and headers. It takes column types from the first split, and an
+    image folder's classes from all of them, so a split that was built alone could have other labels.
+    """
+    import datasets
+
+    files = builder.config.data_files
+    unused = {file for members in files.values() for file in members} - set(files[split])
+    # An image folder has labels only if all its paths are equally deep, and a remote zip's differ from a local one's.
+    unused = {file for file in unused if not file.lower().endswith(".zip")}
+    streaming = datasets.StreamingDownloadManager(base_path=builder.base_path)
+
+    def divided(paths: Any, if_used: Callable[[Any], Any], if_unused: Callable[[Any], Any]) -> Any:
+        """`paths` is one path, a list of them, or a dict of either."""
+        if isinstance(paths, dict):
+            return {name: divided(members, if_used, if_unused) for name, members in paths.items()}
+        listed = [paths] if isinstance(paths, str) else paths
+        if unused.issuperset(listed):
+            return if_unused(paths)
+        return if_used(paths)
+
+    class OneSplit(datasets.DownloadManager):
+        def download(self, paths: Any) -> Any:
+            return divided(paths, super().download, streaming.download)
+
+        def extract(self, paths: Any) -> Any:
+            return divided(paths, super().extract, streaming.extract)
+
+    config = datasets.DownloadConfig(cache_dir=folder / "downloads", use_etag=False)
+    return OneSplit(download_config=config, base_path=builder.base_path, record_checksums=False)
+
+
+def _build_only(builder: Any, split: str, folder: Path) -> None:
+    """`datasets` has no argument for this, so the other splits are hidden from the builder."""
+    all_generators = builder._split_generators
+
+    def wanted_generators(manager: Any) -> list[Any]:
+        generators = all_generators(manager)
+        wanted = {split}
+        if builder.info.features is None:  # CSV: the types come from converting the first split
+            wanted.add(str(generators[0].name))
+        for other in set(builder.info.splits or ()) - wanted:
+            del builder.info.splits[other]  # the card's row counts are still checked for the rest
+        return [generator for generator in generators if str(generator.name) in wanted]
+
+    builder._split_generators = wanted_generators
+    builder.info.size_in_bytes = None  # or the disk must have room for every split
+    builder.download_and_prepare(dl_manager=_download_manager(builder, split, folder))
+
+
+class HubSet:
+    """`spelled` is NAME or NAME:CONFIG. With no cache folder chosen, Hugging Face's own is used."""
+
+    def __init__(self, spelled: str, cache_dir: str | None) -> None:
+        import datasets
+
+        self._name, _, self._configuration = spelled.partition(":")
+        self._downloads: Path | None = None
+        self._arrow = Path(datasets.config.HF_DATASETS_CACHE).expanduser()
+        if cache_dir or os.environ.get("LOCKSTEP_CACHE"):
+            home = download_folder(cache_dir, "huggingface").absolute()
+            self._downloads = home / "hub"
+            self._arrow = home / "datasets"
+        self._by_split = self._arrow / "lockstep" / xxhash.xxh3_64_hexdigest(ascii(spelled).encode())
+
+    @contextlib.contextmanager
+    def _builder(self, arrow_folder: Path) -> Iterator[Any]:
+        import datasets
+        from huggingface_hub import constants
+
+        # `cache_dir` moves only the Arrow files, and `datasets` has no argument for the Hub's.
+        usual = constants.HF_HUB_CACHE
+        constants.HF_HUB_CACHE = str(self._downloads or usual)
+        try:
+            yield datasets.load_dataset_builder(self._name, self._configuration or None, cache_dir=str(arrow_folder))
+        finally:
+            constants.HF_HUB_CACHE = usual
+
+    def _load(self, split: str) -> Any:
+        folder = self._by_split / split
+        with self._builder(folder) as builder:
+            if not _is_built(builder):
+                _build_only(builder, split, folder)
+            return builder.as_dataset(split)
+
+    def _loaders(self, names: list[str]) -> dict[str, Callable[[], Any]]:
+        return {name: functools.partial(self._load, name) for name in names}
+
+    def splits(self) -> dict[str, Callable[[], Any]]:
+        # Offline, a split that was never fetched must still be known, or another would validate in its place.
+        listing = self._by_split / "splits.json"
+        try:
+            with self._builder(self._arrow) as whole:
+                files = whole.config.data_files  # None where `datasets` fell back on its cache
+        except Exception:
+            if not listing.is_file():
+                raise
+            files = None
+        if files is None and listing.is_file():
+            return self._loaders(json.loads(listing.read_text()))
+        if _is_built(whole):
+            listing.unlink(missing_ok=True)  # so that an offline start reads this copy too
+            return {str(name): functools.partial(whole.as_dataset, name) for name in whole.info.splits}
+        names = [str(name) for name in files]
+        self._by_split.mkdir(parents=True, exist_ok=True)
+        with locked(self._by_split / ".lock"):  # nodes may share this folder
+            write_json(listing, names)
+        return self._loaders(names)
 
 
 @contextlib.contextmanager

@@ -1,22 +1,189 @@
-"""Images in folders, with a folder's name as the label."""
+"""Lists what a folder holds: images, with a folder's name as the label, or Parquet and Arrow files."""
 
 import dataclasses
+import itertools
+import os
+import re
 import unicodedata
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
-from lockstep.console import log
+from lockstep.data.decode import has_image_extension, looks_like_image
 from lockstep.data.labels import natural_order
-from lockstep.data.reading import LeftOut, Reading, doubt
-from lockstep.data.samples import FileStore, Samples
-from lockstep.data.sources.split_words import is_held_out, is_training, names_a_split
-from lockstep.data.sources.walking import Walk, is_folder, lineage
-from lockstep.errors import some
+from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, FileStore, LeftOut, Reading, Samples, doubt
+from lockstep.data.sources.split_names import is_held_out, is_training, names_a_split
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError, some
+
+Entry = os.DirEntry[str]
+
+_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
+_NEVER_OPENED = (".txt", ".json", ".xml", ".csv", ".md", ".yaml", ".npy")
+# Nobody takes these for images, so they are counted with no warning.
+_NO_IMAGES = {"", ".txt", ".json", ".jsonl", ".xml", ".csv", ".tsv", ".md", ".yaml", ".yml", ".html", ".log", ".py"}
+
+SUFFIXES = (".parquet", ".arrow")
+_SPLIT_NAMES = (*TRAIN_NAMES, *VAL_NAMES, "dev", "eval", "holdout")
 
 _NO_CLASSES = ("images", "imgs", "img", "jpegimages")  # as the only folder, one of these just holds the images
+
+
+def _is_hidden(entry: Entry) -> bool:
+    return entry.name.startswith(".") or entry.name.lower() in _CLUTTER
+
+
+def _all_entries(folder: str) -> list[Entry]:
+    try:
+        with os.scandir(folder) as found:
+            return sorted(found, key=lambda entry: entry.name)
+    except OSError as error:
+        raise UsageError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
+
+
+def entries(folder: str) -> list[Entry]:
+    return [entry for entry in _all_entries(folder) if not _is_hidden(entry)]
+
+
+def is_folder(entry: Entry) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself
+        return False
+
+
+def subfolders(folder: str) -> list[str]:
+    """For a search, so a folder that cannot be listed has none."""
+    try:
+        return [entry.path for entry in entries(folder) if is_folder(entry)]
+    except UsageError:
+        return []
+
+
+def holds_images(folder: str) -> bool:
+    """Itself, and not in folders below."""
+    return any(has_image_extension(entry.name) for entry in entries(folder))
+
+
+def is_image(entry: Entry) -> bool:
+    if has_image_extension(entry.name):
+        return True
+    try:
+        if entry.name.endswith(_NEVER_OPENED) or not entry.is_file():
+            return False
+        with open(entry.path, "rb") as file:
+            return looks_like_image(file.read(16))
+    except OSError:
+        return False
+
+
+def lineage(folder: str) -> frozenset[str]:
+    """The real paths of `folder` and of every folder that it is in."""
+    real = Path(folder).resolve()
+    return frozenset(map(str, (real, *real.parents)))
+
+
+class Walk:
+    def __init__(self) -> None:
+        self._hidden = 0
+        self._loops = 0
+        self._by_extension: Counter[str] = Counter()
+
+    def entries(self, folder: str) -> list[Entry]:
+        """The folders and images in `folder`."""
+        kept = []
+        for entry in _all_entries(folder):
+            if _is_hidden(entry):
+                self._hidden += 1
+            elif is_folder(entry) or is_image(entry):
+                kept.append(entry)
+            else:
+                self._by_extension[os.path.splitext(entry.name)[1].lower()] += 1
+        return kept
+
+    def images(self, folder: str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
+        """Follows links, except those that lead to a folder that this one is in."""
+        if os.path.realpath(folder) in above:
+            self._loops += 1
+            return
+        above |= lineage(folder)
+        for entry in self.entries(folder):
+            if is_folder(entry):
+                yield from self.images(entry.path, f"{prefix}{entry.name}/", above)
+            else:
+                yield prefix + entry.name
+
+    def _files(self, reason: str, *, may_be_images: bool) -> LeftOut:
+        counts = [pair for pair in self._by_extension.most_common() if (pair[0] not in _NO_IMAGES) == may_be_images]
+        listed = some([f"{count:,} {extension or 'with no extension'}" for extension, count in counts])
+        return LeftOut(sum(count for _, count in counts), f"files {reason} ({listed})", warns=may_be_images)
+
+    @property
+    def left_out(self) -> list[LeftOut]:
+        return [
+            self._files("in formats that are not read", may_be_images=True),
+            self._files("that are not images", may_be_images=False),
+            LeftOut(self._hidden, "hidden or system files and folders"),
+            LeftOut(self._loops, "links to a folder above them"),
+        ]
+
+
+def data_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path] if path.suffix.lower() in SUFFIXES else []
+    # Only these places are searched, since listing every class folder of an image set is slow.
+    folders = [path, *(path / name for name in ("data", *TRAIN_NAMES, *VAL_NAMES))]
+    return [file for folder in folders for suffix in SUFFIXES for file in sorted(folder.glob(f"[!.]*{suffix}"))]
+
+
+def was_saved_to_disk(path: Path) -> bool:
+    if (path / "dataset_dict.json").is_file():  # several splits
+        return True
+    return (path / "dataset_info.json").is_file() and (path / "state.json").is_file()
+
+
+def is_arrow(path: Path) -> bool:
+    return was_saved_to_disk(path) or bool(data_files(path))
+
+
+def _split_words(relative_path: Path) -> list[str]:
+    """As in data/train-00000.parquet or testset.arrow."""
+    stems = (word.removesuffix("set") for word in re.split(r"[^a-z]+", str(relative_path).lower()))
+    return [stem for stem in stems if stem in _SPLIT_NAMES]
+
+
+def _telling_words(words: Sequence[list[str]]) -> list[list[str]]:
+    """Without those that every file has, as train_test_v2_train and train_test_v2_test have the first two."""
+    telling = [list(own) for own in words]
+    for end in (0, -1):
+        while all(len(own) > 1 for own in telling) and len({own[end] for own in telling}) == 1:
+            for own in telling:
+                del own[end]
+    return telling
+
+
+def files_by_split(path: Path, *, is_legacy: bool) -> dict[str, list[Path]]:
+    files = data_files(path)
+    words = [_split_words(file.relative_to(path)) for file in files]
+    if not is_legacy and len({tuple(own) for own in words}) > 1:
+        words = _telling_words(words)
+        for file, own in zip(files, words, strict=True):
+            if len(set(own)) > 1 and file.parent.name != own[0]:
+                raise UsageError(
+                    f"The name of {file} may mean the split {' or '.join(dict.fromkeys(own))}. Rename it, or give "
+                    "one file each as --data and --val-data."
+                )
+    groups: dict[str, list[Path]] = {}
+    for file, own in zip(files, words, strict=True):
+        groups.setdefault(own[0] if own else WHOLE, []).append(file)
+    return groups
+
+
+def count_image_files(folder: Path, most: int) -> int:
+    return sum(1 for _ in itertools.islice(Walk().images(str(folder)), most))
 
 
 def unlabelled_folder(folder: str) -> Samples:

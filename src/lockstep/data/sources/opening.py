@@ -1,29 +1,78 @@
-"""Detects the kind of a source from its location."""
+"""Detects the kind of a source from its location or its name."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from lockstep.config.fields import flag
 from lockstep.config.settings import SourceSettings
-from lockstep.console import log
-from lockstep.data.decode import has_image_extension, looks_like_image
+from lockstep.data.decode import Picture, has_image_extension, looks_like_image
+from lockstep.data.in_memory import ImageLike, is_one_image, picture_of
+from lockstep.data.intensity import IntensityRange, Tally
 from lockstep.data.labels import CLASS_LABELS, LabelKind
-from lockstep.data.samples import FileStore, Samples, Splits
+from lockstep.data.samples import ArrayStore, FileStore, Samples, Splits
 from lockstep.data.sources.arrow import arrow_splits
-from lockstep.data.sources.arrow_files import is_arrow
-from lockstep.data.sources.builtin import DIGITS, digits_splits, torchvision_splits
 from lockstep.data.sources.columns import NO_COLUMN
-from lockstep.data.sources.folder_layouts import folder_splits
-from lockstep.data.sources.folders import unlabelled_folder
-from lockstep.data.sources.label_files import label_files
+from lockstep.data.sources.folder_layouts import folder_splits, label_files
+from lockstep.data.sources.folders import is_arrow, unlabelled_folder
 from lockstep.data.sources.shards.finding import find_shards
-from lockstep.data.sources.shards.splits import shard_splits
+from lockstep.data.sources.shards.reading import shard_splits
 from lockstep.data.sources.splits import named_split, read_under
 from lockstep.data.sources.tables import table_splits
-from lockstep.errors import UsageError
+from lockstep.formats.caches import download_folder
 from lockstep.storage.staging import staged
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError, brief, suggestion
+from lockstep.support.files import locked
+
+DIGITS = "digits"
+TORCHVISION = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
+
+
+def digits_splits() -> Splits:
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
+
+    digits = load_digits()
+    pixels = (digits.images * (255 / 16)).round().astype(np.uint8)  # its values run from 0 to 16
+    samples = Samples.of(ArrayStore(pixels, DIGITS), digits.target, [str(digit) for digit in range(10)])
+    train_rows, val_rows = train_test_split(samples.rows, test_size=0.2, stratify=digits.target, random_state=0)
+    return {
+        "train": functools.partial(samples.take, np.sort(train_rows)),
+        "val": functools.partial(samples.take, np.sort(val_rows)),
+    }
+
+
+def _torchvision_split(name: str, split: str, cache_dir: str | None) -> Samples:
+    import torchvision
+
+    root = download_folder(cache_dir, "torchvision")
+    try:
+        with locked(root / ".lock"):
+            dataset = getattr(torchvision.datasets, TORCHVISION[name])(root, train=split == "train", download=True)
+    except Exception as error:
+        raise UsageError(
+            f"Cannot download torchvision:{name}: {brief(error)}. Check the network, or put its files in {root}."
+        ) from error
+    store = ArrayStore(np.asarray(dataset.data), f"torchvision:{name}/{split}")
+    return Samples.of(store, np.asarray(dataset.targets), list(dataset.classes))
+
+
+def torchvision_splits(name: str, cache_dir: str | None) -> Splits:
+    name = name.lower().replace("_", "-")
+    if name not in TORCHVISION:
+        raise UsageError(
+            f"Unknown data set torchvision:{name}.{suggestion(name, TORCHVISION)} Known: {', '.join(TORCHVISION)}."
+        )
+    return {
+        split: functools.partial(_torchvision_split, name, split, cache_dir=cache_dir) for split in ("train", "test")
+    }
 
 
 @contextlib.contextmanager
@@ -111,3 +160,26 @@ def open_images(locations: Sequence[str], options: SourceSettings, split_names: 
             splits = open_source(location, unlabelled)
             found += [named_split(splits, name, flag="--split", location=location) for name in split_names or splits]
     return [Samples.unlabelled(item, len(item)) if isinstance(item, FileStore) else item for item in found]
+
+
+def each_picture(images: ImageLike | Iterable[ImageLike], intensity: IntensityRange | None = None) -> Iterator[Picture]:
+    """`images` is one image, a folder, or any number of images."""
+    listed: Any = images
+    if isinstance(images, str | os.PathLike) and os.path.isdir(images):
+        samples = unlabelled_folder(os.fspath(images))
+        listed = map(samples.name, range(len(samples)))
+    elif is_one_image(images):
+        listed = [images]
+    remarks = []
+    names = []
+    for place, image in enumerate(listed):
+        picture = picture_of(image, intensity)
+        remarks.append(picture.remarks)
+        names.append(os.fspath(image) if isinstance(image, str | os.PathLike) else f"images[{place}]")
+        yield picture
+    Tally.of(np.array(remarks, np.uint8), names.__getitem__).warn("images", intensity)
+
+
+def each_photo(images: ImageLike | Iterable[ImageLike]) -> Iterator[np.ndarray]:
+    """As upright (H, W, 3) bytes."""
+    return (picture.pixels() for picture in each_picture(images))

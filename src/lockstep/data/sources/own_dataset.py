@@ -1,36 +1,193 @@
-"""A caller's map-style Dataset, whose items are (image, label) pairs or dicts."""
+"""A caller's map-style Dataset of (image, label) pairs or dicts, seen through any Subset or ConcatDataset."""
 
+import bisect
 import contextlib
 import dataclasses
+import functools
+import json
+import numbers
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from PIL import Image
+from torch.utils.data import ConcatDataset, Subset
+from torchvision.datasets import DatasetFolder
+from torchvision.datasets.folder import default_loader
 
 from lockstep.config.objects import described
 from lockstep.config.settings import SourceSettings
-from lockstep.console import Progress, log
-from lockstep.data.in_memory import pixels_of, steps_of
-from lockstep.data.label_doubts import look_alikes
-from lockstep.data.labels import ClassLabels, LabelKind, LabelSource
-from lockstep.data.matching import in_tags
-from lockstep.data.reading import doubt
-from lockstep.data.samples import FileStore, Samples, Store
-from lockstep.data.sources.cells import CellStore, coded_labels
+from lockstep.data.classes import in_tags
+from lockstep.data.decode import open_picture
+from lockstep.data.in_memory import pixels_of, source_of, steps_of
+from lockstep.data.labels import ClassLabels, LabelKind, LabelSource, header_key, look_alikes, whole_number
+from lockstep.data.samples import Coded, FileStore, Samples, Store, doubt
 from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, find_column
-from lockstep.data.sources.labelling import labelled
-from lockstep.data.sources.wrappers import Part, Place, places
-from lockstep.data.text import header_key, whole_number
-from lockstep.errors import UsageError, brief, some
-from lockstep.generators import host_generators_kept, seed_host_generators
+from lockstep.data.sources.splits import labelled
+from lockstep.support.console import Progress, log
+from lockstep.support.errors import UsageError, brief, some
+from lockstep.support.global_state import host_generators_kept, seed_host_generators
+
+_CONVERSIONS = ("ToTensor", "ToImage", "ToDtype", "PILToTensor", "ConvertImageDtype", "ToPureTensor", "ToTensorV2")
+
+_ROWS_READ_TWICE = 32
+# Images are read on threads, which torch's DataLoader never does. A Dataset that seeks in one file would mix them up.
+_one_read_at_a_time = threading.Lock()
 
 IMAGE_KEYS = (*IMAGE_HEADERS, "pixelvalues")
 _PROBE_SHAPE = (259, 331, 3)  # which no resize gives, and the usual crops fit
 _PROBE_DRAWS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    dataset: Any
+
+    @property
+    def lists_its_labels(self) -> bool:
+        """As torchvision's ImageFolder does, unless a subclass or a transform changes them."""
+        return type(self.dataset).__getitem__ is DatasetFolder.__getitem__ and self.dataset.target_transform is None
+
+    @property
+    def only_opens_files(self) -> bool:
+        return self.lists_its_labels and self.dataset.transform is None and self.dataset.loader is default_loader
+
+    @property
+    def changes_its_images(self) -> bool:
+        """Whether it shows a transform that does more than convert their type."""
+        transform = getattr(self.dataset, "transform", None)
+        return callable(transform) and any(type(step).__name__ not in _CONVERSIONS for step in steps_of(transform))
+
+    def class_names(self, label_key: Any) -> list[str]:
+        if getattr(self.dataset, "target_transform", None) is not None:
+            return []  # the names belong to the labels before it
+        features = getattr(self.dataset, "features", None)  # those of a datasets.Dataset
+        names = getattr(features.get(label_key), "names", None) if isinstance(features, Mapping) else None
+        names = names or getattr(self.dataset, "classes", None)
+        return [str(name) for name in names] if isinstance(names, list | tuple | np.ndarray) else []
+
+
+Place = tuple[Part, int]  # the part that holds a row, and its row there
+
+
+def _holder(dataset: Any, row: int) -> tuple[Any, int]:
+    while type(dataset) in (Subset, ConcatDataset):
+        if type(dataset) is Subset:
+            row = int(dataset.indices[row])
+            dataset = dataset.dataset
+        else:
+            row %= len(dataset)  # a Subset's index may count from the end
+            number = bisect.bisect_right(dataset.cumulative_sizes, row)
+            row -= [0, *dataset.cumulative_sizes][number]
+            dataset = dataset.datasets[number]
+    return dataset, row
+
+
+def places(dataset: Any) -> list[Place]:
+    parts: dict[int, Part] = {}
+    found = []
+    for row in range(len(dataset)):
+        holder, own_row = _holder(dataset, row)
+        if id(holder) not in parts:
+            parts[id(holder)] = Part(holder)
+        found.append((parts[id(holder)], own_row))
+    return found
+
+
+class CellStore(Store):
+    """`cell_at(row)` gives an image, an encoded file or a path."""
+
+    can_be_cached = False
+
+    def __init__(self, cell_at: Callable[[int], Any], location: str, root: str | None) -> None:
+        self.location = location
+        self._cell_at = cell_at
+        self._root = root or ""
+        self._is_random = False
+
+    def name(self, row: int) -> str:
+        return f"{self.location}[{row}]"
+
+    def read(self, row: int) -> bytes | np.ndarray:
+        with _one_read_at_a_time:
+            cell = self._cell_at(row)
+            if isinstance(cell, Mapping) and cell.keys() & {"bytes", "path"}:  # as `datasets` stores an image
+                cell = cell.get("bytes") or cell.get("path")
+            if isinstance(cell, bytes):
+                return cell
+            if not isinstance(cell, str | os.PathLike):
+                return source_of(cell, f"The image of {self.name(row)}")
+        return Path(self._root, cell).read_bytes()
+
+    def _seeded_read(self, row: int, seed: int) -> bytes:
+        with host_generators_kept():
+            seed_host_generators(seed)
+            source = self.read(row)
+        # Stored fingerprints cover a deep image's bytes, and not its values.
+        return source if isinstance(source, bytes) else bytes(open_picture(source).pixels())
+
+    def look_for_randomness(self, count: int) -> bool:
+        """Whether some of the `count` rows give another image when read again. Fingerprints then leave images out."""
+        for row in np.linspace(0, count - 1, min(_ROWS_READ_TWICE, count)).astype(int).tolist():
+            try:
+                self._is_random = self._seeded_read(row, 2 * row) != self._seeded_read(row, 2 * row + 1)
+            except OSError:
+                continue
+            if self._is_random:
+                break
+        return self._is_random
+
+    def content(self, row: int) -> bytes:
+        return b"" if self._is_random else self._seeded_read(row, seed=0)
+
+    def digests(self, rows: np.ndarray) -> tuple[str, str]:
+        return xxhash.xxh3_128_hexdigest(rows.tobytes()), ""
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, str | numbers.Real | np.bool_)
+
+
+def _listed(label: Any) -> list[Any] | None:
+    """None unless it is a flat list, set, array or tensor."""
+    if isinstance(label, np.ndarray | torch.Tensor):
+        label = label.tolist()
+    if isinstance(label, set | frozenset):
+        label = sorted(label, key=str)
+    if not isinstance(label, list | tuple):
+        return None
+    items = [item.item() if getattr(item, "shape", None) == () else item for item in label]
+    return items if all(map(_is_scalar, items)) else None
+
+
+def spelling(label: Any, where: Callable[[], str], *, takes_lists: bool) -> str:
+    """As a table would have it."""
+    if isinstance(label, np.ndarray | torch.Tensor) and (
+        label.shape == () or (label.shape == (1,) and not takes_lists)
+    ):
+        label = label.item()
+    if label is None:
+        return ""
+    if _is_scalar(label):
+        return str(label).strip()
+    items = _listed(label)
+    if items is not None and takes_lists:
+        return json.dumps(items)
+    expected = "a number, a name or a flat list of them" if takes_lists else "one number or name"
+    remedy = "" if items is None else " For several, give task='multilabel' or task='regression'."
+    raise UsageError(f"The label of {where()} must be {expected}, and is {described(label)}.{remedy}")
+
+
+def coded_labels(labels: Iterable[Any], store: Store, *, takes_lists: bool = False) -> Coded:
+    return Coded.of(
+        spelling(label, functools.partial(store.name, row), takes_lists=takes_lists) for row, label in enumerate(labels)
+    )
 
 
 @dataclass(frozen=True)

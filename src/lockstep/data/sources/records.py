@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from lockstep.console import log
 from lockstep.data.decode import EXTENSIONS, has_image_extension
-from lockstep.data.text import BLANKS
-from lockstep.errors import UsageError, brief
+from lockstep.data.labels import BLANKS
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError, brief
 
 MAX_ROW_BYTES = 64 * 1024
 HEAD_ROWS = 64  # that a table's form is told from

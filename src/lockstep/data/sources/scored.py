@@ -16,17 +16,16 @@ from lockstep.config.commands import EvaluateSettings
 from lockstep.config.fields import flag
 from lockstep.config.recipe import read_recipe
 from lockstep.config.settings import SourceSettings
-from lockstep.console import log
 from lockstep.data.history import History, given_options
 from lockstep.data.ids import NO_GROUPS, find_ids, share_an_id
 from lockstep.data.labels import LabelKind
 from lockstep.data.overlap import Sketch
-from lockstep.data.reading import settled_reading
-from lockstep.data.samples import TRAIN_NAMES, WHOLE, Samples, Splits
+from lockstep.data.samples import TRAIN_NAMES, WHOLE, Samples, Splits, settled_reading
 from lockstep.data.sources.opening import open_source
 from lockstep.data.sources.splits import find_split, named_split, require_labels, validation_split
-from lockstep.errors import UsageError
-from lockstep.ownership import CONFIG
+from lockstep.formats.ownership import CONFIG
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError
 
 VALIDATION = "val"
 _HELD_OUT = "only the images that it held out"

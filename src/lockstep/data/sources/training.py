@@ -11,18 +11,25 @@ import numpy as np
 from lockstep.config.fields import flag
 from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.settings import FoldSettings, SourceSettings, SplitSettings
-from lockstep.data.folds import deal_related_folds, given_folds, held_count, hold_out_groups
 from lockstep.data.groups import Groups, find_groups
 from lockstep.data.history import NamedSplit
+from lockstep.data.holdout import (
+    Holdout,
+    capped,
+    deal_related_folds,
+    given_folds,
+    held_count,
+    hold_out_groups,
+    set_digest,
+    unpack_parts,
+)
 from lockstep.data.ids import NO_GROUPS
 from lockstep.data.labels import CLASS_LABELS, LabelKind
 from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, Samples, Splits
-from lockstep.data.sources.builtin import DIGITS
 from lockstep.data.sources.objects import object_splits, refuse_unclear_numbers
-from lockstep.data.sources.opening import open_source
+from lockstep.data.sources.opening import DIGITS, open_source
 from lockstep.data.sources.splits import find_split, named_split, require_labels, validation_split
-from lockstep.data.subsets import Holdout, capped, set_digest, unpack_parts
-from lockstep.errors import UsageError, some, suggestion
+from lockstep.support.errors import UsageError, some, suggestion
 
 DEFAULT_VAL_FRACTION = 0.1
 _MOST_HELD_UNASKED = 0.36  # one group of three passes

@@ -1,11 +1,8 @@
-"""CUDA graphs: a pass is recorded once for each shape, and then replayed with one launch forward and one backward.
-
-A replay runs the kernels that the code would have launched, with the same random numbers, so it changes no result.
-To autograd it is one operation, which leaves accumulation, loss scaling and DDP to Accelerate.
-"""
+"""torch.compile and CUDA graphs: a pass is prepared once for each shape, and then replayed."""
 
 import contextlib
 import gc
+import operator
 import random
 import warnings
 from collections import deque
@@ -17,14 +14,73 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from lockstep.console import log
-from lockstep.engine.hardware.buffers import Buffers
-from lockstep.errors import LockstepError, brief
-from lockstep.tensors import copy_all
+from lockstep.support.console import log
+from lockstep.support.errors import LockstepError, RunError, brief
+from lockstep.support.tensors import copy_all
+
+_NO_LIMIT = 1_000_000
 
 _MOST_SHAPES = 8  # each keeps a copy of the inputs and of the gradients
 # Replays are so cheap that the host would get seconds ahead, pile up batches, and be late for a stop.
 _MOST_PASSES_QUEUED = 3
+
+
+class Buffers:
+    def __init__(self, network: nn.Module) -> None:
+        self._places = [
+            (module, name) for module in network.modules() for name, _ in module.named_buffers(recurse=False)
+        ]
+        self._tensors = self.current()
+        self._values: list[torch.Tensor] = []
+
+    def current(self) -> list[torch.Tensor]:
+        """Looked up anew, as a module may put another tensor in a buffer's place."""
+        return [getattr(module, name) for module, name in self._places]
+
+    @property
+    def were_replaced(self) -> bool:
+        """Whether a buffer has become another tensor since this was made, or since `remember`."""
+        return not all(map(operator.is_, self._tensors, self.current()))
+
+    @torch.no_grad()
+    def remember(self) -> None:
+        if self._values and not self.were_replaced:
+            copy_all(self._values, self._tensors)
+        else:
+            self._tensors = self.current()
+            self._values = [tensor.clone() for tensor in self._tensors]
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        copy_all(self._tensors, self._values)
+        for (module, name), tensor in zip(self._places, self._tensors, strict=True):
+            setattr(module, name, tensor)
+
+
+# torch.compile, set up so that a batch's kernels depend on its shape alone, and a resumed run stays exact. By default
+# torch makes other kernels once it has met a second shape, and stops compiling after eight. Either way, a launch that
+# starts in the middle of progressive resizing would round differently.
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    from torch._dynamo import config, exc
+
+    forward = torch.compile(function, dynamic=False)
+
+    def call(*inputs: Any, **options: Any) -> Any:
+        try:
+            with config.patch(recompile_limit=_NO_LIMIT, accumulated_recompile_limit=_NO_LIMIT):
+                return forward(*inputs, **options)
+        except exc.TorchDynamoException as error:
+            reason = str(error).split("\n\n")[0]
+            raise RunError(f"torch.compile failed: {reason}\nTrain with --no-compile.") from error
+
+    return call
+
+
+# CUDA graphs: a pass is recorded once for each shape, and then replayed with one launch forward and one backward. A
+# replay runs the kernels that the code would have launched, with the same random numbers, so it changes no result. To
+# autograd it is one operation, which leaves accumulation, loss scaling and DDP to Accelerate.
 
 
 class _Unrecordable(Exception):

@@ -1,19 +1,29 @@
-"""Agreement between the processes of a job, on the CPU, so that it never waits for a GPU's queue."""
+"""How the processes of a job find each other and agree, on the CPU, so that they never wait for a device."""
 
 import contextlib
+import functools
+import ipaddress
 import os
+import socket
 import sys
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 from torch import distributed
 
-from lockstep.errors import LockstepError, RunError, brief
+from lockstep.support.errors import LockstepError, RunError, brief
+
+_VARIABLE = "GLOO_SOCKET_IFNAME"
+_ANY_PORT = 9
+
+_STORE_POLL_S = 0.02
 
 T = TypeVar("T")
 
@@ -22,6 +32,118 @@ TIMEOUT = timedelta(minutes=30)
 _LONG_TIMEOUT = timedelta(hours=24)  # while one process stages a data set, or uploads
 _POLL_S = 0.5
 _GRACE_S = 10 * _POLL_S  # for a process to raise by itself, after another has failed
+
+
+# Finds the network interface on which the job's other nodes can reach this one. Left alone, gloo listens on the address
+# of the host name, which many systems give as 127.0.1.1.
+
+
+@dataclass(frozen=True)
+class Route:
+    source: str
+    target: str
+
+    @property
+    def leaves_this_node(self) -> bool:
+        return self.source != self.target and not ipaddress.ip_address(self.target).is_loopback
+
+
+def route_to(host: str) -> Route | None:
+    """Connecting a datagram socket makes the kernel choose a route, and sends nothing."""
+    try:
+        candidates = socket.getaddrinfo(host, _ANY_PORT, type=socket.SOCK_DGRAM)
+    except OSError:
+        return None
+    for family, kind, _, _, address in candidates:
+        with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return Route(source=probe.getsockname()[0], target=probe.getpeername()[0])
+    return None
+
+
+def _interface_with(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        held = [entry.address.partition("%")[0] for entry in entries]
+        # gloo takes an interface's first address, so the loopback device is of no use, whatever else it holds.
+        if address in held and "127.0.0.1" not in held:
+            return name
+    return None
+
+
+def _route_from_main_node(store: distributed.Store, count: int) -> Route | None:
+    for rank in range(count):
+        if address := store.get(f"lockstep/address/{rank}").decode():
+            return route_to(address)
+    return None  # every process is on this machine
+
+
+def default_gloo_interface(store: distributed.Store, rank: int, count: int) -> None:
+    """Every process calls this before any gloo group is made. A user's own choice of interface stays."""
+    route = route_to(os.environ["MASTER_ADDR"])
+    outward = route if route and route.leaves_this_node else None
+    # Even where the user chose: the main node may have no such choice, and waits for this.
+    store.set(f"lockstep/address/{rank}", outward.source if outward else "")
+    if os.environ.get(_VARIABLE):
+        return
+    # The main node's route to itself says nothing, so it takes its route to another node.
+    route = outward or _route_from_main_node(store, count)
+    if route and (interface := _interface_with(route.source)):
+        os.environ[_VARIABLE] = interface
+
+
+# Gives each start of a job's processes keys of its own in the job's store. That store outlives a restart, or one call
+# of `fit`, and a process that finds its peer's old address there fails to connect. The launcher's restart count cannot
+# tell the starts apart, as each node counts for itself.
+
+
+def _answer_tickets(store: distributed.Store, start: str, *, count: int, timeout: timedelta) -> None:
+    """On process 0, until every process has joined."""
+    answered = 0
+    deadline = time.monotonic() + timeout.total_seconds()
+    while (joined := 1 + store.add(f"lockstep/joined/{start}", 0)) < count:
+        if time.monotonic() > deadline:
+            raise RunError(f"Only {joined} of {count} processes joined the job. See the other nodes' logs.")
+        drawn = store.add("lockstep/tickets", 0)
+        for ticket in range(answered + 1, drawn + 1):
+            store.set(f"lockstep/answer/{ticket}", start)
+        answered = drawn
+        time.sleep(_STORE_POLL_S)
+
+
+def unused_part(store: distributed.Store, rank: int, count: int, timeout: timedelta) -> distributed.Store:
+    """Each process draws a ticket, and process 0 answers every ticket with its own, which no earlier start has had."""
+    store.set_timeout(timeout)
+    ticket = store.add("lockstep/tickets", 1)
+    if rank == 0:
+        start = str(ticket)
+        _answer_tickets(store, start, count=count, timeout=timeout)
+    else:
+        start = store.get(f"lockstep/answer/{ticket}").decode()
+        store.add(f"lockstep/joined/{start}", 1)
+    return distributed.PrefixStore(f"lockstep/start/{start}", store)
+
+
+@functools.cache
+def _job_store(timeout: timedelta) -> tuple[distributed.Store, int, int]:
+    """With this process's rank, and their number.
+
+    Kept for the life of the process. With no launcher, process 0 hosts the store, and a process that began a second
+    `fit` sooner would connect to the one that is about to close.
+    """
+    return next(distributed.rendezvous("env://", timeout=timeout))
+
+
+def group_arguments(timeout: timedelta) -> dict[str, Any]:
+    """For `init_process_group`. On several nodes it also gives gloo its interface, which must precede any group."""
+    has_address = all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+    if distributed.is_initialized() or not has_address or int(os.environ["WORLD_SIZE"]) == 1:
+        return {"timeout": timeout}
+    whole_store, rank, count = _job_store(timeout)
+    store = unused_part(whole_store, rank, count=count, timeout=timeout)
+    # A start that does not say how many processes a node has counts as one on each.
+    if count > int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        default_gloo_interface(store, rank, count)
+    return {"timeout": timeout, "store": store, "rank": rank, "world_size": count}
 
 
 class _GatherWithGradient(torch.autograd.Function):

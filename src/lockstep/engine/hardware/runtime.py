@@ -1,30 +1,43 @@
-"""Joins the job's processes, and fits threads and workers to the machine."""
+"""Joins the job's processes, finds their devices, and fits threads, workers and shared memory to the machine."""
 
 import contextlib
 import ctypes
 import gc
+import math
 import os
 import platform
+import shutil
+import sys
+import threading
+import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import cv2
+import psutil
 import torch
 from accelerate import PartialState
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import parse_flag_from_env, patch_environment
+from accelerate.utils import is_cuda_available, parse_flag_from_env, patch_environment
 from torch import distributed
 
-from lockstep import console
 from lockstep.config.memory import exhaustion_explained
-from lockstep.engine.hardware.crowding import sharing_cores
-from lockstep.engine.hardware.gpu import cards_hidden, has_usable_card, wants_cpu
-from lockstep.engine.hardware.ranks import TIMEOUT, Ranks
-from lockstep.engine.hardware.rendezvous import group_arguments
-from lockstep.engine.hardware.shared_memory import SharedRoom
-from lockstep.errors import UsageError
-from lockstep.generators import device_generators_kept
-from lockstep.machine import total_memory, usable_cores
+from lockstep.engine.hardware.ranks import TIMEOUT, Ranks, group_arguments
+from lockstep.support import console
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError, brief
+from lockstep.support.global_state import device_generators_kept
+from lockstep.support.machine import total_memory, usable_cores
+
+_INSTALL = "pip install --force-reinstall torch torchvision"
+_FOR_OLDER_CARDS = f"{_INSTALL} --index-url https://download.pytorch.org/whl/cu126"
+
+_FOLDER = "/dev/shm"
+_USABLE_SHARE = 0.8  # NCCL and the workers' locks live there too
+
+_INTERVAL_S = 0.5
+_TOLERATED_CORES = 0.3  # a desktop's background, and the error of measuring
 
 # glibc's numbers for `mallopt`.
 _M_TRIM_THRESHOLD = -1
@@ -34,6 +47,146 @@ _UNSUPPORTED = {
     "DeepSpeed": "ACCELERATE_USE_DEEPSPEED",
     "Megatron-LM": "ACCELERATE_USE_MEGATRON_LM",
 }
+
+
+def _capability_of(architecture: str) -> int:
+    """90 for "sm_90a"."""
+    return int("".join(filter(str.isdigit, architecture)))
+
+
+def _remedy(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error) or "busy" in str(error):
+        return "Free the card, or choose another with CUDA_VISIBLE_DEVICES."
+    if "no kernel image" not in str(error):
+        return f"Update the NVIDIA driver, or install the wheel for older ones: {_FOR_OLDER_CARDS}"
+    major, minor = torch.cuda.get_device_capability()
+    built_for = [_capability_of(name) for name in torch.cuda.get_arch_list()]
+    card = f"{torch.cuda.get_device_name()} (compute capability {major}.{minor})"
+    if 10 * major + minor > max(built_for, default=0):
+        return f"The {card} is newer than this wheel. Install the newest: {_INSTALL}"
+    return f"The {card} is older than this wheel. Install the wheel for older cards: {_FOR_OLDER_CARDS}"
+
+
+def wants_cpu() -> bool:
+    return parse_flag_from_env("ACCELERATE_USE_CPU")
+
+
+def has_usable_card(index: int = 0) -> bool:
+    """A card that cannot run a kernel is an error, since falling back to the CPU unasked would be a surprise."""
+    if wants_cpu():
+        return False
+    if not is_cuda_available():  # asks the driver's own tool, which also sees a card that torch cannot start
+        return False
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's warnings repeat the error below, at length
+        try:
+            device = torch.device("cuda", index % torch.cuda.device_count())
+            torch.ones(1, device=device).add_(1).item()
+        except RuntimeError as error:
+            raise UsageError(
+                f"torch {torch.__version__} cannot use this machine's GPU: {brief(error)}\n{_remedy(error)}\n"
+                'To use the CPU instead, set CUDA_VISIBLE_DEVICES="".'
+            ) from None
+    return True
+
+
+def cards_hidden() -> contextlib.AbstractContextManager[None]:
+    """For work on the CPU. `save_state` and the optimizers start CUDA wherever they see a card, usable or not."""
+    if torch.cuda.is_initialized() or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return contextlib.nullcontext()
+    return patch_environment(CUDA_VISIBLE_DEVICES="")
+
+
+class SharedRoom:
+    """Measured once, at the start. What does not fit goes through pipes, which changes no result."""
+
+    def __init__(self, processes: int) -> None:
+        self._processes = processes  # on this node
+        self._free = math.inf  # on a system that has no such folder
+        self._claimed = 0
+        self._has_warned = False
+        with contextlib.suppress(OSError):
+            self._free = shutil.disk_usage(_FOLDER).free
+
+    def claim(self, wanted_bytes: int) -> bool:
+        """Whether every process of this node can have that much more."""
+        needed = (self._claimed + wanted_bytes) * self._processes / _USABLE_SHARE
+        if needed <= self._free:
+            self._claimed += wanted_bytes
+            return True
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"{_FOLDER} has {self._free / 2**20:,.0f} MB free and the loader workers need {needed / 2**20:,.0f} MB "
+                "or more, so batches go through pipes, which is slower. In Docker, give --shm-size or --ipc=host."
+            )
+        return False
+
+    def release(self, claimed_bytes: int) -> None:
+        self._claimed -= claimed_bytes
+
+
+# Stops the compute threads from spinning while other programs want the cores. Between two operations, OpenMP's threads
+# spin for milliseconds. On an idle machine that is the fastest way to wait. On a busy one they spin for a thread that
+# has lost its core, and training slows far below its share. GNU OpenMP reads its spin count once, at import. But it
+# spins only briefly while it has more threads than the machine has cores, so a team of sleeping threads acts as a
+# switch. No result depends on it.
+
+
+def _seconds_used_by_others() -> float:
+    """On the cores that this process may use, since some time in the past."""
+    allowed = os.sched_getaffinity(0)
+    cores = [times for number, times in enumerate(psutil.cpu_times(percpu=True)) if number in allowed]
+    return sum(times.user + times.nice + times.system for times in cores) - time.process_time()
+
+
+def _crowding(threads: int, leaving: threading.Event) -> Iterator[bool]:
+    """After each interval, whether other programs used cores that `threads` need."""
+    spare_cores = len(os.sched_getaffinity(0)) - threads
+    while True:
+        started = time.monotonic()
+        used_before = _seconds_used_by_others()
+        if leaving.wait(_INTERVAL_S):
+            return
+        cores_used = (_seconds_used_by_others() - used_before) / (time.monotonic() - started)
+        yield cores_used > spare_cores + _TOLERATED_CORES
+
+
+def _hold_sleeping_team(crowding: Iterator[bool]) -> None:
+    """Until the machine is idle again. OpenMP keeps a team for as long as the thread that started it lives."""
+    # Looked up through torch, since scikit-learn brings an OpenMP of its own.
+    start_team = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    harmless_work = ctypes.CDLL(None).getpid
+    more_threads_than_cores = len(os.sched_getaffinity(0)) + 1
+    start_team(harmless_work, None, more_threads_than_cores, 0)  # C takes: function, its argument, threads, flags
+    for is_crowded in crowding:
+        if not is_crowded:
+            return
+
+
+def _watch(crowding: Iterator[bool]) -> None:
+    for is_crowded in crowding:
+        if is_crowded:
+            holder = threading.Thread(target=_hold_sleeping_team, args=(crowding,), daemon=True)
+            holder.start()
+            holder.join()
+
+
+@contextlib.contextmanager
+def sharing_cores(threads: int) -> Iterator[None]:
+    """A user's own choice of how OpenMP waits is left alone."""
+    is_chosen = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
+    if threads == 1 or is_chosen or sys.platform != "linux" or not torch.backends.openmp.is_available():
+        yield
+        return
+    leaving = threading.Event()
+    watcher = threading.Thread(target=_watch, args=(_crowding(threads, leaving),), daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        leaving.set()
+        watcher.join()
 
 
 @dataclass

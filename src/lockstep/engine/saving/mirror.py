@@ -10,15 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lockstep.config.settings import TrainSettings
-from lockstep.console import log
-from lockstep.engine.saving import checkpoints
-from lockstep.engine.saving.checkpoints import MANIFEST, Damaged
-from lockstep.engine.saving.own_files import UPLOAD_SCRATCH
-from lockstep.engine.saving.remote_files import Listing, RemoteFiles, joined
+from lockstep.engine.saving.own_files import UPLOAD_SCRATCH, Listing, RemoteFiles, joined
 from lockstep.engine.saving.run_folder import RunFolder
-from lockstep.errors import UsageError, some
-from lockstep.files import aside, fresh_folder, write_bytes
-from lockstep.ownership import (
+from lockstep.formats import checkpoints
+from lockstep.formats.checkpoints import MANIFEST, Damaged
+from lockstep.formats.delivery import kind_of
+from lockstep.formats.ownership import (
     CHECKPOINTS,
     FINDINGS,
     IDENTITY,
@@ -32,9 +29,11 @@ from lockstep.ownership import (
     json_object,
     read_if_file,
 )
-from lockstep.recognition import kind_of
 from lockstep.storage import remote
 from lockstep.storage.staging import download
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError, some
+from lockstep.support.files import aside, fresh_folder, write_bytes
 
 _RETRY_AFTER_S = 5.0
 _MODEL_SEAL = "config.json"

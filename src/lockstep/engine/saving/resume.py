@@ -7,22 +7,21 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from lockstep.config.outputs import is_free_for
 from lockstep.config.settings import SourceSettings, TrainSettings
 from lockstep.config.task_kinds import task_kind
-from lockstep.console import log
 from lockstep.engine.hardware.ranks import Ranks
-from lockstep.engine.saving import checkpoints
-from lockstep.engine.saving.checkpoints import MANIFEST, Damaged
 from lockstep.engine.saving.mirror import Mirror, open_mirror
-from lockstep.engine.saving.provenance import Resumed
 from lockstep.engine.saving.run_folder import RunFolder
-from lockstep.errors import LockstepError, UsageError, some
-from lockstep.files import aside, fresh_folder
-from lockstep.outputs import is_free_for
-from lockstep.ownership import REPORT
-from lockstep.recognition import Output
+from lockstep.formats import checkpoints
+from lockstep.formats.checkpoints import MANIFEST, Damaged, Resumed
+from lockstep.formats.delivery import Output
+from lockstep.formats.ownership import REPORT
 from lockstep.storage.remote import describe, is_url, with_retries
 from lockstep.storage.staging import staged
+from lockstep.support.console import log
+from lockstep.support.errors import LockstepError, UsageError, some
+from lockstep.support.files import aside, fresh_folder
 
 _LONGEST_SUBJECT = 100
 

@@ -14,12 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.config.recipe import write_recipe
-from lockstep.console import log
-from lockstep.engine.saving import adoption, checkpoints
 from lockstep.engine.saving.own_files import OwnFiles
-from lockstep.engine.saving.provenance import Resumed
-from lockstep.files import aside, claimed, fresh_folder, read_json, require_version, write_bytes, write_json, writing
-from lockstep.ownership import (
+from lockstep.formats import checkpoints, migrations
+from lockstep.formats.checkpoints import Resumed
+from lockstep.formats.ownership import (
     BEST_PREFIX,
     CARD,
     CHECKPOINTS,
@@ -41,6 +39,17 @@ from lockstep.ownership import (
     json_object,
     parse_claims,
     read_if_file,
+)
+from lockstep.support.console import log
+from lockstep.support.files import (
+    aside,
+    claimed,
+    fresh_folder,
+    read_json,
+    require_version,
+    write_bytes,
+    write_json,
+    writing,
 )
 
 FORMAT_VERSION = 1
@@ -80,8 +89,8 @@ class RunFolder:
         claims = None
         if is_run_folder(self.path):
             claims = parse_claims(read_if_file(file), str(file))
-        if claims is None and (is_run_folder(self.path) or adoption.has_lost_its_identity(self.path)):
-            claims = adoption.local_claims(self.path, self.run_id)
+        if claims is None and (is_run_folder(self.path) or migrations.has_lost_its_identity(self.path)):
+            claims = migrations.local_claims(self.path, self.run_id)
         return OwnFiles(self.path, Record(claims or {}, functools.partial(write_bytes, file)))
 
     @property

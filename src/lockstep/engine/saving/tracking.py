@@ -1,6 +1,7 @@
-"""W&B and TensorBoard, through Accelerate's trackers. One that fails warns once and is dropped."""
+"""W&B and TensorBoard, through Accelerate's trackers. One that fails warns once, and training goes on."""
 
 import base64
+import configparser
 import contextlib
 import io
 import json
@@ -17,15 +18,43 @@ from PIL import Image
 from torch import nn
 
 from lockstep.config.settings import TrainSettings
-from lockstep.console import log
 from lockstep.engine.protocol import Validation
 from lockstep.engine.saving.run_folder import METRICS
-from lockstep.engine.saving.wandb_mode import wandb_mode
-from lockstep.errors import UsageError, brief
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError, brief
+
+_ALIASES = {"run": "online", "dryrun": "offline"}
+_LOCAL_MODES = ("offline", "disabled")
 
 _MOST_CONFUSION_CELLS = 10_000
 _CLOSING_TIME_S = 120.0
 _HURRIED_CLOSING_TIME_S = 3.0  # after a stop or a failure
+
+
+def _asked_mode() -> str:
+    import wandb
+
+    settings = wandb.setup().settings
+    # wandb reads the environment once a process, and a caller may change it between two fits.
+    if mode := os.environ.get("WANDB_MODE"):
+        return mode
+    # `wandb offline` writes under $WANDB_DIR, but wandb reads its files before it looks at that variable.
+    workspace = configparser.ConfigParser()
+    workspace.read(settings.settings_workspace)
+    written = workspace.get("default", "mode", fallback="")
+    return written if written in _LOCAL_MODES else settings.mode
+
+
+def wandb_mode() -> str:
+    """A `mode` for `wandb.init`, under which it never prompts."""
+    import wandb
+
+    asked = _asked_mode()
+    mode = _ALIASES.get(asked, asked)
+    if mode in _LOCAL_MODES:
+        return mode
+    # Online with no login, wandb would wait at a prompt for ever.
+    return mode if wandb.login(prompt=False, verify=False) else "offline"
 
 
 def _named_for_trackers(record: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,19 +6,17 @@ from typing import Any
 import numpy as np
 
 from lockstep.config.settings import TrainSettings
-from lockstep.console import log
-from lockstep.data.cache import ImageCache, Survey
 from lockstep.data.decode import Unreadable, read_picture
-from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange
+from lockstep.data.image_cache import ImageCache, Survey
+from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange, Remark, Tally
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.range_finding import DeepImages
-from lockstep.data.reading import doubt
-from lockstep.data.remarks import Remark, Tally
-from lockstep.data.samples import Samples
-from lockstep.errors import UsageError
-from lockstep.machine import parallel_map, usable_cores
+from lockstep.data.samples import Samples, doubt
 from lockstep.nets.classifiers import Architecture
 from lockstep.nets.folder import EXTENDED_FORMAT, INTENSITY_RANGE, WEIGHTS, find_model_folder, read_config
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError
+from lockstep.support.machine import parallel_map, usable_cores
 
 _MOST_UNCACHED_IMAGES_COUNTED = 2000
 _TRIED_FOR_UNITS = 64

@@ -1,4 +1,4 @@
-"""Opens a trained or published image model."""
+"""Opens a trained or published image model, and stops where its preprocessing or classes would be a guess."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,23 +8,49 @@ from typing import Any
 from torch import nn
 
 from lockstep.config.commands import InferenceSettings
-from lockstep.console import log
+from lockstep.config.fields import flag
+from lockstep.config.settings import TrainSettings
 from lockstep.data.class_map import ClassMap, read_class_map
 from lockstep.data.history import History
 from lockstep.data.preprocessing import Preprocessing
-from lockstep.errors import UsageError, some
+from lockstep.data.samples import doubt
 from lockstep.nets.classifiers import Architecture, Guess, build_classifier, find_architecture, published_classes
-from lockstep.nets.folder import CONFIG, WEIGHTS, read_config
-from lockstep.nets.outputs import check_output
-from lockstep.nets.own_module import copy_of, settle_memory_order
-from lockstep.nets.positions import regridded
-from lockstep.nets.weights import fit_weights, read_state, read_tensors
-from lockstep.tasks.images.calibration import stored_temperature
+from lockstep.nets.folder import CONFIG, WEIGHTS, describing_folder, read_config
+from lockstep.nets.heads import check_output
+from lockstep.nets.user_code import copy_of, settle_memory_order
+from lockstep.nets.weights import fit_weights, read_state, read_tensors, regridded
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError, some
 from lockstep.tasks.images.defaults import overridden
-from lockstep.tasks.images.guesses import input_scaling_guess, require_flags
 from lockstep.tasks.images.model import ImageModel
-from lockstep.tasks.images.objective import Objective
-from lockstep.tasks.weights_file import describing_folder
+from lockstep.tasks.images.objectives.base import Objective
+from lockstep.tasks.images.objectives.calibration import stored_temperature
+
+
+def input_scaling_guess(architecture: Architecture) -> Guess | None:
+    """A state dict does not say whether its Inception or GoogLeNet rescaled its input."""
+    if architecture.arguments.get("transform_input") is not False:
+        return None
+    return Guess(
+        f"These weights do not say which input their {architecture.name} takes",
+        other_remedy="Those that began as torchvision's published ones take --mean 0.5 --std 0.5. Most others take "
+        "--mean 0.485 0.456 0.406 --std 0.229 0.224 0.225.",
+    )
+
+
+def require_flags(guess: Guess | None, given: TrainSettings | InferenceSettings) -> None:
+    if guess is None:
+        return
+    names = ["img_size" if name == "input_size" and not given.input_size else name for name in guess.settings]
+    if lacking := [flag(name) for name in names if getattr(given, name) is None]:
+        doubt(f"{guess.cause}. Give {' and '.join(lacking)}, as the weights were trained. {guess.other_remedy}".strip())
+
+
+def require_known_input(architecture: Architecture, named_by: str) -> None:
+    """For a model whose preprocessing has no flags. `named_by` is the flag that gives the model."""
+    if guess := architecture.guess:
+        flags = " and ".join(flag(name) for name in guess.settings)
+        doubt(f"{guess.cause}. Train it with --config probe and its {flags}, and give that run as {named_by}.")
 
 
 def _with_given_width(architecture: Architecture, num_classes: int | None, has_weights_file: bool) -> Architecture:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,41 +11,97 @@ import numpy as np
 from torch import nn
 
 from lockstep.config.objects import Objects
-from lockstep.config.settings import TrainSettings
+from lockstep.config.settings import Augmentation, TrainSettings
 from lockstep.config.task_kinds import task_kind
-from lockstep.console import log
+from lockstep.data.audit import log_understanding
 from lockstep.data.augment.pipeline import Pipeline, examined
 from lockstep.data.batches import SMALL_SIDE, EvalImages, PipelineImages, TrainImages, label_tensor
-from lockstep.data.cache import Survey
 from lockstep.data.decode import Unreadable, read_picture
+from lockstep.data.image_cache import Survey
 from lockstep.data.intensity import IntensityRange
 from lockstep.data.preprocessing import Preprocessing
-from lockstep.data.reading import is_settled
 from lockstep.data.sampler import GROUP
-from lockstep.data.samples import Samples
-from lockstep.data.sources.builtin import DIGITS
+from lockstep.data.samples import Samples, is_settled
+from lockstep.data.sources.opening import DIGITS
 from lockstep.data.sources.training import open_training_data, training_source
-from lockstep.data.understanding import log_understanding
 from lockstep.engine.protocol import Needs
-from lockstep.errors import UsageError
 from lockstep.nets.classifiers import OWN_MODULE, Architecture, find_architecture
-from lockstep.nets.own_module import copy_of, settle_memory_order
-from lockstep.tasks.images import defaults, depth, fine_tuning
-from lockstep.tasks.images.caches import open_caches
-from lockstep.tasks.images.head_fit import HeadFit
-from lockstep.tasks.images.history import InitialModel, reviewed_splits
+from lockstep.nets.user_code import copy_of, settle_memory_order
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError
+from lockstep.tasks.images import defaults, depth
+from lockstep.tasks.images.features import HeadFit
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.network import create_network, fitted_architecture, has_new_head, pooling_choice
-from lockstep.tasks.images.objective import Objective
-from lockstep.tasks.images.order import choose_shard_block, create_order
-from lockstep.tasks.images.own_code import OwnLoss, own_metrics
-from lockstep.tasks.images.summary import summary_of
-from lockstep.tasks.images.task import ImageTask
+from lockstep.tasks.images.objectives.base import Objective
+from lockstep.tasks.images.task import ImageTask, OwnLoss, own_metrics
 from lockstep.tasks.images.teacher import Teacher
-from lockstep.tasks.images.unlabelled import with_unlabelled
+from lockstep.tasks.images.training_data import (
+    InitialModel,
+    choose_shard_block,
+    create_order,
+    open_caches,
+    reviewed_splits,
+    with_unlabelled,
+)
 from lockstep.tasks.images.views import choose_views
 
 _EXAMPLES = 8  # that a caller's transform and loss are tried on
+
+
+def _origin(asked: TrainSettings, is_own_module: bool) -> str:
+    if asked.initial_checkpoint:
+        return f"from {asked.initial_checkpoint}"
+    if asked.pretrained:
+        return "pretrained"
+    return "with the weights that it has" if is_own_module else "from scratch"
+
+
+def _described(augmentation: Augmentation, crop_mode: str | None) -> str:
+    if augmentation.transform:
+        return augmentation.transform
+    crops = {
+        "resized": f"random resized crop {augmentation.scale}",
+        "pad": f"shifts of {augmentation.pad} px",
+        "center": "centre crop",
+    }
+    if fitting := {"squash": "stretched to fit", "border": "in a border"}.get(crop_mode or ""):
+        crops |= {"resized": f"margins trimmed at random {augmentation.scale}", "center": "whole"}
+        return f"{fitting}, {crops[augmentation.crop]}, flip {augmentation.hflip:g}"
+    return f"{crops[augmentation.crop]}, flip {augmentation.hflip:g}"
+
+
+def summary_of(
+    asked: TrainSettings,
+    images: TrainImages,
+    objective: Objective,
+    *,
+    counts: tuple[int, int],
+    teacher: Teacher | None,
+    choices: Mapping[str, Any],
+    is_own_module: bool,
+) -> dict[str, str]:
+    """`counts` has those of the labelled training images and of the validation images."""
+    labelled, held = counts
+    preprocessing = images.preprocessing
+    summary = {
+        "model": f"{asked.model}, {_origin(asked, is_own_module)}",
+        "data": f"{labelled:,} training and {held:,} validation samples, {len(objective.classes):,} {objective.noun}",
+        "images": f"{preprocessing.size}, {_described(images.augment, asked.crop_mode)}, cache {choices['cache']}",
+    }
+    if preprocessing.intensity:
+        summary["intensity"] = depth.described(preprocessing.intensity)
+    if teacher:
+        more = f", and {len(images) - labelled:,} unlabelled images" if asked.unlabelled else ""
+        summary["teacher"] = f"{' '.join(asked.kd_model_name)}, at a weight of {teacher.weight:g}{more}"
+    if choices["loss"]:
+        summary["loss"] = choices["loss"]
+    if choices["shard_block"]:
+        summary["sampler"] = f"shuffled within blocks of {choices['shard_block']:,} shards"
+    if asked.sampler == "balanced":
+        by = "each image's rarest label" if objective.label_kind.holds == "tags" else "class"
+        summary["sampler"] = f"balanced: by {by}"
+    return summary
 
 
 def _with_default_data(asked: TrainSettings) -> TrainSettings:
@@ -97,9 +154,9 @@ def _needs(asked: TrainSettings, network: nn.Module, *, images: TrainImages, sur
 
 
 def _head_fit(
-    asked: TrainSettings, model: ImageModel, architecture: Architecture, *, train: EvalImages, job: fine_tuning.Job
+    asked: TrainSettings, model: ImageModel, architecture: Architecture, *, train: EvalImages, job: defaults.Job
 ) -> HeadFit | None:
-    if not fine_tuning.fits_head(asked, model, job):
+    if not defaults.fits_head(asked, model, job):
         return None
     is_own_code = architecture.family == OWN_MODULE or asked.model_code is not None
     can_cache = asked.cache != "off" and not is_own_code  # a change to such code cannot be seen
@@ -213,7 +270,7 @@ def create_image_task(
     model = ImageModel(network=network, preprocessing=preprocessing, objective=objective, tta=asked.tta)
     unaugmented = EvalImages(train, preprocessing, shrunk=caches.train)
     needs = _needs(asked, network, images=images, survey=survey, cache_kind=caches.kind)
-    job = fine_tuning.Job(
+    job = defaults.Job(
         images=len(pool or train),
         updates=epochs * max(int(len(images) // (asked.batch_size or needs.batch_size) * images.epoch_repeats), 1),
         has_new_head=has_new_head(asked, architecture, objective),
@@ -222,7 +279,7 @@ def create_image_task(
     teacher = Teacher.of(asked, model, unaugmented)
     if teacher and not resuming:  # a checkpoint brings what was inherited
         history.inherit(teacher.model.history.trained, "Train both on the same split.", whose="the teacher")
-    rate, tuned = fine_tuning.tuned_choices(
+    rate, tuned = defaults.tuned_choices(
         asked, network, job, usual_rate=needs.adamw_lr, has_fitted_head=head_fit is not None
     )
     choices: dict[str, Any] = {

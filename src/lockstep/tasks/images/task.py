@@ -1,8 +1,10 @@
 """The task of every model that gives one row of outputs for a whole image."""
 
+import copy
 import dataclasses
+import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +13,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from lockstep.config.objects import described
 from lockstep.config.settings import DEFAULT_TASK
 from lockstep.data.augment.device_stage import network_inputs
 from lockstep.data.batches import EvalImages, TrainImages
-from lockstep.data.changes import reviewed
 from lockstep.data.history import RunHistory
+from lockstep.data.identity import reviewed
 from lockstep.data.samples import Samples
 from lockstep.engine.protocol import (
     GROUP,
@@ -24,31 +27,42 @@ from lockstep.engine.protocol import (
     Gather,
     Inputs,
     Metric,
+    MetricFailure,
     Needs,
     Outputs,
     Score,
     Task,
     Validation,
 )
-from lockstep.errors import some
+from lockstep.formats.ownership import FAMILIAR
 from lockstep.nets.classifiers import OWN_MODULE, Architecture
 from lockstep.nets.folder import EXTENDED_FORMAT, TRANSFORMERS, write_model
-from lockstep.nets.outputs import heads
+from lockstep.nets.heads import heads
 from lockstep.nets.tfnas import fitted_config
-from lockstep.ownership import FAMILIAR
+from lockstep.support.errors import UsageError, brief, some
+from lockstep.support.tensors import on_device
 from lockstep.tasks.card import model_card
 from lockstep.tasks.images.depth import card_facts, config_entries
-from lockstep.tasks.images.familiar import MOST_TRAINING_IMAGES, MOST_VALIDATION_IMAGES, Familiar
-from lockstep.tasks.images.features import at_most, features_of, rows_of
+from lockstep.tasks.images.features import (
+    MOST_TRAINING_IMAGES,
+    MOST_VALIDATION_IMAGES,
+    Familiar,
+    HeadFit,
+    at_most,
+    features_of,
+    rows_of,
+)
 from lockstep.tasks.images.gallery import Gallery
-from lockstep.tasks.images.head_fit import HeadFit
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.network import without_split_norms
-from lockstep.tasks.images.objective import TrainingLoss
-from lockstep.tasks.images.own_code import OwnLoss
+from lockstep.tasks.images.objectives.base import Objective, TrainingLoss
 from lockstep.tasks.images.teacher import Teacher
-from lockstep.tasks.images.unlabelled import completed_targets
-from lockstep.tensors import on_device
+from lockstep.tasks.images.training_data import completed_targets
+
+_KEYS_OF_RECORDS = (
+    *("split", "step", "epoch", "lr", "images_per_s", "data_wait"),
+    *("samples", "skipped", "train_overlap", "seconds"),
+)
 
 _PIXELS_TO_INITIALIZE_FROM = 2**20
 _STREAMED_FOR_EACH_FAMILIAR = 20
@@ -63,6 +77,79 @@ transform = timm.data.create_transform(**timm.data.resolve_model_data_config(mod
 """
 _USE = "```bash\nlockstep predict --checkpoint FOLDER photo.jpg\n```"
 _USE_WITH_OWN_MODULE = '```python\nlockstep.load("FOLDER", model=your_module).predict("photo.jpg")\n```'
+
+
+def _refusal(outputs: torch.Tensor, targets: torch.Tensor, error: Exception) -> str:
+    return (
+        f"must take the outputs, {described(outputs)}, and then the targets, {described(targets)}. "
+        f"It raised {type(error).__name__}: {brief(error)}"
+    )
+
+
+class OwnLoss:
+    """Takes the objective's targets, and hands them on in the form that the caller expects."""
+
+    def __init__(self, function: Any, objective: Objective, *, is_mixed: bool, on_gpu: bool) -> None:
+        self._device = torch.device("cuda" if on_gpu else "cpu")
+        self._objective = objective
+        self._is_mixed = is_mixed
+        self._function = function
+        self.modules: list[nn.Module] = []  # those that have to be on the network's device
+        if isinstance(function, nn.Module):
+            if trained := [name for name, parameter in function.named_parameters() if parameter.requires_grad]:
+                raise UsageError(
+                    f"loss= must have nothing to train, and has the parameter {trained[0]}, which no optimizer would "
+                    "see. Move it into the model, or call requires_grad_(False) on the loss."
+                )
+            self._function = copy.deepcopy(function).cpu()
+            self.modules.append(self._function)
+
+    def __call__(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        if logits.is_cpu and not self.modules:
+            # A GPU run's trial pass is on the CPU, and a plain function may hold tensors that are on the GPU.
+            logits = logits.to(self._device)
+            targets = targets.to(self._device)
+        given = self._objective.targets_for_caller(targets, self._is_mixed)
+        return self._function(self._objective.outputs_for_caller(logits), given).reshape(())
+
+    def check(self, labels: torch.Tensor) -> None:
+        """Tries it on the device that will train, since a function may hold tensors that are there already."""
+        function = copy.deepcopy(self._function).to(self._device) if self.modules else self._function
+        targets = self._objective.targets(labels.to(self._device))
+        logits = torch.zeros_like(targets, requires_grad=True)
+        given = self._objective.targets_for_caller(targets, self._is_mixed)
+        try:
+            loss = function(logits, given)
+        except Exception as error:
+            raise UsageError(f"loss= {_refusal(logits, given, error)}") from error
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise UsageError(f"loss= must give a Tensor of one number, the batch's mean. It gave {described(loss)}.")
+        if not loss.requires_grad:
+            raise UsageError(
+                "loss= must give a Tensor that has a gradient, and gave one that is cut off from the outputs."
+            )
+
+
+def _computed(name: str, function: Callable[..., Any], outputs: Outputs) -> float:
+    logits = torch.tensor(outputs["logits"])
+    labels = torch.tensor(outputs["label"])
+    try:
+        score = function(logits, labels)
+    except Exception as error:
+        raise MetricFailure(f"metrics[{name!r}] {_refusal(logits, labels, error)}") from error
+    try:
+        return float(score)
+    except (TypeError, ValueError, RuntimeError):
+        raise MetricFailure(f"metrics[{name!r}] must give one number, and gave {described(score)}.") from None
+
+
+def own_metrics(functions: Mapping[str, Callable[..., Any]], built_in: Sequence[Metric]) -> list[Metric]:
+    """They read the outputs "logits" and "label". One may take the place of a minor metric."""
+    taken = {*_KEYS_OF_RECORDS, *(metric.name for metric in built_in if not metric.is_minor)}
+    for name in functions:
+        if name in taken or name.startswith("ema_"):
+            raise UsageError(f"metrics= cannot add {name!r}, a name that the records already use. Choose another.")
+    return [Metric(name, name, functools.partial(_computed, name, function)) for name, function in functions.items()]
 
 
 @dataclass(kw_only=True)

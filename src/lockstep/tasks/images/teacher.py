@@ -16,23 +16,19 @@ from lockstep.data.batches import EvalImages
 from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange
 from lockstep.data.preprocessing import Preprocessing
-from lockstep.data.reading import doubt
-from lockstep.data.samples import Samples
+from lockstep.data.samples import Samples, doubt
 from lockstep.engine.protocol import Score
-from lockstep.errors import UsageError, some
+from lockstep.formats.ownership import is_trained_folder
 from lockstep.nets.classifiers import Architecture, build_classifier, find_architecture, published_classes
 from lockstep.nets.folder import read_config
-from lockstep.nets.transformers_net import TransformersNet
-from lockstep.ownership import is_trained_folder
-from lockstep.tasks.images.ensemble import ensemble_of
-from lockstep.tasks.images.features import weights_digest
-from lockstep.tasks.images.guesses import require_known_input
-from lockstep.tasks.images.head_fit import HeadFit
-from lockstep.tasks.images.loading import load_image_model
-from lockstep.tasks.images.model import ImageModel
-from lockstep.tasks.images.objective import Objective
-from lockstep.tasks.opening import model_folders
-from lockstep.tensors import constant, to_channels_last
+from lockstep.nets.hf import TransformersNet
+from lockstep.support.errors import UsageError, some
+from lockstep.support.tensors import constant, to_channels_last
+from lockstep.tasks.images.features import HeadFit, weights_digest
+from lockstep.tasks.images.loading import load_image_model, require_known_input
+from lockstep.tasks.images.model import ImageModel, ensemble_of
+from lockstep.tasks.images.objectives.base import Objective
+from lockstep.tasks.registry import model_folders
 
 _FLAG = "--kd-model-name"
 _TRIED_FOR_DEPTH = 64

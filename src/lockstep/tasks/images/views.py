@@ -14,17 +14,17 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from lockstep.config.settings import TrainSettings
-from lockstep.console import log
 from lockstep.data.augment.resize import central_boxes
 from lockstep.data.batches import label_tensor
-from lockstep.data.cache import Survey
 from lockstep.data.decode import Unreadable
+from lockstep.data.holdout import capped
+from lockstep.data.image_cache import Survey
 from lockstep.data.look_alikes import colour_shares, reading_threads, small_pixels
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.samples import Samples
-from lockstep.data.subsets import capped
-from lockstep.machine import parallel_map
-from lockstep.tasks.images.objective import Objective
+from lockstep.support.console import log
+from lockstep.support.machine import parallel_map
+from lockstep.tasks.images.objectives.base import Objective
 
 MOST_SHARE_DROPPED = 0.4  # by the shapes alone. A centre crop that drops more is never a default
 _LEAST_SHARE_DROPPED = 0.05

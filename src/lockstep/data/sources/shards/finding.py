@@ -14,15 +14,15 @@ from typing import Any
 from braceexpand import braceexpand
 
 from lockstep.config.settings import SourceSettings
-from lockstep.console import log
 from lockstep.data.decode import has_image_extension
 from lockstep.data.samples import WHOLE
 from lockstep.data.sources.shards.index import compressed, is_hidden, label_kind, sample_keys
-from lockstep.data.sources.split_words import names_a_split, split_word
-from lockstep.errors import LockstepError, UsageError, brief, some
-from lockstep.files import require_version
-from lockstep.storage.places import Place, PlacedFile
+from lockstep.data.sources.split_names import names_a_split, split_word
 from lockstep.storage.remote import describe, is_url, with_retries
+from lockstep.storage.shard_cache import Place, PlacedFile
+from lockstep.support.console import log
+from lockstep.support.errors import LockstepError, UsageError, brief, some
+from lockstep.support.files import require_version
 
 INFO = "_info.json"
 FORMAT_VERSION = 2  # of what `lockstep pack` writes; 1 has no NAME_KEYS

@@ -1,12 +1,14 @@
-"""Writes samples as shuffled shards, with the _info.json that timm reads."""
+"""Writes samples as shuffled shards, with the _info.json that timm reads. The folder gets all of them or none."""
 
+import contextlib
+import errno
 import functools
 import io
 import json
 import os
 import re
 import tarfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +17,91 @@ import simplejpeg
 from PIL import Image
 
 from lockstep.config.commands import PackSettings
-from lockstep.config.several import cells_of_row
-from lockstep.console import Progress, log
+from lockstep.config.parsing import cells_of_row
 from lockstep.data.augment.resize import shrink
-from lockstep.data.cache import JPEG_QUALITY
 from lockstep.data.decode import Unreadable, has_image_extension, open_picture
 from lockstep.data.draws import Stream, permutation
-from lockstep.data.intensity import SIXTEEN_BITS
+from lockstep.data.image_cache import JPEG_QUALITY
+from lockstep.data.intensity import SIXTEEN_BITS, Remark
 from lockstep.data.labels import natural_order
-from lockstep.data.remarks import Remark
 from lockstep.data.samples import FileStore, Samples
 from lockstep.data.sources.columns import ONE_HOT
-from lockstep.data.sources.shards.finding import FORMAT_VERSION, INFO, NAME_KEYS
-from lockstep.data.sources.shards.store import ShardStore
-from lockstep.data.sources.split_words import names_a_split
-from lockstep.errors import UsageError, brief
-from lockstep.files import write_json
-from lockstep.machine import parallel_map, usable_cores
+from lockstep.data.sources.shards.finding import FORMAT_VERSION, INFO, NAME_KEYS, is_data
+from lockstep.data.sources.shards.index import ShardStore
+from lockstep.data.sources.split_names import names_a_split
+from lockstep.support.console import Progress, log
+from lockstep.support.errors import UsageError, brief, some
+from lockstep.support.files import aside, claimed, discard, fresh_folder, read_json, sync, write_json, writing
+from lockstep.support.machine import parallel_map, usable_cores
+
+REMEDY = "Make room, or give another --output."
+_MOVING = ".moving.json"  # a copy of INFO, which stays behind while files are moved one by one
 
 _DEEPEST_PATH = 3  # CLASS/PATIENT/FILE
 
 Members = dict[str, bytes]  # by extension
+
+
+def _clear_up(folder: Path) -> None:
+    """Removes all that an unfinished pack wrote."""
+    partial = aside(folder)
+    if (partial / _MOVING).exists():
+        shards = [name for split in read_json(partial / _MOVING)["splits"].values() for name in split["filenames"]]
+        for name in (*shards, INFO):
+            if not (partial / name).exists():
+                (folder / os.path.basename(name)).unlink(missing_ok=True)
+        (partial / _MOVING).unlink()
+    discard(partial)
+
+
+def _move_beside_others(partial: Path, folder: Path) -> None:
+    """INFO goes first, so that a reader misses any shard that a kill kept from following."""
+    names = [INFO, *(file.name for file in partial.glob("*.tar"))]
+    if taken := [name for name in names if os.path.lexists(folder / name)]:
+        raise UsageError(f"Something else has written {some(taken, 3)} to {folder}. Give another --output.")
+    copy = aside(partial / _MOVING)
+    copy.write_bytes((partial / INFO).read_bytes())
+    sync(copy)
+    copy.rename(partial / _MOVING)
+    for name in names:
+        (partial / name).rename(folder / name)
+    sync(folder)
+    (partial / _MOVING).unlink()
+
+
+def _publish(partial: Path, folder: Path) -> None:
+    for path in (*partial.iterdir(), partial):
+        sync(path)
+    try:
+        partial.rename(folder)  # which takes the place of nothing but an empty folder
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        _move_beside_others(partial, folder)
+    sync(folder.parent)
+
+
+def _require_free(folder: Path) -> None:
+    """Notes may lie there. Other data would be hidden by INFO, or be taken for shards."""
+    is_free = folder.is_dir() and not any(path.is_dir() or is_data(path.name) for path in folder.iterdir())
+    if folder.exists() and not is_free:
+        raise UsageError(f"--output {folder} exists, and is not an empty folder. Give another, or remove it.")
+
+
+@contextlib.contextmanager
+def shards_folder(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder to fill, whose files are in `folder` if the block succeeds."""
+    with claimed(folder, folder.with_name(f".{folder.name}.lock")):
+        with writing(folder, REMEDY):
+            _clear_up(folder)
+            _require_free(folder)
+            partial = fresh_folder(aside(folder))
+        try:
+            yield partial
+            with writing(folder, REMEDY):
+                _publish(partial, folder)
+        finally:
+            _clear_up(folder)
 
 
 def _extension(samples: Samples, index: int, content: bytes) -> str:

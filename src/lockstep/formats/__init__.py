@@ -1,0 +1,1 @@
+"""What lies on disk, and how earlier formats of it are upgraded."""

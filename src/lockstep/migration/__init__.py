@@ -1,1 +1,0 @@
-"""Turns a command of timm's train.py into a recipe."""

@@ -1,1 +1,0 @@
-"""Annotation files, words, and the cache of a detector's outputs."""

@@ -1,1 +1,0 @@
-"""The frozen detectors, and the network that is trained on their outputs."""

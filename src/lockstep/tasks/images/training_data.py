@@ -1,0 +1,291 @@
+"""What an image run trains on: its caches, its order, its unlabelled images, and what its model has seen before."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+
+from lockstep.config.settings import SourceSettings, TrainSettings
+from lockstep.data import identity
+from lockstep.data.batches import TrainImages
+from lockstep.data.groups import relate_holdout, relate_split
+from lockstep.data.history import History, RunHistory, given_options
+from lockstep.data.image_cache import BUDGET_BYTES, CachePart, ImageCache, Survey, open_cache, training_cache
+from lockstep.data.overlap import Sketch, doubt_two_labels, overlap_with, require_readable_classes
+from lockstep.data.preprocessing import Preprocessing
+from lockstep.data.sampler import BalancedOrder, BlockOrder, Order
+from lockstep.data.samples import Samples, Store
+from lockstep.data.sources.opening import open_images
+from lockstep.data.sources.scored import seen_ids
+from lockstep.data.sources.training import TrainingData
+from lockstep.formats.marks import UNKNOWN_OVERLAP
+from lockstep.nets.classifiers import Architecture
+from lockstep.nets.folder import CONFIG, WEIGHTS, describing_folder, find_model_folder
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError
+from lockstep.support.files import read_json
+from lockstep.tasks.images.defaults import default_cache_size
+
+_FEWEST_FOR_A_GOOD_SHUFFLE = 4
+
+Read = Callable[[int], bytes | np.ndarray]
+
+
+@dataclass(frozen=True)
+class Caches:
+    kind: str
+    short_side: int | None = None
+    train: ImageCache | None = None
+    val: ImageCache | None = None
+
+
+def _cache_kind(asked: TrainSettings, train: Samples, *, survey: Survey, short_side: int) -> str:
+    if not train.store.can_be_cached:
+        if asked.cache not in ("auto", "off") or asked.cache_size:
+            raise UsageError("Your own data= cannot be cached, since a change to it cannot be seen. Give cache='off'.")
+        return "off"
+    if asked.cache != "auto":
+        return asked.cache
+    if train.store.is_streamed:
+        return "off"  # the disk has no room for the shards, so a cache would break their budget
+    if asked.transform and not asked.cache_size:
+        return "off"  # a cache shrinks the images, which would change what a crop of a fixed size shows
+    return survey.best_cache(short_side)
+
+
+def open_caches(
+    asked: TrainSettings,
+    train: Samples,
+    val: Samples,
+    *,
+    pool: Samples | None,
+    preprocessing: Preprocessing,
+    survey: Survey,
+) -> Caches:
+    """If both splits are of a `pool`, that is what is cached."""
+    short_side = asked.cache_size or default_cache_size(preprocessing, survey, asked)
+    kind = _cache_kind(asked, train, survey=survey, short_side=short_side)
+    if kind == "off":
+        return Caches(kind)
+    intensity = preprocessing.intensity
+    cached = pool or train
+    whole = training_cache(cached, kind, short_side=short_side, cache_dir=asked.cache_dir, intensity=intensity)
+    train_cache = CachePart.of(whole, cached, train)
+    cached = pool or val
+    if not val.store.can_be_cached or len(cached) * 3 * preprocessing.size.area > BUDGET_BYTES:
+        return Caches(kind, short_side, train=train_cache)
+    # It holds the finished crops, so that validation sees the same pixels with any cache or none.
+    crops = open_cache(
+        cached, preprocessing.crop, recipe=repr(preprocessing), cache_dir=asked.cache_dir, intensity=intensity
+    )
+    return Caches(kind, short_side, train=train_cache, val=CachePart.of(crops, cached, val))
+
+
+def choose_shard_block(asked: TrainSettings, train: Samples) -> int | None:
+    """0 for a shuffle of all shards, and None for data that has none."""
+    shards = train.store.shards
+    if shards is None:
+        if asked.shard_block:
+            raise UsageError(f"--shard-block is for shards, and {train.store.location} has none. Remove it.")
+        return asked.shard_block
+    most = shards.most_at_once
+    block = asked.shard_block
+    if block is None:
+        block = 0 if most is None else max(most // 2, 1)  # one block is read while the next is copied
+    if most is not None and (not block or 2 * block > most):
+        log.warning(
+            f"--shard-cache-gb {asked.shard_cache_gb:g} holds {most:,} shards, too few for two blocks, so many images "
+            "are fetched one by one. Raise it."
+        )
+    if asked.shard_block is None and 0 < block < _FEWEST_FOR_A_GOOD_SHUFFLE:
+        log.warning(
+            f"Only {block} shards are shuffled together, which trains badly if each holds few classes. Raise "
+            "--shard-cache-gb, or shuffle them with `lockstep pack`."
+        )
+    return block
+
+
+def create_order(asked: TrainSettings, train: Samples, *, block: int | None, rounds: float) -> Order | None:
+    """None for a plain shuffle."""
+    if block and train.store.shards:
+        if asked.sampler == "balanced" or asked.unlabelled:
+            raise UsageError(
+                "--sampler balanced and --unlabelled draw from all shards at once. Raise --shard-cache-gb above the "
+                "size of the set, or give --shard-block 0."
+            )
+        return BlockOrder(train.store.shards, train.rows, block_size=block, rounds=rounds)
+    return BalancedOrder(train.kind.strata(train.labels)) if asked.sampler == "balanced" else None
+
+
+@dataclass(frozen=True)
+class InitialModel:
+    """What is known of the weights that a fresh run starts from."""
+
+    history: History = dataclasses.field(default_factory=History)
+    classes: tuple[str, ...] = ()
+    folder: Path | None = None
+
+    @classmethod
+    def of(cls, asked: TrainSettings, architecture: Architecture, *, resuming: bool) -> "InitialModel":
+        folder = None if resuming else _initial_folder(asked, architecture)
+        if folder is None:
+            return cls()
+        config = read_json(folder / CONFIG)
+        return cls(History.from_config(config, folder / CONFIG), tuple(config.get("label_names") or ()), folder)
+
+    def with_holdout_seed(self, asked: TrainSettings) -> TrainSettings:
+        """So that fine-tuning on the same images validates on the same ones."""
+        repeats_first_release = asked.holdout == "shuffle" and asked.reading == "legacy"
+        if asked.holdout_seed is not None or self.history.holdout is None or repeats_first_release:
+            return asked
+        return dataclasses.replace(asked, holdout_seed=self.history.holdout.seed)
+
+    def trained_on(self, samples: Samples) -> np.ndarray:
+        """As far as that is known, and cheap to find."""
+        if self.history.holdout and (parts := self.history.holdout.cut_again(samples)):
+            return np.isin(samples.rows, parts[0].rows)
+        if self.history.trained and identity.is_cheap_to_read(samples):
+            return overlap_with(self.history.trained, samples).certain
+        return np.zeros(len(samples), bool)
+
+    def trained(self, data: TrainingData) -> tuple[Sketch, ...]:
+        """The first release recorded only a holdout, which tells the trained images of the very same set alone."""
+        holdout = self.history.holdout
+        if not self.history.trained and holdout and (parts := holdout.cut_again(data.train_split.samples)):
+            return (Sketch.of(parts[0]),)
+        return self.history.trained
+
+    def may_have_trained_on(self, data: TrainingData) -> bool:
+        """Whether it may have seen the holdout's images, with no record to tell."""
+        shares_classes = not set(self.classes).isdisjoint(data.train.classes)
+        return self.history.is_unrecorded and data.holdout is not None and shares_classes and not self.trained(data)
+
+    def seen_ids(self, val: Samples, asked: TrainSettings) -> np.ndarray | None:
+        """For each image, or None if that cannot be told. A model of other classes is taken to be of other subjects."""
+        is_repeat = self.history.val is not None and self.history.val.is_exactly(val)
+        if is_repeat or set(self.classes).isdisjoint(val.classes):
+            return np.zeros(len(val), bool)
+        return seen_ids(val, asked, history=self.history, folder=self.folder)
+
+    @property
+    def remedy(self) -> str:
+        holdout = self.history.holdout
+        if holdout is None:
+            return "For a fair one, validate on other images."
+        return f"On its own data, that model's holdout is {holdout.flags}."
+
+
+def _initial_folder(asked: TrainSettings, architecture: Architecture) -> Path | None:
+    if asked.initial_checkpoint:
+        path = Path(asked.initial_checkpoint)
+        return describing_folder(find_model_folder(str(path)) / WEIGHTS if path.is_dir() else path)
+    if asked.pretrained and isinstance(architecture.source, Path):
+        return architecture.source
+    return None
+
+
+def reviewed_splits(
+    data: TrainingData, asked: TrainSettings, *, train: Samples, val: Samples, initial: InitialModel
+) -> RunHistory:
+    """`train` and `val` are those of `data`, with the model's classes."""
+    whole_val = None if data.holdout else data.val_split.samples
+    doubt_two_labels(data.train_split.samples, whole_val, is_legacy=asked.reading == "legacy")
+    require_readable_classes(train, asked.max_unreadable)
+    if data.groups:
+        relations = relate_holdout(data.groups, data.train_split.samples, train=train, val=val)
+    else:
+        relations = relate_split(train, val, asked)
+    if asked.group_column and train.groups and not val.groups:
+        relations = relations._replace(marks=(*relations.marks, UNKNOWN_OVERLAP))
+    history = RunHistory(
+        train,
+        val,
+        train_split=data.train_split,
+        val_split=data.val_split,
+        holdout=data.holdout,
+        options=given_options(asked),
+        relations=relations,
+    )
+    seen = initial.seen_ids(val, asked)
+    related = [Sketch.of(val.take(seen))] if seen is not None and seen.any() else []
+    history.inherit((*initial.trained(data), *related), initial.remedy)
+    if seen is None or initial.may_have_trained_on(data):
+        history.inherit_mark(UNKNOWN_OVERLAP)
+    return history
+
+
+class _Chained(Store):
+    """Several sets, end to end. Each is read through its own cache, if it has one."""
+
+    def __init__(self, parts: list[Samples], readers: list[Read]) -> None:
+        self.location = " and ".join(part.store.location for part in parts)
+        self._parts = parts
+        self._readers = readers
+        self._starts = np.cumsum([0, *map(len, parts)])
+
+    def _place(self, row: int) -> tuple[int, int]:
+        part = int(np.searchsorted(self._starts, row, side="right")) - 1
+        return part, row - int(self._starts[part])
+
+    def name(self, row: int) -> str:
+        part, index = self._place(row)
+        return self._parts[part].name(index)
+
+    def read(self, row: int) -> bytes | np.ndarray:
+        part, index = self._place(row)
+        return self._readers[part](index)
+
+    def content(self, row: int) -> bytes:
+        return b""  # the parts' fingerprints cover their files, and a cache's bytes depend on the decoder
+
+    def digests(self, rows: np.ndarray) -> tuple[str, str]:
+        return xxhash.xxh3_128_hexdigest("".join(part.fingerprint for part in self._parts).encode()), ""
+
+
+def _targets_and_share(rows: torch.Tensor, *, targets_of: Callable[..., torch.Tensor], is_flat: bool) -> torch.Tensor:
+    """The last column says how much of an image is unlabelled, and so is mixed as the targets are."""
+    share = rows[:, -1:].float()
+    targets = targets_of(rows[:, 0] if is_flat else rows[:, :-1])
+    return torch.cat([targets * (1 - share), share], dim=1)
+
+
+def completed_targets(targets: torch.Tensor, taught: torch.Tensor) -> torch.Tensor:
+    """Of those of `with_unlabelled`. `taught` has the teacher's answers, as targets."""
+    return targets[:, :-1] + targets[:, -1:] * taught
+
+
+def with_unlabelled(images: TrainImages, asked: TrainSettings, *, caches: Caches, val: Samples) -> TrainImages:
+    options = SourceSettings(cache_dir=asked.cache_dir, endpoint_url=asked.endpoint_url)
+    added = [samples for samples in open_images([str(asked.unlabelled)], options, ()) if len(samples)]
+    if not added:
+        raise UsageError(f"There are no images in --unlabelled {asked.unlabelled}. Check the path.")
+    if described := overlap_with(tuple(map(Sketch.of, added)), val).described(val):
+        log.warning(f"{described} are also in --unlabelled. Their labels stay unseen, but new images may score lower.")
+    labelled = images.samples
+    readers: list[Read] = [(images.cache or labelled).read]
+    for samples in added:
+        if caches.short_side is None:
+            readers.append(samples.read)
+        else:
+            intensity = images.preprocessing.intensity
+            readers.append(training_cache(samples, caches.kind, caches.short_side, asked.cache_dir, intensity).read)
+    count = len(labelled) + sum(map(len, added))
+    known = np.asarray(labelled.labels).reshape(len(labelled), -1)
+    rows = np.zeros((count, known.shape[1] + 1), known.dtype)
+    rows[: len(labelled), :-1] = known
+    rows[len(labelled) :, -1] = 1
+    store = _Chained([labelled, *added], readers)
+    return dataclasses.replace(
+        images,
+        samples=Samples(store, np.arange(count, dtype=np.int32), labels=rows, classes=labelled.classes),
+        cache=None,
+        labelled=labelled,
+        targets_of=functools.partial(
+            _targets_and_share, targets_of=images.targets_of, is_flat=labelled.labels.ndim == 1
+        ),
+    )
