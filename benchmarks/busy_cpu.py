@@ -71,7 +71,7 @@ def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--repeats", type=int, default=3)
     flags.add_argument("--records", type=int, default=5, help="of two updates each, in a turn")
-    flags.add_argument("--beside", type=Path, help="another checkout, such as a release's, to measure too")
+    flags.add_argument("--beside", type=Path, help="another checkout to measure too")
     args = flags.parse_args()
     checkouts = {"": ROOT} | ({"beside_": args.beside.resolve()} if args.beside else {})
     rates: dict[str, dict[str, list[float]]] = {name: {} for name in checkouts}

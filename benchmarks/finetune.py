@@ -1,8 +1,8 @@
 """Runs fine-tuning recipes on small sets, at about 128 px, and gives each one's last score and its whole time.
 
-The contenders take turns, seed by seed, each in a new process with an empty cache. `release` is the release's finetune
-recipe, and `timm` a plain loop on timm's parts; those two take class folders only. `distilled` learns from the run of
-`finetune-best`, which must come before it. The sets `two` and `ten` have 250 training images, for `short`.
+The contenders take turns, seed by seed, each in a new process with an empty cache. `timm` is a plain loop on timm's
+parts, and takes class folders only. `distilled` learns from the run of `finetune-best`, which must come before it.
+The sets `two` and `ten` have 250 training images, for `short`.
 
 With --tuning, it validates on some of the training images and never reads the validation images. Choose defaults so.
 Those are a random third, or for `groceries` the photos of each product that look least like its others.
@@ -24,15 +24,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from against_release import RELEASE, unpacked
-from harness import find_data, finish, isolated, median_ratio, parser
+from harness import find_data, finish, isolated, parser
 from PIL import Image
 from plain_timm import PlainLoop
 from sklearn.cluster import AgglomerativeClustering
 
 RESNET = "resnet18.a1_in1k"
 CONTENDERS = {
-    "release": "--config finetune --img-size 128",
     "timm": "",
     "finetune": "--config finetune --img-size 128",
     "probe": "--config probe --img-size 126",
@@ -114,10 +112,9 @@ def plain_score(data: Data, seed: int) -> float:
     return loop.top1(loop.loader(data.val, training=False))
 
 
-def trained_score(flags: list[str], run: Path, *, metric: str, tree: Path | None) -> float:
-    """`tree` is another checkout, whose code is run."""
+def trained_score(flags: list[str], run: Path, *, metric: str) -> float:
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"LOCKSTEP_CACHE": cache} | ({"PYTHONPATH": str(tree / "src")} if tree else {})
+        environment = os.environ | {"LOCKSTEP_CACHE": cache}
         command = [sys.executable, "-m", "lockstep", "train", *flags, "--output", str(run)]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
     records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
@@ -127,11 +124,8 @@ def trained_score(flags: list[str], run: Path, *, metric: str, tree: Path | None
 def figures_of(name: str, args: argparse.Namespace, further: list[str], scratch: Path) -> dict[str, float]:
     data = data_of(name, args.data, scratch)
     runs = (args.runs or scratch) / name
-    peers = {"timm"} if args.tuning else set()
-    contenders = [
-        each for each in args.contenders if each not in (peers if data.train.is_dir() else {"release", "timm"})
-    ]
-    release = unpacked(RELEASE, scratch / "release") if "release" in contenders else None
+    takes_timm = data.train.is_dir() and not args.tuning
+    contenders = [each for each in args.contenders if each != "timm" or takes_timm]
     validation = ["--val-data", str(data.val)]
     if args.tuning and name == "groceries":
         data = split_by_looks(data.train, scratch)
@@ -149,8 +143,7 @@ def figures_of(name: str, args: argparse.Namespace, further: list[str], scratch:
             if contender == "timm":
                 score, _ = isolated(plain_score, data, seed)
             else:
-                tree = release if contender == "release" else None
-                score = trained_score(flags, runs / f"{contender}-{seed}", metric=data.metric, tree=tree)
+                score = trained_score(flags, runs / f"{contender}-{seed}", metric=data.metric)
             seconds[contender].append(time.perf_counter() - started)
             scores[contender].append(score)
             print(f"{name} {contender} seed {seed}: {score:.4f} in {seconds[contender][-1]:.0f} s", flush=True)
@@ -158,8 +151,6 @@ def figures_of(name: str, args: argparse.Namespace, further: list[str], scratch:
     for contender in contenders:
         figures[f"{name}_{contender}_{data.metric}"] = round(statistics.mean(scores[contender]), 4)
         figures[f"{name}_{contender}_seconds"] = round(statistics.median(seconds[contender]))
-        if release and contender != "release":
-            figures[f"{name}_{contender}_time_over_release"] = median_ratio(seconds[contender], seconds["release"])
     return figures
 
 

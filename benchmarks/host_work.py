@@ -83,7 +83,7 @@ def measure(source: Path, options: dict[str, Any]) -> tuple[int, float]:
 
 def main() -> None:
     flags = parser(__doc__)
-    flags.add_argument("--beside", type=Path, help="another checkout, such as a release's, to measure too")
+    flags.add_argument("--beside", type=Path, help="another checkout to measure too")
     args = flags.parse_args()
     contenders = {name: (ROOT, {"cuda_graphs": name == "graphs"}) for name in ("graphs", "no_graphs")}
     contenders |= {"beside": (args.beside.resolve(), {})} if args.beside else {}

@@ -21,10 +21,7 @@ from lockstep.support.errors import UsageError
 
 SOURCES = sorted((ROOT / "src/lockstep").rglob("*.py"))
 GROUPS = {
-    value
-    for module in (settings, commands)
-    for value in vars(module).values()
-    if dataclasses.is_dataclass(value)
+    value for module in (settings, commands) for value in vars(module).values() if dataclasses.is_dataclass(value)
 }
 
 

@@ -65,5 +65,8 @@ REPLACED = {
     "--gpus": _LAUNCHER,
     "--local-rank": _LAUNCHER,
     "--ckpt-save-policy": "Use --keep-policy: 'latest' for latest_k, 'best' for top_k; --keep-checkpoints 0 keeps all.",
+    "--reading": "Remove it. If the data then has two readings, the error names the flag that chooses.",
+    "--arithmetic": "Remove it: the warm-up and label smoothing are timm's.",
+    "--holdout": "Remove it: a stored run keeps its holdout. For no groups, give --group-column none.",
     "--warmup-prefix": "Use --warmup-mode prefix; or the default, before, where the warm-up counts towards --epochs.",
 }

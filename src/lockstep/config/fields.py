@@ -111,13 +111,6 @@ class Mark(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Formerly:
-    """What runs did before the setting existed. A stored run that lacks the setting continues with this value."""
-
-    value: Any
-
-
-@dataclass(frozen=True)
 class Follows:
     """A recipe's value is dropped when a flag changes the recipe's `leader`, beside which alone it made sense."""
 

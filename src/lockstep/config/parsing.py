@@ -20,7 +20,6 @@ import tyro
 from lockstep.config.aliases import ALIASES, EXPANSIONS, REPLACED
 from lockstep.config.fields import Mark, Setting, flag, settings_of
 from lockstep.config.objects import shown
-from lockstep.config.settings import TrainSettings
 from lockstep.config.task_kinds import TASK_KINDS
 from lockstep.formats.ownership import is_folds_folder, is_model_folder, is_run_folder
 from lockstep.support.console import log
@@ -30,12 +29,11 @@ from lockstep.support.errors import UsageError, suggestion
 _LONGEST_PATH = 4095
 _LONGEST_NAME = 255
 
-_CHECKPOINT = "--checkpoint"
+_CHECKPOINT = "checkpoint"  # its further values go in a second field, or it would swallow the paths after it
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _FLAG = re.compile(r"(?!-(?i:inf|infinity|nan)$)--?[A-Za-z][\w-]*(=.*)?", re.DOTALL)
-_LONGEST_CAUSE = 400
-_WRONG_TYPE = re.compile(r"Error parsing (\S+): no type matching (?:\{None\}\|)?(.+?) could be \w+ from \[(.*?)\]")
+_SEE_HELP = "(--help lists the flags and their values.)"
 
 
 def _refuse_empty(text: str, setting: Setting) -> None:
@@ -90,19 +88,10 @@ def checked_text(text: str, setting: Setting) -> str:
     return _with_home(text, setting) if setting.is_path else text
 
 
-def with_checked_texts(value: Any, setting: Setting, *, is_stored: bool = False) -> Any:
-    """The first release took blank texts, and stored them."""
+def with_checked_texts(value: Any, setting: Setting) -> Any:
     if isinstance(value, tuple):
-        return tuple(with_checked_texts(item, setting, is_stored=is_stored) for item in value)
-    if not isinstance(value, str) or (is_stored and not value.strip()):
-        return value
-    return checked_text(value, setting)
-
-
-def without_empty_texts(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The first release took an empty text for a setting that was not given."""
-    known = settings_of(TrainSettings)
-    return {name: None if value == "" and known[name].default is None else value for name, value in stored.items()}
+        return tuple(with_checked_texts(item, setting) for item in value)
+    return checked_text(value, setting) if isinstance(value, str) else value
 
 
 def joined_row(values: Iterable[str]) -> str:
@@ -113,68 +102,6 @@ def joined_row(values: Iterable[str]) -> str:
 
 def cells_of_row(row: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([" ".join(row.splitlines())]), [])]
-
-
-def _by_flag(tokens: Sequence[str], known: Mapping[str, Setting]) -> list[list[str]]:
-    """Each flag with the words that follow it. The first group has those before any flag."""
-    groups: list[list[str]] = [[]]
-    for token in tokens:
-        if token.partition("=")[0] in known:
-            groups.append([])
-        groups[-1].append(token)
-    return groups
-
-
-def _name_and_values(group: Sequence[str]) -> tuple[str, list[str]]:
-    name, equals, value = group[0].partition("=")
-    return name, [value, *group[1:]] if equals else list(group[1:])
-
-
-def with_rows_joined(tokens: Sequence[str], known: Mapping[str, Setting], *, takes_paths: bool) -> list[str]:
-    """`--label-column a b` becomes `--label-column=a,b`.
-
-    So does `--label-column a --label-column b`, under a task that takes several. Otherwise the last flag counts.
-    """
-    start, *groups = _by_flag(tokens, known)
-    tasks = [values for name, values in map(_name_and_values, groups) if name == "--task"]
-    adds_up = bool(tasks) and any(TASK_KINDS[task].has_several_columns for task in tasks[-1] if task in TASK_KINDS)
-    so_far: dict[str, list[str]] = {}
-    for group in groups:
-        name, values = _name_and_values(group)
-        if takes_paths or Mark.ROW not in known[name].marks:
-            continue
-        if adds_up:
-            values = list(dict.fromkeys([*so_far.get(name, []), *values]))
-        elif name in so_far:
-            log.warning(f"{name} is given twice, and the last one counts. For several columns, write {name} A B.")
-        so_far[name] = values
-        if len(values) > 1:
-            if not all(map(str.strip, values)):
-                raise UsageError(f"One value of {name} is empty. Give a value, or remove it.")
-            group[:] = [f"{name}={joined_row(values)}"]
-    return [*start, *itertools.chain(*groups)]
-
-
-def _holds_models(word: str) -> bool:
-    folder = Path(os.path.expanduser(word))
-    return bool(word) and (is_run_folder(folder) or is_model_folder(folder) or is_folds_folder(folder))
-
-
-def without_more_checkpoints(
-    tokens: Sequence[str], known: Mapping[str, Setting], *, takes_paths: bool
-) -> tuple[list[str], tuple[str, ...]]:
-    """Takes out the values of --checkpoint after its first. Where paths may follow, those are the folders of models."""
-    start, *groups = _by_flag(tokens, known)
-    own = [group for group in groups if _name_and_values(group)[0] == _CHECKPOINT]
-    if len(own) > 1:
-        log.warning(f"{_CHECKPOINT} is given twice, and the last one counts. To average, write {_CHECKPOINT} A B.")
-    more: list[str] = []
-    for group in own:
-        following = _name_and_values(group)[1][1:]
-        more = list(itertools.takewhile(_holds_models, following)) if takes_paths else following
-        first = len(group) - len(following)
-        del group[first : first + len(more)]
-    return [*start, *itertools.chain(*groups)], tuple(more)
 
 
 def _alternatives(kind: Any) -> tuple[Any, ...]:
@@ -233,13 +160,12 @@ def _of_own_type(value: Any, setting: Setting) -> Any:
     except ValueError:
         if setting.is_switch:
             raise UsageError(f"{setting.name} is {shown(value)}. Write true or false.") from None
-        raise UsageError(f"{setting.spelling} takes {_expected(setting.kind)}, and got {shown(value)}.") from None
+        got = "nothing" if value == [] else shown(value[0] if isinstance(value, list) and len(value) == 1 else value)
+        raise UsageError(f"{setting.spelling} takes {_expected(setting.kind)}, and got {got}.") from None
 
 
-def parse_mapping(
-    command_settings: type, values: Mapping[str, Any], origin: str, *, is_stored: bool = False
-) -> dict[str, Any]:
-    """The keys may be aliases, as flags may. A value of None counts as not given. `is_stored`: a run wrote them."""
+def parse_mapping(command_settings: type, values: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    """The keys may be aliases, as flags may. A value of None counts as not given."""
     known = settings_of(command_settings)
     parsed = {}
     for key, value in values.items():
@@ -250,7 +176,7 @@ def parse_mapping(
         if value is None:
             continue
         try:
-            parsed[name] = with_checked_texts(_of_own_type(value, known[name]), known[name], is_stored=is_stored)
+            parsed[name] = with_checked_texts(_of_own_type(value, known[name]), known[name])
         except UsageError as error:
             raise UsageError(f"{origin}: {error}") from None
     return parsed
@@ -325,40 +251,69 @@ def _current_tokens(argv: Iterable[str], known: Mapping[str, Setting]) -> list[s
     return tokens
 
 
-def _for_tyro(token: str, known: Mapping[str, Setting]) -> str:
-    """tyro wants a value after a switch that may be None."""
-    if token in known and known[token].kind == bool | None:
-        positive = flag(known[token].name)
-        return f"{positive}={token == positive}"
-    return token
+def _print_help(command_settings: type, command: str) -> None:
+    """And exits. One sub-parser a group gives --help its sections, while the flags stay flat."""
+    groups = [(re.sub("[ -]", "_", str(group.__doc__).lower()), group) for group in command_settings.__bases__]
+    tyro.cli(
+        dataclasses.make_dataclass("Flags", groups),
+        args=["--help"],
+        prog=f"lockstep {command}",
+        description=command_settings.__doc__,
+        config=(tyro.conf.OmitArgPrefixes,),
+    )
 
 
-def _cause(complaint: str) -> str:
-    """The sentence inside tyro's coloured box."""
-    plain = re.sub(r"\x1b\[[0-9;]*m", "", complaint)
-    lines = [line.strip("│ ") for line in plain.splitlines() if line.startswith("│") and "─" not in line]
-    cause = " ".join(line for line in lines if "--help" not in line) or plain.strip()
-    if match := _WRONG_TYPE.match(cause):
-        cause = f"{match[1]} takes {match[2]}, and got {match[3] or 'nothing'}."
-    cause = re.sub(r"'None', |, 'None'(?=\))", "", cause)
-    return cause if len(cause) <= _LONGEST_CAUSE else f"{cause[:100]} ... {cause[-200:]}"
+def _group_by_flag(tokens: Sequence[str], known: Mapping[str, Setting]) -> list[tuple[str, list[str]]]:
+    """Each flag with the words that follow it. Those before any flag come first, under no name."""
+    groups: list[tuple[str, list[str]]] = [("", [])]
+    for token in tokens:
+        name, equals, value = token.partition("=")
+        if name in known:
+            groups.append((name, [value] if equals else []))
+        elif token != "--":
+            groups[-1][1].append(token)
+    return groups
 
 
-def _by_tyro(fields: list[Any], args: list[str], *, command: str, description: str | None) -> Any:
-    complaint = io.StringIO()
-    try:
-        with contextlib.redirect_stderr(complaint):
-            return tyro.cli(
-                dataclasses.make_dataclass("Flags", fields),
-                args=args,
-                prog=f"lockstep {command}",
-                description=description,
-                config=(tyro.conf.OmitArgPrefixes,),
-            )
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        raise UsageError(f"{_cause(complaint.getvalue())} (--help lists the flags and their values.)") from None
+def _holds_models(word: str) -> bool:
+    folder = Path(os.path.expanduser(word))
+    return bool(word) and (is_run_folder(folder) or is_model_folder(folder) or is_folds_folder(folder))
+
+
+def _count_values(setting: Setting, words: Sequence[str], *, takes_paths: bool) -> int:
+    """How many of the words after a flag are its own. Where paths may follow, a list of models takes only models."""
+    if setting.is_switch:
+        return int(words[:1] == ["None"] and setting.default is None)
+    if setting.name == _CHECKPOINT and takes_paths:
+        return 1 + len(list(itertools.takewhile(_holds_models, words[1:])))
+    is_a_list = setting.takes_several or setting.name == _CHECKPOINT or (Mark.ROW in setting.marks and not takes_paths)
+    return len(words) if is_a_list else 1
+
+
+def _gather_words(
+    groups: Sequence[tuple[str, list[str]]], known: Mapping[str, Setting], *, takes_paths: bool
+) -> tuple[dict[str, list[str]], list[str]]:
+    """The words of each setting, and those of none. The last flag counts, but columns of labels may add up."""
+    tasks = [word for name, words in groups if name == "--task" for word in words[:1]]
+    adds_up = any(TASK_KINDS[task].has_several_columns for task in tasks[-1:] if task in TASK_KINDS)
+    by_name: dict[str, list[str]] = {}
+    others = list(groups[0][1])
+    for name, words in groups[1:]:
+        setting = known[name]
+        count = _count_values(setting, words, takes_paths=takes_paths)
+        own = words[:count] or ([str(name == flag(setting.name))] if setting.is_switch else [])
+        others += words[count:]
+        if setting.name in by_name and Mark.ROW in setting.marks and not takes_paths:
+            if adds_up:
+                own = list(dict.fromkeys([*by_name[setting.name], *own]))
+            else:
+                log.warning(f"{name} is given twice, and the last one counts. For several columns, write {name} A B.")
+        elif setting.name in by_name and setting.name == _CHECKPOINT:
+            log.warning(f"{name} is given twice, and the last one counts. To average, write {name} A B.")
+        if Mark.ROW in setting.marks and len(own) > 1 and not all(map(str.strip, own)):
+            raise UsageError(f"One value of {name} is empty. Give a value, or remove it.")
+        by_name[setting.name] = own
+    return by_name, others
 
 
 def split_flags(command_settings: type, argv: Iterable[str]) -> tuple[list[str], list[str]]:
@@ -380,22 +335,17 @@ def parse_flags(command_settings: type, argv: Iterable[str], command: str) -> di
     known = _known_flags(command_settings)
     tokens = _current_tokens(argv, known)
     if tokens == ["--help"]:
-        # One sub-parser a group gives --help its sections, while the flags stay flat.
-        groups = [(re.sub("[ -]", "_", str(group.__doc__).lower()), group) for group in command_settings.__bases__]
-        _by_tyro(groups, tokens, command=command, description=command_settings.__doc__)
+        _print_help(command_settings, command)
     settings = settings_of(command_settings)
-    takes_paths = any(setting.is_positional for setting in settings.values())
-    tokens = with_rows_joined(tokens, known, takes_paths=takes_paths)
-    gathered = {}
-    if "more_checkpoints" in settings:
-        tokens, more = without_more_checkpoints(tokens, known, takes_paths=takes_paths)
-        gathered = {"more_checkpoints": more} if more else {}
-    given = {known[name].name for token in tokens if (name := token.partition("=")[0]) in known}
-    # tyro's time goes by the fields that it is shown, so it is shown only those that were given.
-    fields = [
-        (field.name, field.type, field.default)
-        for field in dataclasses.fields(command_settings)
-        if field.name in given or settings[field.name].is_positional
-    ]
-    parsed = _by_tyro(fields, [_for_tyro(token, known) for token in tokens], command=command, description=None)
-    return {name: with_checked_texts(value, settings[name]) for name, value in (vars(parsed) | gathered).items()}
+    positional = [name for name, setting in settings.items() if setting.is_positional]
+    words, others = _gather_words(_group_by_flag(tokens, known), known, takes_paths=bool(positional))
+    if others and not positional:
+        raise UsageError(f"{shown(others[0])} belongs to no flag. {_SEE_HELP}")
+    words |= dict.fromkeys(positional, others)
+    if len(words.get(_CHECKPOINT, ())) > 1:
+        words |= {_CHECKPOINT: words[_CHECKPOINT][:1], "more_checkpoints": words[_CHECKPOINT][1:]}
+    try:
+        typed = {name: _of_own_type(own, settings[name]) for name, own in words.items()}
+    except UsageError as error:
+        raise UsageError(f"{error} {_SEE_HELP}") from None
+    return {name: with_checked_texts(value, settings[name]) for name, value in typed.items()}

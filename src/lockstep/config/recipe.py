@@ -4,7 +4,6 @@ import functools
 import itertools
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,9 @@ import yaml
 
 from lockstep.config.fields import Follows, Mark, ReplacedBy, Setting, YieldsTo, settings_of
 from lockstep.config.objects import names_object
-from lockstep.config.parsing import parse_mapping, without_empty_texts
-from lockstep.config.settings import DEFAULT_TASK, TrainSettings
-from lockstep.config.task_kinds import task_kind
+from lockstep.config.parsing import parse_mapping
+from lockstep.config.settings import TrainSettings
+from lockstep.formats.migrations import drop_retired, upgrade_settings
 from lockstep.support.errors import UsageError, suggestion
 from lockstep.support.files import bundled, open_text, require_version, write_text
 
@@ -23,12 +22,6 @@ MAX_RECIPE_BYTES = 1 << 20
 _ONLY_A_RUN_WRITES = {"format_version", "threads", "val_batch_size"}  # all three at once
 
 Value = str | list[str] | None
-
-
-@dataclass(frozen=True)
-class Recipe:
-    values: dict[str, Value]
-    was_written_by_a_run: bool
 
 
 def find_recipe(name: str) -> Path:
@@ -96,19 +89,12 @@ def spelled_values(path: Path, mapping_keys: Collection[str] = ()) -> dict[str, 
     return values
 
 
-def open_recipe(path: Path) -> Recipe:
+def read_recipe(path: Path) -> dict[str, Value]:
     values = spelled_values(path)
     was_written_by_a_run = values.keys() >= _ONLY_A_RUN_WRITES
     require_version(values.pop("format_version", str(FORMAT_VERSION)), str(FORMAT_VERSION), path)
-    if not was_written_by_a_run:
-        return Recipe(values, was_written_by_a_run=False)
-    # It repeats that run, which knew nothing of the settings that were added since.
-    former = task_kind(str(values.get("task") or DEFAULT_TASK)).former_values
-    return Recipe({name: str(value) for name, value in former.items()} | values, was_written_by_a_run=True)
-
-
-def read_recipe(path: Path) -> dict[str, Value]:
-    return open_recipe(path).values
+    upgraded = upgrade_settings(values) if was_written_by_a_run else drop_retired(values)
+    return {name: str(value) if isinstance(value, int | float) else value for name, value in upgraded.items()}
 
 
 def recipe_text(values: Mapping[str, Any]) -> str:
@@ -150,9 +136,7 @@ def with_recipe(command_settings: type, given: Mapping[str, Any]) -> dict[str, A
     if recipe_name is None:
         return values
     path = find_recipe(recipe_name)
-    written = open_recipe(path)
-    recipe = parse_mapping(command_settings, written.values, str(path), is_stored=written.was_written_by_a_run)
-    recipe = without_empty_texts(recipe)
+    recipe = parse_mapping(command_settings, read_recipe(path), str(path))
     if "config" in recipe:
         raise UsageError(f"{path}: a recipe cannot name another. Copy the settings that you need into it.")
     require_code_flag(recipe.pop("model_code", None), values.get("model_code"), path)

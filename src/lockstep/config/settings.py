@@ -1,6 +1,6 @@
 """What a user asks of a training run. `None` leaves a setting open: it is derived, printed and stored in config.yaml.
 
-`fields.py` and `ranges.py` explain the marks in the types. After a change here, run `python docs/generate_flags.py`.
+`fields.py` explains the marks in the types. After a change here, run `python docs/generate_flags.py`.
 """
 
 from dataclasses import dataclass, field
@@ -29,7 +29,6 @@ from lockstep.config.fields import (
     WORKER_COUNTS,
     ZERO_TO_ONE,
     Follows,
-    Formerly,
     Mark,
     OnResume,
     Range,
@@ -108,7 +107,7 @@ class ModelSettings:
     """Start from the model's published weights."""
     initial_checkpoint: Annotated[str | None, Mark.PATH, OnResume.MOVABLE] = None
     """Start from the weights in a safetensors or torch file, or a run or model folder."""
-    head_fit: Annotated[bool | None, Formerly(False)] = None
+    head_fit: bool | None = None
     """First fit the head to frozen features. Default: in some fine-tunes of a new head, unless you give --lr."""
     model_kwargs: Annotated[tuple[str, ...], ReplacedBy("model")] = ()
     """Extra arguments of the model, as KEY=LITERAL."""
@@ -184,9 +183,7 @@ class SourceSettings:
     """Take each label as a class as it is written, even if it looks like a missing value, a number or another label."""
     layout: Literal["classes", "splits", "table", "arrow", "shards"] | None = None
     """For a source with two readings: class folders, split folders, a table of labels, Parquet or Arrow, or shards."""
-    reading: Annotated[Literal["checked", "legacy"], Formerly("legacy")] = "checked"
-    """'legacy' reads tables, folders, class maps and deep images as the first release did, for its stored runs."""
-    max_unreadable: Annotated[float, ZERO_TO_ONE, OnResume.FREE, Formerly(1.0)] = 0.1
+    max_unreadable: Annotated[float, ZERO_TO_ONE, OnResume.FREE] = 0.1
     """The share of the scored images that may be unreadable. 1 also accepts a class with no readable image."""
     cache_dir: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """For caches, downloads and staged data. Default: $LOCKSTEP_CACHE, or ~/.cache/lockstep."""
@@ -230,8 +227,8 @@ class SplitSettings:
         YieldsTo(("val_data", "val_list", "val_split", "folds", "fold_column")),
     ] = None
     """Validate on this share of each class of the training images. Default: 0.1 if there is no split."""
-    holdout: Annotated[Literal["groups", "hash", "shuffle"] | None, Formerly("shuffle")] = None
-    """Hold out whole groups of related images, which is the default. Stored runs may have one of the other two."""
+    holdout: Annotated[Literal["groups", "hash", "shuffle"] | None, Suppress] = None
+    """How a run cut its holdout. A new one cuts by groups."""
     holdout_parts: Annotated[str | None, Suppress, Mark.FREE_TEXT] = None
     """Each image's side or fold, as a run cut them. It holds only for the same images and flags."""
     holdout_seed: Annotated[int | None, SEEDS] = None
@@ -312,7 +309,7 @@ class AugmentSettings:
     """Range of an erased region's aspect ratio."""
     re_value: Annotated[float, ANY_FP32, ReplacedBy("transform")] = 0.0
     """The value, after normalizing, of --remode const."""
-    re_noise: Annotated[Literal["image", "table"] | None, Formerly("image")] = None
+    re_noise: Literal["image", "table"] | None = None
     """Draw erasing's noise for each image, or take it from one table. Default: table on a GPU, else image."""
     aug_splits: Annotated[int, Range(0, 64), ReplacedBy("transform")] = 0
     """Pass this many versions of each crop through the network: a clean one, and others with policies and colours."""
@@ -510,8 +507,6 @@ class ScheduleSettings:
     """The most that the noise moves the rate, as a share of it."""
     lr_noise_std: Annotated[float, Range(0, 10)] = 1.0
     """The noise's deviation before that limit."""
-    arithmetic: Annotated[Literal["timm", "legacy"], Formerly("legacy")] = "timm"
-    """Whose warm-up and label smoothing to use. They differ in the last bits; 'legacy' repeats the first release."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -534,7 +529,7 @@ class HardwareSettings:
     """Run the network through torch.compile; with CUDA graphs on one GPU, the loss too."""
     cuda_graphs: Annotated[bool, OnResume.FREE] = False
     """Replay each forward and backward pass as a CUDA graph, so that a large GPU does not wait for the host."""
-    find_unused_parameters: Annotated[bool | None, OnResume.FREE, Formerly(True)] = None
+    find_unused_parameters: Annotated[bool | None, OnResume.FREE] = None
     """Make DDP search each pass for unused parameters. Default: if the network has some, or is your own code."""
     sync_bn: Annotated[bool, OnResume.FREE] = False
     """Share BatchNorm's batch statistics between GPUs."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lockstep.config.fields import Formerly, settings_of
+from lockstep.config.fields import settings_of
 from lockstep.config.settings import (
     AugmentSettings,
     DistillationSettings,
@@ -12,7 +12,6 @@ from lockstep.config.settings import (
     GroundingSettings,
     ModelSettings,
     SplitSettings,
-    TrainSettings,
 )
 from lockstep.support.errors import UsageError, suggestion
 
@@ -38,21 +37,12 @@ class TaskKind:
     named_after: str = "task"
     """The setting that names a default run folder."""
     model_format: int = 2
-    """The version of its model folders. The first release would open any other task's of version 1 as grounding."""
+    """The version of its model folders."""
     recipes: tuple[str, ...] = ()
     """Those to suggest to a user who gave its flags to another task."""
 
     def takes(self, name: str) -> bool:
         return name in self.flags or not any(name in kind.flags for kind in TASK_KINDS.values())
-
-    @property
-    def former_values(self) -> dict[str, Any]:
-        """What a stored run of this task did, for each setting that it may be too old to hold."""
-        return {
-            name: formerly.value
-            for name, setting in settings_of(TrainSettings).items()
-            if (formerly := setting.mark(Formerly)) and self.takes(name)
-        }
 
 
 def _flags(*groups: type) -> frozenset[str]:
@@ -62,7 +52,7 @@ def _flags(*groups: type) -> frozenset[str]:
 IMAGE_FLAGS = _flags(ModelSettings, AugmentSettings, SplitSettings, FoldSettings, DistillationSettings)
 IMAGE_FLAGS -= {"num_classes", "class_map", "kd_temperature"}
 IMAGE_FLAGS |= {"image_column", "label_column", "split_column", "group_column", "fold_column", "class_depth"}
-IMAGE_FLAGS |= {"layout", "reading", "cache_size", "loss", "aux_factor", "shard_block", "shard_cache_gb"}
+IMAGE_FLAGS |= {"layout", "cache_size", "loss", "aux_factor", "shard_block", "shard_cache_gb"}
 _CLASS_FLAGS = IMAGE_FLAGS | {"num_classes", "class_map", "first_label", "literal_labels", "sampler", "smoothing"}
 _CLASS_FLAGS |= {"kd_temperature"}
 _BCE_FLAGS = frozenset({"bce_loss", "bce_sum", "bce_target_thresh"})

@@ -191,9 +191,7 @@ def _refuse_several_columns(names: list[str], path: str) -> None:
             )
 
 
-def read_class_map(
-    path: str, *, known: Collection[str] = (), count: int | None = None, is_legacy: bool = False
-) -> ClassMap:
+def read_class_map(path: str, *, known: Collection[str] = (), count: int | None = None) -> ClassMap:
     """`known` holds the data's or the model's own classes, and `count` the model's number, which settle a header."""
     with open_text(Path(path)) as file:
         text = file.read(MAX_BYTES + 1)
@@ -201,7 +199,7 @@ def read_class_map(
         raise UsageError(f"--class-map {path} is over the limit of 64 MB. Is it a list of class names?")
     lines = [unicodedata.normalize("NFC", line.strip()) for line in text.split("\n") if line.strip()]
     try:
-        found = ClassMap(lines) if is_legacy else _parsed(lines, path, known=known, count=count)
+        found = _parsed(lines, path, known=known, count=count)
     except csv.Error as error:
         raise UsageError(f"--class-map {path} is not well-formed: {error}. Write one class name a line.") from error
     if len(found.names) < 2:

@@ -68,7 +68,6 @@ def _doubt_names(samples: Samples, by_name: dict[str, int], classes: list[str], 
             f"The label {name} of {samples.store.location} may be the class named {name}, or the index of the class "
             f"named {classes[int(name)]}. If the labels are names, give --literal-labels. If they are indices, "
             f"{remedy}.",
-            is_legacy=samples.reading.is_legacy,
         )
 
 
@@ -82,7 +81,6 @@ def _doubt_first_label(samples: Samples, classes: list[str]) -> None:
             f"The labels of {samples.store.location} run from {first} to {max(numbers)}, and there are "
             f"{len(classes):,} classes. If {first} is {classes[first]!r}, give --first-label 0. If it is "
             f"{classes[first - 1]!r}, give --first-label 1.",
-            is_legacy=samples.reading.is_legacy,
         )
 
 
@@ -188,7 +186,6 @@ def _doubt_measurements(train: Samples, width: int) -> None:
             f"The labels{column} of {train.store.location} look like measurements ({some(present_classes(train))}): as "
             f"indices they make {width:,} classes, of which {len(counts):,} have an image. To predict them, give "
             f"--task regression. If another column holds the classes, name it with --label-column. {AS_CLASSES}",
-            is_legacy=train.reading.is_legacy,
         )
 
 
@@ -198,7 +195,6 @@ def _doubt_captions(train: Samples) -> None:
             f"No label in the column {train.reading.label_header} of {train.store.location} repeats "
             f"({some(present_classes(train), 2)}), as in captions. Name the column of classes with --label-column, "
             "even if it is that one.",
-            is_legacy=train.reading.is_legacy,
         )
 
 
@@ -219,7 +215,7 @@ def training_classes(train: Samples, class_map: str | None, num_classes: int | N
     present = present_classes(train)
     counts_from_flag = train.reading.first_label is not None and all(map(_INTEGER.fullmatch, present))
     if class_map:
-        found = read_class_map(class_map, known=set(present), is_legacy=train.reading.is_legacy)
+        found = read_class_map(class_map, known=set(present))
     elif train.numbered or counts_from_flag:
         found = ClassMap(_classes_of_numbers(train, num_classes))
     else:
@@ -251,7 +247,6 @@ def _doubt_heading(found: ClassMap, class_map: str | None, train: Samples, val: 
         doubt(
             f"No label of {train.store.location} is {len(names) - 1}, the place of {names[-1]!r} in {class_map}. If "
             f"{names[0]!r} is a heading, remove it: it shifts every name. If it is the class 0, give --first-label 0.",
-            is_legacy=train.reading.is_legacy,
         )
 
 

@@ -19,6 +19,7 @@ from lockstep.data.labels import words
 from lockstep.data.overlap import Overlap, Sketch, decoded, encoded, overlap_with, shared_images, short_hashes
 from lockstep.data.samples import WHOLE, Samples
 from lockstep.formats.marks import TEST_SPLIT
+from lockstep.formats.migrations import list_former_readings, upgrade_history
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, brief
 
@@ -36,7 +37,6 @@ READING_OPTIONS = (
     "first_label",
     "literal_labels",
     "layout",
-    "reading",
 )
 _LANDMARKS = 16
 
@@ -93,13 +93,14 @@ class SplitRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class History:
-    """Of a published model, nothing is known. Of the first release's, only the holdout."""
+    """Of a published model, nothing is known."""
 
-    is_unrecorded: bool = False  # the first release trained it
+    is_unrecorded: bool = False  # Lockstep trained it, and kept no more than its holdout
     holdout: Holdout | None = None
     train: SplitRecord | None = None
     val: SplitRecord | None = None
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    readings: tuple[Mapping[str, Any], ...] = ({},)  # further options, of which one gives the run's reading
     trained: tuple[Sketch, ...] = ()  # the run's own images, then those of the models that it started from
     related: tuple[Sketch, ...] = ()  # validation images that share a group with a training image
     groups: str = ""  # of the validation images: a digest of that set, and each one's group, packed
@@ -110,10 +111,10 @@ class History:
         if "scores" not in config:  # another tool wrote it, and may use the same keys for something else
             return cls()
         try:
-            holdout = Holdout.from_json(config["holdout"], where) if config.get("holdout") else None
-            splits = config.get("splits")
+            stored_holdout, splits = upgrade_history(config)
+            holdout = Holdout.from_json(stored_holdout, where) if stored_holdout else None
             if not splits:
-                return cls(is_unrecorded=True, holdout=holdout)
+                return cls(is_unrecorded=True, holdout=holdout, readings=list_former_readings(config))
             if splits["format_version"] > FORMAT_VERSION:
                 raise UsageError(f"{where} records its splits in a newer format. Upgrade Lockstep.")
             options = {name: splits["options"][name] for name in READING_OPTIONS if name in splits["options"]}
@@ -123,9 +124,10 @@ class History:
                 val=SplitRecord.from_json(splits["val"]),
                 options=parse_mapping(SourceSettings, options, str(where)) if options else {},
                 trained=tuple(map(Sketch.from_json, splits["trained"])),
-                related=tuple(map(Sketch.from_json, splits.get("related", ()))),
-                groups=str(splits.get("groups", "")),
-                marks=tuple(map(str, splits.get("marks", ()))),
+                related=tuple(map(Sketch.from_json, splits["related"])),
+                groups=str(splits["groups"]),
+                marks=tuple(map(str, splits["marks"])),
+                readings=list_former_readings(config),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UsageError(
@@ -135,7 +137,7 @@ class History:
 
     def to_config(self) -> dict[str, Any]:
         stored = dataclasses.asdict(self)
-        del stored["is_unrecorded"], stored["holdout"]
+        del stored["is_unrecorded"], stored["holdout"], stored["readings"]
         return {
             "holdout": self.holdout and self.holdout.to_json(),
             "splits": {"format_version": FORMAT_VERSION, **stored},

@@ -334,7 +334,7 @@ def _order_of_namesakes(tied: Samples, images: np.ndarray, seed: int) -> np.ndar
 
 
 def _source(samples: Samples, names: np.ndarray) -> str:
-    """Never the fingerprint, at which the first release would cut by its shuffle and score trained images."""
+    """Never the fingerprint, which stands for a set that "shuffle" cut."""
     hashes = names + group_hashes(samples) if samples.groups else names
     return xxhash.xxh3_128_hexdigest(np.sort(hashes).data)
 
@@ -386,7 +386,7 @@ class Holdout:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], where: object = "The model folder") -> Self:
-        method = stored.get("method", "shuffle")  # the first release stored none
+        method = stored["method"]
         if method not in typing.get_args(Method):
             raise UsageError(f"{where} has a holdout of the unknown method {method!r}. Upgrade Lockstep.")
         folding = {name: int(stored[name]) for name in ("fold", "folds") if name in stored}
@@ -413,8 +413,7 @@ class Holdout:
     @property
     def flags(self) -> str:
         if self.fold is None:
-            method = "" if self.method == "groups" else f" --holdout {self.method}"
-            return f"--val-fraction {self.fraction:g}{method} --holdout-seed {self.seed}"
+            return f"--val-fraction {self.fraction:g} --holdout-seed {self.seed}"
         if self.folds is None:
             return f"--fold {self.fold} of --fold-column"
         return f"--folds {self.folds} --fold {self.fold} --holdout-seed {self.seed}"

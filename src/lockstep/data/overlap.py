@@ -34,7 +34,7 @@ def _file_of(samples: Samples, index: int) -> str | None:
     return file if isinstance(samples.store, FileStore) or os.path.isfile(file) else None
 
 
-def _doubt_two_labels(samples: Samples, is_legacy: bool) -> None:
+def _doubt_two_labels(samples: Samples) -> None:
     paths = identity.path_hashes(samples) if isinstance(samples.kind, ClassLabels) else None
     if paths is None:
         return
@@ -52,11 +52,10 @@ def _doubt_two_labels(samples: Samples, is_legacy: bool) -> None:
             f"{samples.store.location} gives two labels to {count:,} of its images, such as {first!r} and {second!r} "
             f"to {file}. A classifier learns one class an image: keep one label for each, or name a column that has "
             "one with --label-column. For several labels an image, give --task multilabel.",
-            is_legacy=is_legacy,
         )
 
 
-def doubt_two_labels(first: Samples, second: Samples | None = None, *, is_legacy: bool) -> None:
+def doubt_two_labels(first: Samples, second: Samples | None = None) -> None:
     """Stops at a path that has two labels in either split, or across the two if they are of one table."""
     parts = [first]
     if second is not None and second.store is first.store and second.classes == first.classes:
@@ -64,7 +63,7 @@ def doubt_two_labels(first: Samples, second: Samples | None = None, *, is_legacy
     elif second is not None:
         parts.append(second)
     for samples in parts:
-        _doubt_two_labels(samples, is_legacy)
+        _doubt_two_labels(samples)
 
 
 def reason_unreadable(samples: Samples, index: int) -> str | None:

@@ -21,7 +21,6 @@ import xxhash
 from scipy import sparse
 
 from lockstep.data.labels import CLASS_LABELS, UNLABELLED, Interpreted, LabelKind
-from lockstep.support.console import log
 from lockstep.support.errors import UsageError
 from lockstep.support.machine import parallel_map
 
@@ -146,7 +145,6 @@ class Reading:
     facts: tuple[str, ...] = ()  # phrases, such as "labels in the column 'species'"
     left_out: tuple[LeftOut, ...] = ()
     hint: str = ""  # a sentence on another reading, for an error if this one gives nothing to train on
-    is_legacy: bool = False
     has_class_folders: bool = False  # whose names may be indices, unlike those that a data set declares
     first_label: int | None = None  # as the flag gave it
     label_header: str = ""  # of the label column, if neither that header nor the user says that it holds classes
@@ -184,13 +182,10 @@ def is_settled() -> bool:
     return _is_settled.get()
 
 
-def doubt(message: str, *, is_legacy: bool = False) -> None:
+def doubt(message: str) -> None:
     """Stops where the data has a second reading. If it returns, the caller goes on with the first."""
-    if is_settled():
-        return
-    if not is_legacy:
+    if not is_settled():
         raise UsageError(message)
-    log.warning(f"With --reading legacy, this is read as it was before: {message}")
 
 
 def file_version(path: str) -> tuple[int, bytes]:

@@ -381,7 +381,7 @@ class Trainer:
             watched = self._metric.name
             return add_intervals(scored.scores, self.task.metrics, scored.outputs, baseline=baseline, watched=watched)
 
-        # All is as scored in this launch, since the files may have changed, and an older run stored less.
+        # All is as scored in this launch, since the files may have changed, and a checkpoint may hold less.
         return dataclasses.replace(
             validation,
             scores=self.runtime.ranks.on_main(compute),

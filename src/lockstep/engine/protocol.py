@@ -100,7 +100,7 @@ class Validation:
     epoch: int
     weights: Version
     scores: dict[str, float]
-    samples: int | None = None  # that were scored; version 0.1.0 stored none of these three
+    samples: int | None = None  # that were scored, if that is known
     skipped: int = 0
     train_overlap: int = 0
     marks: list[str] = field(default_factory=list)  # the words of `lockstep.formats.marks`

@@ -285,10 +285,8 @@ def create_schedule(settings: TrainSettings, peak: float, plan: Plan) -> Callabl
     if settings.min_lr > peak:
         raise UsageError(f"--min-lr {settings.min_lr} is above the learning rate {peak}. Lower it, or give --lr.")
     shape = _Shape.of(settings, peak, plan)
-    if settings.arithmetic == "timm" and _timm_has_all_of(settings):
-        curve = _curve_of(_timm_scheduler(shape, warms_up=True))
-    else:
-        curve = _with_own_warmup(shape)
+    is_timms = _timm_has_all_of(settings)
+    curve = _curve_of(_timm_scheduler(shape, warms_up=True)) if is_timms else _with_own_warmup(shape)
     noise = _noise(shape, settings.seed)
 
     def rate(step: int, share: float = 1.0) -> float:

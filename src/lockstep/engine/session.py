@@ -132,7 +132,7 @@ def check_continuity(task: Task, plan: Plan, *, resumed: Resumed | None, ranks: 
         raise DataError(
             f"The data set (--data) has changed since {resumed.folder} was saved: its files, labels or classes differ."
             f"{task.also_fingerprinted} Restore it, or start a new run from this one's weights with "
-            "--initial-checkpoint."
+            f"--initial-checkpoint.{resumed.advice_on_data}"
         )
     if resumed.provenance.parameters not in (None, parameters_digest(task.network)):
         raise UsageError(

@@ -1,5 +1,6 @@
 """The checkpoint folder: what it says of its run, sealing one, verifying one, and choosing which to keep."""
 
+import dataclasses
 import json
 import os
 import re
@@ -17,8 +18,7 @@ MANIFEST = "manifest.json"
 STATE = "state.json"
 _REQUIRED = {STATE, "model.safetensors", "optimizer.bin", "buffers.safetensors", "metrics.jsonl"}
 
-# Stands for the recipe of a run whose checkpoints name none, not even as None. Version 0.1.0 wrote such ones.
-UNRECORDED = "(unrecorded)"
+UNKNOWN_RECIPE = "(unrecorded)"  # of a run whose checkpoints name none, not even as None
 
 
 class Damaged(Exception):
@@ -132,25 +132,16 @@ class Provenance:
     hardware: str
     processes: int
     fingerprint: str  # of the data
-    data_review: Mapping[str, str]  # as the task's `review_data` gave it; version 0.1.0 stored none
-    parameters: str | None  # a digest of the network as the task built it; version 0.1.0 stored none
+    data_review: Mapping[str, str]  # as the task's `review_data` gave it
+    parameters: str | None  # a digest of the network as the task built it, if known
     recipe: str | None  # the bundled one whose values were applied
-    folder: str | None  # the real path of the run folder that it was saved in; version 0.1.0 stored none
+    folder: str | None  # the real path of the run folder that it was saved in, if known
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Provenance":
-        return cls(
-            run_id=stored["run_id"],
-            settings=_with_tuples(stored["settings"]),
-            given=_with_tuples(stored["given"]),
-            hardware=stored["hardware"],
-            processes=stored["processes"],
-            fingerprint=stored["fingerprint"],
-            data_review=stored.get("data_review", {}),
-            parameters=stored.get("parameters"),
-            recipe=stored.get("recipe", UNRECORDED),
-            folder=stored.get("folder"),
-        )
+        values = {field.name: stored[field.name] for field in dataclasses.fields(cls)}
+        values |= {name: _with_tuples(stored[name]) for name in ("settings", "given")}
+        return cls(**values)
 
     def was_saved_in(self, folder: Path) -> bool:
         """False in a copy of the run folder, or one that has moved."""
@@ -164,7 +155,7 @@ class Provenance:
 
     def to_json(self) -> dict[str, Any]:
         stored = dict(vars(self))
-        if self.recipe == UNRECORDED:
+        if self.recipe == UNKNOWN_RECIPE:
             del stored["recipe"]
         return stored
 
@@ -176,8 +167,5 @@ class Resumed:
     folder: Path
     provenance: Provenance
     progress: Mapping[str, Any]  # the fields of the run's state
-
-    @classmethod
-    def read(cls, folder: Path) -> "Resumed":
-        stored = verify(folder)
-        return cls(folder, Provenance.from_json(stored), stored["progress"])
+    open_settings: tuple[str, ...] = ()  # that may change, though they are fixed in other runs
+    advice_on_data: str = ""  # for the error that its data has changed

@@ -1,7 +1,12 @@
-"""Works out the record of a run that has none, as those of version 0.1.0 have not, from what that version wrote."""
+"""Upgrades what an earlier version stored to what this one would have. No other module knows what those wrote.
 
-from collections.abc import Callable, Iterable
+Each function takes a file's content as it was read, and leaves that of today's format as it is. Nothing is written.
+`tests/stored` has a folder of each kind and format.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from lockstep.formats import checkpoints
 from lockstep.formats.ownership import (
@@ -28,6 +33,95 @@ from lockstep.formats.ownership import (
 
 Read = Callable[[str], bytes | None]  # a file by its path from the run folder, or None if it is not there
 _KEYS_OF_A_RUN = (b"\nthreads:", b"\nval_batch_size:")
+
+
+_RETIRED_SETTINGS = ("reading", "arithmetic")
+# What a run of format 1 did, before these were settings. Only its classifiers take the second group.
+_FORMER_VALUES = {"max_unreadable": 1.0}
+_FORMER_VALUES_OF_CLASSIFIERS = {"head_fit": False, "holdout": "shuffle", "re_noise": "image"}
+_MAY_BE_BLANK = ("note", "label_separator")
+_FIRST_METRICS = {
+    "classification": {"name": "top1", "title": "Top-1", "unit": "%"},
+    "grounding": {"name": "acc_iou50", "title": "Accuracy at IoU 0.5", "unit": "%"},
+}
+# Format 1 read less into a source. Where today's reading differs, one of these gives that one.
+_FORMER_READINGS: tuple[dict[str, Any], ...] = ({}, {"split_column": "none"}, {"layout": "classes"})
+_READING_SETTINGS = ("split_column", "layout", "label_column", "class_map")
+_READING_ADVICE = (
+    " Or it is now read in another way. For the reading that this run began with, give --split-column none if a "
+    "table has a column such as is_valid, --layout classes if a folder also holds a table, or --label-column if "
+    "several columns may be labels. A --class-map must have one name a line, and nothing else."
+)
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str) and not value.strip()
+
+
+def drop_retired(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """For a recipe, and the settings that folds or a sweep share."""
+    return {name: value for name, value in settings.items() if name not in _RETIRED_SETTINGS}
+
+
+def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """For all of a run's, from config.yaml or a checkpoint. Format 1 stored a blank text for no value."""
+    settings = {
+        name: [item for item in value if not _is_blank(item)] if isinstance(value, list) else value
+        for name, value in drop_retired(stored).items()
+        if not _is_blank(value) or name in _MAY_BE_BLANK
+    }
+    if settings.get("task", "classification") == "classification":
+        return _FORMER_VALUES | _FORMER_VALUES_OF_CLASSIFIERS | settings
+    if settings["task"] == "grounding":
+        settings = {name: value for name, value in settings.items() if name not in _FORMER_VALUES_OF_CLASSIFIERS}
+    return _FORMER_VALUES | settings
+
+
+def read_checkpoint(folder: Path) -> checkpoints.Resumed:
+    state = checkpoints.verify(folder)
+    unrecorded: dict[str, Any] = {
+        "data_review": {},
+        "parameters": None,
+        "recipe": checkpoints.UNKNOWN_RECIPE,
+        "folder": None,
+    }
+    upgraded = {"settings": upgrade_settings(state["settings"]), "given": drop_retired(state["given"])}
+    provenance = checkpoints.Provenance.from_json(unrecorded | state | upgraded)
+    was_read_as_format_1 = state["settings"].get("reading") == "legacy" or "max_unreadable" not in state["settings"]
+    if not was_read_as_format_1:
+        return checkpoints.Resumed(folder, provenance, state["progress"])
+    return checkpoints.Resumed(
+        folder, provenance, state["progress"], open_settings=_READING_SETTINGS, advice_on_data=_READING_ADVICE
+    )
+
+
+def upgrade_identity(identity: Mapping[str, Any], *, task: str, settings: Iterable[str]) -> dict[str, Any]:
+    """For run.json. Where it does not say which `settings` were given, all count."""
+    metrics = [_FIRST_METRICS[task]] if task in _FIRST_METRICS else []
+    return {"metrics": metrics, "given": list(settings), **identity}
+
+
+def upgrade_plan(plan: Mapping[str, Any]) -> dict[str, Any]:
+    """For that of folds or of a sweep. One that has begun and stores no choices cut its holdout by "hash"."""
+    if not isinstance(plan.get("settings"), dict):
+        return dict(plan)
+    return {"choices": {"holdout": "hash"}, **plan, "settings": drop_retired(plan["settings"])}
+
+
+def upgrade_history(config: Mapping[str, Any]) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+    """The holdout and the splits of a model folder's config.json. Format 1 records no splits."""
+    holdout = {"method": "shuffle", **config["holdout"]} if config.get("holdout") else None
+    splits = {"related": [], "groups": "", "marks": [], **config["splits"]} if config.get("splits") else None
+    return holdout, splits
+
+
+def list_former_readings(config: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+    """The options to try, in turn, to read the data of a model folder that does not record how it was read."""
+    splits = config.get("splits")
+    return _FORMER_READINGS if not splits or splits["options"].get("reading") == "legacy" else ({},)
+
+
+# A run of format 1 kept no record of its files, so they are known by their names.
 
 
 def _by_folder(paths: Iterable[str]) -> dict[str, set[str]]:

@@ -14,6 +14,7 @@ from typing import IO, Any, ClassVar
 
 import numpy as np
 
+from lockstep.formats.migrations import upgrade_plan
 from lockstep.formats.ownership import CHECKPOINTS, FOLD_SCORES, FOLDS, HELD_OUT, digest, is_folds_folder
 from lockstep.support.console import log
 from lockstep.support.errors import DataError, UsageError, brief
@@ -77,7 +78,7 @@ class RunsFolder:
         if not isinstance(plan, dict) or "format_version" not in plan:
             raise UsageError(f"{file} is not a file that Lockstep wrote. Give a new folder as --output.")
         require_version(plan["format_version"], FORMAT_VERSION, file)
-        return plan
+        return upgrade_plan(plan)
 
     def update_plan(self, **entries: Any) -> None:
         """The caller holds the lock."""
@@ -91,8 +92,8 @@ class RunsFolder:
 
     @property
     def choices(self) -> dict[str, Any]:
-        """Those that the first run made from the data, for the later ones. A plan without any had another holdout."""
-        return self.plan.get("choices", {"holdout": "hash"})
+        """Those that the first run made from the data, for the later ones."""
+        return self.plan.get("choices", {})
 
     def require_same_data(self, fingerprint: str) -> None:
         if self.plan.get("data") not in (None, fingerprint):

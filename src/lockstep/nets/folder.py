@@ -18,7 +18,7 @@ CONFIG = "config.json"
 CARD = "README.md"
 INTENSITY_RANGE = "intensity_range"
 TRANSFORMERS = "transformers"  # a family of networks
-# Of a classifier with an intensity range, an oblong input or that family. The first release would misread version 1.
+# Of a classifier with an intensity range, an oblong input or that family.
 EXTENDED_FORMAT = 2
 
 

@@ -12,6 +12,7 @@ from lockstep.config.recipe import read_recipe
 from lockstep.config.settings import DEFAULT_TASK, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.formats.marks import name_marks
+from lockstep.formats.migrations import upgrade_identity
 from lockstep.support.errors import UsageError
 from lockstep.support.files import open_text, read_json, require_version
 
@@ -42,10 +43,6 @@ class Score:
         return ", ".join(words if baseline is None else [*words, f"baseline {baseline:{digits}}"])
 
 
-# For runs of the first release, whose run.json describes no metric.
-_FIRST_SCORES = [Score("top1", "Top-1", "%"), Score("acc_iou50", "Accuracy at IoU 0.5", "%")]
-
-
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     records = []
     with open_text(folder / "metrics.jsonl") as file:
@@ -71,7 +68,7 @@ class RunRecord:
     scores: list[Score]
     watched: Score  # the one that best/ follows
     template: str  # of its task
-    given: list[str]  # the settings that flags or a recipe gave. Where that was not recorded, all
+    given: list[str]  # the settings that flags or a recipe gave
 
     @classmethod
     def read(cls, folder: Path, name: str) -> "RunRecord":
@@ -83,10 +80,10 @@ class RunRecord:
         findings = _read_if_there(folder / "findings.json")
         if findings:
             require_version(findings.get("format_version"), _FINDINGS_VERSION, folder / "findings.json")
-        kind = task_kind(settings.get("task") or DEFAULT_TASK)
-        identity = _read_if_there(folder / "run.json")
-        scores = [Score(**described) for described in identity.get("metrics", [])]
-        scores = scores or [score for score in _FIRST_SCORES if score.name == kind.metric]
+        task = settings.get("task") or DEFAULT_TASK
+        kind = task_kind(task)
+        identity = upgrade_identity(_read_if_there(folder / "run.json"), task=task, settings=settings)
+        scores = [Score(**described) for described in identity["metrics"]]
         watched_name = identity.get("metric", kind.metric)
         return cls(
             name=name,
@@ -96,7 +93,7 @@ class RunRecord:
             scores=scores,
             watched=next((score for score in scores if score.name == watched_name), Score(watched_name, watched_name)),
             template=kind.template,
-            given=identity.get("given", list(settings)),
+            given=identity["given"],
         )
 
     def series(self, split: str, name: str) -> tuple[list[int], list[float]]:

@@ -91,7 +91,7 @@ def _refuse_changes(given: Mapping[str, Any], stored: Mapping[str, Any], folder:
 
 
 def _stored_settings(folder: FoldsFolder) -> dict[str, Any]:
-    return parse_mapping(TrainSettings, folder.plan["settings"], str(folder.path / FOLDS), is_stored=True)
+    return parse_mapping(TrainSettings, folder.plan["settings"], str(folder.path / FOLDS))
 
 
 def with_shared_settings(request: Request, folder: FoldsFolder) -> Request:

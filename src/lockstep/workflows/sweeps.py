@@ -223,7 +223,7 @@ def _find_winner(folder: SweepFolder, finished: Mapping[int, RunRecord], has_def
     name = leader.watched.name
     runs = {number: folder.trial(number) for number in finished}
     metric = next((metric for metric in saved_metrics(folder.path / leader.name / "best") if metric.name == name), None)
-    if metric is None or not all((run / HELD_OUT).is_file() for run in runs.values()):  # older trials kept no outputs
+    if metric is None or not all((run / HELD_OUT).is_file() for run in runs.values()):
         return _Winner(leader, {name: leader.best_score or 0.0}, _OPTIMISTIC)
 
     outputs = {number: HeldOut.read(run).outputs for number, run in runs.items()}

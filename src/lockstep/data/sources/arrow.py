@@ -170,7 +170,7 @@ def _roles(dataset: Any, columns: list[_Column], location: str, *, options: Sour
         cells.append([coded.spellings[code] for code in coded.codes] if coded else [NO_CELLS])
         key = header_key(column.name)
         # Lists under a label's header must be refused, and not passed over for another column.
-        is_misshapen_label = key in LABEL_HEADERS and options.reading != "legacy" and index != image
+        is_misshapen_label = key in LABEL_HEADERS and index != image
         if column.is_class_label or (coded and key not in (*IMAGE_HEADERS, "id", "index")) or is_misshapen_label:
             possible.append(index)
     declared = [
@@ -378,7 +378,7 @@ def _load_local(path: Path, options: SourceSettings) -> dict[str, Any]:
     if was_saved_to_disk(path):
         loaded = datasets.load_from_disk(str(path))
         return loaded if isinstance(loaded, dict) else {WHOLE: loaded}
-    groups = files_by_split(path, is_legacy=options.reading == "legacy")
+    groups = files_by_split(path)
     if path.is_dir():
         described = [f"{split} is {some([file.name for file in files], 2)}" for split, files in groups.items()]
         log.info(f"{path}: {'; '.join(described)}")
@@ -403,7 +403,6 @@ def _doubt_hidden_images(folder: Path, rows: int, options: SourceSettings) -> No
         doubt(
             f"{folder} has Parquet or Arrow files with {rows:,} rows, and more image files than that. To read those "
             "rows, give --layout arrow. To read the image files, give --layout classes.",
-            is_legacy=options.reading == "legacy",
         )
 
 

@@ -235,7 +235,6 @@ class Head:
             doubt(
                 f"{self.source} has several columns that could hold the labels "
                 f"({listing(self.names, sorted([label, *rivals]))}). Name one with --label-column.",
-                is_legacy=self.options.reading == "legacy",
             )
 
     def _label_column(self, possible: Sequence[int], splits: Sequence[int]) -> int | None:
@@ -260,7 +259,7 @@ class Head:
         wanted = self.options.label_column
         if wanted:
             self._refuse_several(wanted)
-        may_be_one_hot = wanted == ONE_HOT or (wanted is None and self.options.reading != "legacy")
+        may_be_one_hot = wanted in (ONE_HOT, None)
         if may_be_one_hot and (labels := self._one_hot(possible, splits)):
             return labels
         label = self._label_column(possible, splits)

@@ -119,7 +119,7 @@ def _read(table: Path, options: SourceSettings, kind: LabelKind) -> Splits:
 
 def listed_folder(folder: str, options: SourceSettings, kind: LabelKind) -> Splits | None:
     """None if the folder has no file of labels, or its class folders are what labels it."""
-    if options.layout == "classes" or options.class_depth or options.reading == "legacy":
+    if options.layout == "classes" or options.class_depth:
         return None
     tables = label_files(folder)
     if not tables:
@@ -165,7 +165,7 @@ def _hint(folders: Sequence[str]) -> str:
 def _classes(folder: str, options: SourceSettings, around: Sequence[str]) -> Samples:
     if options.layout == "table":
         raise UsageError(f"--layout table needs one of {', '.join(NAMES)} in {folder}. Give another table as --data.")
-    samples = class_folders(folder, options.class_depth, is_legacy=options.reading == "legacy")
+    samples = class_folders(folder, options.class_depth)
     if len(samples.classes) > 1 or samples.reading.hint:
         return samples
     return dataclasses.replace(samples, reading=dataclasses.replace(samples.reading, hint=_hint(around)))
@@ -209,7 +209,6 @@ def _are_splits(folder: str, children: list[Entry], options: SourceSettings) -> 
         doubt(
             f"The folder {named[0].name} of {folder} may be a split, which leaves out {some(flat)}, or a class beside "
             "them. Give --layout splits or --layout classes.",
-            is_legacy=options.reading == "legacy",
         )
     return True
 
@@ -236,7 +235,6 @@ def _outsized(names: list[str], children: list[Entry]) -> list[str]:
 def _doubt_classes(folder: str, children: list[Entry], options: SourceSettings, kind: LabelKind) -> None:
     if options.layout == "classes" or max(options.class_depth, default=1) > 1:
         return
-    is_legacy = options.reading == "legacy"
     names = [entry.name for entry in children]
     are_many = len(names) > _MAX_DOUBTED_FOLDERS
     splits = _looking_like_splits(names) if len(names) > 1 else []
@@ -248,7 +246,6 @@ def _doubt_classes(folder: str, children: list[Entry], options: SourceSettings, 
             f"In {folder}, {some(splits)} would be classes, and look like splits. Move them out, put each split's "
             "images in one folder a class, or list them with their labels in a table. If they are classes, give "
             f"--layout classes. {_hint([folder])}".rstrip(),
-            is_legacy=is_legacy,
         )
     if are_many or options.class_depth:
         return
@@ -256,7 +253,6 @@ def _doubt_classes(folder: str, children: list[Entry], options: SourceSettings, 
         doubt(
             f"In {folder}, {some(listing)} would be classes, and hold files of labels. To read each as a split, give "
             "--layout splits and --train-split. If they are classes, give --layout classes.",
-            is_legacy=is_legacy,
         )
 
 

@@ -165,10 +165,10 @@ def _telling_words(words: Sequence[list[str]]) -> list[list[str]]:
     return telling
 
 
-def files_by_split(path: Path, *, is_legacy: bool) -> dict[str, list[Path]]:
+def files_by_split(path: Path) -> dict[str, list[Path]]:
     files = data_files(path)
     words = [_split_words(file.relative_to(path)) for file in files]
-    if not is_legacy and len({tuple(own) for own in words}) > 1:
+    if len({tuple(own) for own in words}) > 1:
         words = _telling_words(words)
         for file, own in zip(files, words, strict=True):
             if len(set(own)) > 1 and file.parent.name != own[0]:
@@ -243,7 +243,7 @@ class _ClassFolders:
         ]
 
 
-def _question_nesting(found: _ClassFolders, folder: str, *, is_chosen: bool, is_legacy: bool) -> None:
+def _question_nesting(found: _ClassFolders, folder: str, *, is_chosen: bool) -> None:
     nested = {outer: sorted(inner) for outer, inner in found.inner.items() if len(inner) > 1}
     if not nested or is_chosen:
         return
@@ -256,7 +256,6 @@ def _question_nesting(found: _ClassFolders, folder: str, *, is_chosen: bool, is_
             doubt(
                 f"The folders {some(splits)} in {folder}/{outer} look like splits, and would be trained on together. "
                 f"{remedy}",
-                is_legacy=is_legacy,
             )
             return
     outer, inner = next(iter(nested.items()))
@@ -268,7 +267,7 @@ def _question_nesting(found: _ClassFolders, folder: str, *, is_chosen: bool, is_
         )
 
 
-def class_folders(folder: str, depths: Sequence[int] = (), *, is_legacy: bool = False) -> Samples:
+def class_folders(folder: str, depths: Sequence[int] = ()) -> Samples:
     """With no `depths`, the classes are the first level, and deeper ones are pointed out."""
     found = _ClassFolders(folder, depths or (1,))
     classes = list(found.folders_of)
@@ -276,7 +275,7 @@ def class_folders(folder: str, depths: Sequence[int] = (), *, is_legacy: bool = 
         samples = unlabelled_folder(folder)
         hint = f"It has no folder of images at --class-depth {max(depths)}." if depths else ""
         return dataclasses.replace(samples, reading=dataclasses.replace(samples.reading, hint=hint))
-    _question_nesting(found, folder, is_chosen=bool(depths), is_legacy=is_legacy)
+    _question_nesting(found, folder, is_chosen=bool(depths))
     if max(depths, default=1) > 1 and (shared := [own for own in found.folders_of.values() if len(own) > 1]):
         levels = " ".join(map(str, range(1, max(depths) + 1)))
         log.warning(

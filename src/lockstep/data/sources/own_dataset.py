@@ -322,7 +322,7 @@ def _always_changes(step: Any) -> bool:
         return all(np.array_equal(_after(step, probe), first) for _ in range(_PROBE_DRAWS))  # type: ignore[arg-type]
 
 
-def _question_transforms(store: CellStore, parts: Collection[Part], count: int, *, is_legacy: bool) -> None:
+def _question_transforms(store: CellStore, parts: Collection[Part], count: int) -> None:
     is_random = store.look_for_randomness(count)
     steps = [step for part in parts if part.changes_its_images for step in steps_of(part.dataset.transform)]
     if fixed := [getattr(step, "__name__", type(step).__name__) for step in steps if _always_changes(step)]:
@@ -331,7 +331,6 @@ def _question_transforms(store: CellStore, parts: Collection[Part], count: int, 
             "predict() would see other pixels than training did. Remove that from the Dataset. Lockstep resizes by "
             "img_size= and crop_mode=, makes images grey with in_chans=1, and augments by transform=. Apply any other "
             "step to the images themselves.",
-            is_legacy=is_legacy,
         )
     if is_random:
         log.warning(
@@ -355,7 +354,7 @@ def _read(dataset: Any, location: str, *, options: SourceSettings, kind: LabelKi
     source = LabelSource(options=options, headers=(items.label_key,) if is_named else ())
     samples = labelled(store, labels, kind=kind, source=source)
     if isinstance(store, CellStore):
-        _question_transforms(store, parts, len(samples), is_legacy=options.reading == "legacy")
+        _question_transforms(store, parts, len(samples))
     return _with_names(samples, rows, {part: part.class_names(items.label_key) for part in parts})
 
 

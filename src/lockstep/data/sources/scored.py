@@ -92,7 +92,7 @@ def _as_recorded(splits: Splits, history: History) -> _OwnData | None:
     return _OwnData(splits)
 
 
-def _as_first_released(splits: Splits, history: History, location: str) -> _OwnData | None:
+def _found_by_holdout(splits: Splits, history: History, location: str) -> _OwnData | None:
     assert history.holdout
     if location.startswith("hf:") and validation_split(dict(splits)) is not None:
         return None  # looking would download the other splits
@@ -170,14 +170,17 @@ def _spelled(options: Mapping[str, Any]) -> str:
 
 def _own_data(location: str, settings: EvaluateSettings, *, kind: LabelKind, history: History) -> _OwnData | None:
     """Tries the options that the run read its data with, except those that `settings` gives."""
-    recorded: Mapping[str, Any] = history.options if history.val else {"reading": "legacy"}
-    options = {name: value for name, value in recorded.items() if name not in given_options(settings)}
-    own = None
-    # They may not suit other data at all, and what they would say of it is noise.
-    with _log_held_back() as held, contextlib.suppress(UsageError):
-        splits = _opened(location, dataclasses.replace(settings, **options), kind)
-        own = _as_recorded(splits, history) if history.val else _as_first_released(splits, history, location)
-    if own is None:
+    for reading in history.readings:
+        recorded = {**reading, **history.options}
+        options = {name: value for name, value in recorded.items() if name not in given_options(settings)}
+        own = None
+        # They may not suit other data at all, and what they would say of it is noise.
+        with _log_held_back() as held, settled_reading(len(history.readings) > 1), contextlib.suppress(UsageError):
+            splits = _opened(location, dataclasses.replace(settings, **options), kind)
+            own = _as_recorded(splits, history) if history.val else _found_by_holdout(splits, history, location)
+        if own is not None:
+            break
+    else:
         return None
     if options:
         log.info(f"This is the run's own data, so it is read as the run read it: {_spelled(options)}.")
@@ -192,7 +195,7 @@ def splits_to_score(
     """By name; and `history`, with what the source reveals of a model folder that records no trained images."""
     as_asked = functools.cache(lambda: _opened(location, settings, kind))
     own = None
-    if history.options or (history.holdout and not history.val):
+    if history.options or (len(history.readings) > 1 and (history.val or history.holdout)):
         own = _own_data(location, settings, kind=kind, history=history)
     elif history.val and not settings.split:
         own = _as_recorded(as_asked(), history)

@@ -176,7 +176,7 @@ def _chosen(
 
 
 def looks_for_splits(options: SourceSettings) -> bool:
-    return options.split_column is None and options.reading != "legacy"
+    return options.split_column is None
 
 
 def by_split(samples: Samples, splits: Coded, fact: str) -> Splits:

@@ -42,7 +42,7 @@ def labelled(
     kind = kind.from_source(source)
     interpreted = kind.interpret(labels.spellings, where)
     if message := kind.doubt(labels.spellings, where, source.header):
-        doubt(message, is_legacy=source.options.reading == "legacy")
+        doubt(message)
     samples = Samples.coded(store, labels.codes, interpreted=interpreted, kind=kind)
     return dataclasses.replace(samples, reading=reading.with_facts(*interpreted.facts))
 
@@ -98,7 +98,6 @@ def _doubt_look_alikes(samples: Samples, options: SourceSettings, kind: LabelKin
         doubt(
             f"These labels of {samples.store.location} look alike, and would be different classes: {some(twins)}. "
             f"Spell each in one way, or {LITERALLY}.",
-            is_legacy=options.reading == "legacy",
         )
 
 
@@ -116,8 +115,7 @@ def _load_under(options: SourceSettings, kind: LabelKind, load: Callable[[], Sam
     samples = as_kind(load(), kind, LabelSource(options=options))
     _doubt_look_alikes(samples, options, kind)
     _doubt_empty_columns(samples)
-    is_legacy = options.reading == "legacy"
-    reading = dataclasses.replace(samples.reading, first_label=options.first_label, is_legacy=is_legacy)
+    reading = dataclasses.replace(samples.reading, first_label=options.first_label)
     return dataclasses.replace(samples, reading=reading)
 
 

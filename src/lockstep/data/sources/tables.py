@@ -156,7 +156,7 @@ class FormFinder:
         rows = [records.split_into_words(line) for line in head if not line.startswith("#")]
         data = [row for row in rows if self.is_data(row)]
         widths = set(map(len, data))
-        if self.options.reading == "legacy" or len(widths) != 1 or (width := widths.pop()) < 3:
+        if len(widths) != 1 or (width := widths.pop()) < 3:
             return False
         for row in rows[: rows.index(data[0])]:
             if row and header_key(row[0]) in IMAGE_HEADERS:
@@ -177,7 +177,7 @@ class FormFinder:
             return records.line_records(lines, records.as_one_cell)
         if separator == _SPACES and self._words_are_columns(head):
             return records.line_records(lines, records.split_into_words)
-        if separator == _SPACES or self.options.reading == "legacy":
+        if separator == _SPACES:
             return records.line_records(lines, self._splitter(separator))
         return records.csv_records(lines, separator, self.path)
 
@@ -227,7 +227,6 @@ class FormFinder:
             doubt(
                 f"{self.path} has rows with more cells than its header, and those look like further labels. For "
                 "several labels an image, give --task multilabel. If they are another column, give it a header.",
-                is_legacy=self.options.reading == "legacy",
             )
 
     def form(self, head: Sequence[Record]) -> Form | None:

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lockstep.config.fields import Formerly, OnResume, flag, settings_of
-from lockstep.config.parsing import without_empty_texts
+from lockstep.config.fields import OnResume, flag, settings_of
 from lockstep.config.recipe import require_code_flag
 from lockstep.config.settings import TrainSettings
-from lockstep.config.task_kinds import task_kind
-from lockstep.formats.checkpoints import UNRECORDED, Resumed
+from lockstep.formats.checkpoints import UNKNOWN_RECIPE, Resumed
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError
 
@@ -25,7 +23,7 @@ class BundledRecipe:
 
 def _may_come_from(resumed: Resumed, recipe: BundledRecipe) -> bool:
     """A checkpoint that does not say is taken to be resumed by the command that began it."""
-    return resumed.provenance.recipe in (recipe.name, UNRECORDED)
+    return resumed.provenance.recipe in (recipe.name, UNKNOWN_RECIPE)
 
 
 def without_own_recipe(
@@ -48,7 +46,7 @@ def without_own_recipe(
 def recipe_to_record(recipe: BundledRecipe | None, resumed: Resumed | None) -> str | None:
     """What the run's checkpoints say of its recipe: the last bundled one whose values were applied."""
     before = resumed.provenance.recipe if resumed else None
-    if recipe is None or before == UNRECORDED:  # a guess must not be stored as a fact
+    if recipe is None or before == UNKNOWN_RECIPE:  # a guess must not be stored as a fact
         return before
     return recipe.name
 
@@ -98,10 +96,7 @@ def _stored_settings(resumed: Resumed) -> dict[str, Any]:
     stored = resumed.provenance.settings
     if unknown := sorted(stored.keys() - _SETTINGS.keys()):
         raise UsageError(f"{resumed.folder} has the setting {unknown[0]}, which is unknown here. Upgrade Lockstep.")
-    kind = task_kind(stored["task"])
-    # A former value that was once filled in for another task's setting would now be refused as a flag is.
-    own = {name: value for name, value in stored.items() if kind.takes(name) or not _SETTINGS[name].mark(Formerly)}
-    return kind.former_values | without_empty_texts(own)
+    return dict(stored)
 
 
 def _leave_mirror_behind(values: dict[str, Any], given: Mapping[str, Any], folder: Path) -> None:
@@ -143,7 +138,7 @@ def reconciled(
         if value in (None, "auto", values.get(name)) or _repeats_first_launch(name, value, resumed):
             continue
         change = f"{_SETTINGS[name].spelling} from {stored.get(name)} to {value}"
-        if not _may_change(name, stored.get(name), value):
+        if name not in resumed.open_settings and not _may_change(name, stored.get(name), value):
             refused.append(change)
             continue
         values[name] = value

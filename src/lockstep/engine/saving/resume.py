@@ -16,6 +16,7 @@ from lockstep.engine.saving.run_folder import RunFolder
 from lockstep.formats import checkpoints
 from lockstep.formats.checkpoints import MANIFEST, Damaged, Resumed
 from lockstep.formats.delivery import Output
+from lockstep.formats.migrations import read_checkpoint
 from lockstep.formats.ownership import REPORT
 from lockstep.storage.remote import describe, is_url, with_retries
 from lockstep.storage.staging import staged
@@ -111,7 +112,7 @@ def _newest_whole(found: Mapping[int, Path]) -> tuple[Resumed | None, bool]:
     damaged = False
     for path in reversed(list(found.values())):
         try:
-            return Resumed.read(path), damaged
+            return read_checkpoint(path), damaged
         except Damaged as damage:
             log.warning(f"The checkpoint {path} is damaged: {damage}. Falling back to the one before.")
             damaged = True
@@ -128,7 +129,7 @@ def _named(location: str, options: SourceSettings) -> Resumed:
             "Another tool's file gives weights only, through --initial-checkpoint."
         )
     try:
-        return Resumed.read(path)
+        return read_checkpoint(path)
     except Damaged as damage:
         raise UsageError(f"{location} is damaged: {damage}. Give an earlier checkpoint, or --resume auto.") from None
 

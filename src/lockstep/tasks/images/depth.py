@@ -8,7 +8,7 @@ import numpy as np
 from lockstep.config.settings import TrainSettings
 from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.image_cache import ImageCache, Survey
-from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange, Remark, Tally
+from lockstep.data.intensity import IntensityRange, Remark, Tally
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.range_finding import DeepImages
 from lockstep.data.samples import Samples, doubt
@@ -20,11 +20,6 @@ from lockstep.support.machine import parallel_map, usable_cores
 
 _MOST_UNCACHED_IMAGES_COUNTED = 2000
 _TRIED_FOR_UNITS = 64
-
-
-def trial_range(asked: TrainSettings) -> IntensityRange | None:
-    """For looking at images before the range is known. Some deep files are read only if there is one."""
-    return None if asked.reading == "legacy" and asked.intensity_range is None else SIXTEEN_BITS
 
 
 def _inherited(asked: TrainSettings, architecture: Architecture) -> IntensityRange | None:
@@ -39,16 +34,16 @@ def _inherited(asked: TrainSettings, architecture: Architecture) -> IntensityRan
 
 
 def choose_intensity(
-    asked: TrainSettings, architecture: Architecture, *, train: Samples, survey: Survey
+    asked: TrainSettings, architecture: Architecture, *, train: Samples, survey: Survey, resuming: bool
 ) -> IntensityRange | None:
-    """None for 8-bit images, and for a run that scales deep ones as the first release did."""
+    """None for 8-bit images, and for a run that began with none."""
     if asked.intensity_range:
         given = IntensityRange.given(asked.intensity_range)
         deep = DeepImages.of(train)
         if not deep.images:
             log.warning("--intensity-range is for images of over 8 bits, and no training image that was tried is one.")
         return deep.marked(given)
-    if asked.reading == "legacy" or not survey.remarks & Remark.DEEP:
+    if resuming or not survey.remarks & Remark.DEEP:
         return None
     deep = DeepImages.of(train)
     found = deep.best_range(_inherited(asked, architecture))

@@ -132,7 +132,7 @@ class Familiar:
         if folder is None or not (folder / FAMILIAR).is_file():
             raise UsageError(
                 f"--unknown needs the {FAMILIAR} of one model, which a run puts into best/ when it finishes. Give "
-                "such a run as --checkpoint. For an older run, train it again with --resume auto, which adds the file."
+                "such a run as --checkpoint. If a run lacks it, train it again with --resume auto, which adds the file."
             )
         try:
             with safe_open(folder / FAMILIAR, "numpy") as file:

@@ -18,7 +18,7 @@ from lockstep.data.augment.pipeline import Pipeline, examined
 from lockstep.data.batches import SMALL_SIDE, EvalImages, PipelineImages, TrainImages, label_tensor
 from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.image_cache import Survey
-from lockstep.data.intensity import IntensityRange
+from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import GROUP
 from lockstep.data.samples import Samples, is_settled
@@ -201,8 +201,8 @@ def create_image_task(
 
     # Every fold makes its choices from all the images, so that one cache serves them and their models can be averaged.
     pool = data.train_split.samples if asked.fold is not None and not asked.max_samples else None
-    survey = _surveyed(pool or train, depth.trial_range(asked))
-    intensity = depth.choose_intensity(asked, architecture, train=pool or train, survey=survey)
+    survey = _surveyed(pool or train, SIXTEEN_BITS)  # some deep files are read only with a range
+    intensity = depth.choose_intensity(asked, architecture, train=pool or train, survey=survey, resuming=resuming)
     depth.doubt_validation_units(train, val, asked, intensity)
     val_survey = _surveyed(val.take(val.spread(32)), intensity)  # or a wrong path would show only after the first epoch
     history = reviewed_splits(data, asked, train=train, val=val, initial=initial)

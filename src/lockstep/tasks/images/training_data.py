@@ -140,8 +140,7 @@ class InitialModel:
 
     def with_holdout_seed(self, asked: TrainSettings) -> TrainSettings:
         """So that fine-tuning on the same images validates on the same ones."""
-        repeats_first_release = asked.holdout == "shuffle" and asked.reading == "legacy"
-        if asked.holdout_seed is not None or self.history.holdout is None or repeats_first_release:
+        if asked.holdout_seed is not None or self.history.holdout is None:
             return asked
         return dataclasses.replace(asked, holdout_seed=self.history.holdout.seed)
 
@@ -154,7 +153,7 @@ class InitialModel:
         return np.zeros(len(samples), bool)
 
     def trained(self, data: TrainingData) -> tuple[Sketch, ...]:
-        """The first release recorded only a holdout, which tells the trained images of the very same set alone."""
+        """A model folder with only a holdout tells the trained images of the very same set alone."""
         holdout = self.history.holdout
         if not self.history.trained and holdout and (parts := holdout.cut_again(data.train_split.samples)):
             return (Sketch.of(parts[0]),)
@@ -194,7 +193,7 @@ def reviewed_splits(
 ) -> RunHistory:
     """`train` and `val` are those of `data`, with the model's classes."""
     whole_val = None if data.holdout else data.val_split.samples
-    doubt_two_labels(data.train_split.samples, whole_val, is_legacy=asked.reading == "legacy")
+    doubt_two_labels(data.train_split.samples, whole_val)
     require_readable_classes(train, asked.max_unreadable)
     if data.groups:
         relations = relate_holdout(data.groups, data.train_split.samples, train=train, val=val)

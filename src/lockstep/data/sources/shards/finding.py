@@ -249,7 +249,7 @@ def _find(location: str, options: SourceSettings) -> ShardSet | None:
 
 def find_shards(location: str, options: SourceSettings) -> ShardSet | None:
     """None if the location is of another kind."""
-    if options.layout not in (None, "shards") or options.reading == "legacy":
+    if options.layout not in (None, "shards"):
         return None
     try:
         found = _find(location, options)

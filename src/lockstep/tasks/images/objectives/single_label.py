@@ -230,7 +230,7 @@ class SingleLabel(Objective):
 
     def training_loss(self, settings: TrainSettings, train: Samples, own_loss: LossOfLogits | None) -> Criterion:
         weights = class_weights(settings.class_weights, train.labels, len(self.classes))
-        by_label = settings.arithmetic == "timm" and not settings.mixes and not settings.unlabelled
+        by_label = not settings.mixes and not settings.unlabelled
         counts = np.bincount(train.labels, minlength=len(self.classes))
         return Criterion(
             settings,

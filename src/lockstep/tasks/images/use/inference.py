@@ -253,7 +253,7 @@ class SavedImageModel(SavedModel):
                 objective.matched(samples)
             log_understanding({name: chosen})
             doubt_other_units(chosen, model.preprocessing.intensity, is_given=bool(settings.intensity_range))
-        doubt_two_labels(chosen, is_legacy=chosen.reading.is_legacy or settings.reading == "legacy")
+        doubt_two_labels(chosen)
         whole = functools.partial(objective.matched, samples) if len(chosen) < len(samples) else None
         overlap = history.overlap(chosen, whole)
         marks = [*(history.marks if split.was_validated_on else ()), *([UNKNOWN_OVERLAP] * split.may_be_trained_on)]

@@ -18,8 +18,8 @@ import torch
 from lockstep.config.commands import ExportSettings
 from lockstep.config.fields import settings_of
 from lockstep.config.objects import names_object
-from lockstep.config.parsing import parse_mapping, without_empty_texts
-from lockstep.config.recipe import open_recipe
+from lockstep.config.parsing import parse_mapping
+from lockstep.config.recipe import read_recipe
 from lockstep.config.settings import SourceSettings, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.data.audit import log_understanding
@@ -66,7 +66,7 @@ def _of_its_run(model: ImageModel, settings: ExportSettings) -> TrainSettings:
     if model.folder is None or not is_run_folder(model.folder.parent):
         raise UsageError("--int8 needs training and validation images, and only one run knows its own. Give --data.")
     file = model.folder.parent / CONFIG
-    stored = without_empty_texts(parse_mapping(TrainSettings, open_recipe(file).values, str(file), is_stored=True))
+    stored = parse_mapping(TrainSettings, read_recipe(file), str(file))
     if settings.val_data:
         stored = {name: value for name, value in stored.items() if not name.startswith("val_") and "fold" not in name}
     asked = TrainSettings(**stored | _given(settings))
