@@ -30,7 +30,7 @@ from lockstep.data.augment.device_stage import network_inputs
 from lockstep.engine.hardware.runtime import keep_freed_memory
 from lockstep.engine.loading import Loader
 from lockstep.engine.schedule import Plan
-from lockstep.tasks.images.objectives.single_label import create_task as create_classification
+from lockstep.tasks.images.setup import create_task as create_classification
 
 BATCH = 64
 

@@ -27,6 +27,8 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "lockstep.engine.session",
+        "lockstep.tasks.images.setup",
+        "lockstep.tasks.images.use.inference",
         "lockstep.tasks.images.objectives.single_label",
         "lockstep.tasks.images.objectives.multi_label",
         "lockstep.tasks.images.objectives.regression",

@@ -1,6 +1,7 @@
 """The layers of docs/architecture.md."""
 
 import ast
+import graphlib
 
 import pytest
 from jobs import ROOT
@@ -28,7 +29,7 @@ ALLOWED = {
     "tasks": BASICS | {"engine.protocol", "nets", "data.samples"},
     "tasks.grounding": BASICS | OF_A_TASK | {"storage"},
     "tasks.images": BASICS | OF_A_TASK | {"data.augment", "tasks.images.objectives"},
-    "tasks.images.objectives": BASICS | {"engine.protocol", "nets", "data", "tasks.images", "tasks.images.use"},
+    "tasks.images.objectives": BASICS | {"engine.protocol", "nets", "data"},
     "tasks.images.use": BASICS | OF_A_TASK | {"tasks.images", "tasks.images.objectives"},
     "workflows": BASICS
     | OF_A_TASK
@@ -81,3 +82,8 @@ def test_every_folder_is_a_layer():
 def test_the_top_holds_only_the_commands_and_the_api():
     commands = {command.replace("-", "_") for command in COMMANDS}
     assert {module for module in MODULES if "." not in module} == commands | {"__init__", "__main__", "api", "cli"}
+
+
+def test_no_import_is_circular_not_even_one_inside_a_function():
+    order = graphlib.TopologicalSorter({module: imported_by(module) for module in MODULES}).static_order()
+    assert set(order) == MODULES.keys()

@@ -5,10 +5,7 @@ import torch
 
 from lockstep.data.labels import Interpreted, LabelKind
 from lockstep.engine.protocol import Metric
-from lockstep.tasks.images.loading import load_image_model
-from lockstep.tasks.images.objectives.base import Objective, TrainingLoss
-from lockstep.tasks.images.setup import create_image_task
-from lockstep.tasks.images.use.inference import SavedImageModel
+from lockstep.tasks.images.objectives.base import Objective, Presenter, TrainingLoss
 
 
 class Numbers(LabelKind):
@@ -48,21 +45,18 @@ class Amount(Objective):
     def per_sample(self, logits, labels):
         return {"loss": (logits - labels).square()[:, 0], **self.predictions(logits, top_k=1)}
 
-    def worst_rows(self, outputs):
-        return np.argsort(-outputs["loss"])
-
     def predictions(self, logits, top_k):
         return {"amount": logits[:, 0].to(torch.float64)}
+
+    def create_presenter(self):
+        return AmountPresenter(self)
+
+
+class AmountPresenter(Presenter):
+    def worst_rows(self, outputs):
+        return np.argsort(-outputs["loss"])
 
     def predicted_row(self, outputs, row):
         return {"amount": float(outputs["amount"][row])}
 
     scored_row = mistake = predicted_row
-
-
-def create_task(settings, **launch):
-    return create_image_task(Amount, settings, **launch)
-
-
-def open_model(settings, folder, own_module):
-    return SavedImageModel(load_image_model(Amount, settings, folder=folder, own_module=own_module))

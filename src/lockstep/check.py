@@ -192,9 +192,9 @@ def _command(argv: Sequence[str]) -> int:
             raise UsageError(f"{flag(name)} does nothing without --labels. Give that too.")
     check_ending(settings.html, "--html", (".html", ".htm"))
     console.configure()
-    from lockstep.tasks.registry import objective_of
+    from lockstep.tasks.registry import load_objective
 
-    objective = objective_of(settings.task or DEFAULT_TASK)
+    objective = load_objective(settings.task or DEFAULT_TASK)
     refuse_foreign_settings(settings, objective.task)
     findings = _examine(settings, objective)
     if "targets" in findings:

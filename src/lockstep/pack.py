@@ -13,7 +13,7 @@ from lockstep.config.settings import DEFAULT_TASK
 from lockstep.support import console
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError
-from lockstep.support.files import writing
+from lockstep.support.files import is_url, writing
 
 if TYPE_CHECKING:
     from lockstep.data.samples import Samples
@@ -21,20 +21,21 @@ if TYPE_CHECKING:
 
 def _folder(output: str | None) -> Path:
     folder = Path(os.path.realpath(output or "/"))
-    if not folder.name or "://" in str(output):
+    if not folder.name or is_url(output):
         raise UsageError("Give a new local folder for the shards as --output. To upload them, copy that folder.")
     return folder
 
 
 def _splits(settings: PackSettings) -> dict[str, "Samples"]:
+    from lockstep.config.settings import TRAIN_NAMES
     from lockstep.data.classes import training_classes
-    from lockstep.data.samples import TRAIN_NAMES, WHOLE
+    from lockstep.data.samples import WHOLE
     from lockstep.data.sources.opening import open_source
     from lockstep.data.sources.splits import named_split, require_labels
-    from lockstep.tasks.registry import objective_of
+    from lockstep.tasks.registry import load_objective
 
     assert settings.data
-    kind = objective_of(settings.task or DEFAULT_TASK).label_kind
+    kind = load_objective(settings.task or DEFAULT_TASK).label_kind
     source = open_source(settings.data, settings, kind.insisted() if settings.task else kind)
     splits = {}
     for name in settings.split or source:

@@ -12,6 +12,7 @@ from lockstep.config.parsing import parse_flags, split_flags
 from lockstep.config.recipe import with_absolute_paths, with_recipe
 from lockstep.config.settings import TrainSettings
 from lockstep.support.errors import UsageError
+from lockstep.support.files import is_url
 from lockstep.support.machine import process_start
 from lockstep.workflows.sweep_space import Definition, SweepFolder, parse_ranges, usual_entries
 
@@ -42,7 +43,7 @@ def _command(argv: Sequence[str]) -> int:
     if sweep.max_time:
         parse_duration(sweep.max_time)
     flags = parse_flags(TrainSettings, others, "sweep")
-    if not sweep.output or "://" in sweep.output:
+    if not sweep.output or is_url(sweep.output):
         raise UsageError("Give a local folder for the sweep as --output. The same command then continues it.")
     if flags.get("resume") not in (None, "auto"):
         raise UsageError("A sweep continues by itself, from its --output. Remove --resume.")

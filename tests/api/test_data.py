@@ -24,7 +24,7 @@ from lockstep.data.labels import CLASS_LABELS
 from lockstep.data.sampler import samples_at
 from lockstep.data.samples import settled_reading
 from lockstep.data.sources.own_dataset import dataset_samples
-from lockstep.tasks.images.objectives.single_label import create_task
+from lockstep.tasks.images.setup import create_task
 
 CLASSES = ["blue", "green", "red"]
 MEAN, STD = (0.2, 0.3, 0.4), (0.5, 0.25, 0.2)

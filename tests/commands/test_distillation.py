@@ -16,7 +16,8 @@ from lockstep.data.preprocessing import Preprocessing
 from lockstep.support.errors import UsageError
 from lockstep.support.sizes import Size
 from lockstep.tasks.images.model import ImageModel
-from lockstep.tasks.images.objectives.single_label import SingleLabel, create_task
+from lockstep.tasks.images.objectives.single_label import SingleLabel
+from lockstep.tasks.images.setup import create_task
 from lockstep.tasks.images.teacher import Teacher
 
 

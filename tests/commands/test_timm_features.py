@@ -18,7 +18,7 @@ from lockstep.config.settings import AugmentSettings, LossSettings, TrainSetting
 from lockstep.data.augment.colour import grey_and_blur, jitter_factors
 from lockstep.data.augment.device_stage import mix, network_inputs
 from lockstep.tasks.images.objectives.losses import Criterion
-from lockstep.tasks.images.objectives.single_label import create_task
+from lockstep.tasks.images.setup import create_task
 
 RESUMED = {
     "splits": "--aug-splits 3 --jsd-loss --split-bn --resplit --reprob 0.5 --aa rand-m5 --model-ema --workers 1",

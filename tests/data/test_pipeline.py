@@ -24,7 +24,7 @@ from lockstep.data.sampler import samples_at
 from lockstep.engine.loading import Loader
 from lockstep.engine.schedule import Plan
 from lockstep.support.sizes import Size
-from lockstep.tasks.images.objectives.single_label import create_task as create_classification
+from lockstep.tasks.images.setup import create_task as create_classification
 
 
 def task_for(data, **options):

@@ -22,7 +22,7 @@ from lockstep.nets.classifiers import build_classifier, find_architecture
 from lockstep.support.errors import UsageError
 from lockstep.support.sizes import Size
 from lockstep.tasks.images.network import fitted_architecture
-from lockstep.tasks.images.objectives.single_label import create_task
+from lockstep.tasks.images.setup import create_task
 from lockstep.tasks.registry import open_model
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 32}

@@ -10,9 +10,9 @@ from jobs import assert_same_run, records, run, saved_steps, signal_at, weights
 from PIL import Image
 
 ROWS = """
-from lockstep.config.task_kinds import IMAGE_FLAGS, TASK_KINDS, TaskKind
+from lockstep.config.task_kinds import IMAGE_FLAGS, TASK_KINDS, ImageTaskKind, TaskKind
 TASK_KINDS["line"] = TaskKind(module="toy_task", metric="worst_error")
-TASK_KINDS["amount"] = TaskKind(module="toy_objective", metric="rmse", flags=IMAGE_FLAGS)
+TASK_KINDS["amount"] = ImageTaskKind(objective="toy_objective:Amount", metric="rmse", flags=IMAGE_FLAGS)
 """
 FLAGS = "--task line --sched constant --warmup-epochs 0 --keep-policy best --keep-checkpoints 1 --resume auto"
 LINE = ["train.py", *FLAGS.split(), "--mixed-precision", "no"]

@@ -13,6 +13,7 @@ from lockstep.config.objects import names_object, shown
 from lockstep.config.settings import RESTARTING_SCHEDULES, TrainSettings
 from lockstep.config.task_kinds import TASK_KINDS, task_kind
 from lockstep.support.errors import UsageError
+from lockstep.support.files import is_url
 
 _LONGEST_TIME_S = 9e9  # about all that the system's timer takes
 
@@ -61,7 +62,7 @@ def _holds_credentials(url: str) -> bool:
 
 def _check_item(item: Any, setting: Setting) -> None:
     if isinstance(item, str):
-        if "://" in item and Mark.FREE_TEXT not in setting.marks and _holds_credentials(item):
+        if is_url(item) and Mark.FREE_TEXT not in setting.marks and _holds_credentials(item):
             raise UsageError(
                 f"The URL of {setting.spelling} holds a user name, password or query, which would be saved with the "
                 "run. Give credentials as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
@@ -220,7 +221,7 @@ def _check_destinations(settings: TrainSettings) -> None:
     for name in ("wandb_artifact", "wandb_entity", "wandb_name", "wandb_tags"):
         if getattr(settings, name) and "wandb" not in settings.log_with:
             raise UsageError(f"{flag(name)} needs --log-with wandb.")
-    if settings.upload_to and "://" not in settings.upload_to:
+    if settings.upload_to and not is_url(settings.upload_to):
         raise UsageError("--upload-to takes a URL, such as s3://bucket/run or file:///mnt/backup/run.")
 
 

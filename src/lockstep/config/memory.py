@@ -81,7 +81,7 @@ def smaller_network(settings: TrainSettings) -> str:
     return f"Make the network smaller{': ' if remedies else ''}{', or '.join(remedies)}."
 
 
-def _is_out_of_memory(error: BaseException | None) -> bool:
+def is_out_of_memory(error: BaseException | None) -> bool:
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
         return True
     return error is not None and any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY)
@@ -101,13 +101,13 @@ def exhaustion_explained() -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        if _is_out_of_memory(error.__cause__):  # taken for a fault of the model or of a file
+        if is_out_of_memory(error.__cause__):  # taken for a fault of the model or of a file
             raise UsageError(out_of_memory) from error
         raise
     except LockstepError:
         raise
     except Exception as error:
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise RunError(out_of_memory) from error
         if _is_out_of_processes(error):
             raise RunError(

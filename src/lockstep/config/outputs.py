@@ -13,6 +13,7 @@ from lockstep.config.fields import Mark, settings_of
 from lockstep.formats import ownership
 from lockstep.formats.delivery import Output, is_as_written, is_stream, kind_of
 from lockstep.formats.ownership import (
+    MANIFEST,
     is_folds_folder,
     is_model_folder,
     is_reserved,
@@ -75,7 +76,7 @@ def _runs_around(file: Path) -> list[Path]:
 
 
 def _is_checkpoint(folder: Path) -> bool:
-    return json_object(read_if_file(folder / "manifest.json")).keys() >= {"format_version", "step", "files"}
+    return json_object(read_if_file(folder / MANIFEST)).keys() >= {"format_version", "step", "files"}
 
 
 def _owner(file: Path, kind: Output) -> str | None:

@@ -24,6 +24,7 @@ from lockstep.config.task_kinds import TASK_KINDS
 from lockstep.formats.ownership import is_folds_folder, is_model_folder, is_run_folder
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, suggestion
+from lockstep.support.files import is_url
 
 # In bytes, as Linux has them. Past these, even asking whether a file exists is an error.
 _LONGEST_PATH = 4095
@@ -58,7 +59,7 @@ def _refuse_overlong(text: str, setting: Setting) -> None:
     if len(encoded) > _LONGEST_PATH:
         raise UsageError(f"{setting.spelling} is {len(encoded):,} bytes long. Give at most {_LONGEST_PATH:,}.")
     longest_name = max(map(len, encoded.split(b"/")))
-    is_local = setting.is_path and "://" not in text
+    is_local = setting.is_path and not is_url(text)
     if is_local and longest_name > _LONGEST_NAME and not os.path.lexists(text):  # some file systems allow more
         raise UsageError(
             f"{setting.spelling} holds a name of {longest_name:,} bytes, and a file's name has at most "
@@ -124,7 +125,7 @@ def _expected(kind: Any) -> str:
 
 def _as_text(value: Any) -> str:
     """As it would be typed. So 90 serves as a --max-time, and a Path or a NumPy number for what it shows."""
-    is_local_path = isinstance(value, os.PathLike) and "://" not in str(value)
+    is_local_path = isinstance(value, os.PathLike) and not is_url(value)
     return os.fsdecode(value) if is_local_path else f"{value}"
 
 

@@ -54,6 +54,9 @@ Schedule = Literal[
 ]
 
 DEFAULT_TASK = "classification"
+# The splits that --train-split and --val-split default to, in order.
+TRAIN_NAMES = ("train", "training")
+VAL_NAMES = ("val", "valid", "validation", "test")
 BACKBONE = "backbone"  # for --freeze: all but the head
 RESTARTING_SCHEDULES = ("cosine", "tanh", "poly", "linear")
 WSD_DECAY_SHARE = 0.2

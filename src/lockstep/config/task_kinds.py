@@ -1,5 +1,6 @@
 """The table of tasks. Whatever differs between them is in a row here, or in the module that the row names."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +20,11 @@ from lockstep.support.errors import UsageError, suggestion
 @dataclass(frozen=True, kw_only=True)
 class TaskKind:
     module: str
-    """Has `create_task`, and `open_model` if the task's model folders can be used. It is imported when needed."""
+    """Has `create_task`. It is imported when needed."""
+    opener: str | None = None
+    """The module that has `open_model`, if the task's model folders can be used."""
+    objective: str | None = None
+    """For whole images, MODULE:CLASS of the `Objective` that says what their labels mean."""
     metric: str
     """The default of --eval-metric."""
     template: str = "any_task.html.jinja"
@@ -57,18 +62,21 @@ _CLASS_FLAGS = IMAGE_FLAGS | {"num_classes", "class_map", "first_label", "litera
 _CLASS_FLAGS |= {"kd_temperature"}
 _BCE_FLAGS = frozenset({"bce_loss", "bce_sum", "bce_target_thresh"})
 
+ImageTaskKind = functools.partial(
+    TaskKind, module="lockstep.tasks.images.setup", opener="lockstep.tasks.images.use.inference", named_after="model"
+)
+
 TASK_KINDS = {
-    "classification": TaskKind(
-        module="lockstep.tasks.images.objectives.single_label",
+    "classification": ImageTaskKind(
+        objective="lockstep.tasks.images.objectives.single_label:SingleLabel",
         metric="top1",
         template="classification.html.jinja",
         flags=_CLASS_FLAGS | _BCE_FLAGS | {"class_weights", "jsd_loss"},
         losses=("ce", "balanced"),
-        named_after="model",
         model_format=1,
     ),
-    "multilabel": TaskKind(
-        module="lockstep.tasks.images.objectives.multi_label",
+    "multilabel": ImageTaskKind(
+        objective="lockstep.tasks.images.objectives.multi_label:MultiLabel",
         metric="map",
         template="multilabel.html.jinja",
         flags=_CLASS_FLAGS
@@ -77,19 +85,18 @@ TASK_KINDS = {
         defaults={"smoothing": 0.0},  # among many labels, smoothed negatives would outweigh the positives
         losses=("bce", "asl"),
         has_several_columns=True,
-        named_after="model",
     ),
-    "regression": TaskKind(
-        module="lockstep.tasks.images.objectives.regression",
+    "regression": ImageTaskKind(
+        objective="lockstep.tasks.images.objectives.regression:Regression",
         metric="mae",
         template="regression.html.jinja",
         flags=IMAGE_FLAGS | {"huber_delta"},
         losses=("l2", "l1", "huber"),
         has_several_columns=True,
-        named_after="model",
     ),
     "grounding": TaskKind(
         module="lockstep.tasks.grounding.task",
+        opener="lockstep.tasks.grounding.task",
         metric="acc_iou50",
         template="grounding.html.jinja",
         flags=_flags(GroundingSettings) | {"img_size", "train_split", "val_split", "max_samples"},

@@ -459,5 +459,3 @@ class Samples:
 # A source's splits by name, each read only when asked for. A source with no splits has one, called "all".
 Splits = dict[str, Callable[[], Samples]]
 WHOLE = "all"
-TRAIN_NAMES = ("train", "training")
-VAL_NAMES = ("val", "valid", "validation", "test")

@@ -28,6 +28,7 @@ from lockstep.engine.optimization import create_optimizer, freeze, needs_second_
 from lockstep.engine.protocol import Batch, Forward, Inputs, Task, Version
 from lockstep.engine.schedule import Plan, create_schedule
 from lockstep.engine.scoring import memory_advice
+from lockstep.formats.ownership import WEIGHTS
 from lockstep.support.errors import UsageError, some
 from lockstep.support.global_state import seed_host_generators
 from lockstep.support.tensors import State, copy_all, on_host, portable_state, to_channels_last
@@ -84,7 +85,7 @@ def _lies_within(part: torch.Tensor, whole: torch.Tensor) -> bool:
 
 def _load_by_name(models: list[nn.Module], folder: str) -> None:
     network = models.pop()  # so that Accelerate does not load it again
-    saved = load_file(Path(folder, "model.safetensors"))
+    saved = load_file(Path(folder, WEIGHTS))
     own = network.state_dict()
     # A checkpoint may hold tied weights under just one of their names.
     covered = [tensor for name, tensor in own.items() if name in saved]

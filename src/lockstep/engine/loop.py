@@ -24,6 +24,7 @@ from lockstep.engine.scoring import NonFiniteOutputs, Scoring, TaskScoring, TooM
 from lockstep.engine.uncertainty import add_intervals, log_intervals, log_verdict, wins_beyond_noise
 from lockstep.formats.checkpoints import list_checkpoints
 from lockstep.formats.marks import format_marks
+from lockstep.formats.ownership import WEIGHTS
 from lockstep.support.console import Progress, log
 from lockstep.support.errors import RunError
 from lockstep.support.tensors import portable_state
@@ -352,7 +353,7 @@ class Trainer:
     def _saved_network(self, which: str) -> nn.Module:
         """The next call overwrites it."""
         self.folder.check(wait=True)
-        saved = self.runtime.ranks.on_main(lambda: load_file(self.folder.path / which / "model.safetensors"))
+        saved = self.runtime.ranks.on_main(lambda: load_file(self.folder.path / which / WEIGHTS))
         current = self.learner.network.state_dict()
         if self.settings.split_bn:  # a model folder leaves out its further norms, which only training uses
             saved = current | saved

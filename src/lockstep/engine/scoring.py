@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from lockstep.config.commands import InferenceSettings
+from lockstep.config.memory import is_out_of_memory
 from lockstep.config.settings import Resolved
 from lockstep.engine.hardware.precision import requested_precision
 from lockstep.engine.hardware.runtime import Runtime, computing_on
@@ -134,8 +135,7 @@ def memory_advice(remedy: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs):
+        if isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error):
             raise RunError(f"Out of memory. {remedy}") from error
         if "shared memory" in str(error) or "shm" in str(error):
             raise RunError(

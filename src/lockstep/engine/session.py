@@ -38,7 +38,7 @@ from lockstep.engine.saving.run_folder import RunFolder
 from lockstep.engine.schedule import Plan, with_added_epochs
 from lockstep.engine.scoring import TaskScoring, name_left_out, try_reading
 from lockstep.formats.checkpoints import Provenance, Resumed
-from lockstep.formats.ownership import CONFIG
+from lockstep.formats.ownership import RUN_CONFIG
 from lockstep.support.console import log
 from lockstep.support.errors import DataError, UsageError, suggestion
 from lockstep.support.tensors import portable_state
@@ -59,9 +59,9 @@ def _asked_on_main(
     if resumed:
         is_branch = not folder.owns(resumed.folder)
         values = reconciled(values, resumed, folder=folder.path, is_branch=is_branch, hardware=runtime.signature)
-    elif (folder.path / CONFIG).exists() and not given.keys() & {"model", "data", "train_list"}:
+    elif (folder.path / RUN_CONFIG).exists() and not given.keys() & {"model", "data", "train_list"}:
         # A bare `--resume auto` after a launch that was killed before its first checkpoint.
-        values = with_recipe(TrainSettings, {"max_time": None, **values, "config": str(folder.path / CONFIG)})
+        values = with_recipe(TrainSettings, {"max_time": None, **values, "config": str(folder.path / RUN_CONFIG)})
     if values.get("sched") == "wsd":
         values.setdefault("decay_epochs", WSD_DECAY_SHARE)
     asked = TrainSettings(**{**task_kind(values.get("task") or DEFAULT_TASK).defaults, **values})

@@ -9,14 +9,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lockstep.formats.ownership import CHECKPOINT_FILES, is_run_folder, json_object, read_if_file
+from lockstep.formats.ownership import (
+    CHECKPOINT_FILES,
+    MANIFEST,
+    METRICS,
+    STATE,
+    WEIGHTS,
+    is_run_folder,
+    json_object,
+    read_if_file,
+)
 from lockstep.support.errors import UsageError
 from lockstep.support.files import require_version, sha256, sync
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
-STATE = "state.json"
-_REQUIRED = {STATE, "model.safetensors", "optimizer.bin", "buffers.safetensors", "metrics.jsonl"}
+_REQUIRED = {STATE, WEIGHTS, "optimizer.bin", "buffers.safetensors", METRICS}
 
 UNKNOWN_RECIPE = "(unrecorded)"  # of a run whose checkpoints name none, not even as None
 

@@ -15,14 +15,16 @@ from lockstep.formats.ownership import (
     CARD_DIGEST,
     CHECKPOINT_FILES,
     CHECKPOINTS,
-    CONFIG,
     FINDINGS,
     IDENTITY,
     LAYERS,
     LOG,
     METRICS,
+    MODEL_CONFIG,
     MODEL_FILES,
     MODEL_FOLDERS,
+    RUN_CONFIG,
+    STATE,
     TENSORBOARD,
     TOP,
     Claims,
@@ -141,7 +143,7 @@ def _own_model_names(folder: str, read: Read) -> set[str]:
 
 
 def _own_top_names(read: Read) -> set[str]:
-    names = {IDENTITY, CONFIG, METRICS, LOG}
+    names = {IDENTITY, RUN_CONFIG, METRICS, LOG}
     if json_object(read(FINDINGS)).keys() >= {"format_version", "best"}:
         names.add(FINDINGS)
     if LAYERS in _own_model_names("best", read):
@@ -161,7 +163,7 @@ def _own_names(folder: str, names: set[str], *, read: Read, run_id: str | None) 
     if not is_checkpoint or run_id is None:
         return set()
     known = names & set(CHECKPOINT_FILES)
-    saved_by = json_object(read(f"{folder}/{checkpoints.STATE}")).get("run_id")
+    saved_by = json_object(read(f"{folder}/{STATE}")).get("run_id")
     # Files are uploaded in the order of their names, so an upload that was cut short has these, and no state.json.
     was_cut_short = saved_by is None and any(name.startswith(("average.", BEST_PREFIX, "buffers.")) for name in known)
     return known if saved_by == run_id or was_cut_short else set()
@@ -177,7 +179,7 @@ def claims_by_name(paths: Iterable[str], read: Read, run_id: str | None) -> Clai
 
 def _as_written(root: Path, folder: str, name: str) -> Path:
     """A checkpoint's copy of the same model if there is one, since the user may have edited the folder's own."""
-    config = read_if_file(root / folder / "config.json")
+    config = read_if_file(root / folder / MODEL_CONFIG)
     for checkpoint in checkpoints.list_checkpoints(root / CHECKPOINTS).values():
         copy = checkpoint / f"{BEST_PREFIX}{name}"
         if copy.is_file() and read_if_file(checkpoint / f"{BEST_PREFIX}config.json") == config:
@@ -189,7 +191,7 @@ def has_lost_its_identity(root: Path) -> bool:
     """Whether it is a run's folder but for run.json."""
     if (root / IDENTITY).exists():
         return False
-    config = read_if_file(root / CONFIG) or b""
+    config = read_if_file(root / RUN_CONFIG) or b""
     is_a_runs = config.startswith(b"format_version:") and all(key in config for key in _KEYS_OF_A_RUN)
     return is_a_runs and (root / METRICS).is_file() and bool(checkpoints.list_checkpoints(root / CHECKPOINTS))
 
@@ -200,7 +202,7 @@ def local_claims(root: Path, run_id: str | None) -> Claims:
     claims = claims_by_name(paths, lambda path: read_if_file(root / path), run_id)
     for folder in MODEL_FOLDERS:
         claims[folder] = {name: [digest(_as_written(root, folder, name))] for name in claims.get(folder, {})}
-        card = json_object(read_if_file(root / folder / "config.json")).get(CARD_DIGEST)
+        card = json_object(read_if_file(root / folder / MODEL_CONFIG)).get(CARD_DIGEST)
         if isinstance(card, str) and CARD in claims[folder]:
             claims[folder][CARD] = [card]
     return claims

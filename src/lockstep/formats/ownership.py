@@ -17,8 +17,12 @@ FORMAT_VERSION = 1
 RECORD = ".lockstep-files.json"
 LOCK = ".lock"
 IDENTITY = "run.json"
-CONFIG = "config.yaml"
+RUN_CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
+WEIGHTS = "model.safetensors"
+MODEL_CONFIG = "config.json"
+MANIFEST = "manifest.json"
+STATE = "state.json"
 FINDINGS = "findings.json"
 LOG = "log.txt"
 REPORT = "report.html"
@@ -35,15 +39,15 @@ FOLD_SCORES = "scores.json"
 TOP = ""  # the run folder itself, as a folder of the record
 
 MODEL_FOLDERS = ("best", "last")
-MODEL_FILES = ("model.safetensors", "config.json", CARD, LAYERS, FAMILIAR)
+MODEL_FILES = (WEIGHTS, MODEL_CONFIG, CARD, LAYERS, FAMILIAR)
 BEST_PREFIX = "best."  # of a checkpoint's copies of best/
 CHECKPOINT_FILES = (
-    *("manifest.json", "state.json", METRICS, "optimizer.bin", "scaler.pt", "random_states_0.pkl"),
-    *("model.safetensors", "buffers.safetensors", "average.safetensors"),
+    *(MANIFEST, STATE, METRICS, "optimizer.bin", "scaler.pt", "random_states_0.pkl"),
+    *(WEIGHTS, "buffers.safetensors", "average.safetensors"),
     *(BEST_PREFIX + name for name in MODEL_FILES),
 )
 # What a run cannot do without. A folder where something else has one of these names is refused.
-NEEDED_NAMES = (IDENTITY, CONFIG, METRICS, FINDINGS, LOG, CHECKPOINTS, *MODEL_FOLDERS)
+NEEDED_NAMES = (IDENTITY, RUN_CONFIG, METRICS, FINDINGS, LOG, CHECKPOINTS, *MODEL_FOLDERS)
 
 # By folder and by name, the digests that a file may have. With none, it is the run's whatever it holds.
 Claims = dict[str, dict[str, list[str]]]
@@ -86,7 +90,7 @@ def is_folds_folder(folder: Path) -> bool:
 
 
 def is_model_folder(folder: Path) -> bool:
-    return "architecture" in json_object(read_if_file(folder / "config.json"))
+    return "architecture" in json_object(read_if_file(folder / MODEL_CONFIG))
 
 
 def is_trained_folder(folder: Path) -> bool:

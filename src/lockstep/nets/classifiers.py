@@ -17,8 +17,9 @@ from torch import nn
 
 from lockstep.config.objects import name_of
 from lockstep.config.task_kinds import task_kind
+from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS
 from lockstep.nets import hf
-from lockstep.nets.folder import CONFIG, TRANSFORMERS, WEIGHTS, find_model_folder, read_config, stored_range
+from lockstep.nets.folder import TRANSFORMERS, find_model_folder, read_config, stored_range
 from lockstep.nets.hf import MEAN_OF_PATCHES, TransformersNet, without_hub_kernels
 from lockstep.nets.small import FastNet, PreActResNet
 from lockstep.nets.tfnas import TfNas, check_config, config_from_search
@@ -132,7 +133,7 @@ class Architecture:
         if not task_kind(config["task"]).takes("model"):
             raise UsageError(f"{folder} holds a {config['task']} model, and a classifier is needed.")
         known = config.get("pretrained_cfg", config)
-        data_config = _IMAGENET | known | stored_range(config, folder / CONFIG)
+        data_config = _IMAGENET | known | stored_range(config, folder / MODEL_CONFIG)
         family = config.get("family", "timm")
         arguments = config.get("model_args") or {}
         if family == "tfnas":
@@ -151,7 +152,7 @@ class Architecture:
             num_classes=config.get("num_classes", data_config.get("num_classes", 1000)),
             classes=config.get("label_names"),
             saved=config,
-            guess=Guess.of_input(f"{folder / CONFIG} does not give the preprocessing", known),
+            guess=Guess.of_input(f"{folder / MODEL_CONFIG} does not give the preprocessing", known),
         )
 
     def to_config(self, data_config: dict[str, Any], classes: list[str]) -> dict[str, Any]:
@@ -261,7 +262,7 @@ def _from_transformers(source: str, published: dict[str, Any]) -> Architecture:
 def _from_hub(spec: str) -> Architecture:
     repository = spec.partition(":")[2]
     try:
-        whole_config = read_json(Path(download_from_hf(repository, CONFIG)))  # timm drops the keys that are ours
+        whole_config = read_json(Path(download_from_hf(repository, MODEL_CONFIG)))  # timm drops the keys that are ours
         if isinstance(whole_config, dict) and whole_config.get("family") == TRANSFORMERS:
             return Architecture.from_folder(Path(download_from_hf(repository, WEIGHTS)).parent)
     except UsageError:
@@ -276,7 +277,7 @@ def _from_hub(spec: str) -> Architecture:
         return _from_transformers(repository, whole_config)
     if not isinstance(whole_config, dict) or "architecture" not in whole_config:
         raise UsageError(
-            f"{spec} is no model of timm's or transformers': its {CONFIG} has neither an architecture nor a "
+            f"{spec} is no model of timm's or transformers': its {MODEL_CONFIG} has neither an architecture nor a "
             "model_type. Give another."
         )
     config, name, arguments = timm.models.load_model_config_from_hf(repository)
@@ -285,7 +286,7 @@ def _from_hub(spec: str) -> Architecture:
 
 
 def _from_any_folder(folder: Path) -> Architecture:
-    config = read_json(folder / CONFIG)
+    config = read_json(folder / MODEL_CONFIG)
     if hf.is_in_their_format(config):
         return _from_transformers(str(folder), config)
     return Architecture.from_folder(folder)

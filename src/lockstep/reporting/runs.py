@@ -13,6 +13,7 @@ from lockstep.config.settings import DEFAULT_TASK, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.formats.marks import name_marks
 from lockstep.formats.migrations import upgrade_identity
+from lockstep.formats.ownership import FINDINGS, IDENTITY, METRICS, RUN_CONFIG
 from lockstep.support.errors import UsageError
 from lockstep.support.files import open_text, read_json, require_version
 
@@ -45,7 +46,7 @@ class Score:
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     records = []
-    with open_text(folder / "metrics.jsonl") as file:
+    with open_text(folder / METRICS) as file:
         for line in file:
             with contextlib.suppress(ValueError):  # a kill can cut the last line short
                 records.append(json.loads(line))
@@ -72,17 +73,17 @@ class RunRecord:
 
     @classmethod
     def read(cls, folder: Path, name: str) -> "RunRecord":
-        if not (folder / "metrics.jsonl").is_file():
+        if not (folder / METRICS).is_file():
             raise UsageError(f"{folder} is not a run folder: it has no metrics.jsonl. Give the --output of a run.")
-        values = read_recipe(folder / "config.yaml")
+        values = read_recipe(folder / RUN_CONFIG)
         settings = {key: " ".join(value) if isinstance(value, list) else value or "" for key, value in values.items()}
         settings.pop("holdout_parts", None)
-        findings = _read_if_there(folder / "findings.json")
+        findings = _read_if_there(folder / FINDINGS)
         if findings:
-            require_version(findings.get("format_version"), _FINDINGS_VERSION, folder / "findings.json")
+            require_version(findings.get("format_version"), _FINDINGS_VERSION, folder / FINDINGS)
         task = settings.get("task") or DEFAULT_TASK
         kind = task_kind(task)
-        identity = upgrade_identity(_read_if_there(folder / "run.json"), task=task, settings=settings)
+        identity = upgrade_identity(_read_if_there(folder / IDENTITY), task=task, settings=settings)
         scores = [Score(**described) for described in identity["metrics"]]
         watched_name = identity.get("metric", kind.metric)
         return cls(

@@ -17,10 +17,6 @@ _SECRET_PATTERN = re.compile(r"\b(AKIA|ASIA)[A-Z0-9]{12,}|(?<=Credential=)[^&\s]
 _LONGEST_DESCRIPTION = 300
 
 
-def is_url(location: str) -> bool:
-    return "://" in location
-
-
 def lacks_credentials(error: BaseException) -> bool:
     return type(error).__name__ == "NoCredentialsError"  # by name, since botocore is optional
 

@@ -12,9 +12,10 @@ from typing import IO, Any
 import xxhash
 from filelock import FileLock, Timeout
 
-from lockstep.storage.remote import describe, is_url, lacks_credentials, open_url, with_retries
+from lockstep.storage.remote import describe, lacks_credentials, open_url, with_retries
 from lockstep.storage.staging import change_mark
 from lockstep.support.errors import LockstepError, RunError
+from lockstep.support.files import is_url
 from lockstep.support.machine import parallel_map
 
 _filesystems: dict[tuple[int, "Place"], Any] = {}  # by process, since a forked one cannot use its parent's

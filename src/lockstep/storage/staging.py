@@ -13,20 +13,12 @@ from typing import IO, Any
 
 import xxhash
 
-from lockstep.config.settings import SourceSettings
+from lockstep.config.settings import TRAIN_NAMES, VAL_NAMES, SourceSettings
 from lockstep.formats.caches import cache_subfolder
-from lockstep.storage.remote import (
-    CREDENTIALS_REMEDY,
-    describe,
-    is_url,
-    lacks_credentials,
-    list_files,
-    open_url,
-    with_retries,
-)
+from lockstep.storage.remote import CREDENTIALS_REMEDY, describe, lacks_credentials, list_files, open_url, with_retries
 from lockstep.support.console import Progress, log
 from lockstep.support.errors import LockstepError, UsageError, brief
-from lockstep.support.files import atomic_file, discard, fresh_folder, locked, sha256, write_json
+from lockstep.support.files import atomic_file, discard, fresh_folder, is_url, locked, sha256, write_json
 from lockstep.support.machine import parallel_map
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".zip")
@@ -38,7 +30,6 @@ _CHANGE_MARKS = (
     *("ETag", "etag", "blob_id", "sha", "md5Hash", "Content-MD5", "Digest"),
     *("mtime", "last_modified", "LastModified", "Last-Modified", "modify", "created"),
 )
-_SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "test")
 
 
 def is_archive(name: str) -> bool:
@@ -173,7 +164,7 @@ def _tally(folder: Path) -> list[int]:
 def _content(folder: Path) -> Path:
     """An archive usually wraps everything in one folder."""
     children = [child for child in folder.iterdir() if not child.name.startswith(".") and child.name != "__MACOSX"]
-    if len(children) == 1 and children[0].is_dir() and children[0].name.lower() not in _SPLIT_NAMES:
+    if len(children) == 1 and children[0].is_dir() and children[0].name.lower() not in (*TRAIN_NAMES, *VAL_NAMES):
         return children[0]
     return folder
 

@@ -263,6 +263,10 @@ def require_version(found: object, known: object, path: Path | str) -> None:
         )
 
 
+def is_url(location: object) -> bool:
+    return "://" in str(location)
+
+
 def bundled(folder: str) -> dict[str, Path]:
     """The files of a bundled folder, by name without the extension."""
     package = Path(__file__).resolve().parents[1]

@@ -1,5 +1,6 @@
 """Creates a task, or opens a saved model, through the module that the table of task kinds names."""
 
+import pkgutil
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
@@ -14,9 +15,9 @@ from lockstep.config.settings import DEFAULT_TASK, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.data.samples import settled_reading
 from lockstep.engine.protocol import Metric, Outputs, Runner, Scorer, Task
-from lockstep.formats.ownership import is_folds_folder
+from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS, is_folds_folder
 from lockstep.formats.runs_folder import FoldsFolder
-from lockstep.nets.folder import CONFIG, WEIGHTS, describing_folder, find_model_folder, read_config
+from lockstep.nets.folder import describing_folder, find_model_folder, read_config
 from lockstep.nets.user_code import import_user_code
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some
@@ -70,27 +71,26 @@ def create_task(settings: TrainSettings, *, on_gpu: bool, resuming: bool, object
         return module.create_task(settings, on_gpu=on_gpu, resuming=resuming, objects=objects)
 
 
-def objective_of(task: str) -> Any:
-    """The Objective of an image task."""
-    module = import_module(task_kind(task).module)
-    if not hasattr(module, "OBJECTIVE"):
+def load_objective(task: str) -> Any:
+    """The Objective class of an image task."""
+    if (name := task_kind(task).objective) is None:
         raise UsageError(f"--task {task} has no labels that this command can read. Give one of the image tasks.")
-    return module.OBJECTIVE
+    return pkgutil.resolve_name(name)
 
 
 def saved_objective(folder: Path) -> Any:
     """A model folder's Objective, for outputs that its run has kept."""
     config = read_config(folder)
-    objective = objective_of(config["task"])(config["label_names"], config["label_names"], config.get("label_ids"))
-    objective.restore(config, folder / CONFIG)
+    objective = load_objective(config["task"])(config["label_names"], config["label_names"], config.get("label_ids"))
+    objective.restore(config, folder / MODEL_CONFIG)
     objective.forget_fit()
     objective.writes_every_output = True
     return objective
 
 
 def saved_metrics(folder: Path) -> Sequence[Metric]:
-    module = import_module(task_kind(read_config(folder)["task"]).module)
-    return saved_objective(folder).metrics if hasattr(module, "OBJECTIVE") else getattr(module, "METRICS", ())
+    kind = task_kind(read_config(folder)["task"])
+    return saved_objective(folder).metrics if kind.objective else getattr(import_module(kind.module), "METRICS", ())
 
 
 def model_folders(location: str) -> list[Path]:
@@ -112,12 +112,11 @@ def model_folders(location: str) -> list[Path]:
 
 def _open_one(settings: InferenceSettings, folder: Path | None, own_module: Any) -> SavedModel:
     task = read_config(folder)["task"] if folder else DEFAULT_TASK
-    module = import_module(task_kind(task).module)
-    if not hasattr(module, "open_model"):
+    if (opener := task_kind(task).opener) is None:
         raise UsageError(
             f"{folder} holds a {task} model, which can be trained but not opened. Read its weights yourself."
         )
-    return module.open_model(settings, folder, own_module)
+    return import_module(opener).open_model(settings, folder, own_module)
 
 
 def open_model(settings: InferenceSettings, model_code: str | None, own_module: Any = None) -> SavedModel:

@@ -47,7 +47,7 @@ from lockstep.support.errors import UsageError, some
 from lockstep.support.files import write_json
 from lockstep.tasks.images.objectives.base import Objective
 from lockstep.tasks.images.task import own_metrics
-from lockstep.tasks.registry import objective_of, saved_objective
+from lockstep.tasks.registry import load_objective, saved_objective
 
 _SETTINGS = settings_of(TrainSettings)
 # A resume may change these, and they change the model.
@@ -211,6 +211,7 @@ def _scores(
         **{mark: sum(own.validation[mark] for own in held.values()) for mark in ("skipped", "train_overlap")},
         "marks": list(dict.fromkeys(mark for own in held.values() for mark in own.validation.get("marks", ()))),
     }
+    presenter = objective.create_presenter()
     verdict = [*_unlike_settings(folder), *explain_marks(counts)]
     for metric in (metric for metric in metrics if metric.name == watched):
         verdict += judge_score(metric, pooled, outputs, remedy="Add images.")
@@ -224,8 +225,8 @@ def _scores(
         **counts,
         "chosen_by": chosen_by,
         "weights": _said_of_weights(chosen_by),
-        "verdict": verdict + objective.verdict(outputs) or [NOTHING_STANDS_OUT],
-        "findings": {**objective.details(outputs), **objective.for_plots(outputs), "classes": objective.names},
+        "verdict": verdict + presenter.verdict(outputs) or [NOTHING_STANDS_OUT],
+        "findings": {**presenter.details(outputs), **presenter.for_plots(outputs), "classes": objective.names},
     }
 
 
@@ -263,11 +264,12 @@ def conclude(folder: FoldsFolder, *, with_report: bool, functions: Mapping[str, 
         held = {fold: HeldOut.read(run) for fold, run in folder.runs().items()}
         outputs, paths = _pooled(held)
         outputs = objective.complete(outputs)
+        presenter = objective.create_presenter()
 
         with folder.replacing(OUT_OF_FOLD) as file, row_writer(str(file)) as write:
             for row, path in enumerate(paths):
                 place = {"path": path, "fold": int(outputs["fold"][row])}
-                write(place | objective.true_cells(outputs, row) | objective.output_cells(outputs, row))
+                write(place | presenter.true_cells(outputs, row) | presenter.output_cells(outputs, row))
 
         added = own_metrics(functions, objective.metrics) if "logits" in outputs else []
         metrics = list({metric.name: metric for metric in (*objective.metrics, *added)}.values())
@@ -286,7 +288,7 @@ def _fold_numbers(asked: TrainSettings, objects: Objects) -> list[int]:
     if asked.folds:
         return list(range(asked.folds))
     objects.require_all_in(vars(asked))
-    kind = objective_of(asked.task_name).label_kind
+    kind = load_objective(asked.task_name).label_kind
     split, _ = open_training_split(asked, asked, objects=objects, kind=kind.insisted() if asked.task else kind)
     numbers = np.unique(given_folds(split.samples)).tolist()
     if asked.fold is not None and asked.fold not in numbers:

@@ -31,7 +31,7 @@ from lockstep.engine.protocol import Metric, Outputs
 from lockstep.engine.session import Outcome, Request, run_in
 from lockstep.engine.uncertainty import add_intervals, deal_blocks, take_rows, wins_beyond_noise
 from lockstep.formats.delivery import row_writer, write_output
-from lockstep.formats.ownership import CONFIG, HELD_OUT, METRICS, REPORT
+from lockstep.formats.ownership import HELD_OUT, METRICS, REPORT, RUN_CONFIG
 from lockstep.formats.runs_folder import HeldOut
 from lockstep.reporting.page import template, write_own_report
 from lockstep.reporting.runs import RunRecord
@@ -155,7 +155,7 @@ class Study:
 
 
 def _record(run: Path) -> RunRecord | None:
-    return RunRecord.read(run, run.name) if (run / METRICS).is_file() and (run / CONFIG).is_file() else None
+    return RunRecord.read(run, run.name) if (run / METRICS).is_file() and (run / RUN_CONFIG).is_file() else None
 
 
 def _row(trial: FrozenTrial, record: RunRecord | None, *, metric: str, names: list[str]) -> dict[str, Any]:
@@ -174,7 +174,7 @@ def _shown(value: Any) -> str:
 
 
 def _write_best(folder: SweepFolder, run: Path, *, with_report: bool) -> None:
-    settings = yaml.safe_load((run / CONFIG).read_text(encoding="utf-8"))
+    settings = yaml.safe_load((run / RUN_CONFIG).read_text(encoding="utf-8"))
     del settings["format_version"]
     with folder.replacing(BEST) as file:
         write_output(file, recipe_text(settings | {"report": with_report}))
@@ -331,7 +331,7 @@ class _Worker:
     def _was_to_be_pruned(self, number: int) -> bool:
         """Of a trial that a kill stopped between a validation and the study's answer."""
         run = self.folder.trial(number)
-        if not (run / METRICS).is_file() or not (run / CONFIG).is_file():
+        if not (run / METRICS).is_file() or not (run / RUN_CONFIG).is_file():
             return False
         record = RunRecord.read(run, run.name)
         epochs = max(_highest_by_epoch(record), default=0)

@@ -19,7 +19,7 @@ from lockstep.data.intensity import IntensityRange
 from lockstep.data.sources.opening import open_source
 from lockstep.nets import classifiers
 from lockstep.tasks.images.depth import config_entries, doubt_other_units, doubt_validation_units
-from lockstep.tasks.images.objectives.single_label import create_task
+from lockstep.tasks.images.setup import create_task
 
 FLAGS = ["--model", "test_resnet", "--epochs", "6", "--batch-size", "8", "--workers", "0", "--threads", "1"]
 

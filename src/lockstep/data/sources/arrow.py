@@ -20,8 +20,8 @@ from lockstep.data.samples import WHOLE, Coded, Samples, Splits, Store, doubt, f
 from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, NO_CELLS, Roles, find_column, head_type
 from lockstep.data.sources.folders import count_image_files, files_by_split, was_saved_to_disk
 from lockstep.data.sources.records import HEAD_ROWS
-from lockstep.data.sources.split_names import IGNORED, divided, names_splits
-from lockstep.data.sources.splits import labelled
+from lockstep.data.sources.split_names import IGNORED
+from lockstep.data.sources.splits import Table
 from lockstep.formats.caches import cache_entry, download_folder
 from lockstep.support.console import log
 from lockstep.support.errors import LockstepError, UsageError, brief, some
@@ -199,33 +199,30 @@ def _class_label_samples(store: ArrowStore, values: Any, classes: list[str]) -> 
     return Samples.of(store, labels, told_apart(classes))
 
 
-def _samples(
-    dataset: Any, store: ArrowStore, columns: list[_Column], *, roles: Roles, options: SourceSettings, kind: LabelKind
-) -> Samples:
-    chosen = [columns[index] for index in roles.labels]
-    if not chosen:
-        return dataclasses.replace(Samples.unlabelled(store, len(dataset)), reading=roles.reading)
-    if len(chosen) == 1 and chosen[0].is_class_label:
-        values = dataset.with_format("arrow")[chosen[0].name]
-        samples = _class_label_samples(store, values, classes=list(dataset.features[chosen[0].name].names))
-        return dataclasses.replace(samples, reading=roles.reading)
-    labels = roles.joined_labels([_coded(dataset, column) for column in chosen], store)
-    source = dataclasses.replace(roles.label_source(options), declared=chosen[0].item_names if len(chosen) == 1 else ())
-    return labelled(store, labels, kind=kind, source=source, reading=roles.reading)
-
-
 def table_as_splits(
     dataset: Any, root: str, location: str, *, options: SourceSettings, kind: LabelKind, is_a_split: bool = False
 ) -> Splits:
     columns = _columns(dataset)
     roles = _roles(dataset, columns, location, options=options, kind=kind)
     store = ArrowStore(dataset, columns[roles.image].name, root=options.image_root or root, location=location)
-    samples = _samples(dataset, store, columns, roles=roles, options=options, kind=kind)
-    samples = roles.grouped(samples, lambda index: _coded(dataset, columns[index]))
-    splits = {columns[index].name: _coded(dataset, columns[index]) for index in roles.splits}
-    if is_a_split:  # a column that is not understood then decides nothing
-        splits = {header: column for header, column in splits.items() if names_splits(column)}
-    return divided(samples, splits, options=options)
+    chosen = [columns[index] for index in roles.labels]
+    labels: Coded | Samples | None
+    if len(chosen) == 1 and chosen[0].is_class_label:
+        values = dataset.with_format("arrow")[chosen[0].name]
+        labels = _class_label_samples(store, values, classes=list(dataset.features[chosen[0].name].names))
+    else:
+        labels = roles.joined_labels([_coded(dataset, column) for column in chosen], store)
+    declared = chosen[0].item_names if len(chosen) == 1 else ()
+    table = Table(
+        store=store,
+        count=len(dataset),
+        roles=roles,
+        source=dataclasses.replace(roles.label_source(options), declared=declared),
+        reading=roles.reading,
+        labels=labels,
+        read_column=lambda index: _coded(dataset, columns[index]),
+    )
+    return table.to_splits(kind, is_a_split=is_a_split)
 
 
 def arrow_samples(

@@ -1,7 +1,6 @@
 """Finds the image, label, id and split columns of any table, from its headers and first rows."""
 
-import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from lockstep.config.parsing import cells_of_row
@@ -9,7 +8,7 @@ from lockstep.config.settings import SourceSettings
 from lockstep.data.ids import NO_GROUPS, judge_column
 from lockstep.data.labels import CELL_JOINT, CLASS_LABELS, LabelKind, LabelSource, header_key, truth, whole_number
 from lockstep.data.numbers import is_number
-from lockstep.data.samples import Coded, Reading, Samples, Store, doubt
+from lockstep.data.samples import Coded, Reading, Store, doubt
 from lockstep.data.sources.split_names import IGNORED, PLAIN_HEADERS, looks_for_splits, may_be_splits
 from lockstep.data.tags import TAG_HEADERS, are_answers, list_items
 from lockstep.support.errors import UsageError, some, suggestion
@@ -103,12 +102,6 @@ class Roles:
         headers = tuple(self.names[column] for column in self.labels)
         return LabelSource(options=options, headers=headers, separator=separator)
 
-    def grouped(self, samples: Samples, read: Callable[[int], Coded]) -> Samples:
-        """`read` gives a column."""
-        groups, folds = (None if column is None else read(column) for column in (self.group, self.fold))
-        columns = {self.title(column): read(column) for column in self.others}
-        return dataclasses.replace(samples, groups=groups, folds=folds, columns=columns)
-
     @property
     def _facts(self) -> list[str]:
         facts = [f"images in the column {self.title(self.image)}"]
@@ -138,10 +131,10 @@ class Roles:
             )
         return "|".join(self.names[column] for column, is_hot in zip(self.labels, answers, strict=True) if is_hot)
 
-    def joined_labels(self, columns: Sequence[Coded], store: Store) -> Coded:
+    def joined_labels(self, columns: Sequence[Coded], store: Store) -> Coded | None:
         """Of a table in memory, given its label columns."""
-        if len(columns) == 1:
-            return columns[0]
+        if len(columns) <= 1:
+            return columns[0] if columns else None
         rows = zip(*([column.spellings[code] for code in column.codes] for column in columns), strict=True)
         return Coded.of(self.spelling(cells, store.name(row)) for row, cells in enumerate(rows))
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from lockstep.config.settings import SourceSettings
+from lockstep.config.settings import TRAIN_NAMES, VAL_NAMES, SourceSettings
 from lockstep.data.labels import LabelKind, header_key
-from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, Coded, FileStore, LeftOut, Samples, Splits, doubt
+from lockstep.data.samples import WHOLE, Coded, FileStore, LeftOut, Samples, Splits, doubt
 from lockstep.data.sources.columns import LABEL_HEADERS
 from lockstep.data.sources.folders import Entry, Walk, class_folders, entries, holds_images, is_folder, subfolders
 from lockstep.data.sources.records import numbered_lines, peek

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
+from lockstep.config.settings import TRAIN_NAMES, VAL_NAMES
 from lockstep.data.decode import has_image_extension, looks_like_image
 from lockstep.data.labels import natural_order
-from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, FileStore, LeftOut, Reading, Samples, doubt
+from lockstep.data.samples import WHOLE, FileStore, LeftOut, Reading, Samples, doubt
 from lockstep.data.sources.split_names import is_held_out, is_training, names_a_split
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some

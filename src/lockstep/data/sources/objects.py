@@ -19,8 +19,7 @@ from lockstep.data.sources.arrow import at_hand, tables_as_splits
 from lockstep.data.sources.columns import IMAGE_HEADERS, find_column, head_type
 from lockstep.data.sources.own_dataset import IMAGE_KEYS, CellStore, coded_labels, dataset_samples
 from lockstep.data.sources.records import HEAD_ROWS
-from lockstep.data.sources.split_names import divided
-from lockstep.data.sources.splits import labelled, read_under
+from lockstep.data.sources.splits import Table, read_under
 from lockstep.support.errors import UsageError
 
 
@@ -80,11 +79,21 @@ def frame_splits(frame: Any, keyword: str, *, options: SourceSettings, kind: Lab
         )
     store = _store(_cells(frame, image), keyword, root)
     columns = [coded_labels(_cells(frame, index), store, takes_lists=kind.holds != "class") for index in roles.labels]
-    labels = roles.joined_labels(columns, store)
-    samples = labelled(store, labels, kind=kind, source=roles.label_source(options), reading=roles.reading)
-    samples = roles.grouped(samples, lambda index: Coded.of(map(_as_text, _cells(frame, index))))
-    splits = {names[index]: coded_labels(_cells(frame, index), store) for index in roles.splits}
-    return divided(samples, splits, options=options)
+
+    def read_column(index: int) -> Coded:
+        cells = _cells(frame, index)
+        return coded_labels(cells, store) if index in roles.splits else Coded.of(map(_as_text, cells))
+
+    table = Table(
+        store=store,
+        count=len(frame),
+        roles=roles,
+        source=roles.label_source(options),
+        reading=roles.reading,
+        labels=roles.joined_labels(columns, store),
+        read_column=read_column,
+    )
+    return table.to_splits(kind)
 
 
 def _is_a(value: Any, package: str, name: str) -> bool:

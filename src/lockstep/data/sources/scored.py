@@ -15,15 +15,15 @@ import numpy as np
 from lockstep.config.commands import EvaluateSettings
 from lockstep.config.fields import flag
 from lockstep.config.recipe import read_recipe
-from lockstep.config.settings import SourceSettings
+from lockstep.config.settings import TRAIN_NAMES, SourceSettings
 from lockstep.data.history import History, given_options
 from lockstep.data.ids import NO_GROUPS, find_ids, share_an_id
 from lockstep.data.labels import LabelKind
 from lockstep.data.overlap import Sketch
-from lockstep.data.samples import TRAIN_NAMES, WHOLE, Samples, Splits, settled_reading
+from lockstep.data.samples import WHOLE, Samples, Splits, settled_reading
 from lockstep.data.sources.opening import open_source
 from lockstep.data.sources.splits import find_split, named_split, require_labels, validation_split
-from lockstep.formats.ownership import CONFIG
+from lockstep.formats.ownership import RUN_CONFIG
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError
 
@@ -135,10 +135,10 @@ def _reopen_trained_images(
 
     A model folder holds no ids, since even their hashes would tell who was in a study.
     """
-    if folder is None or not (folder.parent / CONFIG).is_file():
+    if folder is None or not (folder.parent / RUN_CONFIG).is_file():
         return None
     with _log_held_back(), settled_reading(), contextlib.suppress(UsageError):
-        stored = read_recipe(folder.parent / CONFIG)
+        stored = read_recipe(folder.parent / RUN_CONFIG)
         location = str(stored.get("train_list") or stored.get("data"))
         root = stored.get("train_root") or stored.get("image_root")
         if os.path.exists(location):

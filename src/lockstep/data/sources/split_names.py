@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from lockstep.config.settings import SourceSettings
+from lockstep.config.settings import TRAIN_NAMES, VAL_NAMES, SourceSettings
 from lockstep.data.labels import header_key, truth, words
-from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, Coded, Samples, Splits
+from lockstep.data.samples import WHOLE, Coded, Samples, Splits
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some
 

@@ -4,15 +4,15 @@ import dataclasses
 import functools
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from lockstep.config.settings import SourceSettings
+from lockstep.config.settings import VAL_NAMES, SourceSettings
 from lockstep.data import identity
 from lockstep.data.labels import LITERALLY, LabelKind, LabelSource, Where, look_alikes
 from lockstep.data.samples import (
     NOTHING_TO_SAY,
-    VAL_NAMES,
     Coded,
     FileStore,
     Reading,
@@ -23,7 +23,8 @@ from lockstep.data.samples import (
     doubt,
     join_rows,
 )
-from lockstep.data.sources.columns import NO_COLUMN
+from lockstep.data.sources.columns import NO_COLUMN, Roles
+from lockstep.data.sources.split_names import divided, names_splits
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some, suggestion
 
@@ -45,6 +46,40 @@ def labelled(
         doubt(message)
     samples = Samples.coded(store, labels.codes, interpreted=interpreted, kind=kind)
     return dataclasses.replace(samples, reading=reading.with_facts(*interpreted.facts))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    """A text file, a DataFrame, an Arrow table or the fields of shards, once its columns have their roles."""
+
+    store: Store
+    count: int  # of its rows
+    roles: Roles
+    source: LabelSource
+    reading: Reading
+    labels: Coded | Samples | None  # each row's text; or samples, where the source has indexed its classes itself
+    read_column: Callable[[int], Coded]  # any other
+    where: Where | None = None
+
+    def to_samples(self, kind: LabelKind) -> Samples:
+        if isinstance(self.labels, Coded):
+            samples = labelled(
+                self.store, self.labels, kind=kind, source=self.source, reading=self.reading, where=self.where
+            )
+        else:
+            plain = Samples.unlabelled(self.store, self.count) if self.labels is None else self.labels
+            samples = dataclasses.replace(plain, reading=self.reading)
+        roles = self.roles
+        groups, folds = (None if column is None else self.read_column(column) for column in (roles.group, roles.fold))
+        columns = {roles.title(column): self.read_column(column) for column in roles.others}
+        return dataclasses.replace(samples, groups=groups, folds=folds, columns=columns)
+
+    def to_splits(self, kind: LabelKind, *, trusts_header: bool = False, is_a_split: bool = False) -> Splits:
+        samples = self.to_samples(kind)
+        columns = {self.roles.title(column): self.read_column(column) for column in self.roles.splits}
+        if is_a_split:  # a column that is not understood then decides nothing
+            columns = {header: column for header, column in columns.items() if names_splits(column)}
+        return divided(samples, columns, options=self.source.options, trusts_header=trusts_header)
 
 
 def _from_classes(samples: Samples, kind: LabelKind, source: LabelSource) -> Samples:

@@ -13,13 +13,13 @@ from lockstep.config.parsing import cells_of_row
 from lockstep.config.settings import SourceSettings
 from lockstep.data.decode import has_image_extension
 from lockstep.data.labels import CLASS_LABELS, LabelKind, header_key, whole_number
-from lockstep.data.samples import Coder, FileStore, LeftOut, Reading, Samples, Splits, doubt
+from lockstep.data.samples import Coder, FileStore, LeftOut, Reading, Splits, doubt
 from lockstep.data.sources import records
 from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, Roles, find_column, head_type
 from lockstep.data.sources.folders import subfolders
 from lockstep.data.sources.records import HEAD_ROWS, Line, Record, Splitter, numbered_lines, peek
-from lockstep.data.sources.split_names import PLAIN_HEADERS, divided, is_training, names_a_split, split_word
-from lockstep.data.sources.splits import labelled
+from lockstep.data.sources.split_names import PLAIN_HEADERS, is_training, names_a_split, split_word
+from lockstep.data.sources.splits import Table
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some
 from lockstep.support.files import open_text
@@ -435,18 +435,14 @@ def table_splits(
     reading = rows.reading
     if rows.store.root != str(path.parent):
         reading = reading.with_facts(f"files in {rows.store.root}")
-    roles = form.roles
-    if roles.labels:
-        samples = labelled(
-            rows.store,
-            rows.labels.coded(),
-            kind=kind,
-            source=roles.label_source(options, separator),
-            reading=reading,
-            where=lambda code: f"{path}, line {rows.labels.first_lines[code]}",
-        )
-    else:
-        samples = dataclasses.replace(Samples.unlabelled(rows.store, len(rows.store)), reading=reading)
-    samples = roles.grouped(samples, lambda column: rows.kept[column].coded())
-    columns = {roles.title(column): rows.kept[column].coded() for column in roles.splits}
-    return divided(samples, columns, options=options, trusts_header=True)
+    table = Table(
+        store=rows.store,
+        count=len(rows.store),
+        roles=form.roles,
+        source=form.roles.label_source(options, separator),
+        reading=reading,
+        labels=rows.labels.coded() if form.roles.labels else None,
+        read_column=lambda column: rows.kept[column].coded(),
+        where=lambda code: f"{path}, line {rows.labels.first_lines[code]}",
+    )
+    return table.to_splits(kind, trusts_header=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from lockstep.config.fields import flag
 from lockstep.config.objects import NO_OBJECTS, Objects
-from lockstep.config.settings import FoldSettings, SourceSettings, SplitSettings
+from lockstep.config.settings import TRAIN_NAMES, VAL_NAMES, FoldSettings, SourceSettings, SplitSettings
 from lockstep.data.groups import Groups, find_groups
 from lockstep.data.history import NamedSplit
 from lockstep.data.holdout import (
@@ -25,11 +25,12 @@ from lockstep.data.holdout import (
 )
 from lockstep.data.ids import NO_GROUPS
 from lockstep.data.labels import CLASS_LABELS, LabelKind
-from lockstep.data.samples import TRAIN_NAMES, VAL_NAMES, WHOLE, Samples, Splits
+from lockstep.data.samples import WHOLE, Samples, Splits
 from lockstep.data.sources.objects import object_splits, refuse_unclear_numbers
 from lockstep.data.sources.opening import DIGITS, open_source
 from lockstep.data.sources.splits import find_split, named_split, require_labels, validation_split
 from lockstep.support.errors import UsageError, some, suggestion
+from lockstep.support.files import is_url
 
 DEFAULT_VAL_FRACTION = 0.1
 _MOST_HELD_UNASKED = 0.36  # one group of three passes
@@ -64,7 +65,7 @@ def training_source(source: SourceSettings, split: SplitSettings) -> str:
 def _check_flags(split: SplitSettings, location: str, val_location: str | None) -> None:
     if split.val_fraction and (val_location or split.val_split):
         raise UsageError("--val-fraction cannot be combined with another validation source or split. Give one.")
-    if split.train_root and not os.path.isfile(location) and "://" not in location:
+    if split.train_root and not os.path.isfile(location) and not is_url(location):
         raise UsageError("--train-root is the folder of --train-list, which is missing. Give class folders as --data.")
     if split.val_root and not val_location:
         raise UsageError("--val-root is the folder of --val-list, which is missing. Give both.")

@@ -13,14 +13,16 @@ from lockstep.config.settings import TrainSettings
 from lockstep.engine.saving.own_files import UPLOAD_SCRATCH, Listing, RemoteFiles, joined
 from lockstep.engine.saving.run_folder import RunFolder
 from lockstep.formats import checkpoints
-from lockstep.formats.checkpoints import MANIFEST, Damaged
+from lockstep.formats.checkpoints import Damaged
 from lockstep.formats.delivery import kind_of
 from lockstep.formats.ownership import (
     CHECKPOINTS,
     FINDINGS,
     IDENTITY,
     LOG,
+    MANIFEST,
     METRICS,
+    MODEL_CONFIG,
     MODEL_FOLDERS,
     NEEDED_NAMES,
     REPORT,
@@ -36,7 +38,6 @@ from lockstep.support.errors import UsageError, some
 from lockstep.support.files import aside, fresh_folder, write_bytes
 
 _RETRY_AFTER_S = 5.0
-_MODEL_SEAL = "config.json"
 _OF_OTHER_COMMANDS = (REPORT, "model.onnx", "best.onnx", "last.onnx")
 
 
@@ -220,9 +221,9 @@ class Mirror:
         log.info(f"{self.url}/{folder} is not continued from. It is kept as {kept}.")
 
     def _holds_later_model(self, name: str) -> bool:
-        if not self._remote.record.has(name, _MODEL_SEAL):
+        if not self._remote.record.has(name, MODEL_CONFIG):
             return False
-        return json_object(self._remote.read(f"{name}/{_MODEL_SEAL}")).get("step", 0) > self._first_step
+        return json_object(self._remote.read(f"{name}/{MODEL_CONFIG}")).get("step", 0) > self._first_step
 
     def _is_of_another_history(self, step: int) -> bool:
         """As when a copy of the run folder has gone its own way."""
@@ -241,7 +242,7 @@ class Mirror:
             if models:
                 self._remote.copy_aside(METRICS)
             for name in models:
-                self._set_aside(name, _MODEL_SEAL)
+                self._set_aside(name, MODEL_CONFIG)
         for step in later:
             self._set_aside(_folder_of(step), MANIFEST)
 
@@ -272,7 +273,7 @@ class Mirror:
                 sent.append(step)
         for name in MODEL_FOLDERS:
             if files := self._folder.files.record.names(name):
-                self._send_folder(name, files, seal=_MODEL_SEAL)
+                self._send_folder(name, files, seal=MODEL_CONFIG)
         self._send_single_files()
         if sent:
             self._prune(newest=sent[0])

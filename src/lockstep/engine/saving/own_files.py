@@ -14,7 +14,6 @@ from lockstep.formats.delivery import is_report
 from lockstep.formats.migrations import claims_by_name
 from lockstep.formats.ownership import (
     CHECKPOINTS,
-    CONFIG,
     FINDINGS,
     HELD_OUT,
     IDENTITY,
@@ -24,6 +23,7 @@ from lockstep.formats.ownership import (
     NEEDED_NAMES,
     RECORD,
     REPORT,
+    RUN_CONFIG,
     TENSORBOARD,
     TOP,
     Record,
@@ -36,7 +36,7 @@ from lockstep.support.console import log
 from lockstep.support.files import aside, atomic_folder, discard, publish_folder, recover_folders, write_bytes
 
 UPLOAD_SCRATCH = "upload"
-_WRITTEN_WHOLE = (IDENTITY, CONFIG, METRICS, FINDINGS, HELD_OUT, REPORT, LAYERS, RECORD)
+_WRITTEN_WHOLE = (IDENTITY, RUN_CONFIG, METRICS, FINDINGS, HELD_OUT, REPORT, LAYERS, RECORD)
 _UNFINISHED_FILE = re.compile(rf"\.({'|'.join(map(re.escape, _WRITTEN_WHOLE))})\.\d+\.partial")
 _UNFINISHED_CHECKPOINT = re.compile(r"\.(step-\d{8,}|step-adopted)\.(partial|old|removed)")
 

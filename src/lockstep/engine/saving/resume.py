@@ -14,15 +14,15 @@ from lockstep.engine.hardware.ranks import Ranks
 from lockstep.engine.saving.mirror import Mirror, open_mirror
 from lockstep.engine.saving.run_folder import RunFolder
 from lockstep.formats import checkpoints
-from lockstep.formats.checkpoints import MANIFEST, Damaged, Resumed
+from lockstep.formats.checkpoints import Damaged, Resumed
 from lockstep.formats.delivery import Output
 from lockstep.formats.migrations import read_checkpoint
-from lockstep.formats.ownership import REPORT
-from lockstep.storage.remote import describe, is_url, with_retries
+from lockstep.formats.ownership import CHECKPOINTS, MANIFEST, REPORT
+from lockstep.storage.remote import describe, with_retries
 from lockstep.storage.staging import staged
 from lockstep.support.console import log
 from lockstep.support.errors import LockstepError, UsageError, some
-from lockstep.support.files import aside, fresh_folder
+from lockstep.support.files import aside, fresh_folder, is_url
 
 _LONGEST_SUBJECT = 100
 
@@ -43,9 +43,9 @@ def choose_output(asked: TrainSettings) -> Path:
         raise UsageError("--resume auto continues the run in --output, which is missing. Give it.")
     if asked.resume:
         resume = Path(asked.resume)
-        if os.path.isdir(resume / "checkpoints"):
+        if os.path.isdir(resume / CHECKPOINTS):
             return resume
-        if os.path.isdir(resume) and resume.resolve().parent.name == "checkpoints":
+        if os.path.isdir(resume) and resume.resolve().parent.name == CHECKPOINTS:
             return resume.resolve().parents[1]
     return _new_output(asked)
 
@@ -121,7 +121,7 @@ def _newest_whole(found: Mapping[int, Path]) -> tuple[Resumed | None, bool]:
 
 def _named(location: str, options: SourceSettings) -> Resumed:
     path = Path(staged(location, options)).expanduser()
-    if os.path.isdir(path / "checkpoints") and (newest := _newest_whole(_to_continue(RunFolder(path)))[0]):
+    if os.path.isdir(path / CHECKPOINTS) and (newest := _newest_whole(_to_continue(RunFolder(path)))[0]):
         return newest
     if not os.path.exists(path / MANIFEST):
         raise UsageError(

@@ -21,7 +21,6 @@ from lockstep.formats.ownership import (
     BEST_PREFIX,
     CARD,
     CHECKPOINTS,
-    CONFIG,
     FINDINGS,
     HELD_OUT,
     IDENTITY,
@@ -29,9 +28,11 @@ from lockstep.formats.ownership import (
     LOCK,
     LOG,
     METRICS,
+    MODEL_CONFIG,
     MODEL_FOLDERS,
     NEEDED_NAMES,
     RECORD,
+    RUN_CONFIG,
     TENSORBOARD,
     TOP,
     Record,
@@ -95,7 +96,7 @@ class RunFolder:
 
     @property
     def holds_run(self) -> bool:
-        return any((self.path / name).exists() for name in (IDENTITY, CONFIG, METRICS, CHECKPOINTS, *MODEL_FOLDERS))
+        return any((self.path / name).exists() for name in (IDENTITY, RUN_CONFIG, METRICS, CHECKPOINTS, *MODEL_FOLDERS))
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -174,7 +175,7 @@ class RunFolder:
     def _holds_model(self, name: str, past_step: int) -> bool:
         if not any((self.path / name / file).exists() for file in self.files.record.names(name)):
             return False
-        step = json_object(read_if_file(self.path / name / "config.json")).get("step")
+        step = json_object(read_if_file(self.path / name / MODEL_CONFIG)).get("step")
         return not isinstance(step, int) or step > past_step
 
     def _set_models_aside(self, past_step: int) -> None:
@@ -224,9 +225,9 @@ class RunFolder:
             if self.files.record.names(TOP):
                 self._leave_behind(resumed)
             self.identify(run_id, **origin, **metrics)
-            self.files.take(CONFIG, METRICS)
+            self.files.take(RUN_CONFIG, METRICS)
             self.files.record.claim(TOP, [LOG])  # it is only ever added to
-            write_recipe(self.path / CONFIG, recipe)
+            write_recipe(self.path / RUN_CONFIG, recipe)
             self._restore(resumed.folder if resumed else None)
         return run_id
 

@@ -19,7 +19,7 @@ from torch import nn
 
 from lockstep.config.settings import TrainSettings
 from lockstep.engine.protocol import Validation
-from lockstep.engine.saving.run_folder import METRICS
+from lockstep.formats.ownership import METRICS
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, brief
 

@@ -18,7 +18,8 @@ from lockstep.data.decode import read_picture
 from lockstep.data.history import History, NamedSplit, RunHistory
 from lockstep.data.identity import reviewed
 from lockstep.engine.protocol import Batch, Forward, Gather, Inputs, Needs, Outputs, Task, Validation
-from lockstep.nets.folder import CONFIG, WEIGHTS, read_config, write_model
+from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS
+from lockstep.nets.folder import read_config, write_model
 from lockstep.nets.weights import fit_weights, read_state
 from lockstep.storage.staging import staged
 from lockstep.support.console import log
@@ -245,7 +246,7 @@ def open_model(settings: InferenceSettings, folder: Path, own_module: Any) -> Sa
         detector.load_state_dict(detector_state)
     except RuntimeError as error:
         raise UsageError(f"The detector in {folder} does not fit its code. Use the versions that saved it.") from error
-    history = History.from_config(read_config(folder), folder / CONFIG)
+    history = History.from_config(read_config(folder), folder / MODEL_CONFIG)
     return SavedGroundingModel(GroundingModel(network, detector, blueprint), history)
 
 

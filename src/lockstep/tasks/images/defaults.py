@@ -232,13 +232,13 @@ def default_batch_size(samples: int, image_side: int, images_are_small: bool) ->
     return 128
 
 
-def has_batch_norm(network: nn.Module) -> bool:
+def has_2d_batch_norm(network: nn.Module) -> bool:
     return any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
 
 
 def default_adamw_lr(network: nn.Module, is_trained: bool, samples_seen: int) -> float:
     """At 128 samples an update."""
-    if not has_batch_norm(network):
+    if not has_2d_batch_norm(network):
         return 2e-4 if is_trained else 5e-4  # transformers and ConvNeXts take a fraction of a ResNet's rate
     if not is_trained:
         return 3e-3 if samples_seen < 5e6 else 1e-3
@@ -290,7 +290,7 @@ def fits_head(asked: TrainSettings, model: ImageModel, job: Job) -> bool:
         # Given the time, classes score higher from a new head. Many labels and numbers score higher from a fitted one.
         keeps_statistics = keeps_statistics or job.is_short or asked.task_name != DEFAULT_TASK
     # With each batch's own statistics, training would see other features than the head was fitted to.
-    return bool(keeps_statistics or not has_batch_norm(model.network)) and model.head.is_linear
+    return bool(keeps_statistics or not has_2d_batch_norm(model.network)) and model.head.is_linear
 
 
 def _layers(network: Any) -> dict[str, int]:
@@ -351,7 +351,7 @@ def tuned_choices(
         return (_RATE_OF_A_FITTED_HEAD * brevity if has_fitted_head else _RATE_OF_A_LONE_HEAD), {}
     if not (asked.pretrained and _leaves_rates_open(asked) and job.updates):
         return usual_rate, {}
-    if not has_batch_norm(network):
+    if not has_2d_batch_norm(network):
         layers = _layer_choices(asked, network, first_share=_FIRST_SHARE_OF_A_TRANSFORMER, is_small=job.is_small)
         if not layers:
             return usual_rate * brevity, {}

@@ -1,7 +1,6 @@
 """An image model's intensity range: how a run chooses it, and how it is stored and shown."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,8 +11,9 @@ from lockstep.data.intensity import IntensityRange, Remark, Tally
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.range_finding import DeepImages
 from lockstep.data.samples import Samples, doubt
+from lockstep.formats.ownership import WEIGHTS
 from lockstep.nets.classifiers import Architecture
-from lockstep.nets.folder import EXTENDED_FORMAT, INTENSITY_RANGE, WEIGHTS, find_model_folder, read_config
+from lockstep.nets.folder import INTENSITY_RANGE, find_model_folder, read_config
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError
 from lockstep.support.machine import parallel_map, usable_cores
@@ -104,14 +104,6 @@ def described(intensity: IntensityRange) -> str:
 def log_intensity(intensity: IntensityRange | None) -> None:
     if intensity:
         log.info(f"Intensity range: {described(intensity)}.")
-
-
-def config_entries(intensity: IntensityRange | None) -> dict[str, Any]:
-    """For config.json. timm refuses a key that it does not know in its own part."""
-    if intensity is None:
-        return {}
-    entries: dict[str, Any] = {INTENSITY_RANGE: list(intensity.bounds)}
-    return entries if intensity.is_implied else entries | {"format_version": EXTENDED_FORMAT}
 
 
 def card_facts(intensity: IntensityRange | None) -> dict[str, str]:

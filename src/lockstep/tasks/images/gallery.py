@@ -38,7 +38,7 @@ def heat_of(model: ImageModel, network: nn.Module, images: torch.Tensor) -> torc
     maps = []
     for inputs in model.preprocessing.normalize(images).split(_IMAGES_A_PASS):
         with torch.no_grad():
-            weights = model.objective.explained(model.logits_of_inputs(network, inputs))
+            weights = model.presenter.explained(model.logits_of_inputs(network, inputs))
         found = heat_maps(network, inputs, lambda inputs: heads(network(inputs))[0] * weights)  # noqa: B023 - called at once
         if found is None:
             return None
@@ -108,15 +108,15 @@ class Gallery:
 
     def for_report(self, outputs: Outputs, network: nn.Module | None) -> dict[str, Any]:
         """`network` has the weights that gave `outputs`, for the heat maps."""
-        objective = self.model.objective
+        presenter = self.model.presenter
         mistakes = [
             {
                 "image": thumbnail(image),
                 **({} if network is None else self._heat_map(image, network)),
                 "path": self.val.samples.name(int(outputs["indices"][row])),
-                **objective.mistake(outputs, row),
+                **presenter.mistake(outputs, row),
             }
-            for row in objective.worst_rows(outputs)[:_SHOWN]
+            for row in presenter.worst_rows(outputs)[:_SHOWN]
             for image in self._validation_pixels(outputs["indices"][[row]])
         ]
         return {"mistakes": mistakes, "augmented": [thumbnail(image) for image in self._augmented(epoch=0)]}

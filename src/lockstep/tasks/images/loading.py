@@ -14,8 +14,9 @@ from lockstep.data.class_map import ClassMap, read_class_map
 from lockstep.data.history import History
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.samples import doubt
+from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS
 from lockstep.nets.classifiers import Architecture, Guess, build_classifier, find_architecture, published_classes
-from lockstep.nets.folder import CONFIG, WEIGHTS, describing_folder, read_config
+from lockstep.nets.folder import describing_folder, read_config
 from lockstep.nets.heads import check_output
 from lockstep.nets.user_code import copy_of, settle_memory_order
 from lockstep.nets.weights import fit_weights, read_state, read_tensors, regridded
@@ -82,11 +83,11 @@ def _as_config_describes(named: Architecture, weights_file: Path, settings: Infe
     has_same_width = settings.num_classes in (None, described.num_classes)
     if not has_same_width or not (is_same_architecture or weights_file.name == WEIGHTS):
         cause = (
-            f"{folder / CONFIG} describes another model ({described.name}, {described.num_classes:,} classes), so the "
+            f"{folder / MODEL_CONFIG} describes another model ({described.name}, {described.num_classes:,} classes), so the "
             f"preprocessing and the classes of {weights_file} are unknown"
         )
         return _undescribed(named, cause, settings)
-    log.info(f"The preprocessing and the classes are those of {folder / CONFIG}.")
+    log.info(f"The preprocessing and the classes are those of {folder / MODEL_CONFIG}.")
     if is_same_architecture:
         return described
     sized = named.fitted(described.trained_size, pretrained=False)
@@ -194,7 +195,7 @@ def load_image_model(
         _load_exactly(network, architecture.source / WEIGHTS)
         takes_channels_last = settle_memory_order(network, channels, size)
     objective = _objective(kind, architecture, settings, saved)
-    origin = f"{architecture.source}/{CONFIG}"
+    origin = f"{architecture.source}/{MODEL_CONFIG}"
     objective.restore(saved, origin)
     # The temperature and the familiar features were fitted to the folder's own weights, and hold for no others.
     is_as_saved = bool(saved) and _are_weights_of(architecture.source, weights_file)

@@ -20,7 +20,7 @@ from lockstep.engine.protocol import Forward, Metric, Scorer
 from lockstep.nets.heads import Head, find_head, heads
 from lockstep.support.errors import UsageError, some
 from lockstep.support.sizes import Size
-from lockstep.tasks.images.objectives.base import Objective
+from lockstep.tasks.images.objectives.base import Objective, Presenter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +38,10 @@ class ImageModel:
     def parts(self) -> Sequence["ImageModel"]:
         """The plain models in it."""
         return [self]
+
+    @functools.cached_property
+    def presenter(self) -> Presenter:
+        return self.objective.create_presenter()
 
     def logits(self, network: Forward, images: torch.Tensor) -> torch.Tensor:
         """Of (B, H, W, 3) bytes."""

@@ -14,8 +14,9 @@ from torch import nn
 from lockstep.config.checks import literal_arguments
 from lockstep.config.settings import TrainSettings
 from lockstep.data.samples import Samples
+from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS
 from lockstep.nets.classifiers import OWN_MODULE, Architecture, build_classifier
-from lockstep.nets.folder import CONFIG, TRANSFORMERS, WEIGHTS, describing_folder, find_model_folder
+from lockstep.nets.folder import TRANSFORMERS, describing_folder, find_model_folder
 from lockstep.nets.heads import check_output, find_head, heads
 from lockstep.nets.hf import TransformersNet
 from lockstep.nets.user_code import require_trainable
@@ -249,7 +250,7 @@ def _initial_file(asked: TrainSettings) -> tuple[Path, dict[str, Any]]:
     if path.is_dir():
         path = find_model_folder(str(path)) / WEIGHTS
     folder = describing_folder(path)
-    return path, read_json(folder / CONFIG) if folder else {}
+    return path, read_json(folder / MODEL_CONFIG) if folder else {}
 
 
 def _published_rows(architecture: Architecture, objective: Objective) -> HeadRows | None:
@@ -335,7 +336,7 @@ def _load_initial(
     state = read_state(path)
     if trained_size := saved.get("pretrained_cfg", {}).get("input_size"):
         state = regridded(state, network, Size.of(trained_size))
-    rows = HeadRows.of(saved, objective, path.parent / CONFIG)
+    rows = HeadRows.of(saved, objective, path.parent / MODEL_CONFIG)
     state = _with_rows_by_name(state, network, rows, asked=asked, size=size, train=train)
     fit_weights(network, state, path, width=len(objective.classes))
 

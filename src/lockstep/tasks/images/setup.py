@@ -2,28 +2,29 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 
-from lockstep.config.objects import Objects
+from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.settings import Augmentation, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.data.audit import log_understanding
 from lockstep.data.augment.pipeline import Pipeline, examined
 from lockstep.data.batches import SMALL_SIDE, EvalImages, PipelineImages, TrainImages, label_tensor
 from lockstep.data.decode import Unreadable, read_picture
+from lockstep.data.history import RunHistory
 from lockstep.data.image_cache import Survey
 from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import GROUP
 from lockstep.data.samples import Samples, is_settled
 from lockstep.data.sources.opening import DIGITS
-from lockstep.data.sources.training import open_training_data, training_source
+from lockstep.data.sources.training import TrainingData, open_training_data, training_source
 from lockstep.engine.protocol import Needs
 from lockstep.nets.classifiers import OWN_MODULE, Architecture, find_architecture
 from lockstep.nets.user_code import copy_of, settle_memory_order
@@ -37,6 +38,7 @@ from lockstep.tasks.images.objectives.base import Objective
 from lockstep.tasks.images.task import ImageTask, OwnLoss, own_metrics
 from lockstep.tasks.images.teacher import Teacher
 from lockstep.tasks.images.training_data import (
+    Caches,
     InitialModel,
     choose_shard_block,
     create_order,
@@ -45,63 +47,9 @@ from lockstep.tasks.images.training_data import (
     with_unlabelled,
 )
 from lockstep.tasks.images.views import choose_views
+from lockstep.tasks.registry import load_objective
 
 _EXAMPLES = 8  # that a caller's transform and loss are tried on
-
-
-def _origin(asked: TrainSettings, is_own_module: bool) -> str:
-    if asked.initial_checkpoint:
-        return f"from {asked.initial_checkpoint}"
-    if asked.pretrained:
-        return "pretrained"
-    return "with the weights that it has" if is_own_module else "from scratch"
-
-
-def _described(augmentation: Augmentation, crop_mode: str | None) -> str:
-    if augmentation.transform:
-        return augmentation.transform
-    crops = {
-        "resized": f"random resized crop {augmentation.scale}",
-        "pad": f"shifts of {augmentation.pad} px",
-        "center": "centre crop",
-    }
-    if fitting := {"squash": "stretched to fit", "border": "in a border"}.get(crop_mode or ""):
-        crops |= {"resized": f"margins trimmed at random {augmentation.scale}", "center": "whole"}
-        return f"{fitting}, {crops[augmentation.crop]}, flip {augmentation.hflip:g}"
-    return f"{crops[augmentation.crop]}, flip {augmentation.hflip:g}"
-
-
-def summary_of(
-    asked: TrainSettings,
-    images: TrainImages,
-    objective: Objective,
-    *,
-    counts: tuple[int, int],
-    teacher: Teacher | None,
-    choices: Mapping[str, Any],
-    is_own_module: bool,
-) -> dict[str, str]:
-    """`counts` has those of the labelled training images and of the validation images."""
-    labelled, held = counts
-    preprocessing = images.preprocessing
-    summary = {
-        "model": f"{asked.model}, {_origin(asked, is_own_module)}",
-        "data": f"{labelled:,} training and {held:,} validation samples, {len(objective.classes):,} {objective.noun}",
-        "images": f"{preprocessing.size}, {_described(images.augment, asked.crop_mode)}, cache {choices['cache']}",
-    }
-    if preprocessing.intensity:
-        summary["intensity"] = depth.described(preprocessing.intensity)
-    if teacher:
-        more = f", and {len(images) - labelled:,} unlabelled images" if asked.unlabelled else ""
-        summary["teacher"] = f"{' '.join(asked.kd_model_name)}, at a weight of {teacher.weight:g}{more}"
-    if choices["loss"]:
-        summary["loss"] = choices["loss"]
-    if choices["shard_block"]:
-        summary["sampler"] = f"shuffled within blocks of {choices['shard_block']:,} shards"
-    if asked.sampler == "balanced":
-        by = "each image's rarest label" if objective.label_kind.holds == "tags" else "class"
-        summary["sampler"] = f"balanced: by {by}"
-    return summary
 
 
 def _with_default_data(asked: TrainSettings) -> TrainSettings:
@@ -169,24 +117,32 @@ def _head_fit(
     )
 
 
-def _size_choices(asked: TrainSettings, preprocessing: Preprocessing) -> dict[str, Any]:
-    size = preprocessing.size
-    channels = {"in_chans": asked.in_chans}
-    if size.is_square:
-        return {**channels, "img_size": size.height}
-    return {**channels, "img_size": None, "input_size": (preprocessing.channels, *size)}
+@dataclass(frozen=True, kw_only=True)
+class _Data:
+    """A run's images, with labels that mean what its outputs do."""
+
+    source: TrainingData
+    objective: Objective
+    train: Samples
+    val: Samples
+    # Every fold makes its choices from all the images, so that one cache serves them and their models can be averaged.
+    pool: Samples | None
+    survey: Survey
+    val_survey: Survey
+    intensity: IntensityRange | None
+    history: RunHistory
+    pipeline: Pipeline | None
+
+    def choose_preprocessing(self, asked: TrainSettings, architecture: Architecture) -> Preprocessing:
+        return defaults.choose_preprocessing(
+            asked, architecture=architecture, survey=self.survey, pipeline=self.pipeline, intensity=self.intensity
+        )
 
 
-def create_image_task(
-    kind: type[Objective], asked: TrainSettings, *, on_gpu: bool, resuming: bool, objects: Objects
-) -> ImageTask:
-    own_copy = None if objects.model is None else copy_of(objects.model)
-    architecture = find_architecture(asked.model) if own_copy is None else Architecture.of_module(own_copy)
-    asked = _with_default_data(asked)
-    if asked.input_size:
-        asked = dataclasses.replace(asked, in_chans=asked.input_size[0])
+def _open_data(asked: TrainSettings, architecture: Architecture, *, objects: Objects, resuming: bool) -> _Data:
+    kind = load_objective(asked.task_name)
     initial = InitialModel.of(asked, architecture, resuming=resuming)
-    data = open_training_data(
+    source = open_training_data(
         asked,
         initial.with_holdout_seed(asked),
         asked.seed,
@@ -195,66 +151,85 @@ def create_image_task(
         folding=asked,
         spare=initial.trained_on if asked.holdout_seed is None else None,
     )
-    objective, train, val = kind.for_training(data.train, data.val, asked)
-    log_understanding({"train": train, "val": val}, unused=data.unused)
-    width = len(objective.classes)
-
-    # Every fold makes its choices from all the images, so that one cache serves them and their models can be averaged.
-    pool = data.train_split.samples if asked.fold is not None and not asked.max_samples else None
+    objective, train, val = kind.for_training(source.train, source.val, asked)
+    log_understanding({"train": train, "val": val}, unused=source.unused)
+    pool = source.train_split.samples if asked.fold is not None and not asked.max_samples else None
     survey = _surveyed(pool or train, SIXTEEN_BITS)  # some deep files are read only with a range
     intensity = depth.choose_intensity(asked, architecture, train=pool or train, survey=survey, resuming=resuming)
     depth.doubt_validation_units(train, val, asked, intensity)
-    val_survey = _surveyed(val.take(val.spread(32)), intensity)  # or a wrong path would show only after the first epoch
-    history = reviewed_splits(data, asked, train=train, val=val, initial=initial)
-    pipeline = _pipeline(objects.transform, train, intensity)
-    choose_preprocessing = functools.partial(
-        defaults.choose_preprocessing, architecture=architecture, survey=survey, pipeline=pipeline, intensity=intensity
-    )
-    suited = {}
-    if not is_settled():
-        judged = objective.matched(pool) if pool else train
-        groups = data.groups.numbers if pool and data.groups else history.train_groups
-        suited = objective.suited_settings(asked, judged) | choose_views(
-            asked, objective, samples=judged, groups=groups, preprocessing=choose_preprocessing(asked), survey=survey
-        )
-        suited = {name: value for name, value in suited.items() if getattr(asked, name) is None}
-        asked = dataclasses.replace(asked, **suited)
-    preprocessing = choose_preprocessing(asked)
-    defaults.warn_of_lost_ends(preprocessing, survey, asked)
-    size = preprocessing.size
-    epochs = defaults.choose_epochs(asked)
-    augmentation = defaults.choose_augmentation(
-        asked, preprocessing, survey=survey, epochs=epochs, on_gpu=on_gpu, least_crop=kind.least_crop
-    )
-    defaults.check_augmentation(augmentation, preprocessing, architecture)
-
-    architecture = fitted_architecture(architecture, asked, size, resuming=resuming)
-    network = create_network(
-        asked,
-        architecture,
-        own_copy=own_copy,
-        size=size,
+    return _Data(
+        source=source,
         objective=objective,
         train=train,
-        resuming=resuming,
+        val=val,
+        pool=pool,
+        survey=survey,
+        val_survey=_surveyed(val.take(val.spread(32)), intensity),  # or a wrong path would show only after an epoch
+        intensity=intensity,
+        history=reviewed_splits(source, asked, train=train, val=val, initial=initial),
+        pipeline=_pipeline(objects.transform, train, intensity),
     )
-    takes_channels_last = own_copy is None or settle_memory_order(network, asked.in_chans, size)
-    own_loss = _own_loss(
-        objects.loss, objective, train=train, is_mixed=asked.mixes or bool(asked.unlabelled), on_gpu=on_gpu
-    )
-    training_loss = objective.training_loss(asked, train, own_loss)
-    added_metrics = own_metrics(objects.metrics, objective.metrics)
 
-    caches = open_caches(asked, train, val, pool=pool, preprocessing=preprocessing, survey=survey)
-    depth.warn_of_remarks(train, "training images", cache=caches.train, survey=survey, intensity=intensity)
-    depth.warn_of_remarks(val, "validation images", cache=caches.val, survey=val_survey, intensity=intensity)
+
+def _choose_by_labels(asked: TrainSettings, data: _Data, architecture: Architecture) -> dict[str, Any]:
+    """The open settings that the training images and their labels decide, such as flips."""
+    if is_settled():
+        return {}
+    judged = data.objective.matched(data.pool) if data.pool else data.train
+    groups = data.source.groups.numbers if data.pool and data.source.groups else data.history.train_groups
+    preprocessing = data.choose_preprocessing(asked, architecture)
+    suited = data.objective.suited_settings(asked, judged) | choose_views(
+        asked, data.objective, samples=judged, groups=groups, preprocessing=preprocessing, survey=data.survey
+    )
+    return {name: value for name, value in suited.items() if getattr(asked, name) is None}
+
+
+def _build_model(
+    asked: TrainSettings,
+    data: _Data,
+    architecture: Architecture,
+    *,
+    preprocessing: Preprocessing,
+    own_copy: nn.Module | None,
+    resuming: bool,
+) -> ImageModel:
+    size = preprocessing.size
+    network = create_network(
+        asked, architecture, own_copy=own_copy, size=size, objective=data.objective, train=data.train, resuming=resuming
+    )
+    return ImageModel(
+        network=network,
+        preprocessing=preprocessing,
+        objective=data.objective,
+        tta=asked.tta,
+        takes_channels_last=own_copy is None or settle_memory_order(network, asked.in_chans, size),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Images:
+    training: TrainImages
+    unaugmented: EvalImages  # the labelled ones of those
+    validation: EvalImages
+    caches: Caches
+    shard_block: int | None
+
+
+def _load_images(
+    asked: TrainSettings, data: _Data, *, preprocessing: Preprocessing, augmentation: Augmentation, on_gpu: bool
+) -> _Images:
+    train, val, intensity = data.train, data.val, data.intensity
+    caches = open_caches(asked, train, val, pool=data.pool, preprocessing=preprocessing, survey=data.survey)
+    depth.warn_of_remarks(train, "training images", cache=caches.train, survey=data.survey, intensity=intensity)
+    depth.warn_of_remarks(val, "validation images", cache=caches.val, survey=data.val_survey, intensity=intensity)
     shard_block = choose_shard_block(asked, train)
+    epochs = defaults.choose_epochs(asked)
     images = TrainImages(
         samples=train,
         cache=caches.train,
         preprocessing=preprocessing,
         augment=augmentation,
-        targets_of=objective.targets,
+        targets_of=data.objective.targets,
         seed=asked.seed,
         epochs=epochs,
         epoch_repeats=asked.epoch_repeats or 1.0,
@@ -264,75 +239,196 @@ def create_image_task(
     )
     if asked.unlabelled:
         images = with_unlabelled(images, asked, caches=caches, val=val)
-    if pipeline:
-        images = PipelineImages(**vars(images), pipeline=pipeline)
+    if data.pipeline:
+        images = PipelineImages(**vars(images), pipeline=data.pipeline)
+    return _Images(
+        training=images,
+        unaugmented=EvalImages(train, preprocessing, shrunk=caches.train),
+        validation=EvalImages(val, preprocessing, caches.val),
+        caches=caches,
+        shard_block=shard_block,
+    )
 
-    model = ImageModel(network=network, preprocessing=preprocessing, objective=objective, tta=asked.tta)
-    unaugmented = EvalImages(train, preprocessing, shrunk=caches.train)
-    needs = _needs(asked, network, images=images, survey=survey, cache_kind=caches.kind)
+
+class _Tuning(NamedTuple):
+    needs: Needs
+    head_fit: HeadFit | None
+    starts_as_a_model: bool
+    choices: dict[str, Any]
+
+
+def _plan_tuning(
+    asked: TrainSettings, data: _Data, architecture: Architecture, *, model: ImageModel, images: _Images
+) -> _Tuning:
+    training = images.training
+    needs = _needs(asked, model.network, images=training, survey=data.survey, cache_kind=images.caches.kind)
+    updates_an_epoch = max(int(len(training) // (asked.batch_size or needs.batch_size) * training.epoch_repeats), 1)
     job = defaults.Job(
-        images=len(pool or train),
-        updates=epochs * max(int(len(images) // (asked.batch_size or needs.batch_size) * images.epoch_repeats), 1),
-        has_new_head=has_new_head(asked, architecture, objective),
+        images=len(data.pool or data.train),
+        updates=training.epochs * updates_an_epoch,
+        has_new_head=has_new_head(asked, architecture, data.objective),
     )
-    head_fit = _head_fit(asked, model, architecture, train=unaugmented, job=job)
-    teacher = Teacher.of(asked, model, unaugmented)
-    if teacher and not resuming:  # a checkpoint brings what was inherited
-        history.inherit(teacher.model.history.trained, "Train both on the same split.", whose="the teacher")
-    rate, tuned = defaults.tuned_choices(
-        asked, network, job, usual_rate=needs.adamw_lr, has_fitted_head=head_fit is not None
+    head_fit = _head_fit(asked, model, architecture, train=images.unaugmented, job=job)
+    rate, choices = defaults.tuned_choices(
+        asked, model.network, job, usual_rate=needs.adamw_lr, has_fitted_head=head_fit is not None
     )
-    choices: dict[str, Any] = {
-        **tuned,
-        **suited,
-        "crop_mode": asked.crop_mode,
-        "head_fit": head_fit is not None,
-        **vars(augmentation),
+    return _Tuning(
+        dataclasses.replace(needs, tuned_adamw_lr=rate),
+        head_fit,
+        starts_as_a_model=head_fit is not None or (defaults.fine_tunes(asked) and not job.has_new_head),
+        choices=choices | {"head_fit": head_fit is not None},
+    )
+
+
+def _list_data_choices(asked: TrainSettings, data: _Data, images: _Images) -> dict[str, Any]:
+    holdout = data.source.holdout
+    return {
+        **vars(images.training.augment),
         "data": asked.data,
+        "val_fraction": holdout.fraction if holdout and holdout.fold is None else None,
+        "holdout": holdout.method if holdout else asked.holdout,
+        "holdout_parts": data.source.holdout_parts,
+        "holdout_seed": holdout.seed if holdout else asked.holdout_seed,
+        "shard_block": images.shard_block,
+        "cache": images.caches.kind,
+        "cache_size": images.caches.short_side,
+    }
+
+
+def _list_model_choices(
+    asked: TrainSettings, architecture: Architecture, model: ImageModel, *, has_own_loss: bool
+) -> dict[str, Any]:
+    kind = task_kind(asked.task_name)
+    preprocessing = model.preprocessing
+    size = preprocessing.size
+    width = len(model.objective.classes)
+    oblong = {"img_size": None, "input_size": (preprocessing.channels, *size)}
+    return {
         "gp": pooling_choice(architecture, asked),
-        "num_classes": width if width > 1 and task_kind(kind.task).takes("num_classes") else None,
-        "val_fraction": data.holdout.fraction if data.holdout and data.holdout.fold is None else None,
-        "holdout": data.holdout.method if data.holdout else asked.holdout,
-        "holdout_parts": data.holdout_parts,
-        "holdout_seed": data.holdout.seed if data.holdout else asked.holdout_seed,
-        **_size_choices(asked, preprocessing),
+        "num_classes": width if width > 1 and kind.takes("num_classes") else None,
+        "in_chans": asked.in_chans,
+        **({"img_size": size.height} if size.is_square else oblong),
         "mean": preprocessing.mean,
         "std": preprocessing.std,
+        "crop_mode": asked.crop_mode,
         "crop_pct": preprocessing.crop_pct,
         "interpolation": preprocessing.interpolation,
-        "intensity_range": intensity.bounds if intensity else None,
-        "shard_block": shard_block,
-        "cache": caches.kind,
-        "cache_size": caches.short_side,
-        "channels_last": asked.channels_last and takes_channels_last,
-        "smoothing": 0.0 if own_loss and task_kind(kind.task).takes("smoothing") else asked.smoothing,
-        "loss": asked.loss or next(iter(task_kind(kind.task).losses), None),
+        "intensity_range": preprocessing.intensity.bounds if preprocessing.intensity else None,
+        "channels_last": asked.channels_last and model.takes_channels_last,
+        "smoothing": 0.0 if has_own_loss and kind.takes("smoothing") else asked.smoothing,
+        "loss": asked.loss or next(iter(kind.losses), None),
     }
-    summary = summary_of(
-        asked,
-        images,
-        objective,
-        counts=(len(train), len(val)),
-        teacher=teacher,
-        choices=choices,
-        is_own_module=own_copy is not None,
+
+
+def _choose_augmentation(
+    asked: TrainSettings, data: _Data, architecture: Architecture, *, preprocessing: Preprocessing, on_gpu: bool
+) -> Augmentation:
+    defaults.warn_of_lost_ends(preprocessing, data.survey, asked)
+    epochs = defaults.choose_epochs(asked)
+    augmentation = defaults.choose_augmentation(
+        asked, preprocessing, survey=data.survey, epochs=epochs, on_gpu=on_gpu, least_crop=data.objective.least_crop
     )
+    defaults.check_augmentation(augmentation, preprocessing, architecture)
+    return augmentation
+
+
+def _origin(asked: TrainSettings, is_own_module: bool) -> str:
+    if asked.initial_checkpoint:
+        return f"from {asked.initial_checkpoint}"
+    if asked.pretrained:
+        return "pretrained"
+    return "with the weights that it has" if is_own_module else "from scratch"
+
+
+def _described(augmentation: Augmentation, crop_mode: str | None) -> str:
+    if augmentation.transform:
+        return augmentation.transform
+    crops = {
+        "resized": f"random resized crop {augmentation.scale}",
+        "pad": f"shifts of {augmentation.pad} px",
+        "center": "centre crop",
+    }
+    if fitting := {"squash": "stretched to fit", "border": "in a border"}.get(crop_mode or ""):
+        crops |= {"resized": f"margins trimmed at random {augmentation.scale}", "center": "whole"}
+        return f"{fitting}, {crops[augmentation.crop]}, flip {augmentation.hflip:g}"
+    return f"{crops[augmentation.crop]}, flip {augmentation.hflip:g}"
+
+
+def _summarize(
+    asked: TrainSettings,
+    data: _Data,
+    loaded: _Images,
+    *,
+    teacher: Teacher | None,
+    choices: Mapping[str, Any],
+    is_own_module: bool,
+) -> dict[str, str]:
+    """The task's lines for the start of the log."""
+    images, objective = loaded.training, data.objective
+    labelled, held = len(data.train), len(data.val)
+    preprocessing = images.preprocessing
+    summary = {
+        "model": f"{asked.model}, {_origin(asked, is_own_module)}",
+        "data": f"{labelled:,} training and {held:,} validation samples, {len(objective.classes):,} {objective.noun}",
+        "images": f"{preprocessing.size}, {_described(images.augment, asked.crop_mode)}, cache {choices['cache']}",
+    }
+    if preprocessing.intensity:
+        summary["intensity"] = depth.described(preprocessing.intensity)
+    if teacher:
+        more = f", and {len(images) - labelled:,} unlabelled images" if asked.unlabelled else ""
+        summary["teacher"] = f"{' '.join(asked.kd_model_name)}, at a weight of {teacher.weight:g}{more}"
+    if choices["loss"]:
+        summary["loss"] = choices["loss"]
+    if choices["shard_block"]:
+        summary["sampler"] = f"shuffled within blocks of {choices['shard_block']:,} shards"
+    if asked.sampler == "balanced":
+        by = "each image's rarest label" if objective.label_kind.holds == "tags" else "class"
+        summary["sampler"] = f"balanced: by {by}"
+    return summary
+
+
+def create_task(asked: TrainSettings, *, on_gpu: bool, resuming: bool, objects: Objects = NO_OBJECTS) -> ImageTask:
+    own_copy = None if objects.model is None else copy_of(objects.model)
+    architecture = find_architecture(asked.model) if own_copy is None else Architecture.of_module(own_copy)
+    asked = _with_default_data(asked)
+    if asked.input_size:
+        asked = dataclasses.replace(asked, in_chans=asked.input_size[0])
+    data = _open_data(asked, architecture, objects=objects, resuming=resuming)
+    suited = _choose_by_labels(asked, data, architecture)
+    asked = dataclasses.replace(asked, **suited)
+
+    preprocessing = data.choose_preprocessing(asked, architecture)
+    augmentation = _choose_augmentation(asked, data, architecture, preprocessing=preprocessing, on_gpu=on_gpu)
+    architecture = fitted_architecture(architecture, asked, preprocessing.size, resuming=resuming)
+    model = _build_model(asked, data, architecture, preprocessing=preprocessing, own_copy=own_copy, resuming=resuming)
+    is_mixed = asked.mixes or bool(asked.unlabelled)
+    own_loss = _own_loss(objects.loss, data.objective, train=data.train, is_mixed=is_mixed, on_gpu=on_gpu)
+    training_loss = data.objective.training_loss(asked, data.train, own_loss)
+    added_metrics = own_metrics(objects.metrics, data.objective.metrics)
+
+    images = _load_images(asked, data, preprocessing=preprocessing, augmentation=augmentation, on_gpu=on_gpu)
+    tuning = _plan_tuning(asked, data, architecture, model=model, images=images)
+    teacher = Teacher.of(asked, model, images.unaugmented)
+    if teacher and not resuming:  # a checkpoint brings what was inherited
+        data.history.inherit(teacher.model.history.trained, "Train both on the same split.", whose="the teacher")
+    choices = tuning.choices | suited | _list_data_choices(asked, data, images)
+    choices |= _list_model_choices(asked, architecture, model, has_own_loss=own_loss is not None)
     return ImageTask(
         model=model,
-        history=history,
+        history=data.history,
         architecture=architecture,
-        training_images=images,
-        unaugmented_images=unaugmented,
-        validation_images=EvalImages(val, preprocessing, caches.val),
+        training_images=images.training,
+        unaugmented_images=images.unaugmented,
+        validation_images=images.validation,
         training_loss=training_loss,
         own_loss=own_loss,
         own_metrics=added_metrics,
         starts_untrained=own_copy is None and not defaults.fine_tunes(asked),
-        starts_as_a_model=head_fit is not None or (defaults.fine_tunes(asked) and not job.has_new_head),
-        shared_samples=[data.train_split.samples, *([val] if asked.fold is None else [])],
-        head_fit=head_fit,
+        starts_as_a_model=tuning.starts_as_a_model,
+        shared_samples=[data.source.train_split.samples, *([data.val] if asked.fold is None else [])],
+        head_fit=tuning.head_fit,
         teacher=teacher,
-        needs=dataclasses.replace(needs, tuned_adamw_lr=rate),
-        summary=summary,
+        needs=tuning.needs,
+        summary=_summarize(asked, data, images, teacher=teacher, choices=choices, is_own_module=own_copy is not None),
         choices=choices,
     )

@@ -36,13 +36,13 @@ from lockstep.engine.protocol import (
 )
 from lockstep.formats.ownership import FAMILIAR
 from lockstep.nets.classifiers import OWN_MODULE, Architecture
-from lockstep.nets.folder import EXTENDED_FORMAT, TRANSFORMERS, write_model
+from lockstep.nets.folder import INTENSITY_RANGE, write_model
 from lockstep.nets.heads import heads
 from lockstep.nets.tfnas import fitted_config
 from lockstep.support.errors import UsageError, brief, some
 from lockstep.support.tensors import on_device
 from lockstep.tasks.card import model_card
-from lockstep.tasks.images.depth import card_facts, config_entries
+from lockstep.tasks.images.depth import card_facts
 from lockstep.tasks.images.features import (
     MOST_TRAINING_IMAGES,
     MOST_VALIDATION_IMAGES,
@@ -292,7 +292,7 @@ class ImageTask(Task):
         return self.model.objective.baseline(outputs)
 
     def verdict(self, outputs: Outputs) -> list[str]:
-        return self.model.objective.verdict(outputs)
+        return self.model.presenter.verdict(outputs)
 
     def fitted_to(self, outputs: Outputs) -> dict[str, Any]:
         return self.model.objective.fitted_to(outputs)
@@ -346,18 +346,17 @@ class ImageTask(Task):
     def save(self, folder: Path, state: Mapping[str, torch.Tensor], validation: Validation) -> None:
         model = self.model
         classes = model.objective.classes
+        intensity = model.preprocessing.intensity
         config = {
             "task": model.objective.task,
             **validation.to_config(),
             **model.objective.to_config(),
             "tta": model.tta,
             "label_ids": model.objective.label_ids,
-            **config_entries(model.preprocessing.intensity),
+            **({INTENSITY_RANGE: list(intensity.bounds)} if intensity else {}),
             **self.architecture.to_config(model.preprocessing.to_timm(), classes),
             **self.history.record.to_config(),
         }
-        if not model.preprocessing.size.is_square or self.architecture.family == TRANSFORMERS:
-            config["format_version"] = EXTENDED_FORMAT
         if self.architecture.family == "tfnas":
             layers = fitted_config(self.architecture.arguments["config"], len(classes), model.preprocessing.channels)
             (folder / "model.config").write_text(json.dumps(layers, indent=4))
@@ -365,7 +364,13 @@ class ImageTask(Task):
             (folder / FAMILIAR).write_bytes(familiar)
         if self.train_data.augment.aug_splits:
             state = without_split_norms(state)
-        write_model(folder, state, config=config, card=self._card(validation))
+        write_model(
+            folder,
+            state,
+            config=config,
+            card=self._card(validation),
+            needs_range=bool(intensity and not intensity.is_implied),
+        )
 
     def pictures(self, outputs: Outputs, epoch: int) -> dict[str, np.ndarray]:
         return self._gallery.sheets(epoch)
@@ -373,8 +378,8 @@ class ImageTask(Task):
     def findings(self, outputs: Outputs) -> dict[str, Any]:
         objective = self.model.objective
         return {
-            **objective.details(outputs),
-            **objective.for_plots(outputs),
+            **self.model.presenter.details(outputs),
+            **self.model.presenter.for_plots(outputs),
             "classes": objective.names,
             **self._gallery.for_report(outputs, self._best_network),
         }

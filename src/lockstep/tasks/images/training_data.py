@@ -24,8 +24,9 @@ from lockstep.data.sources.opening import open_images
 from lockstep.data.sources.scored import seen_ids
 from lockstep.data.sources.training import TrainingData
 from lockstep.formats.marks import UNKNOWN_OVERLAP
+from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS
 from lockstep.nets.classifiers import Architecture
-from lockstep.nets.folder import CONFIG, WEIGHTS, describing_folder, find_model_folder
+from lockstep.nets.folder import describing_folder, find_model_folder
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError
 from lockstep.support.files import read_json
@@ -135,8 +136,8 @@ class InitialModel:
         folder = None if resuming else _initial_folder(asked, architecture)
         if folder is None:
             return cls()
-        config = read_json(folder / CONFIG)
-        return cls(History.from_config(config, folder / CONFIG), tuple(config.get("label_names") or ()), folder)
+        config = read_json(folder / MODEL_CONFIG)
+        return cls(History.from_config(config, folder / MODEL_CONFIG), tuple(config.get("label_names") or ()), folder)
 
     def with_holdout_seed(self, asked: TrainSettings) -> TrainSettings:
         """So that fine-tuning on the same images validates on the same ones."""

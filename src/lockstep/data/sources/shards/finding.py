@@ -18,11 +18,11 @@ from lockstep.data.decode import has_image_extension
 from lockstep.data.samples import WHOLE
 from lockstep.data.sources.shards.index import compressed, is_hidden, label_kind, sample_keys
 from lockstep.data.sources.split_names import names_a_split, split_word
-from lockstep.storage.remote import describe, is_url, with_retries
+from lockstep.storage.remote import describe, with_retries
 from lockstep.storage.shard_cache import Place, PlacedFile
 from lockstep.support.console import log
 from lockstep.support.errors import LockstepError, UsageError, brief, some
-from lockstep.support.files import require_version
+from lockstep.support.files import is_url, require_version
 
 INFO = "_info.json"
 FORMAT_VERSION = 2  # of what `lockstep pack` writes; 1 has no NAME_KEYS

@@ -19,7 +19,7 @@ from lockstep.data.sources.records import HEAD_ROWS
 from lockstep.data.sources.shards.finding import NAME_KEYS, ShardSet
 from lockstep.data.sources.shards.index import ShardIndex, ShardStore, read_index, scan, write_index
 from lockstep.data.sources.split_names import IGNORED
-from lockstep.data.sources.splits import labelled
+from lockstep.data.sources.splits import Table
 from lockstep.formats.caches import cache_subfolder
 from lockstep.storage.shard_cache import PlacedFile, ShardCache
 from lockstep.support.console import Progress
@@ -166,16 +166,20 @@ def _split(found: ShardSet, name: str, *, location: str, options: SourceSettings
         cache.copy(files)
 
     facts = [f"{len(files):,} shards", *(fact.replace("column", "field") for fact in roles.reading.facts[1:])]
-    if not roles.labels:
-        return dataclasses.replace(
-            Samples.unlabelled(store, len(store)), reading=Reading(facts=tuple(facts), hint=_HINT)
-        )
     labels = roles.joined_labels([columns[column] for column in roles.labels], store)
-    if found.classes and roles.label_header == "cls":
+    if labels and found.classes and roles.label_header == "cls":
         labels = _named(labels, found.classes)
     reading = dataclasses.replace(roles.reading, facts=tuple(facts), columns=tuple(roles.names[1:]))
-    samples = labelled(store, labels, kind=kind, source=roles.label_source(options), reading=reading)
-    return roles.grouped(samples, columns.__getitem__)
+    table = Table(
+        store=store,
+        count=len(store),
+        roles=roles,
+        source=roles.label_source(options),
+        reading=reading if labels else Reading(facts=tuple(facts), hint=_HINT),
+        labels=labels,
+        read_column=columns.__getitem__,
+    )
+    return table.to_samples(kind)
 
 
 def shard_splits(found: ShardSet, location: str, *, options: SourceSettings, kind: LabelKind) -> Splits:

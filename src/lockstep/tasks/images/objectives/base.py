@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
@@ -33,8 +33,6 @@ _OTHER_COLUMNS: tuple[str, ...] = (
 )
 _OTHER_COLUMNS += ("reason", "heat_map")
 
-if TYPE_CHECKING:
-    from lockstep.tasks.images.model import ImageModel
 
 # Of a batch's logits and its targets.
 LossOfLogits = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -159,50 +157,8 @@ class Objective(Protocol):
             tensors["logits"] = self.outputs_for_caller(logits)
         return self.complete(outputs | {name: tensor.numpy()[places.ravel()] for name, tensor in tensors.items()})
 
-    def verdict(self, outputs: Outputs) -> list[str]:
-        """As `Task.verdict`."""
-        return []
-
-    def scored_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
-        """The columns of `evaluate --predictions`, after the path."""
-
-    def details(self, outputs: Outputs) -> dict[str, Any]:
-        """JSON for `evaluate --json` and for the report."""
-        return {}
-
-    def for_plots(self, outputs: Outputs) -> dict[str, Any]:
-        """JSON for the report alone."""
-        return {}
-
-    def print_details(self, details: Mapping[str, Any]) -> None:
-        return None
-
-    def worst_rows(self, outputs: Outputs) -> np.ndarray:
-        """The mistakes for the report, worst first."""
-
-    def mistake(self, outputs: Outputs, row: int) -> dict[str, Any]:
-        """What the report says beside such an image."""
-
     def predictions(self, logits: torch.Tensor, top_k: int) -> dict[str, torch.Tensor]:
         """The outputs for unlabelled images."""
-
-    def predicted_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
-        """The columns of `predict`, after the path."""
-
-    def withheld(self, cells: dict[str, Any]) -> dict[str, Any]:
-        """Such a row, with its answer left empty."""
-        return dict.fromkeys(cells)
-
-    def explained(self, logits: torch.Tensor) -> torch.Tensor:
-        """How much each logit counts in the evidence that a heat map shows."""
-        return functional.one_hot(logits.argmax(1), logits.shape[1]).float()
-
-    def for_python(self, model: "ImageModel", device: torch.device) -> Any:
-        """What `lockstep.load` returns."""
-
-    def export_facts(self) -> dict[str, Any]:
-        """For an ONNX file's metadata."""
-        return {}
 
     # For distillation.
 
@@ -230,6 +186,58 @@ class Objective(Protocol):
         """Merges what the members fitted. An order lists a member's outputs as this one has them."""
         return None
 
+    def create_presenter(self) -> "Presenter": ...
+
+
+class Presenter(Protocol):
+    """Turns an objective's outputs into what people read: rows, findings, verdicts and submissions."""
+
+    objective: Objective
+    names: list[str]
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self.names = objective.names
+
+    def verdict(self, outputs: Outputs) -> list[str]:
+        """As `Task.verdict`."""
+        return []
+
+    def scored_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
+        """The columns of `evaluate --predictions`, after the path."""
+
+    def details(self, outputs: Outputs) -> dict[str, Any]:
+        """JSON for `evaluate --json` and for the report."""
+        return {}
+
+    def for_plots(self, outputs: Outputs) -> dict[str, Any]:
+        """JSON for the report alone."""
+        return {}
+
+    def print_details(self, details: Mapping[str, Any]) -> None:
+        return None
+
+    def worst_rows(self, outputs: Outputs) -> np.ndarray:
+        """The mistakes for the report, worst first."""
+
+    def mistake(self, outputs: Outputs, row: int) -> dict[str, Any]:
+        """What the report says beside such an image."""
+
+    def predicted_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
+        """The columns of `predict`, after the path."""
+
+    def withheld(self, cells: dict[str, Any]) -> dict[str, Any]:
+        """Such a row, with its answer left empty."""
+        return dict.fromkeys(cells)
+
+    def explained(self, logits: torch.Tensor) -> torch.Tensor:
+        """How much each logit counts in the evidence that a heat map shows."""
+        return functional.one_hot(logits.argmax(1), logits.shape[1]).float()
+
+    def export_facts(self) -> dict[str, Any]:
+        """For an ONNX file's metadata."""
+        return {}
+
     # For out-of-fold rows and submissions.
 
     def output_cells(self, outputs: Outputs, row: int) -> dict[str, float]:
@@ -246,7 +254,7 @@ class Objective(Protocol):
         decimals = [
             text for text in examples if re.fullmatch(r"[01]?\.[0-9]+|0,[0-9]+", text) and text not in self.names
         ]
-        if self.label_kind.holds == "tags":  # where 0,5 lists two indices
+        if self.objective.label_kind.holds == "tags":  # where 0,5 lists two indices
             decimals = [text for text in decimals if "," not in text]
         return any(len(self.names) <= 2 or whole_number(text) is None for text in decimals)
 
@@ -254,18 +262,20 @@ class Objective(Protocol):
         """As `in_one_column` gives it. One number says all of at `most` outputs."""
         if len(self.names) > most:
             raise UsageError(
-                f"One column cannot hold the probabilities of {len(self.names):,} {self.noun}. Give --like a sample "
-                "with a column for each, or one with labels and no --probabilities."
+                f"One column cannot hold the probabilities of {len(self.names):,} {self.objective.noun}. Give --like a "
+                "sample with a column for each, or one with labels and no --probabilities."
             )
         meaning = f"the probability of {self.names[place]!r}"
         return meaning, lambda outputs, row: list(self.output_cells(outputs, row).values())[place]
 
     def names_as_in(self, examples: Sequence[str]) -> Sequence[str]:
         """The outputs, spelled as a sample submission and the training data spell them."""
-        ids = self.label_ids or ([str(place) for place in range(len(self.names))] if self.was_numbered else ())
+        ids = self.objective.label_ids or (
+            [str(place) for place in range(len(self.names))] if self.objective.was_numbered else ()
+        )
         if set(examples) <= set(self.names):
             return self.names
-        for names in (self.classes, ids):
+        for names in (self.objective.classes, ids):
             if set(examples) <= set(names):
                 return names
         if all(whole_number(example) is not None for example in examples) and not ids:

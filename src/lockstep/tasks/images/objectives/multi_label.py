@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +10,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from lockstep.config.commands import InferenceSettings
-from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.settings import TrainSettings
 from lockstep.data.classes import in_tags, matched_tag_splits
 from lockstep.data.samples import Samples
@@ -21,17 +18,19 @@ from lockstep.engine.protocol import PERCENT, Metric, Outputs
 from lockstep.formats.delivery import Joined
 from lockstep.support.console import log, print_table
 from lockstep.support.errors import some
-from lockstep.tasks.images.loading import load_image_model
-from lockstep.tasks.images.model import ImageModel
-from lockstep.tasks.images.objectives.base import Answer, LossOfLogits, Objective, column_names, exactly, stored_numbers
+from lockstep.tasks.images.objectives.base import (
+    Answer,
+    LossOfLogits,
+    Objective,
+    Presenter,
+    column_names,
+    exactly,
+    stored_numbers,
+)
 from lockstep.tasks.images.objectives.calibration import cross_fitting_folds
 from lockstep.tasks.images.objectives.linear import sigmoid_fits
 from lockstep.tasks.images.objectives.losses import TagLoss
 from lockstep.tasks.images.objectives.single_label import answers_in_a_mean, area_under_roc
-from lockstep.tasks.images.setup import create_image_task
-from lockstep.tasks.images.task import ImageTask
-from lockstep.tasks.images.use.inference import SavedImageModel
-from lockstep.tasks.images.use.predictors import Tagger
 
 HALF = 0.5
 # In standard errors of a difference in F1.
@@ -217,15 +216,15 @@ class MultiLabel(Objective):
     def matched(self, samples: Samples) -> Samples:
         return in_tags(samples, self.classes, "the model", self.label_ids)
 
-    def _thresholds(self, outputs: Outputs) -> np.ndarray:
+    def thresholds_for(self, outputs: Outputs) -> np.ndarray:
         if self.thresholds is not None:
             return self.thresholds
         return fitted_thresholds(outputs["label"], outputs["probabilities"])
 
     def fitted_to(self, outputs: Outputs) -> dict[str, Any]:
-        return {"thresholds": self._thresholds(outputs).tolist(), "labels_present": self._count_present(outputs)}
+        return {"thresholds": self.thresholds_for(outputs).tolist(), "labels_present": self.count_present(outputs)}
 
-    def _count_present(self, outputs: Outputs) -> int:
+    def count_present(self, outputs: Outputs) -> int:
         return int(outputs["label"].any(axis=0).sum())
 
     def complete(self, outputs: Outputs) -> Outputs:
@@ -236,20 +235,6 @@ class MultiLabel(Objective):
 
     def commonest_answers(self, labels: np.ndarray) -> np.ndarray:
         return labels.mean(axis=0)
-
-    def _said_of_absent(self, present: int) -> str:
-        return f"map and macro_f1 are over {present:,} of {len(self.names):,} labels"
-
-    def verdict(self, outputs: Outputs) -> list[str]:
-        counts = outputs["label"].sum(axis=0)
-        said = (outputs["probabilities"] >= self._thresholds(outputs)).any(axis=0)
-        lines = []
-        if unsaid := self._named((counts >= 2) & ~said):
-            lines.append(f"Never predicted: {some(unsaid)}. Add images of them, or try --bce-pos-weight balanced.")
-        if absent := self._named(counts == 0):
-            over = self._said_of_absent(self._count_present(outputs))
-            lines.append(f"{over}, since no validation image has {some(absent)}. Add images of them, or try --folds 5.")
-        return lines
 
     def restore(self, saved: Mapping[str, Any], origin: object) -> None:
         super().restore(saved, origin)
@@ -287,15 +272,36 @@ class MultiLabel(Objective):
     def logits_of(self, answers: torch.Tensor) -> torch.Tensor:
         return answers.clamp(min=_TINY).log() - (1 - answers).clamp(min=_TINY).log()
 
-    def export_facts(self) -> dict[str, Any]:
-        return {"thresholds": None if self.thresholds is None else self.thresholds.tolist()}
-
     def per_sample(self, logits: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
         losses = functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")
         return {"loss": losses.sum(1), "label": labels.to(torch.int8), **self.predictions(logits, top_k=1)}
 
     def predictions(self, logits: torch.Tensor, top_k: int) -> dict[str, torch.Tensor]:
         return {"probabilities": self.answers(logits)}
+
+    def create_presenter(self) -> "TagPresenter":
+        return TagPresenter(self)
+
+
+class TagPresenter(Presenter):
+    objective: MultiLabel
+
+    def _said_of_absent(self, present: int) -> str:
+        return f"map and macro_f1 are over {present:,} of {len(self.names):,} labels"
+
+    def verdict(self, outputs: Outputs) -> list[str]:
+        counts = outputs["label"].sum(axis=0)
+        said = (outputs["probabilities"] >= self.objective.thresholds_for(outputs)).any(axis=0)
+        lines = []
+        if unsaid := self._named((counts >= 2) & ~said):
+            lines.append(f"Never predicted: {some(unsaid)}. Add images of them, or try --bce-pos-weight balanced.")
+        if absent := self._named(counts == 0):
+            over = self._said_of_absent(self.objective.count_present(outputs))
+            lines.append(f"{over}, since no validation image has {some(absent)}. Add images of them, or try --folds 5.")
+        return lines
+
+    def export_facts(self) -> dict[str, Any]:
+        return {"thresholds": None if self.objective.thresholds is None else self.objective.thresholds.tolist()}
 
     @functools.cached_property
     def _separator(self) -> str:
@@ -307,7 +313,7 @@ class MultiLabel(Objective):
 
     def chosen(self, probabilities: np.ndarray) -> Joined:
         """Of one image, by the saved thresholds."""
-        return self._named(probabilities >= self.thresholds)
+        return self._named(probabilities >= self.objective.thresholds)
 
     @functools.cached_property
     def _columns(self) -> list[str]:
@@ -320,7 +326,7 @@ class MultiLabel(Objective):
         return {"true_labels": self._named(outputs["label"][row])}
 
     def predicted_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
-        cells = self.output_cells(outputs, row) if self.writes_every_output else {}
+        cells = self.output_cells(outputs, row) if self.objective.writes_every_output else {}
         return {"labels": self.chosen(outputs["probabilities"][row]), **cells}
 
     def withheld(self, cells: dict[str, Any]) -> dict[str, Any]:
@@ -339,13 +345,13 @@ class MultiLabel(Objective):
         names = self.names_as_in([word for example in examples for word in example.split(separator)])
 
         def answer(outputs: Outputs, row: int) -> str:
-            places = np.flatnonzero(outputs["probabilities"][row] >= self.thresholds)
+            places = np.flatnonzero(outputs["probabilities"][row] >= self.objective.thresholds)
             return separator.join(names[place] for place in places.tolist())
 
         return f"the labels at the fitted thresholds, with {separator!r} between them", answer
 
     def details(self, outputs: Outputs) -> dict[str, Any]:
-        thresholds = self._thresholds(outputs)
+        thresholds = self.objective.thresholds_for(outputs)
         rows = per_label(
             outputs["label"],
             outputs["probabilities"],
@@ -354,7 +360,7 @@ class MultiLabel(Objective):
             names=self.names,
         )
         return {
-            "labels_present": self._count_present(outputs),
+            "labels_present": self.objective.count_present(outputs),
             "map_of_present": float(np.mean([row["ap"] for row in rows if row["samples"]] or [0])),
             "map_of_all": float(np.mean([row["ap"] for row in rows])),  # as scikit-learn and timm give it
             "per_label": rows,
@@ -364,7 +370,7 @@ class MultiLabel(Objective):
         rows = details["per_label"]
         ranking = f"  auroc {details['auroc']:.2f}" if "auroc" in details else ""
         log.info(f"{self._said_of_absent(details['labels_present'])}, those that a scored image has.{ranking}")
-        if self.was_fitted_here:
+        if self.objective.was_fitted_here:
             log.info("The thresholds were fitted on these images, so the scores marked fitted are cross-fitted.")
         if len(rows) > _MOST_LABELS_SHOWN:
             rows = sorted((row for row in rows if row["samples"]), key=lambda row: row["ap"])[:_MOST_LABELS_SHOWN]
@@ -380,17 +386,3 @@ class MultiLabel(Objective):
     def mistake(self, outputs: Outputs, row: int) -> dict[str, Any]:
         said = self._named(outputs["probabilities"][row] >= HALF)
         return {"true": ", ".join(self._named(outputs["label"][row])), "predicted": ", ".join(said)}
-
-    def for_python(self, model: ImageModel, device: torch.device) -> Tagger:
-        return Tagger(model, device, self.chosen)
-
-
-OBJECTIVE = MultiLabel
-
-
-def create_task(settings: TrainSettings, *, on_gpu: bool, resuming: bool, objects: Objects = NO_OBJECTS) -> ImageTask:
-    return create_image_task(MultiLabel, settings, on_gpu=on_gpu, resuming=resuming, objects=objects)
-
-
-def open_model(settings: InferenceSettings, folder: Path | None, own_module: Any) -> SavedImageModel:
-    return SavedImageModel(load_image_model(MultiLabel, settings, folder=folder, own_module=own_module))

@@ -4,15 +4,12 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import nn
 
-from lockstep.config.commands import InferenceSettings
-from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.settings import TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.data.classes import in_targets
@@ -22,15 +19,16 @@ from lockstep.engine.protocol import Metric, Outputs
 from lockstep.support.console import print_table
 from lockstep.support.errors import UsageError
 from lockstep.support.tensors import constant
-from lockstep.tasks.images.loading import load_image_model
-from lockstep.tasks.images.model import ImageModel
-from lockstep.tasks.images.objectives.base import Answer, LossOfLogits, Objective, column_names, stored_numbers
+from lockstep.tasks.images.objectives.base import (
+    Answer,
+    LossOfLogits,
+    Objective,
+    Presenter,
+    column_names,
+    stored_numbers,
+)
 from lockstep.tasks.images.objectives.linear import ridge_fits
 from lockstep.tasks.images.objectives.losses import NumberLoss, number_losses
-from lockstep.tasks.images.setup import create_image_task
-from lockstep.tasks.images.task import ImageTask
-from lockstep.tasks.images.use.inference import SavedImageModel
-from lockstep.tasks.images.use.predictors import Regressor
 
 _MOST_POINTS = 2000  # of all plots together, so that the report stays small
 _MOST_PLOTTED = 8  # targets
@@ -204,12 +202,19 @@ class Regression(Objective):
     def predictions(self, logits: torch.Tensor, top_k: int) -> dict[str, torch.Tensor]:
         return {"values": self.answers(logits)}
 
+    def create_presenter(self) -> "NumberPresenter":
+        return NumberPresenter(self)
+
+
+class NumberPresenter(Presenter):
+    objective: Regression
+
     @functools.cached_property
     def _columns(self) -> list[str]:
         return column_names(self.names, "predicted", taken=[f"true_{name}" for name in self.names])
 
     def output_cells(self, outputs: Outputs, row: int) -> dict[str, float]:
-        decimals = (_DIGITS - math.floor(math.log10(std)) for std in self.std)
+        decimals = (_DIGITS - math.floor(math.log10(std)) for std in self.objective.std)
         return dict(zip(self._columns, map(round, outputs["values"][row].tolist(), decimals), strict=True))
 
     def true_cells(self, outputs: Outputs, row: int) -> dict[str, Any]:
@@ -245,26 +250,12 @@ class Regression(Objective):
         print_table(["target", *columns], rows)
 
     def worst_rows(self, outputs: Outputs) -> np.ndarray:
-        errors = np.abs(outputs["values"] - outputs["label"]) / self.std
+        errors = np.abs(outputs["values"] - outputs["label"]) / self.objective.std
         return np.argsort(-errors.mean(axis=1), kind="stable")
 
     def mistake(self, outputs: Outputs, row: int) -> dict[str, Any]:
         def spelled(values: np.ndarray) -> str:
-            decimals = (2 - math.floor(math.log10(std)) for std in self.std)
+            decimals = (2 - math.floor(math.log10(std)) for std in self.objective.std)
             return ", ".join(f"{value:.{max(count, 0)}f}" for value, count in zip(values, decimals, strict=True))
 
         return {"true": spelled(outputs["label"][row]), "predicted": spelled(outputs["values"][row])}
-
-    def for_python(self, model: ImageModel, device: torch.device) -> Regressor:
-        return Regressor(model, device)
-
-
-OBJECTIVE = Regression
-
-
-def create_task(settings: TrainSettings, *, on_gpu: bool, resuming: bool, objects: Objects = NO_OBJECTS) -> ImageTask:
-    return create_image_task(Regression, settings, on_gpu=on_gpu, resuming=resuming, objects=objects)
-
-
-def open_model(settings: InferenceSettings, folder: Path | None, own_module: Any) -> SavedImageModel:
-    return SavedImageModel(load_image_model(Regression, settings, folder=folder, own_module=own_module))

@@ -3,15 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from lockstep.config.commands import InferenceSettings
-from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.settings import TrainSettings
 from lockstep.data.classes import in_classes, matched_splits
 from lockstep.data.labels import CLASS_LABELS
@@ -19,16 +16,10 @@ from lockstep.data.samples import Samples, doubt
 from lockstep.engine.protocol import PERCENT, Metric, Outputs
 from lockstep.support.console import log, print_table
 from lockstep.support.errors import some
-from lockstep.tasks.images.loading import load_image_model
-from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.objectives import calibration
-from lockstep.tasks.images.objectives.base import Answer, LossOfLogits, Objective, column_names, exactly
+from lockstep.tasks.images.objectives.base import Answer, LossOfLogits, Objective, Presenter, column_names, exactly
 from lockstep.tasks.images.objectives.linear import softmax_fits
 from lockstep.tasks.images.objectives.losses import Criterion, class_weights
-from lockstep.tasks.images.setup import create_image_task
-from lockstep.tasks.images.task import ImageTask
-from lockstep.tasks.images.use.inference import SavedImageModel
-from lockstep.tasks.images.use.predictors import Classifier
 
 CALIBRATION_BINS = 15
 _MOST_CLASSES_SHOWN = 20
@@ -261,17 +252,6 @@ class SingleLabel(Objective):
     def commonest_answers(self, labels: np.ndarray) -> np.ndarray:
         return np.bincount(labels, minlength=len(self.classes)) / len(labels)
 
-    def verdict(self, outputs: Outputs) -> list[str]:
-        present, said = (np.bincount(outputs[name], minlength=len(self.classes)) for name in ("label", "prediction"))
-        lines = []
-        # A class with one or two images is often missed by chance.
-        if unsaid := [self.names[place] for place in np.flatnonzero((present >= 2) & (said == 0))]:
-            lines.append(f"Never predicted: {some(unsaid)}. Add images of them, or try more --epochs.")
-        unscored = [self.names[place] for place in np.flatnonzero(present == 0)]
-        if unscored := [name for name in unscored if not name.startswith("(unused ")]:
-            lines.append(f"Not scored, for lack of a validation image: {some(unscored)}. Add images of them.")
-        return lines
-
     def fitted_to(self, outputs: Outputs) -> dict[str, Any]:
         return {calibration.TEMPERATURE: calibration.fitted_temperature(outputs)}
 
@@ -285,6 +265,30 @@ class SingleLabel(Objective):
 
     def logits_of(self, answers: torch.Tensor) -> torch.Tensor:
         return answers.clamp(min=_TINY).log()
+
+    def predictions(self, logits: torch.Tensor, top_k: int) -> dict[str, torch.Tensor]:
+        classes = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        probabilities = self.answers(logits)
+        every = {"every_probability": probabilities} if self.writes_every_output else {}
+        return {"classes": classes, "probabilities": probabilities.gather(1, classes), **every}
+
+    def create_presenter(self) -> "ClassPresenter":
+        return ClassPresenter(self)
+
+
+class ClassPresenter(Presenter):
+    def verdict(self, outputs: Outputs) -> list[str]:
+        present, said = (
+            np.bincount(outputs[name], minlength=len(self.objective.classes)) for name in ("label", "prediction")
+        )
+        lines = []
+        # A class with one or two images is often missed by chance.
+        if unsaid := [self.names[place] for place in np.flatnonzero((present >= 2) & (said == 0))]:
+            lines.append(f"Never predicted: {some(unsaid)}. Add images of them, or try more --epochs.")
+        unscored = [self.names[place] for place in np.flatnonzero(present == 0)]
+        if unscored := [name for name in unscored if not name.startswith("(unused ")]:
+            lines.append(f"Not scored, for lack of a validation image: {some(unscored)}. Add images of them.")
+        return lines
 
     @functools.cached_property
     def _columns(self) -> list[str]:
@@ -309,7 +313,7 @@ class SingleLabel(Objective):
             "probability": round(float(outputs["confidence"][row]), 6),
             "true_label": self.names[outputs["label"][row]],
             "correct": bool(outputs["top1"][row]),
-            **(self.output_cells(outputs, row) if self.writes_every_output else {}),
+            **(self.output_cells(outputs, row) if self.objective.writes_every_output else {}),
         }
 
     def details(self, outputs: Outputs) -> dict[str, Any]:
@@ -336,15 +340,9 @@ class SingleLabel(Objective):
             "confidence": float(outputs["confidence"][row]),
         }
 
-    def predictions(self, logits: torch.Tensor, top_k: int) -> dict[str, torch.Tensor]:
-        classes = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-        probabilities = self.answers(logits)
-        every = {"every_probability": probabilities} if self.writes_every_output else {}
-        return {"classes": classes, "probabilities": probabilities.gather(1, classes), **every}
-
     def predicted_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
         shares = np.round(outputs["probabilities"][row].astype(float), 6)
-        if self.writes_every_output:  # these take the place of the runners-up
+        if self.objective.writes_every_output:  # these take the place of the runners-up
             label = self.names[outputs["classes"][row, 0]]
             return {"label": label, "probability": float(shares[0]), **self.output_cells(outputs, row)}
         columns: dict[str, Any] = {}
@@ -359,17 +357,3 @@ class SingleLabel(Objective):
     def explained(self, logits: torch.Tensor) -> torch.Tensor:
         """The winner against the mean, since what raises every logit decides nothing."""
         return super().explained(logits) - 1 / logits.shape[1]
-
-    def for_python(self, model: ImageModel, device: torch.device) -> Classifier:
-        return Classifier(model, device)
-
-
-OBJECTIVE = SingleLabel
-
-
-def create_task(settings: TrainSettings, *, on_gpu: bool, resuming: bool, objects: Objects = NO_OBJECTS) -> ImageTask:
-    return create_image_task(SingleLabel, settings, on_gpu=on_gpu, resuming=resuming, objects=objects)
-
-
-def open_model(settings: InferenceSettings, folder: Path | None, own_module: Any) -> SavedImageModel:
-    return SavedImageModel(load_image_model(SingleLabel, settings, folder=folder, own_module=own_module))

@@ -12,8 +12,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from lockstep.config.commands import EmbedSettings, EvaluateSettings, ExportSettings, PredictSettings
+from lockstep.config.commands import EmbedSettings, EvaluateSettings, ExportSettings, InferenceSettings, PredictSettings
 from lockstep.config.outputs import check_ending
+from lockstep.config.settings import DEFAULT_TASK
 from lockstep.data.audit import log_understanding
 from lockstep.data.batches import EvalImages
 from lockstep.data.groups import relate_split
@@ -37,11 +38,13 @@ from lockstep.support.errors import UsageError
 from lockstep.tasks.images.depth import doubt_other_units, log_intensity
 from lockstep.tasks.images.features import Familiar, Features
 from lockstep.tasks.images.gallery import HeatMapFolder, heat_of, overlaid
+from lockstep.tasks.images.loading import load_image_model
 from lockstep.tasks.images.model import ImageModel, OnImages, ensemble_of
 from lockstep.tasks.images.use.int8 import int8_data
 from lockstep.tasks.images.use.onnx_export import export_onnx
+from lockstep.tasks.images.use.predictors import PREDICTORS
 from lockstep.tasks.images.use.submission import Submission
-from lockstep.tasks.registry import Evaluation, SavedModel
+from lockstep.tasks.registry import Evaluation, SavedModel, load_objective
 
 _WIDEST_LABEL_COLUMN = 24
 
@@ -142,13 +145,12 @@ class Predictions(OnImages):
         return doubts
 
     def rows(self, outputs: Outputs) -> Iterator[dict[str, Any]]:
-        objective = self.model.objective
         wishes = self._wishes
         for row, doubts in enumerate(self._doubts(outputs)):
             name = self.val_data.samples.name(outputs["indices"][row])
-            cells = objective.predicted_row(outputs, row)
+            cells = self.model.presenter.predicted_row(outputs, row)
             if doubts:
-                cells = objective.withheld(cells)
+                cells = self.model.presenter.withheld(cells)
             if wishes.familiar or wishes.min_confidence is not None:
                 cells["reason"] = "; ".join(doubts)
             if wishes.heat_maps:
@@ -191,7 +193,7 @@ class ImageEvaluation(OnImages, Evaluation):
     def rows(self, outputs: Outputs) -> Iterator[dict[str, Any]]:
         samples = self.val_data.samples
         for row, index in enumerate(outputs["indices"]):
-            cells = {"path": samples.name(index), **self.model.objective.scored_row(outputs, row)}
+            cells = {"path": samples.name(index), **self.model.presenter.scored_row(outputs, row)}
             for title, column in samples.columns.items():
                 is_taken = title in cells or title == "split"  # which several splits add
                 cells[f"table {title}" if is_taken else title] = column.spellings[column.codes[samples.rows[index]]]
@@ -203,10 +205,10 @@ class ImageEvaluation(OnImages, Evaluation):
         flops = sum(
             count_flops(part.network, part.preprocessing.channels, part.preprocessing.size) for part in self.model.parts
         )
-        return {"flops": flops, **self.model.objective.details(outputs)}
+        return {"flops": flops, **self.model.presenter.details(outputs)}
 
     def print_details(self, details: Mapping[str, Any]) -> None:
-        self.model.objective.print_details(details)
+        self.model.presenter.print_details(details)
 
 
 class SavedImageModel(SavedModel):
@@ -394,4 +396,9 @@ class SavedImageModel(SavedModel):
         return export_onnx(self.model, Path(str(settings.output)), is_end_to_end=settings.end_to_end, int8_data=data)
 
     def for_python(self, device: torch.device) -> Any:
-        return self.model.objective.for_python(self.model, device)
+        return PREDICTORS[self.model.objective.label_kind.holds](self.model, device)
+
+
+def open_model(settings: InferenceSettings, folder: Path | None, own_module: Any) -> SavedImageModel:
+    kind = load_objective(read_config(folder)["task"] if folder else DEFAULT_TASK)
+    return SavedImageModel(load_image_model(kind, settings, folder=folder, own_module=own_module))

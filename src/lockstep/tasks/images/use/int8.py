@@ -30,7 +30,7 @@ from lockstep.data.sources.training import open_training_data
 from lockstep.engine.protocol import Batch, Metric, Outputs
 from lockstep.engine.uncertainty import wins_beyond_noise
 from lockstep.formats.marks import format_marks
-from lockstep.formats.ownership import CONFIG, is_run_folder
+from lockstep.formats.ownership import RUN_CONFIG, is_run_folder
 from lockstep.support.console import Progress, log
 from lockstep.support.errors import RunError, UsageError, brief
 from lockstep.tasks.images.features import at_most
@@ -65,7 +65,7 @@ def _with_other_data(model: ImageModel, settings: ExportSettings) -> TrainSettin
 def _of_its_run(model: ImageModel, settings: ExportSettings) -> TrainSettings:
     if model.folder is None or not is_run_folder(model.folder.parent):
         raise UsageError("--int8 needs training and validation images, and only one run knows its own. Give --data.")
-    file = model.folder.parent / CONFIG
+    file = model.folder.parent / RUN_CONFIG
     stored = parse_mapping(TrainSettings, read_recipe(file), str(file))
     if settings.val_data:
         stored = {name: value for name, value in stored.items() if not name.startswith("val_") and "fold" not in name}

@@ -127,6 +127,8 @@ class Review:
 def _out_of_fold(objective: Objective, samples: Samples, features: np.ndarray) -> tuple[np.ndarray, dict[int, Any]]:
     """Each row's loss, which is NaN if it could not be held out; and by row, the answers that were wrong."""
 
+    presenter = objective.create_presenter()
+
     def fitted_with(weights: np.ndarray) -> tuple[np.ndarray, dict[int, Any]]:
         found = cross_validation(objective, samples, examples_of(objective, samples, features, weights), folds=_FOLDS)
         losses = np.full(len(samples), np.nan, np.float32)
@@ -135,8 +137,8 @@ def _out_of_fold(objective: Objective, samples: Samples, features: np.ndarray) -
             tensors = objective.per_sample(torch.from_numpy(logits), label_tensor(samples.labels[rows]))
             outputs = {name: tensor.numpy() for name, tensor in tensors.items()}
             losses[rows] = outputs["loss"]
-            for place in objective.worst_rows(outputs):
-                answers[int(rows[place])] = objective.mistake(outputs, place)["predicted"]
+            for place in presenter.worst_rows(outputs):
+                answers[int(rows[place])] = presenter.mistake(outputs, place)["predicted"]
         return losses, answers
 
     weights = np.ones(len(samples))

@@ -219,7 +219,7 @@ def _metadata(model: ImageModel) -> dict[str, str]:
         "format_version": FORMAT_VERSION,
         "task": model.objective.task,
         "labels": model.objective.names,
-        **model.objective.export_facts(),
+        **model.presenter.export_facts(),
         "preprocessing": model.preprocessing.to_timm(),
     }
     if intensity := model.preprocessing.intensity:

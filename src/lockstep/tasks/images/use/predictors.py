@@ -1,7 +1,7 @@
 """What `lockstep.load` gives for an image model."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -92,21 +92,19 @@ class Classifier(_Predictor):
 class Tagger(_Predictor):
     """From `lockstep.load`, for a multilabel model."""
 
-    def __init__(self, model: ImageModel, device: torch.device, choose: Callable[[np.ndarray], Sequence[str]]) -> None:
-        super().__init__(model, device)
-        self._choose = choose
-
     @property
     def labels(self) -> list[str]:
         return list(self._names)
 
     def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Tags]:
         """Takes what `Classifier.predict` takes."""
-        return [
-            Tags(tuple(self._choose(np.array(shares))), dict(zip(self._names, shares, strict=True)))
-            for outputs in self._batches(images)
-            for shares in outputs["probabilities"].tolist()
-        ]
+        tags = []
+        for outputs in self._batches(images):
+            probabilities = outputs["probabilities"].cpu().numpy().astype(np.float64)
+            for row, shares in enumerate(probabilities.tolist()):
+                chosen = self._model.presenter.predicted_row({"probabilities": probabilities}, row)["labels"]
+                tags.append(Tags(tuple(chosen), dict(zip(self._names, shares, strict=True))))
+        return tags
 
 
 class Regressor(_Predictor):
@@ -120,3 +118,7 @@ class Regressor(_Predictor):
         """Each image's numbers by target, in their own units. Takes what `Classifier.predict` takes."""
         rows = (values for outputs in self._batches(images) for values in outputs["values"].tolist())
         return [dict(zip(self._names, values, strict=True)) for values in rows]
+
+
+# By what a model's labels hold.
+PREDICTORS = {"class": Classifier, "tags": Tagger, "numbers": Regressor}

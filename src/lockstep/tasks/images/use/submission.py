@@ -143,6 +143,7 @@ def _answers(
 ) -> Callable[[Outputs, int], list[Any]]:
     """Gives the cells of `columns` for a row of outputs."""
     headers = [sample.header[column] for column in columns]
+    presenter = objective.create_presenter()
     places = [_output_of(header, objective) for header in headers]
     known = [place for place in places if place is not None]
     if len(set(known)) == len(columns):
@@ -151,13 +152,13 @@ def _answers(
             log.warning(f"{sample.path} has no column for these {objective.noun}: {some(left_out)}.")
 
         def by_name(outputs: Outputs, row: int) -> list[Any]:
-            cells = list(objective.output_cells(outputs, row).values())
+            cells = list(presenter.output_cells(outputs, row).values())
             return [cells[place] for place in known]
 
         return by_name
     if len(columns) == 1:
         examples = [cell for cell, _ in Counter(sample.column(columns[0])).most_common(_MOST_EXAMPLES) if cell]
-        if found := objective.in_one_column(examples, as_probability=as_probability):
+        if found := presenter.in_one_column(examples, as_probability=as_probability):
             meaning, answer = found
             log.info(f"The column {headers[0]} gets {meaning}.")
             return lambda outputs, row: [answer(outputs, row)]
