@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.config.settings import SourceSettings
-from lockstep.storage.staging import staged
+from lockstep.storage.staging import stage_locally
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -31,7 +31,7 @@ def find_data(given: Path | None, name: str, marker: str) -> Path:
     if given is None:
         sys.exit(f"error: give --data, the {name} set or a folder that holds it.")
     for place in (given, given / name, given / f"{name}.tar.xz", given.parent, given.parent / name):
-        folder = Path(staged(str(place), SourceSettings()))
+        folder = Path(stage_locally(str(place), SourceSettings()))
         if (folder / marker).exists():
             return folder.resolve()
     sys.exit(f"error: {given} holds no {name} with a {marker}.")

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from lockstep.config.settings import TrainSettings
-from lockstep.data.classes import matched_splits
+from lockstep.data.classes import match_class_splits
 from lockstep.data.decode import read_picture
 from lockstep.data.sources.training import open_training_data
 
@@ -40,7 +40,7 @@ def items(classes=("cat", "dog", "fox"), train=12, val=6):
 def opened(data=None, **options):
     settings = TrainSettings(data=data and str(data), **options)
     found = open_training_data(settings, settings, settings.seed)
-    return matched_splits(found.train, found.val, settings.class_map, settings.num_classes)
+    return match_class_splits(found.train, found.val, settings.class_map, settings.num_classes)
 
 
 def read_back(train, val):

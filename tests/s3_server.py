@@ -13,7 +13,7 @@ from moto.server import create_backend_app
 from werkzeug.serving import make_server
 
 from lockstep.config.settings import SourceSettings
-from lockstep.storage.staging import staged
+from lockstep.storage.staging import stage_locally
 
 
 class Store:
@@ -69,4 +69,6 @@ class Store:
         ]
 
     def stage(self, key, cache):
-        return Path(staged(f"{self.url}/{key}", SourceSettings(cache_dir=str(cache), endpoint_url=self.endpoint)))
+        return Path(
+            stage_locally(f"{self.url}/{key}", SourceSettings(cache_dir=str(cache), endpoint_url=self.endpoint))
+        )

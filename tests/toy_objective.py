@@ -33,7 +33,7 @@ class Amount(Objective):
     def for_training(cls, train, val, settings):
         return cls(train.classes, train.classes), train, val
 
-    def matched(self, samples):
+    def match_labels(self, samples):
         return samples
 
     def targets(self, labels):

@@ -16,8 +16,8 @@ from torch import nn
 from lockstep.config.commands import EvaluateSettings, InferenceSettings
 from lockstep.config.fields import meanings, settings_of
 from lockstep.config.keywords import FitKeywords
-from lockstep.config.objects import Callback, Objects, described, shown
-from lockstep.config.parsing import checked_text, parse_mapping
+from lockstep.config.objects import Callback, Objects, describe_value, short_repr
+from lockstep.config.parsing import check_text, parse_mapping
 from lockstep.config.settings import TrainSettings
 from lockstep.engine.hardware.runtime import has_usable_card
 from lockstep.engine.hardware.stopping import OUT_OF_TIME
@@ -144,7 +144,9 @@ def _device(name: str | None) -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, TypeError, ValueError, ImportError) as error:
-        raise UsageError(f"device={shown(name)} cannot be used: {brief(error)}. Give 'cpu', 'cuda' or none.") from error
+        raise UsageError(
+            f"device={short_repr(name)} cannot be used: {brief(error)}. Give 'cpu', 'cuda' or none."
+        ) from error
 
 
 def _path(value: object, name: str) -> str:
@@ -152,8 +154,8 @@ def _path(value: object, name: str) -> str:
     setting = settings_of(EvaluateSettings)[name]
     try:
         if not isinstance(value, str | os.PathLike):
-            raise UsageError(f"{setting.spelling} takes a path, and got {described(value)}.")
-        return checked_text(os.fsdecode(value), setting)
+            raise UsageError(f"{setting.spelling} takes a path, and got {describe_value(value)}.")
+        return check_text(os.fsdecode(value), setting)
     except UsageError as error:
         raise UsageError(f"load(): {error}") from None
 

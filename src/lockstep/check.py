@@ -132,7 +132,7 @@ def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
     from lockstep.data.holdout import ids_in_several
     from lockstep.data.sources.training import open_training_data
 
-    kind = objective.label_kind.insisted() if settings.task else objective.label_kind
+    kind = objective.label_kind.insist() if settings.task else objective.label_kind
     data = open_training_data(settings, settings, settings.seed, needs_validation=False, kind=kind)
     splits = {"train": data.train, "val": data.val}
     class_faults = []
@@ -163,13 +163,13 @@ def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
 
 
 def _review(settings: CheckSettings, splits: dict[str, "Samples"], objective: Any) -> dict[str, Any]:
-    from lockstep.engine.hardware.runtime import joined
+    from lockstep.engine.hardware.runtime import join_processes
     from lockstep.engine.scoring import Inference
     from lockstep.reporting.page import template
     from lockstep.tasks.images.use import label_review
 
     of_features = label_review.feature_settings(settings)
-    with joined() as runtime:
+    with join_processes() as runtime:
         review = label_review.review(splits, objective, of_features, Inference(of_features, runtime))
     found = review.to_json()
     if settings.html:

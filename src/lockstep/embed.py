@@ -12,7 +12,7 @@ from lockstep.config.parsing import parse_flags
 from lockstep.support.errors import UsageError
 
 
-def _completed(settings: EmbedSettings) -> EmbedSettings:
+def _fill_defaults(settings: EmbedSettings) -> EmbedSettings:
     if not settings.sources:
         raise UsageError("There is nothing to embed. Give images, folders or a data source after the flags.")
     output = Path(settings.output or "")
@@ -26,14 +26,14 @@ def _completed(settings: EmbedSettings) -> EmbedSettings:
 
 
 def _command(argv: Sequence[str]) -> int:
-    settings = _completed(EmbedSettings(**parse_flags(EmbedSettings, argv, "embed")))
+    settings = _fill_defaults(EmbedSettings(**parse_flags(EmbedSettings, argv, "embed")))
     check_values(settings)
     check_outputs(settings)
-    from lockstep.engine.hardware.runtime import joined
+    from lockstep.engine.hardware.runtime import join_processes
     from lockstep.engine.scoring import Inference
     from lockstep.tasks.registry import open_model
 
-    with joined(log_to_stderr=True) as runtime:
+    with join_processes(log_to_stderr=True) as runtime:
         runner = Inference(settings, runtime)
         runner.prepare(lambda: open_model(settings, settings.model_code)).embed(settings, runner)
     return 0

@@ -45,7 +45,7 @@ def _slicing_cells(evaluation: "Evaluation", column: str) -> "np.ndarray":
 def _score_slices(evaluation: "Evaluation", outputs: "Outputs", column: str) -> dict[str, Any]:
     """Prints the scores of each value of the column, and returns them for --json."""
     from lockstep.data.labels import natural_order
-    from lockstep.engine.protocol import shown_metrics
+    from lockstep.engine.protocol import select_logged_metrics
     from lockstep.engine.scoring import compute_scores
     from lockstep.engine.uncertainty import add_intervals, take_rows
 
@@ -67,7 +67,7 @@ def _score_slices(evaluation: "Evaluation", outputs: "Outputs", column: str) -> 
         )
         return "none" if score is None else metric.spell(score) + within
 
-    shown = [metric for metric in shown_metrics(evaluation.metrics) if metric.has_interval][:2]
+    shown = [metric for metric in select_logged_metrics(evaluation.metrics) if metric.has_interval][:2]
     print_table(
         [column, "samples", *(f"{metric.name} (95% interval)" for metric in shown)],
         [
@@ -117,11 +117,11 @@ def _report_split(split: str, evaluation: "Evaluation", scored: "Scored", settin
 
 def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     """The scores of the first split, and with several, those of each under "splits"."""
-    from lockstep.engine.hardware.runtime import joined
+    from lockstep.engine.hardware.runtime import join_processes
     from lockstep.engine.scoring import Inference
     from lockstep.tasks.registry import open_model
 
-    with joined() as runtime, contextlib.ExitStack() as stack:
+    with join_processes() as runtime, contextlib.ExitStack() as stack:
         runner = Inference(settings, runtime)
         evaluations = runner.prepare(lambda: open_model(settings, settings.model_code).evaluations(settings))
         for evaluation, column in itertools.product(evaluations.values(), settings.by):

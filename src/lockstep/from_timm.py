@@ -11,7 +11,7 @@ from lockstep.config.commands import FromTimmSettings
 from lockstep.config.fields import flag
 from lockstep.config.outputs import check_outputs
 from lockstep.config.parsing import parse_flags, parse_mapping
-from lockstep.config.recipe import recipe_text
+from lockstep.config.recipe import format_recipe
 from lockstep.config.settings import TrainSettings
 from lockstep.formats.delivery import is_as_written, write_output
 from lockstep.support import console
@@ -63,7 +63,7 @@ def _command(argv: Sequence[str]) -> int:
     values = parse_mapping(TrainSettings, ledger.recipe, "timm's flags")
     check_training(TrainSettings(**values))
     output = str(settings.output)
-    write_output(Path(output), recipe_text(values))
+    write_output(Path(output), format_recipe(values))
     launcher = f"accelerate launch --num_processes {processes}" if (processes or 1) > 1 else "accelerate launch"
     data = "" if "data" in values else " --data DATA"
     log.info(f"Wrote {output}. Train with: {launcher} -m lockstep.train --config {shlex.quote(output)}{data}")

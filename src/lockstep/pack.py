@@ -31,15 +31,15 @@ def _splits(settings: PackSettings) -> dict[str, "Samples"]:
     from lockstep.data.classes import training_classes
     from lockstep.data.samples import WHOLE
     from lockstep.data.sources.opening import open_source
-    from lockstep.data.sources.splits import named_split, require_labels
+    from lockstep.data.sources.splits import load_split, require_labels
     from lockstep.tasks.registry import load_objective
 
     assert settings.data
     kind = load_objective(settings.task or DEFAULT_TASK).label_kind
-    source = open_source(settings.data, settings, kind.insisted() if settings.task else kind)
+    source = open_source(settings.data, settings, kind.insist() if settings.task else kind)
     splits = {}
     for name in settings.split or source:
-        samples = named_split(source, name, flag="--split", location=settings.data)
+        samples = load_split(source, name, flag="--split", location=settings.data)
         if not len(samples) or not samples.lacks_label.all():  # a test split may have no labels at all
             require_labels(samples)
             if kind.holds == "class" and name.lower() in (*TRAIN_NAMES, WHOLE):

@@ -16,11 +16,11 @@ def _command(argv: Sequence[str]) -> int:
     if not settings.sources:
         raise UsageError("There is nothing to label. Give images, folders or a data source after the flags.")
     check_outputs(settings)
-    from lockstep.engine.hardware.runtime import joined
+    from lockstep.engine.hardware.runtime import join_processes
     from lockstep.engine.scoring import Inference
     from lockstep.tasks.registry import open_model
 
-    with joined(log_to_stderr=True) as runtime:
+    with join_processes(log_to_stderr=True) as runtime:
         runner = Inference(settings, runtime)
         model = runner.prepare(lambda: open_model(settings, settings.model_code))
         model.predict(settings, runner)

@@ -9,7 +9,7 @@ from lockstep.config.checks import check_values, parse_duration
 from lockstep.config.commands import SweepSettings
 from lockstep.config.fields import flag
 from lockstep.config.parsing import parse_flags, split_flags
-from lockstep.config.recipe import with_absolute_paths, with_recipe
+from lockstep.config.recipe import apply_recipe, make_paths_absolute
 from lockstep.config.settings import TrainSettings
 from lockstep.support.errors import UsageError
 from lockstep.support.files import is_url
@@ -21,7 +21,7 @@ _REFUSED = ("folds", "fold_column", "fold", "upload_to", "dry_run")
 
 
 def _definition(sweep: SweepSettings, flags: Mapping[str, Any], folder: SweepFolder) -> Definition:
-    values = with_absolute_paths(with_recipe(TrainSettings, flags))
+    values = make_paths_absolute(apply_recipe(TrainSettings, flags))
     given = {name: value for name, value in values.items() if name not in _OF_ONE_RUN and value is not None}
     asked = TrainSettings(**given)
     check_values(asked)
@@ -32,7 +32,7 @@ def _definition(sweep: SweepSettings, flags: Mapping[str, Any], folder: SweepFol
         if each.name in flags:
             raise UsageError(f"{flag(each.name)} is given, and is in --search too. Remove one.")
     if folder.has_begun:
-        return folder.continued(given, sweep.search)
+        return folder.reconcile(given, sweep.search)
     return Definition(given, sweep.search or tuple(usual_entries(asked, flags)), tries_defaults=not sweep.search)
 
 

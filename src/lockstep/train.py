@@ -10,7 +10,7 @@ from lockstep.cli import run_command
 from lockstep.config.checks import check_values
 from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.parsing import parse_flags
-from lockstep.config.recipe import refuse_replaced, with_absolute_paths, with_recipe
+from lockstep.config.recipe import apply_recipe, make_paths_absolute, refuse_replaced
 from lockstep.config.settings import Resolved, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.formats.ownership import is_folds_folder, is_run_folder
@@ -42,7 +42,7 @@ def _has_several_runs(asked: TrainSettings) -> bool:
 def train(given: Mapping[str, Any], started: float, objects: Objects = NO_OBJECTS) -> "Outcome":
     """`given` holds only the settings that the user set. `started` is on the monotonic clock."""
     refuse_replaced(given)
-    values = with_absolute_paths(with_recipe(TrainSettings, given))
+    values = make_paths_absolute(apply_recipe(TrainSettings, given))
     if values.get("resume") and is_folds_folder(Path(values["resume"])) and not values.get("output"):
         values |= {"output": values["resume"], "resume": "auto"}
     # What can be refused without torch is refused before the seconds that importing it takes.

@@ -22,7 +22,7 @@ from lockstep.data.augment.device_stage import network_inputs
 from lockstep.data.draws import Stream, seeds
 from lockstep.data.labels import CLASS_LABELS
 from lockstep.data.sampler import samples_at
-from lockstep.data.samples import settled_reading
+from lockstep.data.samples import settle_reading
 from lockstep.data.sources.own_dataset import dataset_samples
 from lockstep.tasks.images.setup import create_task
 
@@ -186,7 +186,7 @@ def read_with(folder, transform):
 def test_a_step_inside_a_dataset_stops_all_but_a_resumed_run(lossless, transform, name):
     with pytest.raises(lockstep.UsageError, match=rf"data has a transform of its own \({name}\).*img_size="):
         read_with(lossless / "train", transform)
-    with settled_reading():
+    with settle_reading():
         assert len(read_with(lossless / "train", transform)) == 24
 
 

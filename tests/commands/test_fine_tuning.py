@@ -20,7 +20,7 @@ import lockstep
 from lockstep.config.settings import TrainSettings
 from lockstep.nets.heads import find_head
 from lockstep.support.sizes import Size
-from lockstep.tasks.images.defaults import Job, tuned_choices
+from lockstep.tasks.images.defaults import Job, choose_fine_tuning
 
 
 def settings_of(folder):
@@ -166,7 +166,7 @@ def test_the_rate_follows_the_updates_and_a_large_set_keeps_the_usual_one():
     def chosen(updates, has_fitted_head=True, images=250):
         asked = TrainSettings(pretrained=True)
         job = Job(images=images, updates=updates, has_new_head=True)
-        return tuned_choices(asked, network, job, usual_rate=0.004, has_fitted_head=has_fitted_head)
+        return choose_fine_tuning(asked, network, job, usual_rate=0.004, has_fitted_head=has_fitted_head)
 
     assert [chosen(updates)[0] for updates in (12, 60, 120, 5000)] == pytest.approx([3e-4, 1.5e-3, 3e-3, 3e-3])
     assert chosen(12, has_fitted_head=False) == (0.004, {})
@@ -177,7 +177,7 @@ def test_the_rate_follows_the_updates_and_a_large_set_keeps_the_usual_one():
 def test_a_pretrained_transformer_gets_a_low_rate_that_falls_towards_its_first_layer():
     network = timm.create_model("test_vit")
     job = Job(images=10**6, updates=10**5, has_new_head=True)
-    rate, chosen = tuned_choices(TrainSettings(pretrained=True), network, job, usual_rate=1, has_fitted_head=True)
+    rate, chosen = choose_fine_tuning(TrainSettings(pretrained=True), network, job, usual_rate=1, has_fitted_head=True)
     groups = timm.optim.param_groups_layer_decay(network, layer_decay=chosen["layer_decay"])
     assert rate * min(group["lr_scale"] for group in groups) == pytest.approx(1e-5, rel=0.1)
     assert rate * chosen["head_lr_scale"] == pytest.approx(2e-3)

@@ -13,7 +13,7 @@ from timm_commands import COMMANDS, EVERY_FLAG
 
 from lockstep import from_timm
 from lockstep.config.checks import idle_settings
-from lockstep.config.recipe import with_recipe
+from lockstep.config.recipe import apply_recipe
 from lockstep.config.settings import TrainSettings
 from lockstep.engine.optimization import create_optimizer
 from lockstep.engine.schedule import Plan, create_schedule, with_added_epochs
@@ -44,7 +44,7 @@ def converted(tmp_path, monkeypatch, capsys):
     def conversion(line):
         with pytest.raises(SystemExit) as stop:
             from_timm.main(line.split())
-        settings = None if stop.value.code else TrainSettings(**with_recipe(TrainSettings, {"config": "recipe.yaml"}))
+        settings = None if stop.value.code else TrainSettings(**apply_recipe(TrainSettings, {"config": "recipe.yaml"}))
         return stop.value.code, "".join(capsys.readouterr()), settings
 
     return conversion

@@ -92,7 +92,7 @@ def test_a_lock_that_its_holder_removes_is_taken_anew(tmp_path, monkeypatch):
         (tmp_path / "lock").unlink()
 
     monkeypatch.setattr(files.fcntl, "lockf", losing_the_file)
-    with files.locked(tmp_path / "lock"):
+    with files.hold_lock(tmp_path / "lock"):
         assert (tmp_path / "lock").exists()
 
 

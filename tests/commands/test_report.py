@@ -7,7 +7,7 @@ from jobs import run
 from patches import read_csv, write_csv
 from playwright.sync_api import sync_playwright
 
-from lockstep.tasks.images.objectives.single_label import detailed_metrics
+from lockstep.tasks.images.objectives.single_label import compute_detailed_metrics
 
 HOSTILE = "<script>alert(1)</script>"
 QUIET = [
@@ -75,7 +75,7 @@ def test_a_thousand_classes(trained, tmp_path, opened):
     predictions[labels == 417] = 902
     findings = json.loads((folder / "findings.json").read_text()) | {"classes": names}
     (folder / "findings.json").write_text(
-        json.dumps(findings | detailed_metrics(labels, predictions, generator.random(20_000), names))
+        json.dumps(findings | compute_detailed_metrics(labels, predictions, generator.random(20_000), names))
     )
     run("report", folder).ok()
     page = opened(folder / "report.html")

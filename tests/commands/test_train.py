@@ -173,7 +173,7 @@ def test_precision_follows_model_and_device(monkeypatch):
     monkeypatch.setattr(precision, "cpu_has_bf16", lambda: False)
     assert precision.fastest_precision(dense, 224, cpu) == "no"
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
-    assert [precision.requested_precision(flag, cpu) for flag in ("auto", "no")] == ["bf16", "no"]
+    assert [precision.read_requested_precision(flag, cpu) for flag in ("auto", "no")] == ["bf16", "no"]
 
 
 def test_bf16_with_fp32_depthwise_layers_follows_fp32(quick, unbroken, tmp_path):

@@ -32,7 +32,7 @@ def drawn(temperature, count):
 def test_the_temperature_has_the_least_log_loss_and_mends_the_error(temperature):
     logits, labels, outputs = drawn(temperature, 4000)
     best = minimize_scalar(lambda t: float(functional.cross_entropy(logits / t, labels)), bounds=(0.1, 8)).x
-    assert calibration.fitted_temperature(outputs) == pytest.approx(best, rel=0.04)
+    assert calibration.fit_temperature(outputs) == pytest.approx(best, rel=0.04)
     details = SingleLabel(list("abcdef"), list("abcdef")).create_presenter().details(outputs)
     assert details["calibration_error"] > 10 and details["calibration_error_cross_fitted"] < 3
 

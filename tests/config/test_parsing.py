@@ -7,13 +7,13 @@ from jobs import ROOT, shell
 from lockstep.config.aliases import ALIASES, EXPANSIONS, REPLACED
 from lockstep.config.checks import check_training, idle_settings, literal_arguments, parse_duration
 from lockstep.config.parsing import parse_flags, parse_mapping
-from lockstep.config.recipe import with_recipe
+from lockstep.config.recipe import apply_recipe
 from lockstep.config.settings import TrainSettings
 from lockstep.support.errors import UsageError
 
 
 def parse(line):
-    return with_recipe(TrainSettings, parse_flags(TrainSettings, line.split(), "train"))
+    return apply_recipe(TrainSettings, parse_flags(TrainSettings, line.split(), "train"))
 
 
 def test_only_what_was_given_is_returned():
@@ -166,6 +166,6 @@ def test_a_switch_that_may_be_left_open(spelling, value):
 
 
 def test_a_stored_config_that_lacks_a_setting_gets_the_old_behaviour():
-    stored = with_recipe(TrainSettings, {"config": str(ROOT / "tests/stored/format-1/config.yaml")})
+    stored = apply_recipe(TrainSettings, {"config": str(ROOT / "tests/stored/format-1/config.yaml")})
     assert (stored["find_unused_parameters"], stored["re_noise"]) == (True, "image")
     assert "re_noise" not in parse("--config finetune")

@@ -9,7 +9,7 @@ from jobs import ROOT
 from lockstep.config.checks import check_training, check_values, parse_duration
 from lockstep.config.fields import Range, settings_of
 from lockstep.config.parsing import parse_flags, parse_mapping
-from lockstep.config.recipe import with_recipe
+from lockstep.config.recipe import apply_recipe
 from lockstep.config.settings import TrainSettings
 from lockstep.support.errors import UsageError
 
@@ -75,7 +75,7 @@ def test_no_keyword_takes_a_number_that_is_not_finite(number):
 def test_no_recipe_does(tmp_path, name, text):
     (tmp_path / "r.yaml").write_text(f"{name}: {text}\n")
     with pytest.raises(UsageError, match=f"--{name} (takes|must be)"):
-        check_values(TrainSettings(**with_recipe(TrainSettings, {"config": str(tmp_path / "r.yaml")})))
+        check_values(TrainSettings(**apply_recipe(TrainSettings, {"config": str(tmp_path / "r.yaml")})))
 
 
 @pytest.mark.parametrize("text", ["99999999999", "9" * 401 + "h", "9" * 5000 + ":00:00"], ids=lambda text: text[-7:])

@@ -14,7 +14,7 @@ from lockstep.config import commands, settings
 from lockstep.config.checks import check_training
 from lockstep.config.fields import Follows, ReplacedBy, YieldsTo, flag, settings_of
 from lockstep.config.parsing import parse_flags, parse_mapping
-from lockstep.config.recipe import with_recipe
+from lockstep.config.recipe import apply_recipe
 from lockstep.config.settings import Resolved, TrainSettings
 from lockstep.config.task_kinds import TASK_KINDS
 from lockstep.support.errors import UsageError
@@ -111,12 +111,12 @@ def test_a_value_of_the_wrong_type_is_named(values, words):
 
 def test_a_stored_run_gets_the_former_values_of_its_own_task_alone(tmp_path):
     assert (
-        with_recipe(TrainSettings, {"config": str(ROOT / "tests/stored/format-1/config.yaml")})["arithmetic"]
+        apply_recipe(TrainSettings, {"config": str(ROOT / "tests/stored/format-1/config.yaml")})["arithmetic"]
         == "legacy"
     )
     stored = "format_version: 1\nthreads: 1\nval_batch_size: 8\ntask: grounding\ndetector: x\ndata: x.json\n"
     (tmp_path / "config.yaml").write_text(stored)
-    values = with_recipe(TrainSettings, {"config": str(tmp_path / "config.yaml")})
+    values = apply_recipe(TrainSettings, {"config": str(tmp_path / "config.yaml")})
     assert values["arithmetic"] == "legacy" and "re_noise" not in values
     with pytest.raises(UsageError, match="--re-noise is for classification"):
         check_training(TrainSettings(**values, re_noise="image"))

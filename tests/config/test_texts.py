@@ -11,7 +11,7 @@ from jobs import ROOT, records, run
 import lockstep
 from lockstep.config.fields import settings_of
 from lockstep.config.parsing import parse_flags, parse_mapping
-from lockstep.config.recipe import with_recipe
+from lockstep.config.recipe import apply_recipe
 from lockstep.config.settings import TrainSettings
 from lockstep.formats import checkpoints
 from lockstep.support.errors import UsageError
@@ -45,7 +45,7 @@ def test_the_home_folder_is_found_in_every_path_and_in_nothing_else(command, hom
 
 def test_recipes_and_keywords_find_it_too(home):
     (home / "r.yaml").write_text("output: ~/run\ncache_dir: ~/cache\nnote: ~/run\n")
-    values = with_recipe(TrainSettings, parse_mapping(TrainSettings, {"config": "~/r.yaml"}, "fit()"))
+    values = apply_recipe(TrainSettings, parse_mapping(TrainSettings, {"config": "~/r.yaml"}, "fit()"))
     assert values == {"output": f"{home}/run", "cache_dir": f"{home}/cache", "note": "~/run"}
 
 
@@ -74,7 +74,7 @@ def test_an_empty_value_is_refused_wherever_it_comes_from(text, tmp_path):
         "--freeze is empty": lambda: parse_flags(TrainSettings, ["--freeze", "fc", text], "train"),
         "--tta takes true, false or no value": lambda: parse_flags(TrainSettings, ["--tta", text], "train"),
         "One of the runs is empty": lambda: parse_flags(SETTINGS["report"], ["a", text], "report"),
-        "r.yaml: --data is empty": lambda: with_recipe(TrainSettings, {"config": "r.yaml"}),
+        "r.yaml: --data is empty": lambda: apply_recipe(TrainSettings, {"config": "r.yaml"}),
         r"fit\(\): --data is empty": lambda: lockstep.fit(data=text),
         r"load\(\): --checkpoint is empty": lambda: lockstep.load(text),
         r"load\(\): --model-code is empty": lambda: lockstep.load(STORED, model_code=text),
@@ -107,8 +107,8 @@ def test_a_stored_config_with_empty_values_means_what_it_did(tmp_path):
     stored = yaml.safe_load((STORED / "config.yaml").read_text())
     stored |= dict.fromkeys(EMPTY_AT_RELEASE, "") | {"wandb_project": ""}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored))
-    untouched = with_recipe(TrainSettings, {"config": str(STORED / "config.yaml")})
-    opened = with_recipe(TrainSettings, {"config": "config.yaml"})
+    untouched = apply_recipe(TrainSettings, {"config": str(STORED / "config.yaml")})
+    opened = apply_recipe(TrainSettings, {"config": "config.yaml"})
     assert TrainSettings(**opened) == TrainSettings(**untouched | {"wandb_project": ""})
 
 

@@ -19,7 +19,7 @@ from lockstep.config.settings import SourceSettings
 from lockstep.data import identity
 from lockstep.data.image_cache import training_cache
 from lockstep.data.sources.opening import open_source
-from lockstep.storage.staging import staged
+from lockstep.storage.staging import stage_locally
 
 MOMENT = (1_000_000_000, 1_000_000_000)
 NAMES = ("cat/0.bmp", "cat/1.bmp", "dog/0.bmp", "dog/1.bmp")
@@ -166,27 +166,27 @@ def test_a_remote_file_is_known_by_the_mark_that_its_store_gives(tmp_path, messa
     options = SourceSettings(cache_dir=str(tmp_path))
     for content in (b"old", b"new"):
         Store().pipe_file("/list.txt", content)
-        with open(staged("marked://list.txt", options), "rb") as file:
+        with open(stage_locally("marked://list.txt", options), "rb") as file:
             copied = file.read()
     assert copied == b"new"
 
 
 def test_a_review_tells_an_edit_from_a_copy(tmp_path, messages):
-    before = identity.reviewed([opened(write_folder(tmp_path / "data", [10, 20, 30, 40]))], {})
-    moved = identity.reviewed([opened(shutil.copytree(tmp_path / "data", tmp_path / "copy"))], before)
+    before = identity.review_contents([opened(write_folder(tmp_path / "data", [10, 20, 30, 40]))], {})
+    moved = identity.review_contents([opened(shutil.copytree(tmp_path / "data", tmp_path / "copy"))], before)
     assert messages() == ""
-    edited = identity.reviewed([opened(write_folder(tmp_path / "copy", [10, 20, 30, 41]))], moved)
+    edited = identity.review_contents([opened(write_folder(tmp_path / "copy", [10, 20, 30, 41]))], moved)
     assert "data has changed" in messages()
-    identity.reviewed([opened(tmp_path / "copy")], edited)
+    identity.review_contents([opened(tmp_path / "copy")], edited)
     assert messages() == ""
 
 
 def test_a_set_too_large_to_compare_warns_of_any_touch(tmp_path, messages, monkeypatch):
     monkeypatch.setattr(identity, "MOST_IMAGES", 3)
-    before = identity.reviewed([opened(write_folder(tmp_path, [10, 20, 30, 40]))], {})
-    identity.reviewed([opened(tmp_path)], before)
+    before = identity.review_contents([opened(write_folder(tmp_path, [10, 20, 30, 40]))], {})
+    identity.review_contents([opened(tmp_path)], before)
     assert messages() == ""
-    identity.reviewed([opened(write_folder(tmp_path, [10, 20, 30, 41]))], before)
+    identity.review_contents([opened(write_folder(tmp_path, [10, 20, 30, 41]))], before)
     assert "copied, moved or changed" in messages()
 
 

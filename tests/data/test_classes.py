@@ -5,9 +5,9 @@ from layouts import counts, items, opened, read_back, save
 
 from lockstep.config.settings import SourceSettings
 from lockstep.data.class_map import ClassMap, read_class_map
-from lockstep.data.classes import in_classes, in_tags
+from lockstep.data.classes import match_classes, match_tags
 from lockstep.data.labels import CLASS_LABELS
-from lockstep.data.samples import settled_reading
+from lockstep.data.samples import settle_reading
 from lockstep.data.sources.opening import open_source
 from lockstep.data.tags import TAG_LABELS
 from lockstep.support.errors import UsageError
@@ -135,7 +135,7 @@ def test_synsets_with_their_names(tmp_path):
 
 def matched(tmp_path, folders, classes, **options):
     save(tmp_path, ITEMS[: len(folders)], lambda item: f"{folders[item.number]}/{item.file}")
-    return in_classes(open_source(str(tmp_path), SourceSettings(**options))["all"](), classes, "the model")
+    return match_classes(open_source(str(tmp_path), SourceSettings(**options))["all"](), classes, "the model")
 
 
 THOUSAND = [f"class {index}" for index in range(1000)]
@@ -169,29 +169,29 @@ def test_numbers_that_are_both_names_and_indices(tmp_path):
     path = listed(tmp_path, [1, 2])
     grades = ["1", "2", "3"]
     with pytest.raises(UsageError, match=r"names, give --literal-labels.*indices, give --first-label 0"):
-        in_classes(read(path), grades, "the model")
-    assert in_classes(read(path, literal_labels=True), grades, "the model").labels.tolist() == [0, 1]
-    assert in_classes(read(path, first_label=0), grades, "the model").labels.tolist() == [1, 2]
-    assert in_classes(read(path), grades, "the model", ids=grades).labels.tolist() == [0, 1]
+        match_classes(read(path), grades, "the model")
+    assert match_classes(read(path, literal_labels=True), grades, "the model").labels.tolist() == [0, 1]
+    assert match_classes(read(path, first_label=0), grades, "the model").labels.tolist() == [1, 2]
+    assert match_classes(read(path), grades, "the model", ids=grades).labels.tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("labels", [[1, 2, 3], [1, 3], [2]])
 def test_labels_that_may_count_from_zero_or_from_one(tmp_path, labels):
     path = listed(tmp_path, labels)
     classes = [*NAMES, "owl"]
-    for kind, match in ((CLASS_LABELS, in_classes), (TAG_LABELS, in_tags)):
+    for kind, match in ((CLASS_LABELS, match_classes), (TAG_LABELS, match_tags)):
         with pytest.raises(UsageError, match=r"--first-label 0.*--first-label 1"):
             match(read(path, kind), classes, "the model")
     for first in (0, 1):
-        assert (in_classes(read(path, first_label=first), classes, "the model").labels + first).tolist() == labels
-    with settled_reading():
-        assert in_classes(read(path), classes, "the model").labels.tolist() == labels
+        assert (match_classes(read(path, first_label=first), classes, "the model").labels + first).tolist() == labels
+    with settle_reading():
+        assert match_classes(read(path), classes, "the model").labels.tolist() == labels
 
 
 def test_indices_whose_start_is_known_need_no_flag(tmp_path):
-    assert in_classes(read(listed(tmp_path, [3, 993])), THOUSAND, "the model").labels.tolist() == [3, 993]
+    assert match_classes(read(listed(tmp_path, [3, 993])), THOUSAND, "the model").labels.tolist() == [3, 993]
     part = read(listed(tmp_path, [0, 1, 2])).take([1, 2])
-    assert in_classes(part, NAMES, "the model").labels.tolist() == [1, 2]
+    assert match_classes(part, NAMES, "the model").labels.tolist() == [1, 2]
     data = lists(tmp_path, first=0) | {"val_list": listed(tmp_path, [1, 2])}
     assert opened(**data, class_map=class_map(tmp_path, "cat\ndog\nfox"))[1].labels.tolist() == [1, 2]
 
@@ -202,5 +202,5 @@ def test_a_model_remembers_that_labels_with_no_zero_count_from_it(tmp_path):
         opened(**data, class_map=class_map(tmp_path, "owl\ncat\ndog\nfox"))
     for text, flags in (("owl\ncat\ndog\nfox", {"first_label": 0}), ("0 owl\n1 cat\n2 dog\n3 fox", {})):
         train, _ = opened(**data, class_map=class_map(tmp_path, text), **flags)
-        val = in_classes(read(data["val_list"]), train.classes, "the model", train.reading.label_ids)
+        val = match_classes(read(data["val_list"]), train.classes, "the model", train.reading.label_ids)
         assert read_back(train, val) == ITEMS

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pets import write_table
 
 from lockstep.config.settings import TrainSettings
-from lockstep.data.classes import matched_tag_splits
+from lockstep.data.classes import match_tag_splits
 from lockstep.data.samples import ArrayStore, Samples, TagRows
 from lockstep.data.sources.training import open_training_data
 from lockstep.data.tags import TAG_LABELS
@@ -38,7 +38,7 @@ def test_memory_follows_the_tags_that_are_given(tmp_path):
     settings = TrainSettings(data=str(write_table(tmp_path / "t.csv", rows, "image,tags")), group_column="none")
     tracemalloc.start()
     data = open_training_data(settings, settings, 0, kind=TAG_LABELS)
-    train, _ = matched_tag_splits(data.train, data.val, None, None)
+    train, _ = match_tag_splits(data.train, data.val, None, None)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < len(train) * len(train.classes) / 3

@@ -6,9 +6,9 @@ import timm
 import torch
 from jobs import ROOT, records, run
 
-from lockstep.config.recipe import with_recipe
+from lockstep.config.recipe import apply_recipe
 from lockstep.config.settings import TrainSettings
-from lockstep.engine.learner import Average, _reseed_optimizer
+from lockstep.engine.learner import Ema, _reseed_optimizer
 from lockstep.engine.optimization import choose_rates, create_optimizer, freeze, needs_second_derivatives
 from lockstep.engine.protocol import Needs
 from lockstep.engine.schedule import Plan, create_schedule
@@ -48,7 +48,7 @@ def rates(s):
 
 @pytest.mark.parametrize("recipe", PUBLISHED)
 def test_recipes_follow_their_published_schedule(recipe):
-    found = rates(TrainSettings(**with_recipe(TrainSettings, {"config": recipe})))
+    found = rates(TrainSettings(**apply_recipe(TrainSettings, {"config": recipe})))
     assert found == pytest.approx([PUBLISHED[recipe](step / STEPS) for step in range(len(found))], rel=1e-9, abs=1e-15)
 
 
@@ -180,7 +180,7 @@ def test_frozen_layers_keep_their_weights_and_statistics():
 
 def test_the_average_warms_up():
     network = torch.nn.Linear(1, 1, bias=False)
-    average, expected = Average(network, TrainSettings(model_ema_decay=0.5)), network.weight.item()
+    average, expected = Ema(network, TrainSettings(model_ema_decay=0.5)), network.weight.item()
     for step in range(20):
         network.weight.data.fill_(step)
         average.update(network, step)

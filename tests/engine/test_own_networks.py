@@ -9,7 +9,7 @@ from jobs import assert_same_run, run, signal_at, weights
 from safetensors.torch import save_file
 
 from lockstep.config.settings import TrainSettings
-from lockstep.engine.learner import Average
+from lockstep.engine.learner import Ema
 from lockstep.formats import checkpoints
 
 NETWORKS = """
@@ -72,7 +72,7 @@ def test_the_average_moves_a_tied_weight_once_and_follows_a_replaced_buffer():
     network = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1))
     network[1].weight = network[0].weight
     network[0].weight.data.zero_()
-    average = Average(network, TrainSettings(model_ema_decay=0.5, model_ema_warmup=False))
+    average = Ema(network, TrainSettings(model_ema_decay=0.5, model_ema_warmup=False))
     network[0].weight.data.fill_(8)
     average.update(network, 0)
     network[2].running_mean = torch.full([1], 2.0)

@@ -21,7 +21,7 @@ from lockstep.data.preprocessing import Preprocessing
 from lockstep.nets.classifiers import build_classifier, find_architecture
 from lockstep.support.errors import UsageError
 from lockstep.support.sizes import Size
-from lockstep.tasks.images.network import fitted_architecture
+from lockstep.tasks.images.network import configure_architecture
 from lockstep.tasks.images.setup import create_task
 from lockstep.tasks.registry import open_model
 
@@ -118,7 +118,7 @@ def test_a_classifier_on_a_tower_keeps_its_head_to_score_and_to_train(kind, phot
     assert torch.allclose(network_to_train(photos, **named)(pixels), expected[:, [2, 3, 0]], atol=1e-5)
 
     def pooling(**stored):
-        fitted = fitted_architecture(architecture, TrainSettings(**stored), Size(32, 32), resuming=True)
+        fitted = configure_architecture(architecture, TrainSettings(**stored), Size(32, 32), resuming=True)
         return fitted.arguments.get("global_pool")
 
     architecture = find_architecture(str(tmp_path))

@@ -17,7 +17,7 @@ from s3_server import Store
 
 from lockstep.config.settings import SourceSettings
 from lockstep.storage import remote
-from lockstep.storage.staging import staged
+from lockstep.storage.staging import stage_locally
 from lockstep.support.errors import UsageError
 
 QUICK_RETRIES = """
@@ -210,5 +210,5 @@ def test_an_archive_cannot_write_outside_or_pass_for_whole(tmp_path):
         archive.write_bytes(content)
         for _ in range(2):
             with pytest.raises(UsageError, match=archive.name):
-                staged(str(archive), SourceSettings(cache_dir=str(tmp_path / "cache")))
+                stage_locally(str(archive), SourceSettings(cache_dir=str(tmp_path / "cache")))
     assert not outside.exists()

@@ -9,7 +9,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from lockstep.config.settings import SourceSettings
-from lockstep.storage.staging import staged
+from lockstep.storage.staging import stage_locally
 
 
 def sizes_only(info):
@@ -48,7 +48,7 @@ def test_an_edit_that_keeps_the_size_is_copied_and_nothing_else_is(tmp_path, loc
 
     def copy_of(content):
         Terse().pipe_file(f"/terse/{key}", encoded(content))
-        path = Path(staged(f"terse://terse/{location}", SourceSettings(cache_dir=str(tmp_path))), inside)
+        path = Path(stage_locally(f"terse://terse/{location}", SourceSettings(cache_dir=str(tmp_path))), inside)
         assert path.read_bytes() == content
         return path, path.stat().st_ctime_ns
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from lockstep.config.fields import Mark, Range, Setting, flag, settings_of
 from lockstep.config.memory import require_room_for_image
-from lockstep.config.objects import names_object, shown
+from lockstep.config.objects import names_object, short_repr
 from lockstep.config.settings import RESTARTING_SCHEDULES, TrainSettings
 from lockstep.config.task_kinds import TASK_KINDS, task_kind
 from lockstep.support.errors import UsageError
@@ -45,7 +45,9 @@ def parse_duration(text: str) -> float:
     elif match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
         seconds = sum(float(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
     if seconds > _LONGEST_TIME_S:
-        raise UsageError(f"--max-time must be at most {_LONGEST_TIME_S:,.0f} seconds, and is {shown(text)}. Remove it.")
+        raise UsageError(
+            f"--max-time must be at most {_LONGEST_TIME_S:,.0f} seconds, and is {short_repr(text)}. Remove it."
+        )
     if seconds <= 0:
         raise UsageError(f"--max-time {text} is not a length of time. Write seconds, 90m, 4h or HH:MM:SS.")
     return seconds
@@ -70,7 +72,7 @@ def _check_item(item: Any, setting: Setting) -> None:
         return
     allowed = setting.mark(Range)
     if allowed and item is not None and not allowed.accepts(item):
-        raise UsageError(f"{setting.spelling} must be {allowed.demand(item)}, and is {shown(item)}.")
+        raise UsageError(f"{setting.spelling} must be {allowed.demand(item)}, and is {short_repr(item)}.")
 
 
 def check_values(settings: Any) -> None:

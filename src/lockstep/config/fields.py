@@ -23,7 +23,7 @@ LARGEST_SIDE = 65_536  # of an image, in pixels
 M = TypeVar("M")
 
 
-def _written(bound: float) -> str:
+def _format_bound(bound: float) -> str:
     if bound == int(bound) and abs(bound) < 1e10:
         return str(int(bound))
     return f"{bound:g}".replace("e+", "e")
@@ -42,8 +42,8 @@ class Range:
 
     @property
     def wording(self) -> str:
-        lowest = _written(self.lowest)
-        highest = _written(self.highest)
+        lowest = _format_bound(self.lowest)
+        highest = _format_bound(self.highest)
         if not self.without:
             return f"from {lowest} to {highest}"
         if not set(self.without) <= {self.lowest, self.highest}:
@@ -52,11 +52,15 @@ class Range:
 
     @property
     def _lower_wording(self) -> str:
-        return f"above {_written(self.lowest)}" if self.lowest in self.without else f"{_written(self.lowest)} or more"
+        return (
+            f"above {_format_bound(self.lowest)}"
+            if self.lowest in self.without
+            else f"{_format_bound(self.lowest)} or more"
+        )
 
     @property
     def _upper_wording(self) -> str:
-        return f"{'below' if self.highest in self.without else 'at most'} {_written(self.highest)}"
+        return f"{'below' if self.highest in self.without else 'at most'} {_format_bound(self.highest)}"
 
     def demand(self, number: float) -> str:
         """What a refused number must be. A bound that is only the arithmetic's would distract from the other."""

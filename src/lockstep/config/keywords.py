@@ -111,8 +111,6 @@ class FitKeywords(TypedDict, total=False):
     """Take each label as a class as it is written, even if it looks like a missing value, a number or another label."""
     layout: Literal["classes", "splits", "table", "arrow", "shards"] | None
     """For a source with two readings: class folders, split folders, a table of labels, Parquet or Arrow, or shards."""
-    reading: Literal["checked", "legacy"] | None
-    """'legacy' reads tables, folders, class maps and deep images as the first release did, for its stored runs."""
     max_unreadable: float | None
     """The share of the scored images that may be unreadable. 1 also accepts a class with no readable image."""
     cache_dir: str | PathLike[str] | None
@@ -136,7 +134,7 @@ class FitKeywords(TypedDict, total=False):
     val_fraction: float | None
     """Validate on this share of each class of the training images. Default: 0.1 if there is no split."""
     holdout: Literal["groups", "hash", "shuffle"] | None
-    """Hold out whole groups of related images, which is the default. Stored runs may have one of the other two."""
+    """How a run cut its holdout. A new one cuts by groups."""
     holdout_parts: str | None
     """Each image's side or fold, as a run cut them. It holds only for the same images and flags."""
     holdout_seed: int | None
@@ -341,8 +339,6 @@ class FitKeywords(TypedDict, total=False):
     """The most that the noise moves the rate, as a share of it."""
     lr_noise_std: float | None
     """The noise's deviation before that limit."""
-    arithmetic: Literal["timm", "legacy"] | None
-    """Whose warm-up and label smoothing to use. They differ in the last bits; 'legacy' repeats the first release."""
     mixed_precision: Literal["auto", "no", "bf16", "fp16"] | None
     """'auto' takes the launcher's bf16 or fp16, else the fastest safe choice."""
     workers: int | None

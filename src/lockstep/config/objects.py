@@ -29,7 +29,7 @@ def name_of(value: object) -> str:
     return value.__name__ if callable(value) and hasattr(value, "__name__") else type(value).__name__
 
 
-def shown(value: object) -> str:
+def short_repr(value: object) -> str:
     """Its repr, short enough for a message."""
     try:
         text = repr(value)
@@ -38,12 +38,12 @@ def shown(value: object) -> str:
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:20]}... ({len(text):,} characters)"
 
 
-def described(value: object) -> str:
+def describe_value(value: object) -> str:
     """What came, for a message."""
     if isinstance(value, type):
         return f"the class {value.__name__} itself"
     if value is None or isinstance(value, str | int | float):
-        return shown(value)
+        return short_repr(value)
     kind = type(value).__name__
     if isinstance(value, Mapping):
         return f"a {kind} with the keys {', '.join(map(repr, value))}"
@@ -57,7 +57,7 @@ def described(value: object) -> str:
 def _require_function(value: object, where: str, expected: str, *, arguments: int | None = None) -> None:
     """`arguments` is for a function that is not tried before training, where a mistake would cost an epoch."""
     if not callable(value) or isinstance(value, type):
-        raise UsageError(f"{where} takes {expected}, and got {described(value)}.")
+        raise UsageError(f"{where} takes {expected}, and got {describe_value(value)}.")
     if arguments is None:
         return
     with contextlib.suppress(ValueError):  # a built-in function may have no signature
@@ -86,11 +86,11 @@ class Objects:
         if self.loss is not None:
             _require_function(self.loss, "loss=", "a function of (outputs, targets), such as nn.CrossEntropyLoss()")
         if not isinstance(self.metrics, Mapping) or not all(isinstance(name, str) for name in self.metrics):
-            raise UsageError(f"metrics= takes a dict of functions by name, and got {described(self.metrics)}.")
+            raise UsageError(f"metrics= takes a dict of functions by name, and got {describe_value(self.metrics)}.")
         for name, function in self.metrics.items():
             _require_function(function, f"metrics[{name!r}]", "a function of (outputs, targets)", arguments=2)
         if not isinstance(self.callbacks, list | tuple):
-            raise UsageError(f"callbacks= takes a list of functions, and got {described(self.callbacks)}.")
+            raise UsageError(f"callbacks= takes a list of functions, and got {describe_value(self.callbacks)}.")
         for index, callback in enumerate(self.callbacks):
             _require_function(callback, f"callbacks[{index}]", "a function of one record", arguments=1)
 

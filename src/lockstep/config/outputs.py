@@ -48,7 +48,7 @@ class _Given:
         return Path(os.path.realpath(self.path))
 
 
-def _marked(settings: Any, *marks: Mark) -> list[_Given]:
+def _find_paths(settings: Any, *marks: Mark) -> list[_Given]:
     found = []
     for name, setting in settings_of(settings.__class__).items():
         value = getattr(settings, name)
@@ -190,8 +190,8 @@ def _check_writable(output: _Given) -> None:
 
 def check_outputs(settings: Any) -> None:
     """For the settings of any command. Their marks say which are read and which are written."""
-    inputs = _marked(settings, Mark.PATH, Mark.NAME_OR_PATH)
-    outputs = [output for output in _marked(settings, Mark.WRITTEN) if not is_stream(output.path)]
+    inputs = _find_paths(settings, Mark.PATH, Mark.NAME_OR_PATH)
+    outputs = [output for output in _find_paths(settings, Mark.WRITTEN) if not is_stream(output.path)]
     for index, output in enumerate(outputs):
         for earlier in outputs[:index]:
             if _is_same(earlier, output):

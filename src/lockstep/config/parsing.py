@@ -19,7 +19,7 @@ import tyro
 
 from lockstep.config.aliases import ALIASES, EXPANSIONS, REPLACED
 from lockstep.config.fields import Mark, Setting, flag, settings_of
-from lockstep.config.objects import shown
+from lockstep.config.objects import short_repr
 from lockstep.config.task_kinds import TASK_KINDS
 from lockstep.formats.ownership import is_folds_folder, is_model_folder, is_run_folder
 from lockstep.support.console import log
@@ -44,7 +44,7 @@ def _refuse_empty(text: str, setting: Setting) -> None:
     raise UsageError(f"{subject} is empty, as it would be from a variable that is not set. Give a value, or remove it.")
 
 
-def _encoded(text: str, setting: Setting) -> bytes:
+def _encode(text: str, setting: Setting) -> bytes:
     try:
         encoded = os.fsencode(text) if setting.is_path else text.encode(errors="replace")
     except UnicodeEncodeError as error:
@@ -55,7 +55,7 @@ def _encoded(text: str, setting: Setting) -> bytes:
 
 
 def _refuse_overlong(text: str, setting: Setting) -> None:
-    encoded = _encoded(text, setting)
+    encoded = _encode(text, setting)
     if len(encoded) > _LONGEST_PATH:
         raise UsageError(f"{setting.spelling} is {len(encoded):,} bytes long. Give at most {_LONGEST_PATH:,}.")
     longest_name = max(map(len, encoded.split(b"/")))
@@ -81,7 +81,7 @@ def _with_home(path: str, setting: Setting) -> str:
     return path if setting.is_positional else os.path.abspath(path)
 
 
-def checked_text(text: str, setting: Setting) -> str:
+def check_text(text: str, setting: Setting) -> str:
     _refuse_empty(text, setting)
     if Mark.FREE_TEXT in setting.marks:
         return text
@@ -89,19 +89,19 @@ def checked_text(text: str, setting: Setting) -> str:
     return _with_home(text, setting) if setting.is_path else text
 
 
-def with_checked_texts(value: Any, setting: Setting) -> Any:
+def check_texts(value: Any, setting: Setting) -> Any:
     if isinstance(value, tuple):
-        return tuple(with_checked_texts(item, setting) for item in value)
-    return checked_text(value, setting) if isinstance(value, str) else value
+        return tuple(check_texts(item, setting) for item in value)
+    return check_text(value, setting) if isinstance(value, str) else value
 
 
-def joined_row(values: Iterable[str]) -> str:
+def join_row(values: Iterable[str]) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="").writerow(values)
     return text.getvalue()
 
 
-def cells_of_row(row: str) -> list[str]:
+def split_row(row: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([" ".join(row.splitlines())]), [])]
 
 
@@ -109,18 +109,18 @@ def _alternatives(kind: Any) -> tuple[Any, ...]:
     return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, UnionType) else (kind,)
 
 
-def _expected(kind: Any) -> str:
+def _describe_type(kind: Any) -> str:
     """The type, in the words of --help."""
     if len(alternatives := _alternatives(kind)) > 1:
-        return " or ".join(_expected(one) for one in alternatives if one is not NoneType)
+        return " or ".join(_describe_type(one) for one in alternatives if one is not NoneType)
     parts = typing.get_args(kind)
     if typing.get_origin(kind) is typing.Literal:
         return " or ".join(parts)
     if typing.get_origin(kind) is not tuple:
         return kind.__name__.upper()
     if parts[-1] is Ellipsis:
-        return f"a list of {_expected(parts[0])}"
-    return f"[{', '.join(map(_expected, parts))}]"
+        return f"a list of {_describe_type(parts[0])}"
+    return f"[{', '.join(map(_describe_type, parts))}]"
 
 
 def _as_text(value: Any) -> str:
@@ -141,7 +141,7 @@ def _as_typed(value: Any, setting: Setting) -> str | list[str] | None:
     if words == ["None"] and NoneType in alternatives:
         return None
     if Mark.ROW in setting.marks and len(words) > 1:
-        return joined_row(words)
+        return join_row(words)
     return words if setting.takes_several or len(words) != 1 else words[0]
 
 
@@ -152,7 +152,7 @@ def _adapter(kind: Any) -> Any:
     return TypeAdapter(kind)
 
 
-def _of_own_type(value: Any, setting: Setting) -> Any:
+def _convert(value: Any, setting: Setting) -> Any:
     try:
         typed = _as_typed(value, setting)
         if isinstance(typed, str) and str in _alternatives(setting.kind):
@@ -160,9 +160,11 @@ def _of_own_type(value: Any, setting: Setting) -> Any:
         return _adapter(setting.kind).validate_python(typed)
     except ValueError:
         if setting.is_switch:
-            raise UsageError(f"{setting.name} is {shown(value)}. Write true or false.") from None
-        got = "nothing" if value == [] else shown(value[0] if isinstance(value, list) and len(value) == 1 else value)
-        raise UsageError(f"{setting.spelling} takes {_expected(setting.kind)}, and got {got}.") from None
+            raise UsageError(f"{setting.name} is {short_repr(value)}. Write true or false.") from None
+        got = (
+            "nothing" if value == [] else short_repr(value[0] if isinstance(value, list) and len(value) == 1 else value)
+        )
+        raise UsageError(f"{setting.spelling} takes {_describe_type(setting.kind)}, and got {got}.") from None
 
 
 def parse_mapping(command_settings: type, values: Mapping[str, Any], origin: str) -> dict[str, Any]:
@@ -177,13 +179,13 @@ def parse_mapping(command_settings: type, values: Mapping[str, Any], origin: str
         if value is None:
             continue
         try:
-            parsed[name] = with_checked_texts(_of_own_type(value, known[name]), known[name])
+            parsed[name] = check_texts(_convert(value, known[name]), known[name])
         except UsageError as error:
             raise UsageError(f"{origin}: {error}") from None
     return parsed
 
 
-def _known_flags(command_settings: type) -> dict[str, Setting]:
+def _list_flags(command_settings: type) -> dict[str, Setting]:
     known = {}
     for setting in settings_of(command_settings).values():
         if setting.is_flag:
@@ -204,10 +206,10 @@ def _plain_switch(name: str, value: str, setting: Setting) -> str:
 
 
 def _not_for_switch(name: str, value: str) -> UsageError:
-    return UsageError(f"{name} takes true, false or no value, and got {shown(value)}.")
+    return UsageError(f"{name} takes true, false or no value, and got {short_repr(value)}.")
 
 
-def _listed(value: str) -> list[str] | None:
+def _parse_list(value: str) -> list[str] | None:
     """The items of `[0.5, 1.0]`, which is how W&B's agent writes a list."""
     if value.startswith("[") and value.endswith("]"):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -215,7 +217,7 @@ def _listed(value: str) -> list[str] | None:
     return None
 
 
-def _respelled(token: str, known: Mapping[str, Setting]) -> Sequence[str]:
+def _respell(token: str, known: Mapping[str, Setting]) -> Sequence[str]:
     """One flag, with any `=value`, in today's spelling."""
     name, equals, value = token.partition("=")
     name = name.replace("_", "-")
@@ -231,18 +233,18 @@ def _respelled(token: str, known: Mapping[str, Setting]) -> Sequence[str]:
         return [_plain_switch(name, value, known[name])]
     if equals and known[name].is_switch and not (value == "None" and known[name].default is None):
         raise _not_for_switch(name, value)
-    if known[name].takes_several and (items := _listed(value)) is not None:
+    if known[name].takes_several and (items := _parse_list(value)) is not None:
         return [name, *items]
     return [name + equals + value]
 
 
-def _current_tokens(argv: Iterable[str], known: Mapping[str, Setting]) -> list[str]:
+def _respell_all(argv: Iterable[str], known: Mapping[str, Setting]) -> list[str]:
     tokens: list[str] = []
     for token in argv:
         if token in ("-h", "--help"):
             return ["--help"]
         if _FLAG.fullmatch(token):
-            tokens += _respelled(token, known)
+            tokens += _respell(token, known)
         elif tokens and _is_switch_and_value(tokens[-1], token, known):
             tokens[-1] = _plain_switch(tokens[-1], token, known[tokens[-1]])
         elif tokens and tokens[-1] in known and known[tokens[-1]].is_switch and not token.strip():
@@ -319,7 +321,7 @@ def _gather_words(
 
 def split_flags(command_settings: type, argv: Iterable[str]) -> tuple[list[str], list[str]]:
     """The flags that `command_settings` has, each with its values, and all others."""
-    known = {*_known_flags(command_settings), "-h", "--help"}
+    known = {*_list_flags(command_settings), "-h", "--help"}
     own: list[str] = []
     others: list[str] = []
     current = others
@@ -333,20 +335,20 @@ def split_flags(command_settings: type, argv: Iterable[str]) -> tuple[list[str],
 
 def parse_flags(command_settings: type, argv: Iterable[str], command: str) -> dict[str, Any]:
     """The values that `argv` gives to the fields of `command_settings`, and no defaults."""
-    known = _known_flags(command_settings)
-    tokens = _current_tokens(argv, known)
+    known = _list_flags(command_settings)
+    tokens = _respell_all(argv, known)
     if tokens == ["--help"]:
         _print_help(command_settings, command)
     settings = settings_of(command_settings)
     positional = [name for name, setting in settings.items() if setting.is_positional]
     words, others = _gather_words(_group_by_flag(tokens, known), known, takes_paths=bool(positional))
     if others and not positional:
-        raise UsageError(f"{shown(others[0])} belongs to no flag. {_SEE_HELP}")
+        raise UsageError(f"{short_repr(others[0])} belongs to no flag. {_SEE_HELP}")
     words |= dict.fromkeys(positional, others)
     if len(words.get(_CHECKPOINT, ())) > 1:
         words |= {_CHECKPOINT: words[_CHECKPOINT][:1], "more_checkpoints": words[_CHECKPOINT][1:]}
     try:
-        typed = {name: _of_own_type(own, settings[name]) for name, own in words.items()}
+        typed = {name: _convert(own, settings[name]) for name, own in words.items()}
     except UsageError as error:
         raise UsageError(f"{error} {_SEE_HELP}") from None
-    return {name: with_checked_texts(value, settings[name]) for name, value in typed.items()}
+    return {name: check_texts(value, settings[name]) for name, value in typed.items()}

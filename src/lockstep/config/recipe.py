@@ -15,7 +15,7 @@ from lockstep.config.parsing import parse_mapping
 from lockstep.config.settings import TrainSettings
 from lockstep.formats.migrations import drop_retired, upgrade_settings
 from lockstep.support.errors import UsageError, suggestion
-from lockstep.support.files import bundled, open_text, require_version, write_text
+from lockstep.support.files import list_bundled, open_text, require_version, write_text
 
 FORMAT_VERSION = 1
 MAX_RECIPE_BYTES = 1 << 20
@@ -25,7 +25,7 @@ Value = str | list[str] | None
 
 
 def find_recipe(name: str) -> Path:
-    recipes = bundled("recipes")
+    recipes = list_bundled("recipes")
     if Path(name).is_file():
         return Path(name)
     if name in recipes:
@@ -35,14 +35,14 @@ def find_recipe(name: str) -> Path:
     )
 
 
-def _expanded_size(node: yaml.Node, sizes: dict[int, int]) -> int:
+def _measure_node(node: yaml.Node, sizes: dict[int, int]) -> int:
     if id(node) not in sizes:
         sizes[id(node)] = MAX_RECIPE_BYTES + 1  # a node that contains itself meets this, and counts as too large
         if isinstance(node, yaml.ScalarNode):
             sizes[id(node)] = len(node.value) + 1
         else:
             children = node.value if isinstance(node, yaml.SequenceNode) else itertools.chain(*node.value)
-            sizes[id(node)] = 1 + sum(_expanded_size(child, sizes) for child in children)
+            sizes[id(node)] = 1 + sum(_measure_node(child, sizes) for child in children)
     return sizes[id(node)]
 
 
@@ -64,7 +64,7 @@ def _value(node: yaml.Node, where: str, *, takes_pairs: bool) -> Value:
     return _text(node, where)
 
 
-def spelled_values(path: Path, mapping_keys: Collection[str] = ()) -> dict[str, Value]:
+def read_flat_yaml(path: Path, mapping_keys: Collection[str] = ()) -> dict[str, Value]:
     """As they are spelled, so that YAML cannot turn `no` into False or `1e-3` into a name."""
     too_large = UsageError(f"{path} is over the limit of 1 MB for a recipe, aliases expanded. Is it a recipe?")
     with open_text(path) as file:
@@ -73,7 +73,7 @@ def spelled_values(path: Path, mapping_keys: Collection[str] = ()) -> dict[str, 
         text = file.read()
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
-        if root is not None and _expanded_size(root, {}) > MAX_RECIPE_BYTES:
+        if root is not None and _measure_node(root, {}) > MAX_RECIPE_BYTES:
             raise too_large
     except (yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"{path} is not valid YAML. Mend it:\n{error}") from error
@@ -90,21 +90,21 @@ def spelled_values(path: Path, mapping_keys: Collection[str] = ()) -> dict[str, 
 
 
 def read_recipe(path: Path) -> dict[str, Value]:
-    values = spelled_values(path)
+    values = read_flat_yaml(path)
     was_written_by_a_run = values.keys() >= _ONLY_A_RUN_WRITES
     require_version(values.pop("format_version", str(FORMAT_VERSION)), str(FORMAT_VERSION), path)
     upgraded = upgrade_settings(values) if was_written_by_a_run else drop_retired(values)
     return {name: str(value) if isinstance(value, int | float) else value for name, value in upgraded.items()}
 
 
-def recipe_text(values: Mapping[str, Any]) -> str:
+def format_recipe(values: Mapping[str, Any]) -> str:
     plain = {key: list(value) if isinstance(value, tuple) else value for key, value in sorted(values.items())}
     document = {"format_version": FORMAT_VERSION, **plain}
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
 
 
 def write_recipe(path: Path, values: Mapping[str, Any]) -> None:
-    write_text(path, recipe_text(values))
+    write_text(path, format_recipe(values))
 
 
 def _replacing_keyword(setting: Setting, given: Mapping[str, Any]) -> str | None:
@@ -129,7 +129,7 @@ def _is_displaced(setting: Setting, recipe: Mapping[str, Any], given: Mapping[st
     return _replacing_keyword(setting, given) is not None
 
 
-def with_recipe(command_settings: type, given: Mapping[str, Any]) -> dict[str, Any]:
+def apply_recipe(command_settings: type, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` on top of the recipe that it names."""
     values = dict(given)
     recipe_name = values.pop("config", None)
@@ -163,7 +163,7 @@ def _absolute(value: Any, setting: Setting) -> Any:
     return os.path.abspath(value) if value and _is_path(value, setting) and os.path.exists(value) else value
 
 
-def with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:
+def make_paths_absolute(given: Mapping[str, Any]) -> dict[str, Any]:
     """Makes config.yaml and checkpoints mean the same from any working folder."""
     values = dict(given)
     for name, value in given.items():

@@ -458,7 +458,7 @@ class OptimizerSettings:
     model_ema_warmup: bool = True
     """Limit the decay at update t to (t + 1) / (t + 10)."""
 
-    def given_lr(self, batch_size: int) -> float | None:
+    def compute_given_lr(self, batch_size: int) -> float | None:
         """The peak rate, if the user chose it in either way."""
         if self.lr is not None or self.lr_base is None:
             return self.lr

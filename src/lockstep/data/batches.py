@@ -203,7 +203,7 @@ class TrainImages:
         if scale is None:
             return resize.central_boxes(widths, heights, self.preprocessing.crop_pct, None if keeps_ends else aspect)
         if keeps_ends:
-            return resize.trimmed_boxes(widths, heights, draws, scale=scale, ratio=self.augment.ratio)
+            return resize.draw_trimmed_boxes(widths, heights, draws, scale=scale, ratio=self.augment.ratio)
         least, most = self.augment.ratio
         return resize.random_boxes(widths, heights, draws, scale=scale, ratio=(least * aspect, most * aspect))
 
@@ -330,7 +330,7 @@ class TrainImages:
                 jitter_image(image, own_factors)
         grey_and_blur(images, augment, seed=self.seed, epoch=epoch, positions=positions)
 
-    def _augmented(self, indices: np.ndarray, epoch: int, positions: np.ndarray) -> tuple[torch.Tensor, list[Fault]]:
+    def _augment(self, indices: np.ndarray, epoch: int, positions: np.ndarray) -> tuple[torch.Tensor, list[Fault]]:
         """Changes `indices` where an image had to be replaced. Any splits follow one another in the batch."""
         splits = self.augment.splits
         batch = empty_batch(splits * len(positions), self.size_at(epoch))
@@ -358,7 +358,7 @@ class TrainImages:
         indices = samples_at(positions, len(self), seed=self.seed, epoch=epoch, repeats=repeats, order=self.order)
         if self.cache is None:
             self.samples.read_ahead(indices)
-        images, faults = self._augmented(indices, epoch, positions)
+        images, faults = self._augment(indices, epoch, positions)
         labels = label_tensor(self.samples.labels[indices])
         return {"images": images, "labels": labels, "epoch": epoch, "positions": positions, "faults": faults}
 
@@ -383,7 +383,7 @@ class PipelineImages(TrainImages):
             faults.append((self.samples.name(index), str(fault)))
             raise
 
-    def _augmented(self, indices: np.ndarray, epoch: int, positions: np.ndarray) -> tuple[torch.Tensor, list[Fault]]:
+    def _augment(self, indices: np.ndarray, epoch: int, positions: np.ndarray) -> tuple[torch.Tensor, list[Fault]]:
         faults: list[Fault] = []
         load = functools.partial(self._pixels, faults=faults)
 

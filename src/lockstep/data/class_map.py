@@ -31,7 +31,7 @@ class ClassMap:
     may_have_heading: bool = field(default=False, compare=False)  # bare lines, of which all are taken for names
 
 
-def told_apart(names: list[str]) -> list[str]:
+def disambiguate(names: list[str]) -> list[str]:
     """Classes may share a name, as ImageNet's crane the bird and crane the machine do."""
     uses = Counter(names)
     return [name if uses[name] == 1 else f"{name} ({index})" for index, name in enumerate(names)]
@@ -121,7 +121,7 @@ def _from_pairs(pairs: list[tuple[str, str]], path: str) -> ClassMap:
         numbered = dict(sorted(numbered.items()))
     ids = tuple(map(str, numbered))
     are_indices = ids == tuple(map(str, range(len(ids))))
-    return ClassMap(told_apart(list(numbered.values())), None if are_indices else ids, has_indices=are_indices)
+    return ClassMap(disambiguate(list(numbered.values())), None if are_indices else ids, has_indices=are_indices)
 
 
 def _json_name(text: str, path: str) -> str:
@@ -158,7 +158,7 @@ def _without_headings(names: list[str], known: Collection[str], count: int | Non
     return names
 
 
-def _parsed(lines: list[str], path: str, *, known: Collection[str], count: int | None) -> ClassMap:
+def _parse_class_map(lines: list[str], path: str, *, known: Collection[str], count: int | None) -> ClassMap:
     if (
         not set(lines).isdisjoint(known)
         and set(known) <= set(lines)
@@ -199,7 +199,7 @@ def read_class_map(path: str, *, known: Collection[str] = (), count: int | None 
         raise UsageError(f"--class-map {path} is over the limit of 64 MB. Is it a list of class names?")
     lines = [unicodedata.normalize("NFC", line.strip()) for line in text.split("\n") if line.strip()]
     try:
-        found = _parsed(lines, path, known=known, count=count)
+        found = _parse_class_map(lines, path, known=known, count=count)
     except csv.Error as error:
         raise UsageError(f"--class-map {path} is not well-formed: {error}. Write one class name a line.") from error
     if len(found.names) < 2:

@@ -12,7 +12,7 @@ import numpy as np
 from lockstep.data.class_map import ClassMap, read_class_map
 from lockstep.data.labels import AS_CLASSES, CLASS_LABELS, ClassLabels, NamedLabels, header_key, may_be_measured
 from lockstep.data.numbers import UNNAMED
-from lockstep.data.samples import Samples, TagRows, doubt, settled_reading
+from lockstep.data.samples import Samples, TagRows, doubt, settle_reading
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some, suggestion
 
@@ -24,7 +24,7 @@ _PUBLISHED_CLASSES = 1000  # so many, as ImageNet's, have indices that everyone 
 TRAINING_DATA = "the training data"
 
 
-def numbered_classes(count: int, first: int = 0) -> list[str]:
+def number_classes(count: int, first: int = 0) -> list[str]:
     return [str(index) for index in range(first, first + count)]
 
 
@@ -44,7 +44,7 @@ class _Match:
     ids: tuple[str, ...] | None = None
 
 
-def _written_numbers(samples: Samples) -> set[int]:
+def _collect_numbers(samples: Samples) -> set[int]:
     """Those of the whole source, since a holdout or a subset may lack some."""
     return {int(name) for name in samples.classes if _INTEGER.fullmatch(name)}
 
@@ -52,15 +52,15 @@ def _written_numbers(samples: Samples) -> set[int]:
 def _by_place(samples: Samples, count: int, first: int) -> _Match:
     index_of = {name: int(name) - first for name in present_classes(samples) if 0 <= int(name) - first < count}
     # A model remembers where they count from, unless the labels show it.
-    is_plain = first == 0 and 0 in _written_numbers(samples)
-    ids = None if is_plain else tuple(numbered_classes(count, first))
+    is_plain = first == 0 and 0 in _collect_numbers(samples)
+    ids = None if is_plain else tuple(number_classes(count, first))
     return _Match(index_of, f"numbers count the classes from {first}", ids)
 
 
 def _doubt_names(samples: Samples, by_name: dict[str, int], classes: list[str], owner: str) -> None:
     """Labels such as 1 and 2 are both names and indices of the classes 1, 2 and 3."""
     differing = [name for name in present_classes(samples) if by_name[name] != int(name)]
-    if samples.numbered and differing and all(0 <= number < len(classes) for number in _written_numbers(samples)):
+    if samples.numbered and differing and all(0 <= number < len(classes) for number in _collect_numbers(samples)):
         name = differing[0]
         # The flag would number the training data's classes anew too.
         remedy = "write the classes' names in their place" if owner == TRAINING_DATA else "give --first-label 0"
@@ -73,7 +73,7 @@ def _doubt_names(samples: Samples, by_name: dict[str, int], classes: list[str], 
 
 def _doubt_first_label(samples: Samples, classes: list[str]) -> None:
     """With neither 0 nor the number of classes among them, labels may count from either."""
-    numbers = _written_numbers(samples)
+    numbers = _collect_numbers(samples)
     first = min(numbers)
     is_few_of_many = len(classes) >= _PUBLISHED_CLASSES and len(numbers) < max(numbers)
     if first >= 1 and max(numbers) < len(classes) and not is_few_of_many:
@@ -156,7 +156,7 @@ def _unknown_classes(samples: Samples, unknown: list[str], classes: list[str], o
     )
 
 
-def in_classes(samples: Samples, classes: list[str], owner: str, ids: Sequence[str] | None = None) -> Samples:
+def match_classes(samples: Samples, classes: list[str], owner: str, ids: Sequence[str] | None = None) -> Samples:
     """`samples` with labels that index `classes`. Names match by name; numbers are indices unless they are names."""
     present = present_classes(samples)
     match = _match(samples, classes, owner, ids)
@@ -178,7 +178,7 @@ def _doubt_measurements(train: Samples, width: int) -> None:
     seldom_repeat = len(counts) >= _ENOUGH_TO_JUDGE and np.median(counts) == 1
     has_gaps = 2 * len(counts) < width
     header = train.kind.source.header
-    if may_be_measured(header, max(_written_numbers(train))) or (
+    if may_be_measured(header, max(_collect_numbers(train))) or (
         has_gaps and (train.reading.label_header or seldom_repeat)
     ):
         column = f" in the column {header}" if header else ""
@@ -208,7 +208,7 @@ def _classes_of_numbers(train: Samples, num_classes: int | None) -> list[str]:
         )
     if num_classes is None:
         _doubt_measurements(train, width=int(largest) + 1 - first)
-    return numbered_classes(num_classes or int(largest) + 1 - first, first)
+    return number_classes(num_classes or int(largest) + 1 - first, first)
 
 
 def training_classes(train: Samples, class_map: str | None, num_classes: int | None, *, fewest: int = 2) -> ClassMap:
@@ -242,7 +242,7 @@ def _doubt_heading(found: ClassMap, class_map: str | None, train: Samples, val: 
     names = found.names
     if not found.may_have_heading or train.reading.first_label is not None or not _may_be_places(train):
         return
-    numbers = _written_numbers(train) | _written_numbers(val)
+    numbers = _collect_numbers(train) | _collect_numbers(val)
     if 0 in numbers and max(numbers) == len(names) - 2 and not any(map(_INTEGER.fullmatch, names)):
         doubt(
             f"No label of {train.store.location} is {len(names) - 1}, the place of {names[-1]!r} in {class_map}. If "
@@ -253,26 +253,26 @@ def _doubt_heading(found: ClassMap, class_map: str | None, train: Samples, val: 
 Matcher = Callable[[Samples, list[str], str, Sequence[str] | None], Samples]
 
 
-def matched_alike(
+def match_both(
     train: Samples, val: Samples, found: ClassMap, *, class_map: str | None, match: Matcher
 ) -> tuple[Samples, Samples]:
     """Both splits in the classes that were `found`. `match` does so for one."""
     owner = "--class-map" if class_map else TRAINING_DATA
-    with settled_reading(found.has_indices):
+    with settle_reading(found.has_indices):
         matched = match(train, found.names, owner, found.ids)
-        with settled_reading(train.numbered):  # one run's numbers all count from the same place
+        with settle_reading(train.numbered):  # one run's numbers all count from the same place
             matched_val = match(val, found.names, owner, found.ids)
     _doubt_heading(found, class_map, train, val)
     return matched, matched_val
 
 
-def matched_splits(
+def match_class_splits(
     train: Samples, val: Samples, class_map: str | None, num_classes: int | None
 ) -> tuple[Samples, Samples]:
     found = training_classes(train.joined(val) if val.reading.is_cut else train, class_map, num_classes)
     classes = found.names
     are_places = train.numbered and train.reading.first_label is None and not class_map
-    train, val = matched_alike(train, val, found, class_map=class_map, match=in_classes)
+    train, val = match_both(train, val, found, class_map=class_map, match=match_classes)
     trained = set(present_classes(train))
     scored = set(present_classes(val))
     if untrained := sorted(scored - trained):
@@ -300,18 +300,18 @@ def _one_image_a_tag(samples: Samples, tags: np.ndarray) -> Samples:
         samples,
         rows=samples.rows[firsts[tags]],
         labels=tags.astype(np.int32),
-        kind=CLASS_LABELS.insisted(),
+        kind=CLASS_LABELS.insist(),
         reading=dataclasses.replace(samples.reading, label_header=""),
     )
 
 
-def in_tags(samples: Samples, classes: list[str], owner: str, ids: Sequence[str] | None = None) -> Samples:
+def match_tags(samples: Samples, classes: list[str], owner: str, ids: Sequence[str] | None = None) -> Samples:
     """`samples` with a column for each of `classes`."""
     rows, tags = samples.kind.memberships(samples.labels)
     places = np.zeros(len(samples.classes), np.int64)
     reading = samples.reading
     if len(present := np.unique(tags)):
-        matched = in_classes(_one_image_a_tag(samples, present), classes, owner, ids)
+        matched = match_classes(_one_image_a_tag(samples, present), classes, owner, ids)
         reading = matched.reading
         places[present] = matched.labels
     labels: Any = TagRows.of_pairs(rows, places[tags], (len(samples), len(classes)))
@@ -322,14 +322,14 @@ def absent_tags(samples: Samples) -> list[str]:
     return [samples.classes[place] for place in np.flatnonzero(~samples.labels.any(axis=0))]
 
 
-def matched_tag_splits(
+def match_tag_splits(
     train: Samples, val: Samples, class_map: str | None, num_classes: int | None
 ) -> tuple[Samples, Samples]:
     every_tag = _one_image_a_tag(train, np.arange(len(train.classes)))
     found = training_classes(every_tag, class_map, num_classes, fewest=1)
     hint = val.reading.hint or "To keep a label that no training image has, list every label in a --class-map."
     val = dataclasses.replace(val, reading=dataclasses.replace(val.reading, hint=hint))
-    train, val = matched_alike(train, val, found, class_map=class_map, match=in_tags)
+    train, val = match_both(train, val, found, class_map=class_map, match=match_tags)
     if untrained := absent_tags(train):
         log.warning(f"No training image has these labels, so they cannot be learned: {some(untrained)}.")
     return train, val
@@ -350,7 +350,7 @@ def _doubt_other_name(samples: Samples, target: str, owner: str) -> None:
     )
 
 
-def in_targets(samples: Samples, targets: list[str], owner: str) -> Samples:
+def match_targets(samples: Samples, targets: list[str], owner: str) -> Samples:
     """`samples` with a column for each of `targets`, in that order."""
     location = samples.store.location
     keys = [header_key(name) for name in samples.classes]

@@ -180,7 +180,7 @@ def grey_values(image: Image.Image) -> np.ndarray:
     return values.astype(values.dtype.newbyteorder("="), copy=False)
 
 
-def _opened_tiff_values(image: Any, data: bytes) -> np.ndarray:
+def _read_tiff_values(image: Any, data: bytes) -> np.ndarray:
     if not has_deep_mode(image) or data.startswith(b"MM"):
         return tiff_values(data, image.tag_v2)
     is_unsigned = _first(image.tag_v2.get(Tag.SampleFormat, _UNSIGNED)) == _UNSIGNED
@@ -191,7 +191,7 @@ def _opened_tiff_values(image: Any, data: bytes) -> np.ndarray:
 def deep_values(image: Image.Image, data: bytes) -> np.ndarray:
     """(H, W), (H, W, 3), or (H, W, 4) with 16 bits of alpha. Only a TIFF comes upright."""
     if image.format == "TIFF":
-        values = _opened_tiff_values(image, data)
+        values = _read_tiff_values(image, data)
     elif has_deep_mode(image):
         values = grey_values(image)
     else:
@@ -290,7 +290,7 @@ def _orientation(read_exif: Callable[[], Image.Exif]) -> int:
     return int(value) if value in range(1, 9) else _UPRIGHT
 
 
-def _turned(image: Image.Image, orientation: int) -> Image.Image:
+def _apply_orientation(image: Image.Image, orientation: int) -> Image.Image:
     return image if orientation == _UPRIGHT else image.transpose(_TURNS[orientation])
 
 
@@ -298,14 +298,14 @@ def _picture_of(image: Image.Image, remarks: int) -> Picture:
     return Picture(np.asarray(image), image.width, image.height, remarks=remarks)
 
 
-def _scaled(values: np.ndarray, intensity: IntensityRange, orientation: int = _UPRIGHT) -> Picture:
+def _scale_to_bytes(values: np.ndarray, intensity: IntensityRange, orientation: int = _UPRIGHT) -> Picture:
     """Of a deep image's (H, W), (H, W, 3) or (H, W, 4) values."""
     has_alpha = values.shape[2:] == (4,)
     colours = values[..., :3] if has_alpha else values
     levels = intensity.to_bytes(colours)
     if has_alpha:
         levels = np.dstack([levels, (values[..., 3] >> 8).astype(np.uint8)])
-    picture = _picture_of(_turned(_to_rgb(Image.fromarray(levels)), orientation), Remark.DEEP)
+    picture = _picture_of(_apply_orientation(_to_rgb(Image.fromarray(levels)), orientation), Remark.DEEP)
     picture.values = colours
     typical = typical_values(colours)
     if intensity.misses(typical):
@@ -330,7 +330,7 @@ def _decode_opened(image: Image.Image, data: bytes, *, exif: bool, intensity: In
         values = deep_values(image, data)
         is_to_turn = exif and image.format != "TIFF"
         read_exif = functools.partial(Image.Image.getexif, image)  # a PNG's own method would decode it again
-        picture = _scaled(values, intensity, _orientation(read_exif) if is_to_turn else _UPRIGHT)
+        picture = _scale_to_bytes(values, intensity, _orientation(read_exif) if is_to_turn else _UPRIGHT)
     else:
         picture = _picture_of(upright_rgb(image) if exif else _to_rgb(image), Remark.DEEP if has_depth else 0)
     if _has_more_frames(image):
@@ -343,7 +343,7 @@ def _decode_other_tiff(data: bytes, intensity: IntensityRange) -> Picture | None
     if (tags := deep_tiff_tags(data)) is None:
         return None
     _refuse_size(tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength])
-    picture = _scaled(tiff_values(data, tags), intensity)
+    picture = _scale_to_bytes(tiff_values(data, tags), intensity)
     if tags.next:
         picture.remarks |= Remark.MORE_FRAMES
     return picture
@@ -439,22 +439,22 @@ def open_picture(source: bytes | np.ndarray, exif: bool = True, intensity: Inten
     if source.dtype == np.uint8:
         return Picture(source, source.shape[1], source.shape[0])
     if intensity:
-        return _scaled(source, intensity)
+        return _scale_to_bytes(source, intensity)
     return _picture_of(_to_rgb(Image.fromarray(source)), Remark.DEEP)
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     image.load()  # also turns a TIFF upright, and drops its tag
-    return _turned(_to_rgb(image), _orientation(image.getexif))
+    return _apply_orientation(_to_rgb(image), _orientation(image.getexif))
 
 
 def upright_values(image: Image.Image) -> np.ndarray:
     """Of an image in one of Pillow's deep modes."""
     image.load()
-    return grey_values(_turned(image, _orientation(image.getexif)))
+    return grey_values(_apply_orientation(image, _orientation(image.getexif)))
 
 
-def named_picture(path: str, intensity: IntensityRange | None = None) -> Picture:
+def require_picture(path: str, intensity: IntensityRange | None = None) -> Picture:
     """Decoded. For a file that the user named, where skipping it is no answer."""
     try:
         return read_picture(lambda _: Path(path).read_bytes(), 0, intensity=intensity).decoded()
@@ -463,7 +463,7 @@ def named_picture(path: str, intensity: IntensityRange | None = None) -> Picture
 
 
 def read_photo(path: str) -> np.ndarray:
-    return named_picture(path).pixels()
+    return require_picture(path).pixels()
 
 
 def read_picture(

@@ -17,7 +17,7 @@ from lockstep.data.ids import NO_GROUPS, find_ids
 from lockstep.data.look_alikes import LEAST_SHARE_IN_BURSTS, NO_LINKS, find_links
 from lockstep.data.near_duplicates import components
 from lockstep.data.samples import FileStore, Samples
-from lockstep.formats.caches import cached_arrays
+from lockstep.formats.caches import load_or_compute_arrays
 from lockstep.formats.marks import BURSTS, UNCOMPARED
 from lockstep.support.console import log
 from lockstep.support.errors import some
@@ -64,7 +64,7 @@ def _same_files(parts: Sequence[Samples]) -> np.ndarray:
 def _exact_hashes(samples: Samples) -> np.ndarray:
     """A deep image in memory has the content of its clipped bytes, which other images may share."""
     hashes = identity.content_hashes(samples)
-    for index in () if samples.store.can_be_cached else identity.repeated(hashes):
+    for index in () if samples.store.can_be_cached else identity.find_repeats(hashes):
         hashes[index] = xxhash.xxh3_64_intdigest(bytes(samples.read(index)))
     return hashes
 
@@ -74,7 +74,7 @@ def _same_bytes(parts: Sequence[Samples]) -> np.ndarray:
     may_be = np.ones(sum(map(len, parts)), bool)
     if all(isinstance(samples.store, FileStore) for samples in parts):
         sizes = np.concatenate([identity.file_sizes(samples) for samples in parts])
-        may_be = np.isin(np.arange(len(sizes)), identity.repeated(sizes))
+        may_be = np.isin(np.arange(len(sizes)), identity.find_repeats(sizes))
     hashes = np.zeros(len(may_be), np.uint64)
     by_part = np.split(may_be, np.cumsum([len(samples) for samples in parts[:-1]], dtype=int))
     hashes[may_be] = np.concatenate(
@@ -89,7 +89,7 @@ def _can_compare(parts: Sequence[Samples]) -> bool:
 
 def _compare(parts: Sequence[Samples]) -> dict[str, np.ndarray]:
     if not _can_compare(parts):
-        # Across a given split, `overlap.shared_images` compares the bytes of a large set for less.
+        # Across a given split, `overlap.find_shared_images` compares the bytes of a large set for less.
         return NO_LINKS | {"bytes": _same_bytes(parts) if len(parts) == 1 else NO_LINKS["copies"]}
     same_bytes = _same_bytes(parts)
     # In the order of their names, and each file once, so that any layout of one set gives the same groups.
@@ -103,7 +103,7 @@ def _links(parts: Sequence[Samples], options: SourceSettings) -> dict[str, np.nd
         return _compare(parts)
     sources = [(samples.stamp, samples.fingerprint) for samples in parts]
     key = ascii((FORMAT_VERSION, _can_compare(parts), sources))
-    return cached_arrays(options.cache_dir, "groups", key, functools.partial(_compare, parts))
+    return load_or_compute_arrays(options.cache_dir, "groups", key, functools.partial(_compare, parts))
 
 
 def _class_sizes(parts: Sequence[Samples]) -> np.ndarray:
@@ -138,7 +138,7 @@ def _join_bursts(numbers: np.ndarray, pairs: np.ndarray, largest: np.ndarray) ->
     return np.unique(np.array([leader_of(group) for group in range(len(leaders))])[numbers], return_inverse=True)[1]
 
 
-def _said(what: str, joined: np.ndarray, before: np.ndarray | None = None) -> list[str]:
+def _describe_joins(what: str, joined: np.ndarray, before: np.ndarray | None = None) -> list[str]:
     """A fact, if `joined` has larger groups than there were."""
     count = np.count_nonzero(_sizes(joined) > (1 if before is None else _sizes(before)))
     return [f"{count:,} {what}"] if count else []
@@ -156,14 +156,14 @@ def find_groups(parts: Sequence[Samples], options: SourceSettings) -> Groups:
         own = identity.equal_pairs(ids.hashes)
         pairs = np.concatenate([pairs, own])
         twins = f" ({some(ids.twin_spellings, 2)}: each is one group)" if ids.twin_spellings else ""
-        facts += _said(f"by {ids.title}{twins}", components(count, own))
+        facts += _describe_joins(f"by {ids.title}{twins}", components(count, own))
 
     links = _links(parts, options)
     class_sizes = _class_sizes(parts)
     look_alikes = _sizes(components(count, links["copies"]))
     is_a_class = look_alikes > np.maximum(_MOST_OF_A_CLASS * class_sizes, _LARGEST_LOOSE_BURST)
     copies = np.concatenate([links["bytes"], links["copies"][~is_a_class[links["copies"][:, 0]]]])
-    facts += _said("as copies or near-copies", components(count, copies))
+    facts += _describe_joins("as copies or near-copies", components(count, copies))
     sure = components(count, np.concatenate([pairs, copies]))
 
     # Where ids or copies account for the bursts, nothing rests on finding them by their colours.
@@ -174,7 +174,7 @@ def find_groups(parts: Sequence[Samples], options: SourceSettings) -> Groups:
     numbers = _join_bursts(sure, np.concatenate([links["shots"], open_bursts]), largest)
     if has_bursts or not len(links["common_bursts"]):
         numbers = _join_bursts(numbers, links["bursts"], np.minimum(largest, _LARGEST_LOOSE_BURST))
-    facts += _said("as likely shots of one scene", numbers, sure)
+    facts += _describe_joins("as likely shots of one scene", numbers, sure)
 
     has_bursts |= bool(is_a_class.any())
     marks = [mark for mark, applies in ((BURSTS, has_bursts), (UNCOMPARED, not _can_compare(parts))) if applies]

@@ -16,7 +16,15 @@ from lockstep.data.groups import Relations
 from lockstep.data.holdout import Holdout, pack_parts, set_digest, unpack_parts
 from lockstep.data.ids import NO_GROUPS
 from lockstep.data.labels import words
-from lockstep.data.overlap import Overlap, Sketch, decoded, encoded, overlap_with, shared_images, short_hashes
+from lockstep.data.overlap import (
+    Overlap,
+    Sketch,
+    decode_hashes,
+    encode_hashes,
+    find_overlap,
+    find_shared_images,
+    short_hashes,
+)
 from lockstep.data.samples import WHOLE, Samples
 from lockstep.formats.marks import TEST_SPLIT
 from lockstep.formats.migrations import list_former_readings, upgrade_history
@@ -41,7 +49,7 @@ READING_OPTIONS = (
 _LANDMARKS = 16
 
 
-def given_options(settings: SourceSettings) -> dict[str, Any]:
+def collect_reading_options(settings: SourceSettings) -> dict[str, Any]:
     defaults = settings_of(SourceSettings)
     values = {name: getattr(settings, name) for name in READING_OPTIONS}
     return {name: value for name, value in values.items() if value != defaults[name].default}
@@ -74,12 +82,12 @@ class SplitRecord:
 
     @classmethod
     def of(cls, split: NamedSplit, used: Samples, landmarks: str | None = None) -> Self:
-        landmarks = landmarks or encoded(_landmarks(split.samples))
+        landmarks = landmarks or encode_hashes(_landmarks(split.samples))
         return cls(name=split.name, landmarks=landmarks, images=len(used), fingerprint=used.fingerprint)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        decoded(stored["landmarks"])  # so that damage shows now
+        decode_hashes(stored["landmarks"])  # so that damage shows now
         return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})
 
     def is_exactly(self, samples: Samples) -> bool:
@@ -87,7 +95,7 @@ class SplitRecord:
 
     def is_found_in(self, samples: Samples) -> bool:
         """Whether `samples` is this split, give or take some images, wherever it lies and however it is labelled."""
-        known = decoded(self.landmarks)
+        known = decode_hashes(self.landmarks)
         return 2 * int(identity.is_among(known, _landmarks(samples)).sum()) >= max(int(np.count_nonzero(known)), 1)
 
 
@@ -155,7 +163,7 @@ class History:
         if whole and may_be_missed and self.train and self.train.is_exactly(whole()):
             found = Overlap(np.ones(len(scored), bool))
         else:
-            found = overlap_with((*self.trained, *self.related), scored)
+            found = find_overlap((*self.trained, *self.related), scored)
         if described := found.described(scored):
             log.warning(f"{described} are images that the model trained on, or are related to some. {TOO_HIGH}")
         return found
@@ -186,7 +194,7 @@ class RunHistory:
         sketch = Sketch.of(train)
         train_record = SplitRecord.of(train_split, train)
         val_record = SplitRecord.of(val_split, val, train_record.landmarks if holdout else None)
-        self.overlap = shared_images(train, val, sketch)
+        self.overlap = find_shared_images(train, val, sketch)
         self.inherited: list[dict[str, Any]] = []
         self._val = val
         remedy = "For a fair one, validate on other images."
@@ -213,7 +221,7 @@ class RunHistory:
     def inherit(self, sketches: tuple[Sketch, ...], remedy: str = "", whose: str = "the initial model") -> None:
         """Adds what the weights that the run began with had trained on, or its teacher."""
         new = tuple(sketch for sketch in sketches if sketch not in self.record.trained)
-        found = overlap_with(new, self._val)
+        found = find_overlap(new, self._val)
         if described := found.described(self._val):
             log.warning(
                 f"Validation overlaps earlier training: {described} are images that {whose} trained on, or share "

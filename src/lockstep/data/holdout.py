@@ -20,7 +20,7 @@ from lockstep.data import identity
 from lockstep.data.draws import Stream, bits, permutation
 from lockstep.data.ids import NO_GROUPS, find_ids
 from lockstep.data.labels import is_missing, natural_order, whole_number
-from lockstep.data.samples import Coded, FileStore, LeftOut, Samples, doubt, settled_reading
+from lockstep.data.samples import Coded, FileStore, LeftOut, Samples, doubt, settle_reading
 from lockstep.support.errors import UsageError, some
 
 _MOST_FOLDS = 1000
@@ -67,7 +67,7 @@ def _doubt_strays(samples: Samples, cells: list[str], places: np.ndarray) -> Non
             doubt(f"{samples.store.where(row)} has no fold, but {cell[:40]!r}. Fill it in, or remove the row.")
 
 
-def given_folds(samples: Samples) -> np.ndarray:
+def read_fold_column(samples: Samples) -> np.ndarray:
     """Each sample's fold by --fold-column: its number if all are numbers, or else its place among the names."""
     assert samples.folds
     cells, places = _cells(samples, samples.folds, "fold")
@@ -93,7 +93,7 @@ def ids_in_several(splits: Mapping[str, Samples], dealt: Samples, options: Sourc
     """Each id that is in several of `splits`, or in several of the folds that a column gives `dealt`."""
     partitions = [{name: samples for name, samples in splits.items() if len(samples)}]
     if dealt.folds:
-        folds = given_folds(dealt)
+        folds = read_fold_column(dealt)
         partitions.append({f"fold {fold}": dealt.take(np.flatnonzero(folds == fold)) for fold in np.unique(folds)})
     found: list[dict[str, Any]] = []
     for parts in partitions:
@@ -192,7 +192,7 @@ def deal_related_folds(samples: Samples, count: int, *, groups: np.ndarray, seed
     return deal_groups(samples, groups, ranks, np.full(count, 1 / count))
 
 
-def held_count(sizes: np.ndarray | int, fraction: float) -> np.ndarray:
+def count_held_out(sizes: np.ndarray | int, fraction: float) -> np.ndarray:
     """Unlike in scikit-learn's split, a class of one image is no error: every class keeps an image to train on."""
     return np.minimum(np.maximum(np.round(sizes * fraction), 1), sizes - 1).astype(np.int64)
 
@@ -201,12 +201,12 @@ def _quotas(samples: Samples, fraction: float) -> tuple[np.ndarray, np.ndarray]:
     """Each sample's stratum, and how many images of each stratum are to be held out."""
     _, strata, sizes = np.unique(samples.kind.strata(samples.labels), return_inverse=True, return_counts=True)
     if samples.kind.holds != "tags":
-        return strata, held_count(sizes, fraction)
+        return strata, count_held_out(sizes, fraction)
     # Labels may be as many as images, so those too rare for one image share a stratum, and roundings make up for
     # each other.
     _, strata = np.unique(np.where(sizes[strata] * fraction < 0.5, -1, strata), return_inverse=True)
     totals = np.round(np.cumsum(np.bincount(strata)) * fraction).astype(np.int64)
-    totals[-1] = held_count(len(samples), fraction)
+    totals[-1] = count_held_out(len(samples), fraction)
     if len(totals) > 1:  # the last stratum may be the images with no label, which alone give no score
         totals[-2] = max(totals[-2], 1)
     return strata, np.diff(np.minimum(totals, totals[-1]), prepend=0)
@@ -306,9 +306,9 @@ def _places_in_class(samples: Samples, seed: int) -> tuple[np.ndarray, np.ndarra
     return places, counts[strata]
 
 
-def _distinguished(samples: Samples, names: np.ndarray) -> np.ndarray:
+def _hash_distinct_images(samples: Samples, names: np.ndarray) -> np.ndarray:
     """A hash that only the repeats of an image share with it, within its class."""
-    alike = identity.repeated(names + samples.kind.strata(samples.labels).astype(np.uint64))
+    alike = identity.find_repeats(names + samples.kind.strata(samples.labels).astype(np.uint64))
     if not len(alike):
         return names
     namesakes = samples.take(alike)
@@ -405,7 +405,7 @@ class Holdout:
             fraction = float(in_val.mean())
         packed = pack_parts(samples, parts)
         holdout = cls(set_digest(samples, packed), fraction, seed, "groups", fold=fold, folds=folds, parts=packed)
-        return holdout, *holdout._divided(samples, in_val)
+        return holdout, *holdout._divide(samples, in_val)
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -422,13 +422,13 @@ class Holdout:
     def cut_fold(cls, samples: Samples, *, fold: int, folds: int | None, seed: int) -> tuple[Self, Samples, Samples]:
         """As `cut`. With no number of `folds`, they are those of the samples' column."""
         names = identity.names_or_contents(samples)
-        dealt = deal_folds(samples, folds, names=names, seed=seed) if folds else given_folds(samples)
+        dealt = deal_folds(samples, folds, names=names, seed=seed) if folds else read_fold_column(samples)
         in_val = dealt == fold
         _require_fold(fold, dealt)
         # It covers every image's fold, so that the runs of one cross-validation are known by it.
         source = _source(samples, names * (2 * dealt + 1).astype(np.uint64))
         holdout = cls(source, float(in_val.mean()), seed, method="hash", fold=fold, folds=folds)
-        return holdout, *holdout._divided(samples, in_val)
+        return holdout, *holdout._divide(samples, in_val)
 
     @classmethod
     def cut(cls, samples: Samples, *, fraction: float, seed: int, method: Method) -> tuple[Self, Samples, Samples]:
@@ -439,22 +439,22 @@ class Holdout:
         elif method == "shuffle":
             holdout = cls(samples.fingerprint, fraction, seed, method=method)
             places, sizes = _places_in_class(samples, seed)
-            in_val = places < held_count(sizes, fraction)
+            in_val = places < count_held_out(sizes, fraction)
         else:
             names = identity.names_or_contents(samples)
             holdout = cls(_source(samples, names), fraction, seed, method=method)
-            in_val = holdout._lowest_in_class(samples, names, images=_distinguished(samples, names))
+            in_val = holdout._lowest_in_class(samples, names, images=_hash_distinct_images(samples, names))
             if not in_val.any():  # each class may be one image many times, which is marked as overlap
                 in_val = holdout._lowest_in_class(samples, names, images=samples.rows)
-        return holdout, *holdout._divided(samples, in_val)
+        return holdout, *holdout._divide(samples, in_val)
 
-    @settled_reading()
+    @settle_reading()
     def cut_again(self, samples: Samples) -> tuple[Samples, Samples] | None:
         """The images trained on and those held out, or None if `samples` is another set."""
         if self.parts is not None:
             if set_digest(samples, self.parts) != self.source:
                 return None
-            return self._divided(samples, unpack_parts(samples, self.parts) == (1 if self.fold is None else self.fold))
+            return self._divide(samples, unpack_parts(samples, self.parts) == (1 if self.fold is None else self.fold))
         if self.fold is not None and not (self.folds or samples.folds):
             return None
         try:
@@ -471,7 +471,7 @@ class Holdout:
         for members in members_by_stratum(samples):
             _, firsts, image_of_member = np.unique(images[members], return_index=True, return_inverse=True)
             distinct = members[firsts]
-            wanted = int(held_count(len(distinct), self.fraction))
+            wanted = int(count_held_out(len(distinct), self.fraction))
             ranks = _subset_ranks(names[distinct], self.seed)
             first_kept = np.partition(ranks, wanted)[wanted]
             is_held = ranks < first_kept
@@ -482,7 +482,7 @@ class Holdout:
             in_val[members] = is_held[image_of_member]
         return in_val
 
-    def _divided(self, samples: Samples, in_val: np.ndarray) -> tuple[Samples, Samples]:
+    def _divide(self, samples: Samples, in_val: np.ndarray) -> tuple[Samples, Samples]:
         train = samples.take(np.flatnonzero(~in_val))
         val = samples.take(np.flatnonzero(in_val))
         train.reading = samples.reading.leaving_out(LeftOut(len(val), "images that are held out for validation"))
@@ -496,7 +496,7 @@ class Holdout:
         return train, val
 
 
-def capped(samples: Samples, most: int | None, seed: int) -> Samples:
+def subsample(samples: Samples, most: int | None, seed: int) -> Samples:
     """Keeps the classes' shares, and one image of each where there is room."""
     if most is None or len(samples) <= most:
         return samples

@@ -38,7 +38,7 @@ def text_hashes(texts: list[str]) -> np.ndarray:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, spelled), np.uint64, len(texts))
 
 
-def _hashed(samples: Samples, spell: Callable[[list[str]], list[str]]) -> np.ndarray | None:
+def _hash_paths(samples: Samples, spell: Callable[[list[str]], list[str]]) -> np.ndarray | None:
     paths = samples.store.paths(samples.rows)
     if paths is None:
         return None
@@ -51,7 +51,7 @@ def _hashed(samples: Samples, spell: Callable[[list[str]], list[str]]) -> np.nda
 
 def name_hashes(samples: Samples) -> np.ndarray | None:
     """Of each file's name without its folders. None if the images have no names."""
-    return _hashed(samples, lambda paths: [path.rpartition("/")[2] for path in paths])
+    return _hash_paths(samples, lambda paths: [path.rpartition("/")[2] for path in paths])
 
 
 def plain_paths(paths: list[str], root: str) -> list[str]:
@@ -68,7 +68,7 @@ def plain_paths(paths: list[str], root: str) -> list[str]:
 
 def path_hashes(samples: Samples) -> np.ndarray | None:
     """They compare only within one store. None if the images have no names."""
-    return _hashed(samples, lambda paths: plain_paths(paths, samples.store.root))
+    return _hash_paths(samples, lambda paths: plain_paths(paths, samples.store.root))
 
 
 def _file_store(samples: Samples) -> FileStore:
@@ -147,7 +147,7 @@ def is_among(hashes: np.ndarray, others: np.ndarray) -> np.ndarray:
     return found
 
 
-def repeated(hashes: np.ndarray) -> np.ndarray:
+def find_repeats(hashes: np.ndarray) -> np.ndarray:
     """The indices of all that occur more than once."""
     ordered = np.sort(hashes)
     return np.flatnonzero(is_among(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))
@@ -172,14 +172,14 @@ def image_keys(samples: Samples) -> np.ndarray:
     keys = name_hashes(samples)
     if keys is None:
         return contents_or_rows(samples)
-    if len(namesakes := repeated(keys)):
+    if len(namesakes := find_repeats(keys)):
         keys[namesakes] += contents_or_rows(samples.take(namesakes))
     return keys
 
 
 def equal_pairs(hashes: np.ndarray) -> np.ndarray:
     """Enough pairs to connect all samples of one hash. A zero is equal to nothing."""
-    repeats = repeated(hashes)
+    repeats = find_repeats(hashes)
     repeats = repeats[np.argsort(hashes[repeats], kind="stable")]
     return np.stack([repeats[:-1], repeats[1:]], axis=1)[np.diff(hashes[repeats]) == 0]
 
@@ -197,7 +197,7 @@ def _digest_contents(splits: Sequence[Samples]) -> str:
     return digest.hexdigest()
 
 
-def reviewed(splits: Sequence[Samples], before: Mapping[str, str]) -> Mapping[str, str]:
+def review_contents(splits: Sequence[Samples], before: Mapping[str, str]) -> Mapping[str, str]:
     """What a checkpoint keeps of these images. Warns if they are not those that `before` was made from."""
     watched = [samples for samples in splits if samples.store.can_be_cached]  # the others' stamps see no edit
     stamp = xxhash.xxh3_128_hexdigest("".join(samples.stamp for samples in watched).encode())

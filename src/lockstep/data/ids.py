@@ -131,7 +131,7 @@ def _end_to_end(parts: Sequence[Samples], columns: Sequence[Coded | None]) -> Co
     return Coded(distinct.spellings, distinct.codes[places])
 
 
-def _named_column(parts: Sequence[Samples], title: str) -> Ids:
+def _read_named_column(parts: Sequence[Samples], title: str) -> Ids:
     for samples in parts:
         blank = [code for code, cell in enumerate(samples.groups.spellings) if not cell] if samples.groups else []
         if samples.groups and len(rows := samples.rows[np.isin(samples.groups.codes[samples.rows], blank)]):
@@ -143,7 +143,7 @@ def _are_words(cells: Coded) -> bool:
     return not any(character.isdigit() for cell in cells.spellings for character in cell)
 
 
-def _doubted(sureness: Sureness, cells: Coded, *, is_given_split: bool) -> Sureness:
+def _downgrade(sureness: Sureness, cells: Coded, *, is_given_split: bool) -> Sureness:
     """A few values, such as day and night, may as well be kinds, which both sides of a given split rightly have."""
     filled = [cell for cell in cells.spellings if not is_missing(cell)]
     has_a_word = not all(re.search(r"\d", cell) for cell in filled)
@@ -154,7 +154,7 @@ def _doubted(sureness: Sureness, cells: Coded, *, is_given_split: bool) -> Suren
     return sureness
 
 
-def _found_columns(parts: Sequence[Samples]) -> list[Ids]:
+def _find_id_columns(parts: Sequence[Samples]) -> list[Ids]:
     def stem(header: str) -> str:
         return re.sub(f"(?<=.)({_NAME_WORDS})+$", "", header_key(header))
 
@@ -163,7 +163,7 @@ def _found_columns(parts: Sequence[Samples]) -> list[Ids]:
         if (sureness := judge_column(header, column.spellings[:MANY])) is not None:
             others = [{stem(name): cells for name, cells in part.columns.items()}.get(stem(header)) for part in parts]
             cells = _end_to_end(parts, [column, *others[1:]])
-            found.append(Ids(header, cells, _doubted(sureness, cells, is_given_split=len(parts) > 1)))
+            found.append(Ids(header, cells, _downgrade(sureness, cells, is_given_split=len(parts) > 1)))
     return found
 
 
@@ -199,7 +199,7 @@ class _Level:
         )
 
 
-def _telling_folders(samples: Samples) -> _Level | None:
+def _find_folder_level(samples: Samples) -> _Level | None:
     """The first level that is neither the root nor the class, unless a deeper one outranks it."""
     paths = samples.store.paths(samples.rows)
     if paths is None or not len(samples):
@@ -223,8 +223,8 @@ def _telling_folders(samples: Samples) -> _Level | None:
     return found
 
 
-def _folders(parts: Sequence[Samples], options: SourceSettings) -> list[Ids]:
-    levels = [_telling_folders(samples) for samples in parts]
+def _find_id_folders(parts: Sequence[Samples], options: SourceSettings) -> list[Ids]:
+    levels = [_find_folder_level(samples) for samples in parts]
     if (first := levels[0]) is None:
         return []
     are_words = _are_words(first.names)
@@ -244,13 +244,13 @@ def _looks_like_ids(ids: Ids, first: Samples) -> bool:
     """They repeat within a set, which row numbers do only across sets. And they are not the label, renamed."""
     hashes = ids.hashes[: len(first)]
     _, codes, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-    repeats = len(identity.repeated(hashes))
+    repeats = len(identity.find_repeats(hashes))
     fewest = SEVERAL if ids.sureness == Sureness.NAMED else MANY
     is_spread = len(counts) >= fewest and np.bincount(codes, hashes > 0).max() <= _MOST_OF_ONE_GUESS * len(first)
     return is_spread and 20 * repeats >= len(first) and not _follows_the_class(codes, first)
 
 
-def _agreeing(found: Sequence[Ids]) -> list[Ids]:
+def _drop_crossing(found: Sequence[Ids]) -> list[Ids]:
     """Without those that would chain the surer ones into a few groups, as a number for each visit does."""
     kept: list[Ids] = []
     pairs = np.zeros((0, 2), np.int64)
@@ -274,8 +274,8 @@ def find_ids(parts: Sequence[Samples], options: SourceSettings) -> list[Ids]:
     if options.group_column == NO_GROUPS:
         return []
     if options.group_column:
-        return [_named_column(parts, options.group_column)]
-    found = [*_found_columns(parts), *_folders(parts, options)]
+        return [_read_named_column(parts, options.group_column)]
+    found = [*_find_id_columns(parts), *_find_id_folders(parts, options)]
     # A column with one value, such as the only subject of a study, tells no image from another.
     found = [ids for ids in found if len(set(ids.plain.spellings) - {""}) > 1]
     found = [ids for ids in found if ids.sureness < Sureness.NAMED or _looks_like_ids(ids, parts[0])]
@@ -284,7 +284,7 @@ def find_ids(parts: Sequence[Samples], options: SourceSettings) -> list[Ids]:
         """Three visits give way even to a guess, such as cow_id."""
         return ids.sureness == Sureness.PART and len(ids.plain.spellings) < SEVERAL
 
-    return _agreeing(sorted(found, key=lambda ids: (is_a_few_parts(ids), ids.sureness, -len(ids.plain.spellings))))
+    return _drop_crossing(sorted(found, key=lambda ids: (is_a_few_parts(ids), ids.sureness, -len(ids.plain.spellings))))
 
 
 def share_an_id(train: Samples, scored: Samples, options: SourceSettings) -> np.ndarray:

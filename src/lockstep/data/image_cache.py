@@ -24,7 +24,7 @@ from lockstep.data.intensity import IntensityRange
 from lockstep.data.samples import Samples
 from lockstep.formats.caches import cache_entry
 from lockstep.support.console import Progress, log
-from lockstep.support.files import atomic_file, locked, writing
+from lockstep.support.files import atomic_file, hold_lock, writing
 from lockstep.support.machine import parallel_map, usable_cores
 
 FORMAT_VERSION = 2
@@ -194,7 +194,10 @@ def open_cache(
         ascii((store.location, os.path.realpath(store.root), recipe, intensity)).encode() + samples.rows.tobytes()
     )
     path = cache_entry(cache_dir, "images", f"{xxhash.xxh3_64_hexdigest(identity)}.cache")
-    with writing(path, "Give --cache-dir a folder with more room, or --cache off."), locked(path.with_suffix(".lock")):
+    with (
+        writing(path, "Give --cache-dir a folder with more room, or --cache off."),
+        hold_lock(path.with_suffix(".lock")),
+    ):
         if cache := _open_current(path, samples):
             return cache
         for leftover in path.parent.glob(f".{path.name}.*.partial"):

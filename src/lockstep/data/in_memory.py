@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lockstep.config.objects import described
+from lockstep.config.objects import describe_value
 from lockstep.data.decode import (
     Picture,
     Unreadable,
     has_deep_mode,
-    named_picture,
     open_picture,
+    require_picture,
     upright_rgb,
     upright_values,
 )
@@ -66,7 +66,7 @@ def _array_of(image: Any, where: str) -> np.ndarray:
     if values is None or values.dtype.kind not in "iuf":
         raise UsageError(
             f"{where} must be a path, a Pillow image, or an array or tensor of uint8 or floats with 1, 3 or 4 "
-            f"channels. It is {described(image)}."
+            f"channels. It is {describe_value(image)}."
         )
     return values
 
@@ -109,7 +109,7 @@ def _source_for_model(image: Any, intensity: IntensityRange | None) -> np.ndarra
 def picture_of(image: ImageLike, intensity: IntensityRange | None = None) -> Picture:
     """Decoded. For one image that the user asks about, of a model with this range."""
     if isinstance(image, str | os.PathLike):
-        return named_picture(os.fspath(image), intensity)
+        return require_picture(os.fspath(image), intensity)
     if not isinstance(image, bytes):
         return open_picture(_source_for_model(image, intensity), intensity=intensity)
     try:
@@ -122,7 +122,7 @@ def is_one_image(images: ImageLike | Iterable[ImageLike]) -> bool:
     if not isinstance(images, np.ndarray | torch.Tensor):
         return isinstance(images, str | os.PathLike | bytes | Image.Image)
     if images.ndim == 3 and len(images) == 4 and images.shape[2] not in _CHANNEL_COUNTS:
-        raise UsageError(f"Is {described(images)} one RGBA image, or four grey ones? Give a list of images.")
+        raise UsageError(f"Is {describe_value(images)} one RGBA image, or four grey ones? Give a list of images.")
     return images.ndim in (2, 3)  # one of paths has one dimension, and a batch has four
 
 

@@ -211,7 +211,7 @@ class LabelKind(Protocol):
     def knowing(self, names: Sequence[str]) -> "LabelKind":
         return self
 
-    def insisted(self) -> "LabelKind":
+    def insist(self) -> "LabelKind":
         """This kind, for a user who has named the task."""
         return self
 
@@ -319,7 +319,7 @@ class ClassLabels(NamedLabels):
 
     is_insisted: bool = False
 
-    def insisted(self) -> Self:
+    def insist(self) -> Self:
         return dataclasses.replace(self, is_insisted=True)
 
     def _are_known(self, spellings: Sequence[str]) -> bool:

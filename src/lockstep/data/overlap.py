@@ -38,7 +38,7 @@ def _doubt_two_labels(samples: Samples) -> None:
     paths = identity.path_hashes(samples) if isinstance(samples.kind, ClassLabels) else None
     if paths is None:
         return
-    repeats = identity.repeated(paths)
+    repeats = identity.find_repeats(paths)
     repeats = repeats[np.argsort(paths[repeats], kind="stable")]
     is_same_path = np.diff(paths[repeats]) == 0
     conflicts = np.flatnonzero(is_same_path & (np.diff(samples.labels[repeats]) != 0))
@@ -99,13 +99,13 @@ def short_hashes(samples: Samples) -> np.ndarray:
     return identity.content_hashes(samples) & np.uint64(256**_HASH_BYTES - 1)
 
 
-def encoded(hashes: np.ndarray) -> str:
+def encode_hashes(hashes: np.ndarray) -> str:
     """Sorted, so that the order of the rows leaves no trace."""
     columns = np.sort(hashes).astype("<u8").view(np.uint8).reshape(-1, 8)
     return base64.b64encode(columns[:, :_HASH_BYTES].tobytes()).decode()
 
 
-def decoded(text: str) -> np.ndarray:
+def decode_hashes(text: str) -> np.ndarray:
     columns = np.frombuffer(base64.b64decode(text, validate=True), np.uint8).reshape(-1, _HASH_BYTES)
     return np.pad(columns, ((0, 0), (0, 8 - _HASH_BYTES))).view("<u8")[:, 0]
 
@@ -149,25 +149,25 @@ class Sketch:
     @classmethod
     def of(cls, samples: Samples) -> Self:
         count = max(min(MOST_SKETCHED, identity.affordable_count(samples)), 1)
-        return cls(len(samples), encoded(short_hashes(samples.take(samples.spread(count)))))
+        return cls(len(samples), encode_hashes(short_hashes(samples.take(samples.spread(count)))))
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        if not len(decoded(stored["hashes"])):
+        if not len(decode_hashes(stored["hashes"])):
             raise ValueError("a set of trained images is empty")
         return cls(int(stored["images"]), stored["hashes"])
 
     @property
     def is_whole(self) -> bool:
-        return len(decoded(self.hashes)) == self.images
+        return len(decode_hashes(self.hashes)) == self.images
 
     def overlap(self, scored: Samples) -> Overlap:
-        known = decoded(self.hashes)
+        known = decode_hashes(self.hashes)
         hits = identity.is_among(short_hashes(scored), known)
         return Overlap(hits, () if self.is_whole else (hits * (self.images / len(known)),))
 
 
-def overlap_with(sketches: Sequence[Sketch], scored: Samples) -> Overlap:
+def find_overlap(sketches: Sequence[Sketch], scored: Samples) -> Overlap:
     found = Overlap(np.zeros(len(scored), bool))
     for sketch in sketches:
         found |= sketch.overlap(scored)
@@ -217,7 +217,7 @@ class _Suspects:
         return self.val_indices[is_copy]
 
 
-def shared_images(train: Samples, val: Samples, sketch: Sketch) -> Overlap:
+def find_shared_images(train: Samples, val: Samples, sketch: Sketch) -> Overlap:
     """The same files or rows in a set of any size, and copies as far as they are cheap to find."""
     suspects = _Suspects(train, val, np.arange(len(val)))
     if isinstance(train.store, FileStore) and isinstance(val.store, FileStore):

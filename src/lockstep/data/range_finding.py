@@ -60,13 +60,13 @@ def _measure(values: np.ndarray) -> _Measured:
     )
 
 
-def _rounded(low: float, high: float) -> IntensityRange:
+def _round_range(low: float, high: float) -> IntensityRange:
     """So that the range that is printed is the one that is used."""
     decimals = max(_DIGITS - math.ceil(math.log10(high - low)), 0)
     return IntensityRange(round(low, decimals) + 0.0, round(high, decimals) + 0.0)  # the sum turns -0.0 into 0.0
 
 
-def _spanned(images: Sequence[_Measured]) -> IntensityRange | None:
+def _find_span(images: Sequence[_Measured]) -> IntensityRange | None:
     """From the lowest value to the highest, without those that lie far from the rest. None if all are one value."""
     images = [image for image in images if len(image.typical)]
     if not images:
@@ -78,7 +78,7 @@ def _spanned(images: Sequence[_Measured]) -> IntensityRange | None:
     high = np.quantile(brightest, 1 - _STRAY_IMAGES, method="lower")
     if (width := high - low) > 0:  # otherwise lone pixels are all that there is to see
         values = values[(values >= low - width) & (values <= high + width)]
-    return _rounded(float(values.min()), float(values.max())) if np.ptp(values) else None
+    return _round_range(float(values.min()), float(values.max())) if np.ptp(values) else None
 
 
 def _suits(candidate: IntensityRange, spanned: IntensityRange | None, least_share: float) -> bool:
@@ -121,7 +121,7 @@ class DeepImages:
     def _usual(self, images: Sequence[_Measured]) -> IntensityRange | None:
         """The range of their type, such as 0 to 1 for floats, if they use enough of it."""
         usual = usual_range(images[0].is_float, max(image.highest for image in images))
-        spanned = _spanned(images)
+        spanned = _find_span(images)
         if spanned is None:  # one value, beside marks that may be white
             value = max((image.brightest for image in images if len(image.typical)), default=0.0)
             return usual if usual.holds(IntensityRange(value, value), _MARGIN) else None
@@ -131,7 +131,7 @@ class DeepImages:
 
     def misfit(self, intensity: IntensityRange) -> str | None:
         """How they seem to be in other units. Such may lie wholly inside the range, where each looks merely dull."""
-        spanned = _spanned(self.images)
+        spanned = _find_span(self.images)
         if spanned is None:
             return None
         clipped = sum(_is_clipped(image, intensity) for image in self.images)
@@ -151,7 +151,7 @@ class DeepImages:
         usual = [self._usual(images) for images in (floats, whole_numbers) if images]
         if len(usual) != 1 and all(usual):  # none is deep, or both types are there and each fills its own range
             return None
-        spanned = _spanned(self.images)
+        spanned = _find_span(self.images)
         own = usual[0] if len(usual) == 1 and usual[0] else spanned or SIXTEEN_BITS
         if inherited is None or inherited == own:
             return own

@@ -39,7 +39,7 @@ class BalancedOrder(Order):
         _, self._classes, self._counts = np.unique(classes, return_inverse=True, return_counts=True)
         self._latest: tuple[tuple[int, int], np.ndarray] | None = None
 
-    def _drawn(self, seed: int, epoch: int) -> np.ndarray:
+    def _draw(self, seed: int, epoch: int) -> np.ndarray:
         size = len(self._classes)
         shuffled = permutation(size, seed, epoch, stream=Stream.BALANCE)
         by_class = shuffled[np.argsort(self._classes[shuffled], kind="stable")]
@@ -51,7 +51,7 @@ class BalancedOrder(Order):
 
     def of_epoch(self, seed: int, epoch: int) -> np.ndarray:
         if self._latest is None or self._latest[0] != (seed, epoch):
-            self._latest = (seed, epoch), self._drawn(seed, epoch)
+            self._latest = (seed, epoch), self._draw(seed, epoch)
         return self._latest[1]
 
 

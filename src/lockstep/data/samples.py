@@ -166,7 +166,7 @@ _is_settled = contextvars.ContextVar("is_settled", default=False)
 
 
 @contextlib.contextmanager
-def settled_reading(applies: bool = True) -> Iterator[None]:
+def settle_reading(applies: bool = True) -> Iterator[None]:
     """For work that has begun, whose fingerprint holds it to the reading that it began with.
 
     Nothing is doubted, and no default is chosen anew from the data.

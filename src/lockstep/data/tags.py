@@ -108,7 +108,7 @@ class TagLabels(NamedLabels):
 
     holds = "tags"
 
-    def _found_separator(self, cells: Sequence[str], where: Callable[[str], str]) -> str:
+    def _find_separator(self, cells: Sequence[str], where: Callable[[str], str]) -> str:
         """`cells` are those that are not written as lists."""
         if given := self.source.options.label_separator:
             return _NAMED_SEPARATORS.get(given.lower(), given)
@@ -134,7 +134,7 @@ class TagLabels(NamedLabels):
             )
         return mark
 
-    def _divided(self, cell: str, separator: str) -> list[str]:
+    def _divide(self, cell: str, separator: str) -> list[str]:
         if (items := list_items(cell)) is None:
             if not separator or (cell in self.known and not self.source.options.label_separator):
                 items = [cell]
@@ -185,8 +185,8 @@ class TagLabels(NamedLabels):
     def _from_names(self, spellings: list[str], where: Where) -> Interpreted:
         cells_by_row = [spelling.split(CELL_JOINT) for spelling in spellings]
         plain = {cell: index for index, cells in enumerate(cells_by_row) for cell in cells if list_items(cell) is None}
-        separator = self._found_separator(list(plain), lambda cell: where(plain[cell]))
-        rows = [[name for cell in cells for name in self._divided(cell, separator)] for cells in cells_by_row]
+        separator = self._find_separator(list(plain), lambda cell: where(plain[cell]))
+        rows = [[name for cell in cells for name in self._divide(cell, separator)] for cells in cells_by_row]
         facts = (f"labels divided at {_MARKS.get(separator, 'spaces' if separator == SPACE else repr(separator))}",)
         if not self.source.declared and _are_vectors(rows):
             answers = [[str(place) for place, item in enumerate(row) if whole_number(item)] for row in rows]

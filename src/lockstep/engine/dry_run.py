@@ -14,7 +14,7 @@ import torch
 from lockstep.config.settings import Resolved, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.engine.hardware.precision import training_kernels
-from lockstep.engine.hardware.runtime import Runtime, computing_on, joined
+from lockstep.engine.hardware.runtime import Runtime, computing_on, join_processes
 from lockstep.engine.hardware.stopping import StopRequest
 from lockstep.engine.learner import Learner
 from lockstep.engine.loop import training_loader
@@ -23,7 +23,7 @@ from lockstep.engine.saving.resume import choose_output
 from lockstep.engine.saving.run_folder import RunFolder
 from lockstep.engine.schedule import Plan
 from lockstep.engine.scoring import Scoring, try_reading
-from lockstep.engine.session import Outcome, Request, asked_settings, log_summary, planned, prepare_frozen
+from lockstep.engine.session import Outcome, Request, gather_settings, log_summary, plan_run, prepare_frozen
 from lockstep.support.console import duration, log
 from lockstep.support.errors import UsageError
 
@@ -85,10 +85,10 @@ def dry_run(request: Request) -> Outcome:
         raise UsageError(f"{launch.output} already holds a run. Give --resume auto, or another --output.")
     if launch.has_folds:
         given.setdefault("fold", 0)
-    with joined() as runtime:
+    with join_processes() as runtime:
         folder = RunFolder(runtime.ranks.on_main(lambda: choose_output(launch)))
-        asked = asked_settings(given, None, folder=folder, runtime=runtime)
-        task, _, settings, plan = planned(asked, request.create_task, runtime, resuming=False)
+        asked = gather_settings(given, None, folder=folder, runtime=runtime)
+        task, _, settings, plan = plan_run(asked, request.create_task, runtime, resuming=False)
         with training_kernels(runtime.device, settings.deterministic):
             prepare_frozen(task, settings, runtime)
             runtime.ranks.on_main(lambda: try_reading(task.val_data, settings.max_unreadable))

@@ -20,7 +20,7 @@ from lockstep.config.fields import LARGEST_FP32
 from lockstep.config.memory import smaller_network
 from lockstep.config.settings import OptimizerSettings, Resolved
 from lockstep.data.draws import Stream, seeds
-from lockstep.engine.hardware.graphs import Buffers, Graphed, compiled, on_stream
+from lockstep.engine.hardware.graphs import Buffers, Graphed, compile_static, on_stream
 from lockstep.engine.hardware.precision import tune_for_training, twice_differentiable
 from lockstep.engine.hardware.runtime import Runtime
 from lockstep.engine.hardware.stopping import Stopped, StopRequest
@@ -42,7 +42,7 @@ _MEMORY_REMEDY = (
 )
 
 
-class Average(ModelEmaV3):
+class Ema(ModelEmaV3):
     """The decay is a function of the step, so there is no counter to save."""
 
     def __init__(self, network: nn.Module, settings: OptimizerSettings) -> None:
@@ -163,7 +163,7 @@ class Learner:
             to_channels_last(network)
         # Copied before Accelerate wraps the forward pass in autocast: scores come from a plain fp32 network.
         self._scoring_copy = _copy_for_scoring(network)
-        self.average = Average(network, settings) if settings.model_ema else None
+        self.average = Ema(network, settings) if settings.model_ema else None
         self.network = self._ready_for_training(network)
 
         self._stream = torch.cuda.Stream(self._device) if settings.cuda_graphs else None
@@ -191,7 +191,7 @@ class Learner:
 
     def _create_loss(self) -> Callable[[Inputs], dict[str, torch.Tensor]]:
         def compiled_if_asked(function: Callable[..., Any]) -> Callable[..., Any]:
-            return compiled(function) if self._settings.compile else function
+            return compile_static(function) if self._settings.compile else function
 
         def loss_through(forward: Forward) -> Callable[[Inputs], dict[str, torch.Tensor]]:
             return lambda inputs: self._task.loss(forward, inputs, self._ranks.gather_tensor)

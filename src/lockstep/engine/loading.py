@@ -58,7 +58,7 @@ def _for_handover(batch: Any) -> Any:
     return recursively_apply(_by_value_unless_shared, batch)
 
 
-def _raised_if_error(batch: Batch | LockstepError) -> Batch:
+def _raise_if_error(batch: Batch | LockstepError) -> Batch:
     if isinstance(batch, LockstepError):
         raise batch
     return batch
@@ -131,9 +131,9 @@ class Loader:
                 self._running = iter(self._loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
-        batches = map(_raised_if_error, self._running)
+        batches = map(_raise_if_error, self._running)
         if self._device.type == "cuda":
-            return _copied_ahead(batches, self._device)
+            return _prefetch_to_device(batches, self._device)
         if self._device.type == "cpu":
             return batches
         return (send_to_device(batch, self._device) for batch in batches)
@@ -143,7 +143,7 @@ class Loader:
             self._running._shutdown_workers()
 
 
-def _copied_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+def _prefetch_to_device(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
     """Copies on a side stream. The host runs ahead of the GPU, so the copy overlaps the update before it."""
     side = torch.cuda.Stream(device)
     for batch in batches:

@@ -235,7 +235,7 @@ class Trainer:
             skipped=scored.skipped,
             train_overlap=scored.train_overlap,
             marks=list(self.task.marks),
-            fitted=self.task.fitted_to(scored.outputs),
+            fitted=self.task.fit_to_validation(scored.outputs),
         )
 
     def _score_the_start(self) -> None:
@@ -244,7 +244,7 @@ class Trainer:
             scored = self._scoring.run(self.learner.scoring_network("raw"), "validation", self.stop)
         validation = self._as_validation(scored, "raw")
         if self._metric.name in scored.scores:
-            log.info(f"before training  {self._marked(scored.scores, validation)}")
+            log.info(f"before training  {self._format_scores(scored.scores, validation)}")
             self.state.best = validation
             self._best_scored = scored
             self._save_models(["best"], validation)
@@ -255,9 +255,9 @@ class Trainer:
         self._merit(now.scores)
         if self._metric.spell(now.scores[self._metric.name]) != self._metric.spell(best.scores[self._metric.name]):
             self.state.best = dataclasses.replace(now, step=best.step, epoch=best.epoch)
-            log.info(f"On the images as they are now, best/ scores {self._marked(now.scores, now)}.")
+            log.info(f"On the images as they are now, best/ scores {self._format_scores(now.scores, now)}.")
             self.recorder.save_models(
-                ["best"], portable_state(self._saved_network("best").state_dict()), self.state.best
+                ["best"], portable_state(self._load_saved_network("best").state_dict()), self.state.best
             )
 
     def _best_wins_over(self, later: Scored) -> bool:
@@ -308,7 +308,7 @@ class Trainer:
         self.recorder.show(validation, scored.outputs, self.learner.network)
         return record
 
-    def _marked(self, scores: Mapping[str, float], validation: Validation) -> str:
+    def _format_scores(self, scores: Mapping[str, float], validation: Validation) -> str:
         marks = format_marks(skipped=validation.skipped, train_overlap=validation.train_overlap, marks=validation.marks)
         return format_scores(scores, self.task.metrics, self._metric.name) + marks
 
@@ -326,7 +326,7 @@ class Trainer:
         if validation.marks:
             recorded["marks"] = " ".join(validation.marks)
         record = self._record("val", recorded)
-        words = [f"epoch {record['epoch']}/{self.plan.epochs}", "validation", self._marked(shown, validation)]
+        words = [f"epoch {record['epoch']}/{self.plan.epochs}", "validation", self._format_scores(shown, validation)]
         if is_best:
             words.append("best")
         log.info("  ".join(words))
@@ -350,7 +350,7 @@ class Trainer:
             self.recorder.save_checkpoint(write, self.state)
         self._saved_position = self._position
 
-    def _saved_network(self, which: str) -> nn.Module:
+    def _load_saved_network(self, which: str) -> nn.Module:
         """The next call overwrites it."""
         self.folder.check(wait=True)
         saved = self.runtime.ranks.on_main(lambda: load_file(self.folder.path / which / WEIGHTS))
@@ -360,7 +360,7 @@ class Trainer:
         return self.learner.copy_with({name: saved[name] for name in current})
 
     def _score_saved(self, which: str) -> Scored:
-        return self._scoring.run(self._saved_network(which), "validation", self.stop)
+        return self._scoring.run(self._load_saved_network(which), "validation", self.stop)
 
     def _choose_served(self, best: Validation) -> tuple[str, Validation, Scored]:
         """The finished model, unless an earlier one is clearly better. With the folder that has its weights."""
@@ -413,7 +413,7 @@ class Trainer:
         which, chosen, scored = self._choose_served(state.best)
         served = self._with_intervals(chosen, scored)
         release_freed_memory()
-        network = self._saved_network(which)
+        network = self._load_saved_network(which)
         with self._spending("validation"):
             self.task.conclude(network, served, TaskScoring(self.settings, self.runtime, self.stop))
         names = ["last", "best"] if which == "last" else ["best"]
@@ -424,7 +424,7 @@ class Trainer:
         verdict = self.recorder.save_findings(served, scored, state=state, is_complete=self.is_complete)
 
         weights = ", averaged weights" if served.weights == "ema" else ""
-        scores = self._marked(scored.scores, served)
+        scores = self._format_scores(scored.scores, served)
         log.info(f"Best: {scores} (epoch {served.epoch}{weights}), in {self.folder.path / 'best'}")
         log_intervals(served.scores, self.task.metrics, self._metric.name)
         log_verdict(verdict)

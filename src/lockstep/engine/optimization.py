@@ -68,7 +68,7 @@ def _default_lr(name: str, needs: Needs, batch_size: int) -> float:
     return float(f"{rate:.2g}")
 
 
-def _chosen_lr(name: str, needs: Needs, batch_size: int, *, floor: float) -> float:
+def _choose_lr(name: str, needs: Needs, batch_size: int, *, floor: float) -> float:
     usual = _default_lr(name, needs, batch_size)
     if needs.tuned_adamw_lr is None:
         return usual
@@ -83,9 +83,9 @@ def _default_weight_decay(name: str) -> float:
 
 def choose_rates(asked: OptimizerSettings, needs: Needs, batch_size: int, *, min_lr: float = 0.0) -> Rates:
     name = _base_name(asked.opt)
-    given = asked.given_lr(batch_size)
+    given = asked.compute_given_lr(batch_size)
     return Rates(
-        lr=_chosen_lr(name, needs, batch_size, floor=min_lr) if given is None else given,
+        lr=_choose_lr(name, needs, batch_size, floor=min_lr) if given is None else given,
         weight_decay=_default_weight_decay(name) if asked.weight_decay is None else asked.weight_decay,
     )
 

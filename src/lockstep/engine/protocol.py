@@ -76,13 +76,13 @@ class Metric:
         return score if self.higher_is_better else -score
 
 
-def shown_metrics(metrics: Sequence[Metric], watched: str = "") -> list[Metric]:
+def select_logged_metrics(metrics: Sequence[Metric], watched: str = "") -> list[Metric]:
     """Those for the log."""
     return [metric for metric in metrics if metric.name == watched or not (metric.is_minor or metric.is_hidden)]
 
 
 def format_scores(scores: Mapping[str, float], metrics: Sequence[Metric], watched: str = "") -> str:
-    unshown = {metric.name for metric in metrics} - {metric.name for metric in shown_metrics(metrics, watched)}
+    unshown = {metric.name for metric in metrics} - {metric.name for metric in select_logged_metrics(metrics, watched)}
     scores = {name: score for name, score in scores.items() if name not in unshown}
     percentages = {metric.name for metric in metrics if metric.unit == "%"}
     words = []
@@ -104,7 +104,7 @@ class Validation:
     skipped: int = 0
     train_overlap: int = 0
     marks: list[str] = field(default_factory=list)  # the words of `lockstep.formats.marks`
-    fitted: Mapping[str, Any] = field(default_factory=dict)  # as the task's `fitted_to` gave it
+    fitted: Mapping[str, Any] = field(default_factory=dict)  # as the task's `fit_to_validation` gave it
 
     def to_config(self) -> dict[str, Any]:
         """For a model folder's config.json."""
@@ -253,7 +253,7 @@ class Task(Scorer, Protocol):
     def blank_loss(self, network: Forward, count: int, device: torch.device) -> torch.Tensor:
         """The loss of `count` blank samples of full size. It shows what a pass keeps, and which parameters it uses."""
 
-    def fitted_to(self, outputs: Outputs) -> dict[str, Any]:
+    def fit_to_validation(self, outputs: Outputs) -> dict[str, Any]:
         """JSON that is fitted to a validation, such as thresholds, and saved with the weights that it scored."""
         return {}
 

@@ -204,7 +204,7 @@ class Meter:
             )
 
 
-def described_metrics(task: Task, watched: Metric) -> dict[str, Any]:
+def describe_metrics(task: Task, watched: Metric) -> dict[str, Any]:
     """For run.json, from which the report is made without the task's code."""
     fields = ("name", "title", "unit", "higher_is_better", "has_curve")
     described = [{name: getattr(metric, name) for name in fields} for metric in task.metrics]
@@ -254,7 +254,7 @@ class Recorder:
     @contextlib.contextmanager
     def logging(self) -> Iterator[None]:
         """Copies the log to the run folder."""
-        with console.copied_to(self.folder.path / LOG) if self._ranks.is_main else contextlib.nullcontext():
+        with console.copy_log_to(self.folder.path / LOG) if self._ranks.is_main else contextlib.nullcontext():
             yield
 
     @contextlib.contextmanager

@@ -155,7 +155,7 @@ def _fewest_passes(batch_size: int, needs: Needs, limits: Limits) -> int:
     return own_samples // max(fitting, default=shares[0])
 
 
-def _described(passes: int | str, needs: Needs, processes: int) -> str:
+def _describe_split(passes: int | str, needs: Needs, processes: int) -> str:
     factors = ["1 process" if processes == 1 else f"{processes} processes", f"--grad-accum-steps {passes}"]
     if needs.pass_multiple > 1:
         factors.append(f"mixing groups of {needs.pass_multiple}")
@@ -167,7 +167,7 @@ def split_batch(
 ) -> BatchSplit:
     given_passes = None if passes == "auto" else passes
     unit = limits.processes * (given_passes or 1) * needs.pass_multiple
-    shape = _described(passes, needs, limits.processes)
+    shape = _describe_split(passes, needs, limits.processes)
     if batch_size is None:
         wanted = _batch_for_gpus(needs, samples, limits, passes=given_passes) if limits.on_gpu else needs.batch_size
         batch_size = min(math.ceil(wanted / unit), samples // unit) * unit

@@ -14,7 +14,7 @@ from torch import nn
 from lockstep.config.commands import InferenceSettings
 from lockstep.config.memory import is_out_of_memory
 from lockstep.config.settings import Resolved
-from lockstep.engine.hardware.precision import requested_precision
+from lockstep.engine.hardware.precision import read_requested_precision
 from lockstep.engine.hardware.runtime import Runtime, computing_on
 from lockstep.engine.hardware.stopping import StopRequest
 from lockstep.engine.loading import Loader
@@ -256,7 +256,7 @@ class TaskScoring:
         self._settings = settings
         self._runtime = runtime
 
-    def _computed(self, scorer: Scorer, title: str) -> Outputs:
+    def _compute(self, scorer: Scorer, title: str) -> Outputs:
         settings = self._settings
         runtime = self._runtime
         network = scorer.network.to(runtime.device).eval()
@@ -277,12 +277,12 @@ class TaskScoring:
 
     def __call__(self, scorer: Scorer, title: str = "initializing", key: str | None = None) -> Outputs:
         if key is None:
-            return self._computed(scorer, title)
+            return self._compute(scorer, title)
         ranks = self._runtime.ranks
         if outputs := ranks.on_main(lambda: read_arrays(self._path(key))):
             log.info(f"The {title} are in the cache.")
             return outputs
-        computed = self._computed(scorer, title)
+        computed = self._compute(scorer, title)
         ranks.on_main(lambda: write_arrays(self._path(key), computed))
         return computed
 
@@ -302,7 +302,7 @@ class Inference(Runner):
     @contextlib.contextmanager
     def _scoring(self, scorer: Scorer) -> Iterator[Scoring]:
         runtime = self._runtime
-        precision = requested_precision(self._settings.mixed_precision, self.device)
+        precision = read_requested_precision(self._settings.mixed_precision, self.device)
         batch_size = self._settings.val_batch_size or runtime.default_val_batch(scorer.image_size)
         workers = self._settings.workers
         if workers is None:

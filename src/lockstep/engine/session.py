@@ -13,27 +13,27 @@ import xxhash
 
 from lockstep.config.checks import check_training, parse_duration
 from lockstep.config.objects import Callback
-from lockstep.config.recipe import with_recipe
+from lockstep.config.recipe import apply_recipe
 from lockstep.config.settings import DEFAULT_TASK, WSD_DECAY_SHARE, Resolved, TrainSettings
 from lockstep.config.task_kinds import task_kind
-from lockstep.engine.hardware.precision import precision_name, requested_precision, training_kernels
+from lockstep.engine.hardware.precision import precision_name, read_requested_precision, training_kernels
 from lockstep.engine.hardware.ranks import Ranks
-from lockstep.engine.hardware.runtime import Runtime, computing_on, joined
+from lockstep.engine.hardware.runtime import Runtime, computing_on, join_processes
 from lockstep.engine.hardware.stopping import StopRequest, stopping_time
 from lockstep.engine.learner import Learner
 from lockstep.engine.loop import Trainer
 from lockstep.engine.protocol import Metric, Task
-from lockstep.engine.recorder import Recorder, RunState, described_metrics
+from lockstep.engine.recorder import Recorder, RunState, describe_metrics
 from lockstep.engine.resolve import resolve
 from lockstep.engine.saving.reconcile import (
     BundledRecipe,
-    asked_for,
+    drop_own_recipe,
     locations,
+    merge_given,
     recipe_to_record,
-    reconciled,
-    without_own_recipe,
+    reconcile_settings,
 )
-from lockstep.engine.saving.resume import claimed_folder, find_checkpoint, refuse_taken_mirror
+from lockstep.engine.saving.resume import claim_folder, find_checkpoint, refuse_taken_mirror
 from lockstep.engine.saving.run_folder import RunFolder
 from lockstep.engine.schedule import Plan, with_added_epochs
 from lockstep.engine.scoring import TaskScoring, name_left_out, try_reading
@@ -49,19 +49,21 @@ class CreateTask(Protocol):
         """If `resuming`, the weights will come from a checkpoint."""
 
 
-def _asked_on_main(
+def _gather_on_main(
     given: Mapping[str, Any], resumed: Resumed | None, *, folder: RunFolder, runtime: Runtime
 ) -> TrainSettings:
     values = dict(given)
     # The launcher's precision counts as given, so that it changes a resumed run's as the flag would.
-    if (precision := requested_precision(given.get("mixed_precision", "auto"), runtime.device)) != "auto":
+    if (precision := read_requested_precision(given.get("mixed_precision", "auto"), runtime.device)) != "auto":
         values["mixed_precision"] = precision
     if resumed:
         is_branch = not folder.owns(resumed.folder)
-        values = reconciled(values, resumed, folder=folder.path, is_branch=is_branch, hardware=runtime.signature)
+        values = reconcile_settings(
+            values, resumed, folder=folder.path, is_branch=is_branch, hardware=runtime.signature
+        )
     elif (folder.path / RUN_CONFIG).exists() and not given.keys() & {"model", "data", "train_list"}:
         # A bare `--resume auto` after a launch that was killed before its first checkpoint.
-        values = with_recipe(TrainSettings, {"max_time": None, **values, "config": str(folder.path / RUN_CONFIG)})
+        values = apply_recipe(TrainSettings, {"max_time": None, **values, "config": str(folder.path / RUN_CONFIG)})
     if values.get("sched") == "wsd":
         values.setdefault("decay_epochs", WSD_DECAY_SHARE)
     asked = TrainSettings(**{**task_kind(values.get("task") or DEFAULT_TASK).defaults, **values})
@@ -72,20 +74,22 @@ def _asked_on_main(
     return dataclasses.replace(
         asked,
         output=str(folder.path),
-        mixed_precision=requested_precision(asked.mixed_precision, runtime.device),  # a stored one must suit it too
+        mixed_precision=read_requested_precision(
+            asked.mixed_precision, runtime.device
+        ),  # a stored one must suit it too
         compile=asked.compile or launcher_compiles,
     )
 
 
-def asked_settings(
+def gather_settings(
     given: Mapping[str, Any], resumed: Resumed | None, *, folder: RunFolder, runtime: Runtime
 ) -> TrainSettings:
     """What this launch and the run's earlier ones ask for. Only the paths may differ between processes."""
-    asked = runtime.ranks.on_main(lambda: _asked_on_main(given, resumed, folder=folder, runtime=runtime))
+    asked = runtime.ranks.on_main(lambda: _gather_on_main(given, resumed, folder=folder, runtime=runtime))
     return dataclasses.replace(asked, **locations(given))
 
 
-def _watched_metric(task: Task, asked: TrainSettings) -> Metric:
+def _find_watched_metric(task: Task, asked: TrainSettings) -> Metric:
     metrics = {metric.name: metric for metric in task.metrics}
     name = asked.eval_metric or task.choices.get("eval_metric") or task_kind(asked.task_name).metric
     if metric := metrics.get(name) or metrics.get(name.lower().replace("-", "_")):
@@ -104,10 +108,10 @@ class Planned(NamedTuple):
     plan: Plan
 
 
-def planned(asked: TrainSettings, create_task: CreateTask, runtime: Runtime, *, resuming: bool) -> Planned:
+def plan_run(asked: TrainSettings, create_task: CreateTask, runtime: Runtime, *, resuming: bool) -> Planned:
     on_gpu = runtime.device.type == "cuda"
     task = runtime.ranks.node_main_first(lambda: create_task(asked, on_gpu=on_gpu, resuming=resuming))
-    metric = _watched_metric(task, asked)
+    metric = _find_watched_metric(task, asked)
     settings = resolve(dataclasses.replace(asked, eval_metric=metric.name), task, runtime)
     plan = Plan.of(settings, samples=len(task.train_data), processes=runtime.ranks.count)
     return Planned(task, metric, settings, with_added_epochs(plan, settings))
@@ -221,7 +225,7 @@ class Outcome:
 
 
 def run_training(request: Request) -> Outcome:
-    with joined() as runtime:
+    with join_processes() as runtime:
         return run_in(runtime, request)
 
 
@@ -229,13 +233,13 @@ def run_in(runtime: Runtime, request: Request) -> Outcome:
     with contextlib.ExitStack() as stack:
         ranks = runtime.ranks
         this_launch = TrainSettings(**request.given)
-        folder = stack.enter_context(claimed_folder(this_launch, ranks))
+        folder = stack.enter_context(claim_folder(this_launch, ranks))
         resumed = find_checkpoint(folder, this_launch, ranks)
-        given = without_own_recipe(request.given, request.recipe, resumed)
-        asked = asked_settings(given, resumed, folder=folder, runtime=runtime)
+        given = drop_own_recipe(request.given, request.recipe, resumed)
+        asked = gather_settings(given, resumed, folder=folder, runtime=runtime)
         ranks.on_main(lambda: refuse_taken_mirror(asked, folder, resumed))
 
-        task, metric, settings, plan = planned(asked, request.create_task, runtime, resuming=resumed is not None)
+        task, metric, settings, plan = plan_run(asked, request.create_task, runtime, resuming=resumed is not None)
         state = check_continuity(task, plan, resumed=resumed, ranks=ranks)
         data_review = ranks.on_main(lambda: task.review_data(resumed.provenance.data_review if resumed else {}))
         parameters = parameters_digest(task.network)  # before --freeze, as `check_continuity` sees it
@@ -253,8 +257,8 @@ def run_in(runtime: Runtime, request: Request) -> Outcome:
 
         # Only now does the run folder change, after everything that may refuse the launch.
         ranks.on_main(lambda: request.on_begin(task))
-        all_given = asked_for(given, resumed.provenance.given if resumed else {})
-        for_report = described_metrics(task, metric) | {"given": sorted(all_given)}
+        all_given = merge_given(given, resumed.provenance.given if resumed else {})
+        for_report = describe_metrics(task, metric) | {"given": sorted(all_given)}
         provenance = Provenance(
             run_id=ranks.on_main(lambda: folder.begin(vars(settings), for_report, resumed)),
             settings=vars(settings),

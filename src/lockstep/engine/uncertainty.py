@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from lockstep.data.draws import Stream, permutation
-from lockstep.engine.protocol import GROUP, Metric, MetricFailure, Outputs, Validation, shown_metrics
+from lockstep.engine.protocol import GROUP, Metric, MetricFailure, Outputs, Validation, select_logged_metrics
 from lockstep.formats.marks import explain_marks
 from lockstep.support.console import log
 
@@ -185,7 +185,7 @@ def wins_beyond_noise(metric: Metric, first: Outputs, second: Outputs, *, candid
 
 
 def log_intervals(scores: Mapping[str, float], metrics: Sequence[Metric], watched: str = "") -> None:
-    for metric in shown_metrics(metrics, watched):
+    for metric in select_logged_metrics(metrics, watched):
         name = metric.name
         if f"{name}_low" in scores:
             score, low, high = (metric.spell(scores[name + ending]) for ending in ("", "_low", "_high"))

@@ -88,7 +88,7 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
         save_file(contiguous | {"digest": np.frombuffer(_digest(arrays), np.uint8)}, partial)
 
 
-def cached_arrays(chosen: str | None, kind: str, key: str, compute: Callable[[], Arrays]) -> Arrays:
+def load_or_compute_arrays(chosen: str | None, kind: str, key: str, compute: Callable[[], Arrays]) -> Arrays:
     path = arrays_entry(chosen, kind, key)
     if (arrays := read_arrays(path)) is None:
         arrays = compute()

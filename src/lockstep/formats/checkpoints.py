@@ -57,7 +57,7 @@ def run_of(folder: Path) -> str | None:
     return json_object(read_if_file(folder / STATE)).get("run_id")
 
 
-def named_files(manifest_text: bytes | None) -> list[str]:
+def list_manifest_files(manifest_text: bytes | None) -> list[str]:
     """The files that a checkpoint consists of, its manifest among them."""
     listed = json_object(manifest_text).get("files")
     if not isinstance(listed, dict):
@@ -66,7 +66,7 @@ def named_files(manifest_text: bytes | None) -> list[str]:
 
 
 def files_of(folder: Path) -> list[str]:
-    return [name for name in named_files(read_if_file(folder / MANIFEST)) if (folder / name).is_file()]
+    return [name for name in list_manifest_files(read_if_file(folder / MANIFEST)) if (folder / name).is_file()]
 
 
 def seal(partial: Path, step: int, score: float | None) -> None:

@@ -146,7 +146,7 @@ def writing_output(path: object) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def _streamed(path: Path) -> Iterator[Path]:
+def _stream_to(path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
         whole = Path(scratch, "output")
         yield whole
@@ -162,7 +162,7 @@ def output_file(path: Path) -> Iterator[Path]:
     """Yields a path to write to, whose content goes to `path` if the block succeeds."""
     with contextlib.ExitStack() as stack:
         with writing_output(path):
-            place = _streamed(path) if is_stream(path) else atomic_file(Path(os.path.realpath(path)))
+            place = _stream_to(path) if is_stream(path) else atomic_file(Path(os.path.realpath(path)))
             partial = stack.enter_context(place)
         yield partial
         with writing_output(path):
@@ -280,7 +280,7 @@ def _table_writer(path_width: int, label_width: int) -> Write:
     return write
 
 
-def _explained(write_row: Write, target: str) -> Write:
+def _explain_failures(write_row: Write, target: str) -> Write:
     def write(row: Mapping[str, Any]) -> None:
         with writing_output(target):
             write_row(row)
@@ -292,7 +292,7 @@ def _explained(write_row: Write, target: str) -> Write:
 def row_writer(path: str | None, path_width: int = 0, label_width: int = 0) -> Iterator[Write]:
     """With no path, a table on standard output. A file appears only once it is whole."""
     if path is None:
-        yield _explained(_table_writer(path_width, label_width), "standard output")
+        yield _explain_failures(_table_writer(path_width, label_width), "standard output")
         with writing_output("standard output"):
             sys.stdout.flush()
         return
@@ -301,7 +301,7 @@ def row_writer(path: str | None, path_width: int = 0, label_width: int = 0) -> I
             file = partial.open("w+", encoding="utf-8", errors="backslashreplace", newline="")
         try:
             as_csv = _CsvWriter(file) if path.lower().endswith(".csv") else None
-            yield _explained(as_csv or _jsonl_writer(file), path)
+            yield _explain_failures(as_csv or _jsonl_writer(file), path)
             with writing_output(path):
                 if as_csv:
                     as_csv.finish()

@@ -18,7 +18,7 @@ from lockstep.formats.migrations import upgrade_plan
 from lockstep.formats.ownership import CHECKPOINTS, FOLD_SCORES, FOLDS, HELD_OUT, digest, is_folds_folder
 from lockstep.support.console import log
 from lockstep.support.errors import DataError, UsageError, brief
-from lockstep.support.files import locked, read_json, require_version, write_bytes, write_json, writing
+from lockstep.support.files import hold_lock, read_json, require_version, write_bytes, write_json, writing
 
 FORMAT_VERSION = 1
 _JOBS = ".folds.jobs"  # each running job holds a shared lock on it
@@ -87,7 +87,7 @@ class RunsFolder:
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
         """The jobs take turns."""
-        with writing(self.path, "Make room, then continue with --resume auto."), locked(self.path / self.lock_file):
+        with writing(self.path, "Make room, then continue with --resume auto."), hold_lock(self.path / self.lock_file):
             yield
 
     @property
@@ -114,7 +114,7 @@ class RunsFolder:
         self.update_plan(written=self.plan.get("written", {}) | {name: digest(file)})
 
 
-def shared_choices(choices: Mapping[str, Any]) -> dict[str, Any]:
+def select_shared_choices(choices: Mapping[str, Any]) -> dict[str, Any]:
     """Of a task's, those that come from looking at the images or their labels."""
     return {name: choices[name] for name in _SHARED_CHOICES if choices.get(name) is not None}
 

@@ -19,13 +19,13 @@ from lockstep.config.objects import name_of
 from lockstep.config.task_kinds import task_kind
 from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS
 from lockstep.nets import hf
-from lockstep.nets.folder import TRANSFORMERS, find_model_folder, read_config, stored_range
+from lockstep.nets.folder import TRANSFORMERS, find_model_folder, read_config, read_range
 from lockstep.nets.hf import MEAN_OF_PATCHES, TransformersNet, without_hub_kernels
 from lockstep.nets.small import FastNet, PreActResNet
 from lockstep.nets.tfnas import TfNas, check_config, config_from_search
-from lockstep.nets.weights import fit_weights, read_state, read_tensors, regridded
+from lockstep.nets.weights import fit_weights, read_state, read_tensors, resample_grid
 from lockstep.support.errors import UsageError, brief, suggestion
-from lockstep.support.files import bundled, open_text, read_json
+from lockstep.support.files import list_bundled, open_text, read_json
 from lockstep.support.sizes import Size
 from lockstep.support.tensors import State
 
@@ -133,7 +133,7 @@ class Architecture:
         if not task_kind(config["task"]).takes("model"):
             raise UsageError(f"{folder} holds a {config['task']} model, and a classifier is needed.")
         known = config.get("pretrained_cfg", config)
-        data_config = _IMAGENET | known | stored_range(config, folder / MODEL_CONFIG)
+        data_config = _IMAGENET | known | read_range(config, folder / MODEL_CONFIG)
         family = config.get("family", "timm")
         arguments = config.get("model_args") or {}
         if family == "tfnas":
@@ -243,7 +243,7 @@ def _with_timm_weights(spec: str, name: str, config: dict[str, Any], *, argument
 
 def _from_transformers(source: str, published: dict[str, Any]) -> Architecture:
     config = hf.image_config(published, source)
-    labels = hf.published_labels(published)
+    labels = hf.read_published_labels(published)
     has_imagenet_labels = len(labels) == 1000 and labels[0].startswith("tench")  # data names those by their synsets
     pooling = {"global_pool": MEAN_OF_PATCHES} if labels and "vision_config" in published else {}
     known, fault = hf.data_config(source, config)
@@ -281,7 +281,7 @@ def _from_hub(spec: str) -> Architecture:
             "model_type. Give another."
         )
     config, name, arguments = timm.models.load_model_config_from_hf(repository)
-    architecture = _with_timm_weights(spec, name, config | stored_range(whole_config, spec), arguments=arguments)
+    architecture = _with_timm_weights(spec, name, config | read_range(whole_config, spec), arguments=arguments)
     return dataclasses.replace(architecture, saved=whole_config)
 
 
@@ -295,7 +295,7 @@ def _from_any_folder(folder: Path) -> Architecture:
 def _from_timm(spec: str) -> Architecture:
     name = spec.partition(".")[0]
     if ":" in spec or not timm.is_model(name):
-        nearest = suggestion(name, [*timm.list_models(), *bundled("models")])
+        nearest = suggestion(name, [*timm.list_models(), *list_bundled("models")])
         raise UsageError(
             f"Unknown model {spec}.{nearest} Give a timm name, torchvision/NAME, a name in models/ or a file."
         )
@@ -311,7 +311,7 @@ def _from_timm(spec: str) -> Architecture:
 
 
 def find_architecture(spec: str) -> Architecture:
-    models = bundled("models")
+    models = list_bundled("models")
     path = Path(spec.removeprefix("local-dir:"))
     if spec.startswith("torchvision/"):
         name, weights = find_weights(spec.removeprefix("torchvision/"))
@@ -340,7 +340,7 @@ def _construct(architecture: Architecture, num_classes: int, published: str | No
     return _SMALL_FAMILIES[architecture.family](**arguments)
 
 
-def _loaded_by_timm(architecture: Architecture, num_classes: int, timm_weights: str) -> nn.Module | None:
+def _load_with_timm(architecture: Architecture, num_classes: int, timm_weights: str) -> nn.Module | None:
     """None if the weights are for another input size, and timm's loader does not resample this family's."""
     try:
         return _construct(architecture, num_classes, timm_weights)
@@ -350,7 +350,7 @@ def _loaded_by_timm(architecture: Architecture, num_classes: int, timm_weights: 
         raise
 
 
-def _published_state(source: Any) -> State:
+def _load_published_state(source: Any) -> State:
     if isinstance(source, Path):
         return read_state(source / WEIGHTS)
     if isinstance(source, str):
@@ -373,14 +373,14 @@ def _construct_and_load(architecture: Architecture, num_classes: int, *, source:
     # timm takes a saved grid of patches for a square, and leaves alone one that has as many patches as the new.
     misleads_timm = size != trained_size and (size.area == trained_size.area or not trained_size.is_square)
     if timm_weights and not misleads_timm:
-        loaded = _loaded_by_timm(architecture, num_classes, timm_weights)
+        loaded = _load_with_timm(architecture, num_classes, timm_weights)
         if loaded is not None:
             return loaded
     network = _construct(architecture, num_classes, published=None)
     if source is None:
         return network
     origin = source / WEIGHTS if isinstance(source, Path) else source
-    state = regridded(_published_state(source), network, trained_size)
+    state = resample_grid(_load_published_state(source), network, trained_size)
     if isinstance(network, TransformersNet):
         network.refuse_other_names(state, origin, saved_by=architecture.arguments["config"].get("transformers_version"))
     fit_weights(network, state, origin=origin, whole=whole, width=num_classes)
@@ -421,7 +421,7 @@ def build_classifier(architecture: Architecture, num_classes: int, pretrained: b
         ) from error
 
 
-def published_classes(architecture: Architecture) -> tuple[list[str], list[str]]:
+def read_published_classes(architecture: Architecture) -> tuple[list[str], list[str]]:
     """The identifiers that data is matched with, and the names that people read."""
     if architecture.classes:
         return architecture.classes, architecture.classes

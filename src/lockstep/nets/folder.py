@@ -42,7 +42,7 @@ def find_model_folder(location: str) -> Path:
     raise UsageError(f"{location} is neither a run folder nor a model folder with a {MODEL_CONFIG}. Check the path.")
 
 
-def stored_range(config: Mapping[str, Any], origin: object) -> dict[str, Any]:
+def read_range(config: Mapping[str, Any], origin: object) -> dict[str, Any]:
     """The entry of a config.json that holds the intensity range, if it has one."""
     match config.get(INTENSITY_RANGE):
         case None:
@@ -69,7 +69,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     config.setdefault("task", DEFAULT_TASK)
     config.setdefault("format_version", 1)
     known = task_kind(str(config["task"])).model_format
-    has_range = bool(stored_range(config, folder / MODEL_CONFIG))
+    has_range = bool(read_range(config, folder / MODEL_CONFIG))
     if config["format_version"] != known and _is_extended(config, has_range=has_range):
         known = _EXTENDED_FORMAT
     require_version(config["format_version"], known, folder / MODEL_CONFIG)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from lockstep.config.objects import described
+from lockstep.config.objects import describe_value
 from lockstep.support.errors import UsageError, brief
 from lockstep.support.sizes import Size
 
@@ -52,7 +52,7 @@ def check_output(network: nn.Module, name: str, *, channels: int, size: Size, wi
     if not isinstance(main, torch.Tensor) or main.shape != (count, width):
         raise UsageError(
             f"{name} must give {width} logits an image, so a Tensor with the shape {[count, width]} for a batch of "
-            f"{count}. It gave {described(main)}. {_remedy(main, count, width)}"
+            f"{count}. It gave {describe_value(main)}. {_remedy(main, count, width)}"
         )
 
 
@@ -77,7 +77,7 @@ class Head:
     def listening(self, network: nn.Module) -> Iterator[list[torch.Tensor]]:
         """Yields a list that gains the features, one row an image, at each pass through `network`."""
         heard: list[torch.Tensor] = []
-        with self.layer(network).register_forward_pre_hook(lambda _, inputs: heard.append(_pooled(inputs[0]))):
+        with self.layer(network).register_forward_pre_hook(lambda _, inputs: heard.append(_pool(inputs[0]))):
             yield heard
 
     def outputs(self, network: nn.Module, features: torch.Tensor) -> torch.Tensor:
@@ -92,7 +92,7 @@ class Head:
         layer.get_parameter("bias").copy_(bias)
 
 
-def _pooled(inputs: torch.Tensor) -> torch.Tensor:
+def _pool(inputs: torch.Tensor) -> torch.Tensor:
     if inputs.ndim == 4:  # a map, which a convolution classifies at each place
         return inputs.float().mean((2, 3))
     return inputs.float().flatten(1)

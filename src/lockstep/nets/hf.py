@@ -74,7 +74,7 @@ def has_own_classifier(config: Any) -> bool:
     return type(config) in import_transformers("This model").MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
 
 
-def _loaded(kind: Any, source: str, config: Any) -> tuple[nn.Module, list[str]]:
+def _load_pretrained(kind: Any, source: str, config: Any) -> tuple[nn.Module, list[str]]:
     """The model, and the names of the tensors that `source` did not fill."""
     model, report = kind.from_pretrained(
         source,
@@ -118,7 +118,7 @@ class TransformersNet(nn.Module):
         if source is None:
             self.model = kind.from_config(with_own_attention(own), dtype=torch.float32, trust_remote_code=False)
         else:
-            self.model, new = _loaded(kind, source, own)
+            self.model, new = _load_pretrained(kind, source, own)
         self._is_grey = in_chans == 1 and getattr(own, "num_channels", 3) == 3
         resamples = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self._arguments = {"interpolate_pos_encoding": True} if resamples else {}
@@ -138,7 +138,7 @@ class TransformersNet(nn.Module):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if config.num_labels != self.num_classes or not has_own_classifier(config):
             return False
-        whole, new = _loaded(transformers.AutoModelForImageClassification, source, config)
+        whole, new = _load_pretrained(transformers.AutoModelForImageClassification, source, config)
         head = getattr(whole, "classifier", None)
         if new or not isinstance(head, nn.Linear):
             return False
@@ -225,7 +225,7 @@ def image_config(published: dict[str, Any], origin: object) -> dict[str, Any]:
     return {key: value for key, value in entries.items() if key not in _NOT_KEPT}
 
 
-def published_labels(published: dict[str, Any]) -> list[str]:
+def read_published_labels(published: dict[str, Any]) -> list[str]:
     """Empty for a backbone, whose weights have no head."""
     if not any("ForImageClassification" in name for name in published.get("architectures") or ()):
         return []

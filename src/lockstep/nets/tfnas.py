@@ -151,7 +151,7 @@ def _layer(name: str, in_width: int, width: int, *, kernel: int, stride: int, ac
     }
 
 
-def _searched_stages(checkpoint: Mapping[str, Any], in_width: int) -> Config:
+def _derive_stages(checkpoint: Mapping[str, Any], in_width: int) -> Config:
     """Takes the depth of each stage, and the operation of each block, that the search rated highest."""
     state = {key.removeprefix("module."): value for key, value in checkpoint["state_dict"].items()}
     stages: Config = {}
@@ -183,7 +183,7 @@ def _searched_stages(checkpoint: Mapping[str, Any], in_width: int) -> Config:
 
 def config_from_search(checkpoint: Mapping[str, Any], origin: object) -> Config:
     try:
-        stages = _searched_stages(checkpoint, in_width=16)
+        stages = _derive_stages(checkpoint, in_width=16)
     except (KeyError, IndexError, AttributeError, TypeError) as error:
         raise UsageError(
             f"{origin} is not a TF-NAS search checkpoint: it lacks {error}. "
@@ -239,11 +239,11 @@ def _spatial_conv(layer: Config, in_width: int, width: int, *, groups: int) -> n
     )
 
 
-def _named(**modules: nn.Module) -> nn.Sequential:
+def _build_sequential(**modules: nn.Module) -> nn.Sequential:
     return nn.Sequential(OrderedDict(modules))
 
 
-def _ordered_layer(layer: Config) -> nn.Sequential:
+def _build_ordered_layer(layer: Config) -> nn.Sequential:
     """A linear, convolutional or identity layer, with its norm and activation in the order that it names."""
     weight: dict[str, nn.Module] = {}
     if layer["name"] == "LinearLayer":
@@ -259,7 +259,7 @@ def _ordered_layer(layer: Config) -> nn.Sequential:
     normalizes_input = order.index("bn") < order.index("weight")
     norm = _norm(layer, in_width if normalizes_input else width)
     steps = {"weight": weight, "bn": {"bn": norm}, "act": {"act": _ACTIVATIONS[layer["act_func"]]()}}
-    return _named(**{name: module for step in order for name, module in steps[step].items()})
+    return _build_sequential(**{name: module for step in order for name, module in steps[step].items()})
 
 
 class _InvertedBlock(nn.Module):
@@ -274,23 +274,23 @@ class _InvertedBlock(nn.Module):
 
         self.inverted_bottleneck: nn.Module = nn.Identity()
         if middle > in_width:
-            self.inverted_bottleneck = _named(
+            self.inverted_bottleneck = _build_sequential(
                 conv=nn.Conv2d(in_width, middle, 1, groups=groups, bias=bias),
                 bn=_norm(layer, middle),
                 act=activation(),
                 shuffle=_shuffle(layer),
             )
         depthwise = _spatial_conv(layer, middle, middle, groups=middle)
-        self.depth_conv = _named(conv=depthwise, bn=_norm(layer, middle), act=activation())
+        self.depth_conv = _build_sequential(conv=depthwise, bn=_norm(layer, middle), act=activation())
         self.squeeze_excite = None
         if squeezed := layer["se_channels"]:
-            self.squeeze_excite = _named(
+            self.squeeze_excite = _build_sequential(
                 conv_reduce=nn.Conv2d(middle, squeezed, 1, groups=groups),
                 act=activation(),
                 conv_expand=nn.Conv2d(squeezed, middle, 1, groups=groups),
             )
         project = nn.Conv2d(middle, width, 1, groups=groups, bias=bias)
-        self.point_linear = _named(conv=project, bn=_norm(layer, width), shuffle=_shuffle(layer))
+        self.point_linear = _build_sequential(conv=project, bn=_norm(layer, width), shuffle=_shuffle(layer))
         is_residual = layer["stride"] == 1 and in_width == width
         self.drop_connect = DropPath(drop_connect) if is_residual else None
 
@@ -307,10 +307,10 @@ class _InvertedBlock(nn.Module):
 def _build_layer(layer: Config, drop_connect: float = 0.0) -> nn.Module:
     if layer["name"] == "MBInvertedResBlock":
         return _InvertedBlock(layer, drop_connect)
-    return _ordered_layer(layer)
+    return _build_ordered_layer(layer)
 
 
-def fitted_config(config: Config, num_classes: int, in_chans: int) -> Config:
+def adapt_config(config: Config, num_classes: int, in_chans: int) -> Config:
     return config | {
         "first_stem": config["first_stem"] | {"in_channels": in_chans},
         "classifier": config["classifier"] | {"out_features": num_classes},
@@ -321,7 +321,7 @@ class TfNas(nn.Sequential):
     def __init__(
         self, config: Config, num_classes: int, in_chans: int = 3, drop_rate: float = 0.0, drop_path_rate: float = 0.0
     ) -> None:
-        config = fitted_config(config, num_classes, in_chans)
+        config = adapt_config(config, num_classes, in_chans)
         # The drop rate grows linearly over the blocks, of which the second stem is the first.
         block_count = 1 + sum(len(config[stage]) for stage in STAGES)
         rates = (drop_path_rate * number / block_count for number in range(1, block_count + 1))

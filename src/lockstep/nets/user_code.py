@@ -10,7 +10,7 @@ import torch
 from accelerate.utils import extract_model_from_parallel
 from torch import nn
 
-from lockstep.config.objects import described
+from lockstep.config.objects import describe_value
 from lockstep.nets.hf import stop_hub_kernels, without_hub_kernels
 from lockstep.support.errors import UsageError, brief
 from lockstep.support.sizes import Size
@@ -32,7 +32,7 @@ def import_user_code(path: str | None) -> None:
 def copy_of(module: Any) -> nn.Module:
     """In fp32 on the CPU, and without any wrapper of DataParallel or torch.compile."""
     if not isinstance(module, nn.Module):
-        raise UsageError(f"model= takes a name, a path or an nn.Module, and got {described(module)}.")
+        raise UsageError(f"model= takes a name, a path or an nn.Module, and got {describe_value(module)}.")
     if isinstance(module, torch.jit.ScriptModule):
         raise UsageError(
             "model= takes a plain nn.Module, and got a TorchScript one. Give the module that it was made from."

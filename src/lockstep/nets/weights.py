@@ -47,7 +47,7 @@ def _grid(network: nn.Module) -> Size | None:
     return Size.of(grid) if grid else None
 
 
-def regridded(state: State, network: nn.Module, trained_size: Size) -> State:
+def resample_grid(state: State, network: nn.Module, trained_size: Size) -> State:
     """Resamples a ViT's embedding to or from an oblong grid of patches, which the number of tokens does not reveal."""
     module: Any = network
     grid = _grid(network)
@@ -114,7 +114,7 @@ def _by_kind(key: str, saved: torch.Tensor, own: torch.Tensor, network: nn.Modul
     return None
 
 
-def resampled(key: str, saved: torch.Tensor, own: torch.Tensor, network: nn.Module) -> torch.Tensor | None:
+def resample_tensor(key: str, saved: torch.Tensor, own: torch.Tensor, network: nn.Module) -> torch.Tensor | None:
     """`saved` in the shape of `own`, which is `key` in `network`. None if they differ in more than the input size."""
     if saved.ndim != own.ndim:
         return None
@@ -185,7 +185,7 @@ def read_state(path: Path) -> State:
     raise UsageError(f"{path} holds no state dict. Give a file of weights by name, bare or under 'state_dict'.")
 
 
-def _adapted(state: State, own: State) -> State:
+def _adapt_stem(state: State, own: State) -> State:
     """Sums a colour stem for grey input, and spreads a grey one over the colours."""
     stem = next((key for key, value in own.items() if value.ndim == 4 and value.shape[1] == 1), "")
     if stem in state and state[stem].ndim == 4 and state[stem].shape[1] == 3:
@@ -203,7 +203,7 @@ def _for_this_size(network: nn.Module, state: State, own: State) -> State:
     for key, value in own.items():
         if key not in state or state[key].shape == value.shape:
             continue
-        if (fitted := resampled(key, state[key], value, network)) is not None:
+        if (fitted := resample_tensor(key, state[key], value, network)) is not None:
             replaced[key] = fitted
         elif key not in parameters and key.endswith(("_index", "_idxs", "_mask")):
             replaced[key] = value  # the network works these out when it is built
@@ -243,7 +243,7 @@ def fit_weights(
     """
     own = network.state_dict()
     if not whole:
-        state = _adapted(state, own)
+        state = _adapt_stem(state, own)
     # Biases and norms can match by chance.
     if not any(value.ndim > 1 and key in own and own[key].shape == value.shape for key, value in state.items()):
         raise UsageError(f"Nothing in {origin} matches the model: it holds {some(list(state), 3)}. Check --model.")

@@ -51,7 +51,7 @@ def colour(index: int) -> str:
     return matplotlib.colors.to_hex(f"C{index % 10}")
 
 
-def _encoded(figure: Figure) -> str:
+def _encode_figure(figure: Figure) -> str:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of glyphs that only the measuring font lacks
@@ -115,7 +115,7 @@ def curves(runs: Sequence[RunRecord]) -> dict[str, str]:
         _limit_range(axes, name)
         if len(legend) > 1:
             axes.legend(legend.values(), legend.keys(), frameon=False)
-        figures[title] = _encoded(figure)
+        figures[title] = _encode_figure(figure)
     return figures
 
 
@@ -135,7 +135,7 @@ def _heat_map(shares: np.ndarray, side: float, title: str) -> tuple[Figure, Any]
     return figure, axes
 
 
-def _named_matrix(cells: np.ndarray, names: Sequence[str], *, shown: list[int], title: str) -> str:
+def _plot_named_matrix(cells: np.ndarray, names: Sequence[str], *, shown: list[int], title: str) -> str:
     """`cells` has (true, predicted, count) rows, and `shown` the classes to draw."""
     place = {index: position for position, index in enumerate(shown)}
     totals = np.bincount(cells[:, 0], weights=cells[:, 2], minlength=len(names))
@@ -153,7 +153,7 @@ def _named_matrix(cells: np.ndarray, names: Sequence[str], *, shown: list[int], 
     for row, column in np.argwhere(counts):
         ink = "white" if shares[row, column] > 0.4 else "black"
         axes.text(column, row, counts[row, column], ha="center", va="center", color=ink, size=font_size)
-    return _encoded(figure)
+    return _encode_figure(figure)
 
 
 def _overview(cells: np.ndarray, class_count: int) -> tuple[str, str]:
@@ -170,7 +170,7 @@ def _overview(cells: np.ndarray, class_count: int) -> tuple[str, str]:
     figure, axes = _heat_map(shares, side=5.6, title=title)
     extent = side * classes_per_cell  # so that the axes count classes, and not cells
     axes.images[0].set_extent((0, extent, extent, 0))
-    return title, _encoded(figure)
+    return title, _encode_figure(figure)
 
 
 def confusions(findings: dict[str, Any]) -> list[list[int]]:
@@ -185,14 +185,14 @@ def confusion_matrices(findings: dict[str, Any]) -> dict[str, str]:
     cells = np.array(findings["confusion"])
     names = findings["classes"]
     if len(names) <= MOST_NAMED_CLASSES:
-        return {"Confusion matrix": _named_matrix(cells, names, shown=list(range(len(names))), title="")}
+        return {"Confusion matrix": _plot_named_matrix(cells, names, shown=list(range(len(names))), title="")}
     title, overview = _overview(cells, len(names))
     figures = {title: overview}
     confused = [index for true, predicted, _ in confusions(findings) for index in (true, predicted)]
     worst = list(dict.fromkeys(confused))[:_MOST_CONFUSED_CLASSES]
     if worst:
         title = "The most confused classes"
-        figures[title] = _named_matrix(cells, names, shown=worst, title=title)
+        figures[title] = _plot_named_matrix(cells, names, shown=worst, title=title)
     return figures
 
 
@@ -215,12 +215,12 @@ def scatters(findings: dict[str, Any]) -> dict[str, str]:
         residuals.set(title="Residuals", xlabel="predicted", ylabel="predicted less true")
         spread.hist(predicted - true, bins=30)
         spread.set(title="Their distribution", xlabel="predicted less true", ylabel="images")
-        figures[f"{points['target']}: predicted against true, and residuals"] = _encoded(figure)
+        figures[f"{points['target']}: predicted against true, and residuals"] = _encode_figure(figure)
     return figures
 
 
 @matplotlib.rc_context(_STYLE)
-def answered(findings: dict[str, Any]) -> dict[str, str]:
+def plot_answered(findings: dict[str, Any]) -> dict[str, str]:
     shares, accuracies, confidences = (
         [point[key] for point in findings["answered"]] for key in ("answered", "top1", "confidence")
     )
@@ -232,4 +232,4 @@ def answered(findings: dict[str, Any]) -> dict[str, str]:
     confidence.set(title="The --min-confidence that gives it", xlabel="answered, %")
     for axes in (accuracy, confidence):
         axes.grid(alpha=0.25)
-    return {"Accuracy against the share answered": _encoded(figure)}
+    return {"Accuracy against the share answered": _encode_figure(figure)}

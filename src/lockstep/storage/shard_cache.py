@@ -68,9 +68,9 @@ class Place:
         """Their details by name, without the hidden ones."""
         listed = with_retries(lambda: self.filesystem.ls(folder, detail=True))
         named = {info["name"].rstrip("/").rpartition("/")[2]: info for info in listed if info["name"] != f"{folder}/"}
-        return {name: self._followed(named[name]) for name in sorted(named) if not name.startswith(".")}
+        return {name: self._follow_link(named[name]) for name in sorted(named) if not name.startswith(".")}
 
-    def _followed(self, info: dict[str, Any]) -> dict[str, Any]:
+    def _follow_link(self, info: dict[str, Any]) -> dict[str, Any]:
         is_link = self.is_local and info.get("islink") and os.path.exists(info["name"])
         return info | {"type": "directory" if os.path.isdir(info["name"]) else "file"} if is_link else info
 

@@ -18,7 +18,7 @@ from lockstep.formats.caches import cache_subfolder
 from lockstep.storage.remote import CREDENTIALS_REMEDY, describe, lacks_credentials, list_files, open_url, with_retries
 from lockstep.support.console import Progress, log
 from lockstep.support.errors import LockstepError, UsageError, brief
-from lockstep.support.files import atomic_file, discard, fresh_folder, is_url, locked, sha256, write_json
+from lockstep.support.files import atomic_file, discard, fresh_folder, hold_lock, is_url, sha256, write_json
 from lockstep.support.machine import parallel_map
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".zip")
@@ -217,7 +217,7 @@ def _stage(location: str, cache_dir: str | None, endpoint_url: str | None, *, an
     version = source.version
     home = cache_subfolder(cache_dir, "staged", _digest((location, endpoint_url)))
     marker = home / "complete.json"
-    with locked(home / ".lock"):
+    with hold_lock(home / ".lock"):
         fetched = None
         if version is None:
             fetched = home / "fetched"
@@ -255,7 +255,7 @@ def _stage_signed_or_public(location: str, options: SourceSettings) -> str:
         raise UsageError(f"{location} is not public, and there are no credentials. {CREDENTIALS_REMEDY}.") from None
 
 
-def staged(location: str, options: SourceSettings) -> str:
+def stage_locally(location: str, options: SourceSettings) -> str:
     """A local path with the contents of a URL or an archive. Any other location is returned as it is."""
     if not is_url(location) and not (is_archive(location) and os.path.isfile(location)):
         return location

@@ -69,7 +69,7 @@ def configure(speak: bool = True, to_stderr: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def copied_to(file: Path) -> Iterator[None]:
+def copy_log_to(file: Path) -> Iterator[None]:
     _output.file = file
     for line in _output.backlog or ():
         _output.keep(line)

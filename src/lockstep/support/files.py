@@ -89,13 +89,13 @@ def _exchange(first: Path, second: Path) -> bool:
     return renameat2(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0
 
 
-def _displaced(path: Path) -> Path:
+def _name_displaced(path: Path) -> Path:
     return path.with_name(f".{path.name}.old")
 
 
 def _replace_folder(partial: Path, path: Path) -> None:
     """Leaves the old folder under its displaced name. It never has `partial`'s, so a partial one is always scrap."""
-    old = _displaced(path)
+    old = _name_displaced(path)
     partial.rename(old)
     if not _exchange(old, path):
         old.rename(partial)
@@ -114,8 +114,8 @@ def publish_folder(partial: Path, path: Path, dispose: Callable[[Path], None] = 
     else:
         partial.rename(path)
     sync(path.parent)
-    if os.path.lexists(_displaced(path)):
-        dispose(_displaced(path))
+    if os.path.lexists(_name_displaced(path)):
+        dispose(_name_displaced(path))
 
 
 @contextlib.contextmanager
@@ -133,7 +133,7 @@ def recover_folders(parent: Path, names: Iterable[str], dispose: Callable[[Path]
     """Clears up after writes to `names` that a crash cut short. The caller holds the lock."""
     for name in names:
         path = parent / name
-        old = _displaced(path)
+        old = _name_displaced(path)
         if os.path.lexists(old):
             if os.path.lexists(path):
                 dispose(old)
@@ -150,7 +150,7 @@ def _is_at(file: IO[str], path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[None]:
+def hold_lock(path: Path, wait: bool = True) -> Iterator[None]:
     """Holds a lock on `path`; raises BlockingIOError if it is taken and `wait` is false.
 
     A POSIX record lock dies with its process and, unlike flock, is not inherited by loader workers.
@@ -170,7 +170,7 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def claimed(output: Path, lock: Path, *, keeps_lock: Callable[[], bool] = lambda: False) -> Iterator[None]:
+def claim_output(output: Path, lock: Path, *, keeps_lock: Callable[[], bool] = lambda: False) -> Iterator[None]:
     """Holds `lock` for the one job that may write to --output, or refuses.
 
     Unless `keeps_lock` then says so, it removes the lock, and the lock's folder if it made that and it is empty.
@@ -179,7 +179,7 @@ def claimed(output: Path, lock: Path, *, keeps_lock: Callable[[], bool] = lambda
     with contextlib.ExitStack() as stack:
         try:
             lock.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(locked(lock, wait=False))
+            stack.enter_context(hold_lock(lock, wait=False))
         except BlockingIOError:
             raise UsageError(f"Another job is writing to {output}. Stop it, or give another --output.") from None
         except OSError as error:
@@ -267,7 +267,7 @@ def is_url(location: object) -> bool:
     return "://" in str(location)
 
 
-def bundled(folder: str) -> dict[str, Path]:
+def list_bundled(folder: str) -> dict[str, Path]:
     """The files of a bundled folder, by name without the extension."""
     package = Path(__file__).resolve().parents[1]
     root = package / "bundled" if (package / "bundled").is_dir() else package.parents[1]

@@ -13,7 +13,7 @@ from lockstep.config.commands import EmbedSettings, EvaluateSettings, ExportSett
 from lockstep.config.objects import Objects
 from lockstep.config.settings import DEFAULT_TASK, TrainSettings
 from lockstep.config.task_kinds import task_kind
-from lockstep.data.samples import settled_reading
+from lockstep.data.samples import settle_reading
 from lockstep.engine.protocol import Metric, Outputs, Runner, Scorer, Task
 from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS, is_folds_folder
 from lockstep.formats.runs_folder import FoldsFolder
@@ -67,7 +67,7 @@ def create_task(settings: TrainSettings, *, on_gpu: bool, resuming: bool, object
     objects.require_all_in(vars(settings))
     import_user_code(settings.model_code)
     module = import_module(task_kind(settings.task_name).module)
-    with settled_reading(resuming):
+    with settle_reading(resuming):
         return module.create_task(settings, on_gpu=on_gpu, resuming=resuming, objects=objects)
 
 
@@ -78,7 +78,7 @@ def load_objective(task: str) -> Any:
     return pkgutil.resolve_name(name)
 
 
-def saved_objective(folder: Path) -> Any:
+def load_saved_objective(folder: Path) -> Any:
     """A model folder's Objective, for outputs that its run has kept."""
     config = read_config(folder)
     objective = load_objective(config["task"])(config["label_names"], config["label_names"], config.get("label_ids"))
@@ -88,9 +88,11 @@ def saved_objective(folder: Path) -> Any:
     return objective
 
 
-def saved_metrics(folder: Path) -> Sequence[Metric]:
+def load_saved_metrics(folder: Path) -> Sequence[Metric]:
     kind = task_kind(read_config(folder)["task"])
-    return saved_objective(folder).metrics if kind.objective else getattr(import_module(kind.module), "METRICS", ())
+    return (
+        load_saved_objective(folder).metrics if kind.objective else getattr(import_module(kind.module), "METRICS", ())
+    )
 
 
 def model_folders(location: str) -> list[Path]:

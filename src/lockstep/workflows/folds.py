@@ -18,10 +18,10 @@ from lockstep.config.outputs import is_free_for
 from lockstep.config.parsing import parse_mapping
 from lockstep.config.recipe import require_code_flag
 from lockstep.config.settings import TrainSettings
-from lockstep.data.holdout import given_folds
-from lockstep.data.samples import settled_reading
+from lockstep.data.holdout import read_fold_column
+from lockstep.data.samples import settle_reading
 from lockstep.data.sources.training import open_training_split
-from lockstep.engine.hardware.runtime import Runtime, joined
+from lockstep.engine.hardware.runtime import Runtime, join_processes
 from lockstep.engine.protocol import GROUP, Metric, Outputs, Task
 from lockstep.engine.saving.reconcile import BundledRecipe, locations
 from lockstep.engine.saving.resume import choose_output
@@ -38,7 +38,7 @@ from lockstep.engine.uncertainty import (
 from lockstep.formats.delivery import Output, row_writer
 from lockstep.formats.marks import explain_marks, format_marks
 from lockstep.formats.ownership import CHECKPOINTS, FOLD_SCORES, FOLDS, OUT_OF_FOLD, REPORT, is_run_folder
-from lockstep.formats.runs_folder import FORMAT_VERSION, FoldsFolder, HeldOut, shared_choices
+from lockstep.formats.runs_folder import FORMAT_VERSION, FoldsFolder, HeldOut, select_shared_choices
 from lockstep.nets.folder import read_config
 from lockstep.reporting.runs import RunRecord
 from lockstep.support import console
@@ -47,7 +47,7 @@ from lockstep.support.errors import UsageError, some
 from lockstep.support.files import write_json
 from lockstep.tasks.images.objectives.base import Objective
 from lockstep.tasks.images.task import own_metrics
-from lockstep.tasks.registry import load_objective, saved_objective
+from lockstep.tasks.registry import load_objective, load_saved_objective
 
 _SETTINGS = settings_of(TrainSettings)
 # A resume may change these, and they change the model.
@@ -90,7 +90,7 @@ def _refuse_changes(given: Mapping[str, Any], stored: Mapping[str, Any], folder:
         )
 
 
-def _stored_settings(folder: FoldsFolder) -> dict[str, Any]:
+def _read_stored_settings(folder: FoldsFolder) -> dict[str, Any]:
     return parse_mapping(TrainSettings, folder.plan["settings"], str(folder.path / FOLDS))
 
 
@@ -100,7 +100,7 @@ def with_shared_settings(request: Request, folder: FoldsFolder) -> Request:
     # Until there is a checkpoint there is nothing to lose, and a launch may start over with other settings.
     if not plan or (not folder.has_checkpoints and request.given.keys() & _DATA):
         return request
-    stored = _stored_settings(folder)
+    stored = _read_stored_settings(folder)
     given = dict(request.given)
     require_code_flag(stored.pop("model_code", None), given.get("model_code"), folder.path / FOLDS)
     recipe = request.recipe
@@ -121,12 +121,12 @@ def record_plan(request: Request, folder: FoldsFolder, task: Task, *, folds: lis
         for name, value in request.given.items()
         if _SETTINGS[name].on_resume is not OnResume.THIS_LAUNCH and name != "fold"
     }
-    choices = shared_choices(task.choices)
+    choices = select_shared_choices(task.choices)
     with folder.changing():
         is_binding = (folder.join() or folder.has_checkpoints) and bool(folder.plan)
         if is_binding:
             # Another job of an array may have written the plan since this one looked.
-            stored = _stored_settings(folder)
+            stored = _read_stored_settings(folder)
             stored.pop("model_code", None)
             left_open = {name: _SETTINGS[name].default for name in stored}
             _refuse_changes(left_open | dict(request.given), stored, folder)
@@ -158,10 +158,10 @@ def _common_objective(runs: Sequence[Path]) -> Objective:
                 f"{runs[0]} and {run} were cut from other data or by another seed, so their results cannot be pooled. "
                 "Train the folds again with one command, in another --output."
             )
-    return saved_objective(runs[0] / "last")
+    return load_saved_objective(runs[0] / "last")
 
 
-def _pooled(held: Mapping[int, HeldOut]) -> tuple[Outputs, list[str]]:
+def _pool_outputs(held: Mapping[int, HeldOut]) -> tuple[Outputs, list[str]]:
     """In the order of the source, with each row's "fold"."""
     parts = [
         own.outputs | {"fold": np.full(len(own.paths), fold), GROUP: group_numbers(own.outputs) * len(held) + place}
@@ -224,13 +224,13 @@ def _scores(
         "folds": [{"fold": fold, **own.validation} for fold, own in held.items()],
         **counts,
         "chosen_by": chosen_by,
-        "weights": _said_of_weights(chosen_by),
+        "weights": _describe_weights(chosen_by),
         "verdict": verdict + presenter.verdict(outputs) or [NOTHING_STANDS_OUT],
         "findings": {**presenter.details(outputs), **presenter.for_plots(outputs), "classes": objective.names},
     }
 
 
-def _said_of_weights(chosen_by: Sequence[str]) -> str:
+def _describe_weights(chosen_by: Sequence[str]) -> str:
     if not chosen_by:
         return "Each fold's finished model, which its own images had no part in choosing."
     return f"Each fold's best/. Its own images chose it, through {' and '.join(chosen_by)}, so scores lean high."
@@ -262,7 +262,7 @@ def conclude(folder: FoldsFolder, *, with_report: bool, functions: Mapping[str, 
             return
         objective = _common_objective(list(folder.runs().values()))
         held = {fold: HeldOut.read(run) for fold, run in folder.runs().items()}
-        outputs, paths = _pooled(held)
+        outputs, paths = _pool_outputs(held)
         outputs = objective.complete(outputs)
         presenter = objective.create_presenter()
 
@@ -289,8 +289,8 @@ def _fold_numbers(asked: TrainSettings, objects: Objects) -> list[int]:
         return list(range(asked.folds))
     objects.require_all_in(vars(asked))
     kind = load_objective(asked.task_name).label_kind
-    split, _ = open_training_split(asked, asked, objects=objects, kind=kind.insisted() if asked.task else kind)
-    numbers = np.unique(given_folds(split.samples)).tolist()
+    split, _ = open_training_split(asked, asked, objects=objects, kind=kind.insist() if asked.task else kind)
+    numbers = np.unique(read_fold_column(split.samples)).tolist()
     if asked.fold is not None and asked.fold not in numbers:
         raise UsageError(
             f"--fold {asked.fold} is not in --fold-column, which has {some(numbers, 12)}. Give one of those."
@@ -298,7 +298,7 @@ def _fold_numbers(asked: TrainSettings, objects: Objects) -> list[int]:
     return numbers
 
 
-def _given_for(fold: int, given: Mapping[str, Any], folder: FoldsFolder) -> dict[str, Any]:
+def _settings_for_fold(fold: int, given: Mapping[str, Any], folder: FoldsFolder) -> dict[str, Any]:
     run = folder.run(fold)
     own = {**given, "fold": fold, "output": str(run)}
     if given.get("upload_to"):
@@ -312,11 +312,11 @@ def _given_for(fold: int, given: Mapping[str, Any], folder: FoldsFolder) -> dict
 def _train_each(request: Request, folder: FoldsFolder, *, objects: Objects, runtime: Runtime) -> Outcome:
     ranks = runtime.ranks
     ranks.on_main(lambda: refuse_taken_folder(folder))
-    given, recipe = ranks.on_main(lambda: _settled(request, folder))
+    given, recipe = ranks.on_main(lambda: _settle_settings(request, folder))
     request = dataclasses.replace(request, given={**given, **locations(request.given)}, recipe=recipe)
     asked = TrainSettings(**request.given)
     check_training(asked)
-    with settled_reading(ranks.on_main(lambda: folder.has_checkpoints)):
+    with settle_reading(ranks.on_main(lambda: folder.has_checkpoints)):
         numbers = ranks.node_main_first(lambda: _fold_numbers(asked, objects))
     for fold in numbers if asked.fold is None else [asked.fold]:
         console.configure(speak=ranks.is_main)  # so that this fold's log.txt starts here
@@ -324,10 +324,10 @@ def _train_each(request: Request, folder: FoldsFolder, *, objects: Objects, runt
         choices = ranks.on_main(lambda: folder.choices if folder.has_checkpoints else {})
         own = dataclasses.replace(
             request,
-            given=choices | _given_for(fold, request.given, folder),
+            given=choices | _settings_for_fold(fold, request.given, folder),
             on_begin=functools.partial(record_plan, request, folder, folds=numbers, fold=fold),
         )
-        with settled_reading(bool(choices)):
+        with settle_reading(bool(choices)):
             outcome = run_in(runtime.for_next_run(), own)
         if outcome.exit_code or not outcome.is_complete:
             return dataclasses.replace(outcome, folder=folder.path, is_complete=False)
@@ -335,7 +335,7 @@ def _train_each(request: Request, folder: FoldsFolder, *, objects: Objects, runt
     return Outcome(0, folder.path, is_complete=True)
 
 
-def _settled(request: Request, folder: FoldsFolder) -> tuple[Mapping[str, Any], BundledRecipe | None]:
+def _settle_settings(request: Request, folder: FoldsFolder) -> tuple[Mapping[str, Any], BundledRecipe | None]:
     """What the other processes need of it."""
     settled = with_shared_settings(request, folder)
     return settled.given, settled.recipe
@@ -345,7 +345,7 @@ def run_folds(request: Request, objects: Objects) -> Outcome:
     launch = TrainSettings(**request.given)
     if launch.resume not in (None, "auto"):
         raise UsageError("Folds continue with --resume auto, and their folder as --output. Give those.")
-    with joined() as runtime:
+    with join_processes() as runtime:
         chosen = runtime.ranks.on_main(lambda: choose_output(launch))
         folder = FoldsFolder(Path(launch.output) if launch.output else chosen)  # nodes may name their own
         is_new = not os.path.exists(folder.path)

@@ -24,7 +24,7 @@ from lockstep.config.settings import (
     SplitSettings,
     TrainSettings,
 )
-from lockstep.formats.runs_folder import RunsFolder, shared_choices
+from lockstep.formats.runs_folder import RunsFolder, select_shared_choices
 from lockstep.support.errors import UsageError, some, suggestion
 
 _FORMS = "Write lr=1e-4:1e-2:log, mixup=0:0.8 or opt=adamw,sgd."
@@ -87,7 +87,7 @@ def _between(setting: Setting, parts: list[str], entry: str) -> SearchRange:
     return SearchRange(setting.name, bounds=(low, high), is_whole=is_whole, is_logarithmic=is_logarithmic)
 
 
-def _parsed(entry: str) -> SearchRange:
+def _parse_range(entry: str) -> SearchRange:
     name, equals, text = entry.partition("=")
     name = name.lstrip("-").replace("-", "_")
     known = settings_of(TrainSettings)
@@ -106,7 +106,7 @@ def _parsed(entry: str) -> SearchRange:
 
 
 def parse_ranges(entries: Sequence[str]) -> list[SearchRange]:
-    ranges = list(map(_parsed, entries))
+    ranges = list(map(_parse_range, entries))
     names = [each.name for each in ranges]
     if twice := [name for name in names if names.count(name) > 1]:
         raise UsageError(f"--search has {twice[0]} twice. Keep one.")
@@ -172,7 +172,9 @@ class SweepFolder(RunsFolder):
             self.require_same_data(task.shared_fingerprint())
             if not self.has_begun:
                 searched = {each.name for each in parse_ranges(definition.search)}
-                choices = {name: value for name, value in shared_choices(task.choices).items() if name not in searched}
+                choices = {
+                    name: value for name, value in select_shared_choices(task.choices).items() if name not in searched
+                }
                 self.update_plan(**dataclasses.asdict(definition), choices=choices)
             if "data" not in self.plan:
                 self.update_plan(data=task.shared_fingerprint())
@@ -186,7 +188,7 @@ class SweepFolder(RunsFolder):
         except (KeyError, TypeError, AttributeError):
             raise UsageError(f"{file} is not a file that Lockstep wrote. Give a new folder as --output.") from None
 
-    def continued(self, given: Mapping[str, Any], search: tuple[str, ...]) -> Definition:
+    def reconcile(self, given: Mapping[str, Any], search: tuple[str, ...]) -> Definition:
         """The stored one, with this worker's own paths and hardware."""
         stored = self._stored()
         require_code_flag(stored.settings.get("model_code"), given.get("model_code"), self.path / DEFINITION)

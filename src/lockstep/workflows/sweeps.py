@@ -22,10 +22,10 @@ from lockstep.config.checks import parse_duration
 from lockstep.config.commands import SweepSettings
 from lockstep.config.fields import flag
 from lockstep.config.objects import NO_OBJECTS
-from lockstep.config.recipe import recipe_text
+from lockstep.config.recipe import format_recipe
 from lockstep.config.settings import TrainSettings
-from lockstep.data.samples import settled_reading
-from lockstep.engine.hardware.runtime import Runtime, joined
+from lockstep.data.samples import settle_reading
+from lockstep.engine.hardware.runtime import Runtime, join_processes
 from lockstep.engine.hardware.stopping import OUT_OF_TIME, stopping_time
 from lockstep.engine.protocol import Metric, Outputs
 from lockstep.engine.session import Outcome, Request, run_in
@@ -39,7 +39,7 @@ from lockstep.support import console
 from lockstep.support.console import log, print_table
 from lockstep.support.errors import DataError, LockstepError, RunError, UsageError, WriteError
 from lockstep.support.files import writing
-from lockstep.tasks.registry import create_task, saved_metrics
+from lockstep.tasks.registry import create_task, load_saved_metrics
 from lockstep.workflows.sweep_space import JOURNAL, Definition, SearchRange, SweepFolder, parse_ranges
 
 _RANDOM_TRIALS = 5  # before the sampler learns from the scores
@@ -169,7 +169,7 @@ def _row(trial: FrozenTrial, record: RunRecord | None, *, metric: str, names: li
     }
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
@@ -177,7 +177,7 @@ def _write_best(folder: SweepFolder, run: Path, *, with_report: bool) -> None:
     settings = yaml.safe_load((run / RUN_CONFIG).read_text(encoding="utf-8"))
     del settings["format_version"]
     with folder.replacing(BEST) as file:
-        write_output(file, recipe_text(settings | {"report": with_report}))
+        write_output(file, format_recipe(settings | {"report": with_report}))
     if with_report:
         write_own_report(run)
 
@@ -222,7 +222,9 @@ def _find_winner(folder: SweepFolder, finished: Mapping[int, RunRecord], has_def
     leader = next(iter(finished.values()))
     name = leader.watched.name
     runs = {number: folder.trial(number) for number in finished}
-    metric = next((metric for metric in saved_metrics(folder.path / leader.name / "best") if metric.name == name), None)
+    metric = next(
+        (metric for metric in load_saved_metrics(folder.path / leader.name / "best") if metric.name == name), None
+    )
     if metric is None or not all((run / HELD_OUT).is_file() for run in runs.values()):
         return _Winner(leader, {name: leader.best_score or 0.0}, _OPTIMISTIC)
 
@@ -250,7 +252,7 @@ def write_results(
     with folder.replacing(TABLE) as file, row_writer(str(file)) as write:
         for row in rows:
             write(row)
-    cells = [[_shown(value) for value in row.values()] for row in rows]
+    cells = [[_format_value(value) for value in row.values()] for row in rows]
     print_table(list(rows[0])[:-1], [line[:-1] for line in cells])
 
     finished = [trial for trial in trials if trial.state is TrialState.COMPLETE]
@@ -274,7 +276,7 @@ def write_results(
     return True
 
 
-def _signed_score(run: Path) -> float:
+def _read_signed_score(run: Path) -> float:
     """The served model's."""
     record = RunRecord.read(run, run.name)
     return record.watched.signed(record.best_score or 0.0)
@@ -356,12 +358,12 @@ class _Worker:
             on_finish=lambda _: None,
             callbacks=[functools.partial(self._prunes, claim.number)],
         )
-        with settled_reading(bool(choices)):
+        with settle_reading(bool(choices)):
             return run_in(self.runtime.for_next_run(), request)
 
     def _end(self, number: int, outcome: Outcome) -> None:
         if outcome.exit_code == 0 and outcome.is_complete:
-            self.study.complete(number, _signed_score(outcome.folder))
+            self.study.complete(number, _read_signed_score(outcome.folder))
         elif outcome.exit_code == 0:
             log.info(f"Trial {number} is pruned: it is behind the median of the finished ones.")
             self.study.prune(number)
@@ -432,5 +434,5 @@ class _Worker:
 
 
 def run_sweep(sweep: SweepSettings, definition: Definition, folder: SweepFolder, *, started: float) -> int:
-    with joined() as runtime:
+    with join_processes() as runtime:
         return _Worker(sweep=sweep, definition=definition, folder=folder, runtime=runtime, started=started).run()

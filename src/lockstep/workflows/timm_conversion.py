@@ -18,10 +18,10 @@ _SHARED_METRICS = ("top1", "top5", "loss", "map", "micro_f1", "macro_f1")
 _NO_VALUE: tuple[object, ...] = (None, "false", "False", "0", "0.0", "", [])
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    return " ".join(map(_shown, value)) if isinstance(value, tuple) else str(value)
+    return " ".join(map(_format_value, value)) if isinstance(value, tuple) else str(value)
 
 
 class Ledger:
@@ -44,12 +44,12 @@ class Ledger:
         settings = {name: value for name, value in settings.items() if value not in (None, "", ())}
         differing = {name: value for name, value in settings.items() if value != known[name].default}
         self.recipe |= differing
-        described = ", ".join(f"{name}: {_shown(value)}" for name, value in settings.items())
+        described = ", ".join(f"{name}: {_format_value(value)}" for name, value in settings.items())
         if asked := [name for name in names if name in self.given]:
             text = f"{described} ({note})" if note else described
             self.fates |= dict.fromkeys(asked, (Fate.CARRIED, text or "left open, as in timm"))
         else:
-            self.written_defaults += [f"{name}: {_shown(value)}" for name, value in differing.items()]
+            self.written_defaults += [f"{name}: {_format_value(value)}" for name, value in differing.items()]
 
     def carry_if(self, is_read: object, *names: str, otherwise: str) -> None:
         """Flags of the same name, which timm reads only beside another."""
@@ -169,7 +169,7 @@ def _update(ledger: Ledger, processes: int) -> None:
             lr_base_size=max(ledger["lr_base_size"], 1),
             lr_base_scale=ledger["lr_base_scale"] or None,
         )
-        ledger.carry("lr", *base, note=f"scaled to a batch of {total}", lr=scaled.given_lr(total))
+        ledger.carry("lr", *base, note=f"scaled to a batch of {total}", lr=scaled.compute_given_lr(total))
     ledger.carry_if(ledger["clip_grad"], "clip_mode", otherwise="without --clip-grad")
     if ledger["layer_decay"] and (least := ledger["layer_decay_min_scale"]):
         ledger.carry("layer_decay_min_scale", opt_kwargs=(*ledger["opt_kwargs"], f"layer_decay_min_scale={least}"))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from lockstep.config.fields import flag
-from lockstep.config.recipe import Value, spelled_values
+from lockstep.config.recipe import Value, read_flat_yaml
 from lockstep.config.settings import DEFAULT_TASK
 from lockstep.support.errors import UsageError, suggestion
 
@@ -325,7 +325,7 @@ def _parser() -> _Parser:
     return parser
 
 
-def _typed(value: Value, own: TimmFlag) -> Any:
+def _convert(value: Value, own: TimmFlag) -> Any:
     if value is None:
         return None
     if own.kind is bool:
@@ -338,11 +338,11 @@ def _typed(value: Value, own: TimmFlag) -> Any:
 
 def _from_file(path: Path) -> tuple[dict[str, Any], dict[str, Value]]:
     """The values that timm knows, and the others."""
-    written = spelled_values(path, mapping_keys=[name for name, own in FLAGS.items() if own.kind is dict])
+    written = read_flat_yaml(path, mapping_keys=[name for name, own in FLAGS.items() if own.kind is dict])
     known = {}
     for name in written.keys() & FLAGS.keys():
         try:
-            known[name] = _typed(written[name], FLAGS[name])
+            known[name] = _convert(written[name], FLAGS[name])
         except (KeyError, ValueError):
             kind = FLAGS[name].kind.__name__
             raise UsageError(f"{path}: {name} must be of the type {kind}, and is {written[name]!r}. Mend it.") from None

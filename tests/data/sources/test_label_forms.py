@@ -17,10 +17,10 @@ from pyarrow import parquet
 from torchvision.datasets import ImageFolder
 
 from lockstep.config.settings import SourceSettings
-from lockstep.data.classes import in_tags, in_targets, matched_splits, matched_tag_splits
+from lockstep.data.classes import match_class_splits, match_tag_splits, match_tags, match_targets
 from lockstep.data.labels import CLASS_LABELS
 from lockstep.data.numbers import NUMBER_LABELS
-from lockstep.data.samples import settled_reading
+from lockstep.data.samples import settle_reading
 from lockstep.data.sources.objects import object_splits
 from lockstep.data.sources.opening import open_source
 from lockstep.data.sources.splits import require_labels
@@ -112,7 +112,7 @@ def test_every_form_of_tags_gives_the_same_labels(folder, seed):
     for form, source, flags in tag_forms(folder, matrix):
         samples = opened(source, TAG_LABELS, **flags)
         assert samples.classes == (list("0123") if samples.numbered else NAMES), form
-        assert in_tags(samples, NAMES, "the model").labels.tolist() == matrix.tolist(), form
+        assert match_tags(samples, NAMES, "the model").labels.tolist() == matrix.tolist(), form
         count += 1
     assert count == 54
 
@@ -127,7 +127,7 @@ def test_names_keep_their_spaces_beside_another_separator_or_a_flag(folder):
     assert tags_of(opened(alone, TAG_LABELS, label_separator="none")) == ["sea lion", "ice"]
     assert tags_of(opened(alone, TAG_LABELS.knowing(["ice", "rock", "sea lion"]))) == ["sea lion", "ice"]
     assert tags_of(opened(alone, TAG_LABELS, label_separator="space")) == ["lion|sea", "ice"]
-    with settled_reading():
+    with settle_reading():
         assert tags_of(opened(alone, TAG_LABELS)) == ["lion|sea", "ice"]
 
 
@@ -152,7 +152,7 @@ def test_words_that_are_labels_do_not(folder, cells):
 
 def test_one_column_of_yes_and_no_is_one_label(folder):
     samples = opened(table(folder, ["has_crack"], [0, 1, 0]), TAG_LABELS)
-    assert tags_of(matched_tag_splits(samples, samples, None, None)[0]) == ["", "has_crack", ""]
+    assert tags_of(match_tag_splits(samples, samples, None, None)[0]) == ["", "has_crack", ""]
 
 
 def test_class_folders_give_one_tag_or_one_number(tmp_path):
@@ -192,9 +192,9 @@ def test_a_label_that_only_validation_has_is_refused_until_a_class_map_lists_it(
     train = opened(table(folder, ["tags"], ["a b", "b"]), TAG_LABELS)
     val = opened(table(folder, ["tags"], ["b c", "a"]), TAG_LABELS)
     with pytest.raises(UsageError, match=r"lacks: 'c'.*--class-map"):
-        matched_tag_splits(train, val, None, None)
+        match_tag_splits(train, val, None, None)
     (tmp_path / "names.txt").write_text("c\nb\na\n")
-    train, val = matched_tag_splits(train, val, str(tmp_path / "names.txt"), None)
+    train, val = match_tag_splits(train, val, str(tmp_path / "names.txt"), None)
     assert (train.labels.tolist(), val.labels.tolist()) == ([[0, 1, 1], [0, 1, 0]], [[1, 1, 0], [0, 0, 1]])
 
 
@@ -244,11 +244,11 @@ def test_every_form_of_several_numbers_gives_the_same_labels(folder):
         (pd.DataFrame(columns), NUMBER_LABELS, {"label_column": "b,a", "image_root": str(folder)}),
         ([(folder / file, np.array(row)) for file, row in zip(files, values, strict=True)], NUMBER_LABELS, {}),
     ]:
-        assert in_targets(opened(source, kind, **flags), ["a", "b"], "the model").labels.tolist() == values
+        assert match_targets(opened(source, kind, **flags), ["a", "b"], "the model").labels.tolist() == values
     listed = opened(folder / "n.jsonl", NUMBER_LABELS)
     assert (listed.classes, listed.labels.tolist()) == (["y_1", "y_2"], values)
     with pytest.raises(UsageError, match="gives y_1, y_2, and the model has a, b"):
-        in_targets(listed, ["a", "b"], "the model")
+        match_targets(listed, ["a", "b"], "the model")
 
 
 @pytest.mark.parametrize("kind", [NUMBER_LABELS, TAG_LABELS])
@@ -273,7 +273,7 @@ def test_a_split_is_unlabelled_only_if_all_its_columns_are_empty(folder, kind):
     assert splits["test"]().lacks_label.tolist() == [True]
     with pytest.raises(UsageError, match="column a of"):
         splits["val"]()
-    with settled_reading():
+    with settle_reading():
         assert splits["val"]().lacks_label.tolist() == [True]
 
 
@@ -282,14 +282,14 @@ def test_a_column_of_another_name_is_not_taken_for_the_target(folder, header):
     path = table(folder, [header], [1.5, 2.5])
     kind = NUMBER_LABELS.knowing(["defect"])
     with pytest.raises(UsageError, match=f"gives {header}, and the model has defect.*--label-column {header}"):
-        in_targets(opened(path, kind), ["defect"], "the model")
-    assert in_targets(opened(path, kind, label_column=header), ["defect"], "the model").labels.tolist() == [
+        match_targets(opened(path, kind), ["defect"], "the model")
+    assert match_targets(opened(path, kind, label_column=header), ["defect"], "the model").labels.tolist() == [
         [1.5],
         [2.5],
     ]
     with pytest.raises(UsageError, match="rename it to defect"):
-        in_targets(opened(path, kind), ["defect"], "the training data")
-    assert in_targets(opened(table(folder, [], [1.5, 2.5]), kind), ["defect"], "the model").classes == ["defect"]
+        match_targets(opened(path, kind), ["defect"], "the training data")
+    assert match_targets(opened(table(folder, [], [1.5, 2.5]), kind), ["defect"], "the model").classes == ["defect"]
 
 
 @pytest.mark.parametrize(
@@ -310,13 +310,13 @@ def test_the_task_is_never_guessed_and_the_advice_works(folder, header, cells, t
         opened(path, CLASS_LABELS)
     assert re.findall(r"--task (\w+)", str(stop.value))[0] == task
     assert opened(path, TAG_LABELS if task == "multilabel" else NUMBER_LABELS).labels.ndim == 2
-    assert len(opened(path, CLASS_LABELS.insisted()).classes) == len(cells)
+    assert len(opened(path, CLASS_LABELS.insist()).classes) == len(cells)
 
 
 def test_insisting_on_classes_leaves_indices_and_missing_marks_as_they_are(folder):
-    assert opened(table(folder, ["label"], [0, 2]), CLASS_LABELS.insisted()).numbered
+    assert opened(table(folder, ["label"], [0, 2]), CLASS_LABELS.insist()).numbered
     with pytest.raises(UsageError, match="missing value"):
-        opened(table(folder, ["label"], ["cat", "N/A"]), CLASS_LABELS.insisted())
+        opened(table(folder, ["label"], ["cat", "N/A"]), CLASS_LABELS.insist())
 
 
 def test_ordinary_names_with_a_space_or_a_comma_train_unasked(folder):
@@ -343,7 +343,7 @@ def test_cells_beyond_the_header_are_never_dropped_in_silence(folder):
 def classes_of_column(folder, header, values, kind=CLASS_LABELS, **flags):
     rows = [("image", header)] * bool(header) + [("p0.png", value) for value in values]
     samples = opened(write_csv(folder / "t.csv", rows), kind, **flags)
-    return matched_splits(samples, samples, None, None)[0].classes
+    return match_class_splits(samples, samples, None, None)[0].classes
 
 
 @pytest.mark.parametrize(
@@ -354,8 +354,8 @@ def test_whole_numbers_that_may_be_measured_need_a_task(folder, header, values):
     for flags in ({}, {"label_column": header}):
         with pytest.raises(UsageError, match=f"column {header} .*--task regression.*--task classification"):
             classes_of_column(folder, header, [*values] * 3, **flags)
-    assert len(classes_of_column(folder, header, [*values] * 3, CLASS_LABELS.insisted())) == values.stop
-    with settled_reading():
+    assert len(classes_of_column(folder, header, [*values] * 3, CLASS_LABELS.insist())) == values.stop
+    with settle_reading():
         assert len(classes_of_column(folder, header, [*values] * 3)) == values.stop
 
 

@@ -10,7 +10,7 @@ from layouts import WRITERS, Item, classes_of, items, opened, read_back, save
 
 from lockstep.config.objects import Objects
 from lockstep.config.settings import TrainSettings
-from lockstep.data.classes import matched_splits
+from lockstep.data.classes import match_class_splits
 from lockstep.data.sources.training import open_training_data
 
 NAMES = ["cat", "Dog", "sea lion", "tench, Tinca", "émeu", "猫", "n01440764", "o'clock", "x-ray", "Boeing 737"]
@@ -58,4 +58,4 @@ def test_a_dataframe_is_read_as_a_table_is(tmp_path, is_one_hot):
         frame = pd.get_dummies(frame, columns=["label"], prefix="", prefix_sep="")
     asked = TrainSettings(data="<DataFrame>")
     found = open_training_data(asked, asked, 0, objects=Objects(data=frame))
-    assert read_back(*matched_splits(found.train, found.val, None, None)) == items()
+    assert read_back(*match_class_splits(found.train, found.val, None, None)) == items()

@@ -14,7 +14,7 @@ from jobs import assert_same_run, run, signal_at
 from PIL import Image
 
 from lockstep.config.settings import TrainSettings
-from lockstep.data.classes import matched_splits
+from lockstep.data.classes import match_class_splits
 from lockstep.data.decode import read_picture
 from lockstep.data.sources.training import open_training_data
 from lockstep.support.errors import UsageError
@@ -23,7 +23,7 @@ from lockstep.support.errors import UsageError
 def opened(data=None, **options):
     s = TrainSettings(data=data and str(data), **options)
     found = open_training_data(s, s, s.seed)
-    return matched_splits(found.train, found.val, s.class_map, s.num_classes)
+    return match_class_splits(found.train, found.val, s.class_map, s.num_classes)
 
 
 def contents(samples):

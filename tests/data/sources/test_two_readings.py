@@ -9,7 +9,7 @@ from layouts import WRITERS, Item, counts, items, opened, read_back, save, write
 from lockstep.config.settings import SourceSettings
 from lockstep.data.audit import log_understanding
 from lockstep.data.labels import CLASS_LABELS
-from lockstep.data.samples import settled_reading
+from lockstep.data.samples import settle_reading
 from lockstep.data.sources.opening import open_images, open_source
 from lockstep.data.tags import TAG_LABELS
 from lockstep.support.errors import UsageError
@@ -344,7 +344,7 @@ def test_one_name_in_several_spellings(table, tmp_path, names):
                 whole(data, kind, **flags)
             assert set(whole(data, kind, literal_labels=True, **flags).classes) == set(names)
             assert set(whole(data, kind.knowing(names), **flags).classes) == set(names)
-        with settled_reading():
+        with settle_reading():
             assert set(whole(data).classes) == set(names)
         assert len(open_images([str(data)], SourceSettings(), ["all"])[0]) == len(ITEMS)
 
@@ -456,7 +456,7 @@ def test_a_lone_test_folder_is_a_class_only_for_a_run_or_model_that_has_it(tmp_p
     save(tmp_path, ITEMS, lambda item: f"{classes[item.number % 2]}/{item.file}")
     refused(tmp_path, "--layout classes", class_depth=(1,))
     assert whole(tmp_path, CLASS_LABELS.knowing(classes)).classes == classes
-    with settled_reading():
+    with settle_reading():
         assert whole(tmp_path).classes == classes
 
 

@@ -3,7 +3,7 @@ import functools
 import torch
 from jobs import run
 
-from lockstep.engine.hardware.graphs import compiled
+from lockstep.engine.hardware.graphs import compile_static
 
 
 def test_every_size_gets_kernels_of_its_own(monkeypatch):
@@ -14,7 +14,7 @@ def test_every_size_gets_kernels_of_its_own(monkeypatch):
         return graph.forward
 
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
-    forward, sizes = compiled(torch.nn.ReLU()), range(16, 112, 8)
+    forward, sizes = compile_static(torch.nn.ReLU()), range(16, 112, 8)
     for size in [*sizes, *sizes]:
         assert torch.equal(forward(-torch.ones(2, size)), torch.zeros(2, size))
     assert shapes == [[(2, size)] for size in sizes]

@@ -59,7 +59,7 @@ def test_one_node_looks_for_no_interface(monkeypatch):
     monkeypatch.setenv("MASTER_PORT", "0")
     timeout = timedelta(seconds=1)
     monkeypatch.setattr(ranks, "_job_store", lambda _: (None, 0, 2))
-    monkeypatch.setattr(ranks, "unused_part", lambda *_, **__: "a store")
+    monkeypatch.setattr(ranks, "claim_store_prefix", lambda *_, **__: "a store")
     monkeypatch.setattr(ranks, "default_gloo_interface", lambda *_: pytest.fail("it looked for one"))
     assert ranks.group_arguments(timeout) == {"timeout": timeout, "store": "a store", "rank": 0, "world_size": 2}
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from torch.distributed import DistStoreError, HashStore
 
-from lockstep.engine.hardware.ranks import unused_part
+from lockstep.engine.hardware.ranks import claim_store_prefix
 from lockstep.support.errors import RunError
 
 
@@ -14,7 +14,7 @@ def start(store, ranks):
     with ThreadPoolExecutor(len(ranks)) as pool:
         parts = []
         for rank in ranks:
-            parts.append(pool.submit(unused_part, store, rank, len(ranks), timedelta(seconds=60)))
+            parts.append(pool.submit(claim_store_prefix, store, rank, len(ranks), timedelta(seconds=60)))
             time.sleep(0.03)
         return [part.result() for part in parts]
 
@@ -31,9 +31,9 @@ def test_each_start_shares_keys_that_no_earlier_one_wrote():
 def test_a_start_that_never_completed_does_not_mislead_the_next():
     store, soon = HashStore(), timedelta(seconds=0.05)
     with pytest.raises(DistStoreError):
-        unused_part(store, 1, 3, soon)
+        claim_store_prefix(store, 1, 3, soon)
     with pytest.raises(RunError, match="Only 1 of 3 processes"):
-        unused_part(store, 0, 3, soon)
+        claim_store_prefix(store, 0, 3, soon)
     first, second = start(store, [1, 0])
     first.set("address", "new")
     assert second.get("address") == b"new"

@@ -30,14 +30,14 @@ def scaled(features):
 def test_a_head_for_classes_gives_scikit_learns_probabilities_from_raw_features(classes):
     examples = examples_with(lambda signal: np.eye(4)[1 + signal[:, :classes].argmax(1)])
     peer = LogisticRegression(C=0.3).fit(scaled(examples.features), examples.targets.argmax(1))
-    found = softmax(linear.fitted(linear.softmax_fits, examples, 0.3)(examples.features), axis=1)
+    found = softmax(linear.fit_linear(linear.softmax_fits, examples, 0.3)(examples.features), axis=1)
     assert found[:, 1 : 1 + classes] == pytest.approx(peer.predict_proba(scaled(examples.features)), abs=1e-4)
     assert found[:, 0].max() < 1e-6  # no training image has this class
 
 
 def test_a_head_for_tags_fits_each_alone_and_allows_one_that_never_occurs():
     examples = examples_with(lambda signal: signal > [0, 1, np.inf])
-    found = expit(linear.fitted(linear.sigmoid_fits, examples, 0.1)(examples.features))
+    found = expit(linear.fit_linear(linear.sigmoid_fits, examples, 0.1)(examples.features))
     for tag in (0, 1):
         peer = LogisticRegression(C=0.1).fit(scaled(examples.features), examples.targets[:, tag])
         assert found[:, tag] == pytest.approx(peer.predict_proba(scaled(examples.features))[:, 1], abs=1e-4)
@@ -47,7 +47,7 @@ def test_a_head_for_tags_fits_each_alone_and_allows_one_that_never_occurs():
 def test_a_head_for_numbers_is_ridge_regression():
     examples = examples_with(lambda signal: signal)
     expected = Ridge(alpha=10).fit(scaled(examples.features), examples.targets).predict(scaled(examples.features))
-    assert linear.fitted(linear.ridge_fits, examples, 0.1)(examples.features) == pytest.approx(expected, abs=1e-4)
+    assert linear.fit_linear(linear.ridge_fits, examples, 0.1)(examples.features) == pytest.approx(expected, abs=1e-4)
 
 
 def test_cross_validation_chooses_the_strength_with_the_least_held_out_loss():

@@ -12,7 +12,7 @@ from lockstep.config.settings import TrainSettings
 from lockstep.data.samples import ArrayStore, Samples
 from lockstep.support.errors import UsageError
 from lockstep.tasks.images.objectives import multi_label, single_label
-from lockstep.tasks.images.objectives.base import column_names, exactly
+from lockstep.tasks.images.objectives.base import column_names, shorten_floats
 from lockstep.tasks.images.objectives.losses import TagLoss
 from lockstep.tasks.images.objectives.regression import Regression
 
@@ -82,23 +82,23 @@ def weak_labels(generator, count, shift=0.0):
 
 def test_thresholds_leave_one_half_only_as_far_as_the_evidence_bears():
     generator = np.random.default_rng(0)
-    assert np.mean(multi_label.fitted_thresholds(*weak_labels(generator, 30)) == 0.5) >= 0.75
+    assert np.mean(multi_label.fit_thresholds(*weak_labels(generator, 30)) == 0.5) >= 0.75
     truth, probabilities = weak_labels(generator, 2000, shift=3)
-    thresholds = multi_label.fitted_thresholds(truth, probabilities)
+    thresholds = multi_label.fit_thresholds(truth, probabilities)
     for own, said, threshold in zip(truth.T, probabilities.T, thresholds, strict=True):
         precision, recall, _ = sk.precision_recall_curve(own, said)
         best = (2 * precision * recall / (precision + recall).clip(1e-9)).max()
         assert sk.f1_score(own, said >= threshold) == pytest.approx(best, abs=0.02)
     # Labels that are told apart perfectly, but all below one half.
     truth = np.arange(20)[:, None] < np.array([3, 8])
-    assert multi_label.fitted_thresholds(truth, np.where(truth, 0.3, 0.1)) == pytest.approx([0.5, 0.2])
+    assert multi_label.fit_thresholds(truth, np.where(truth, 0.3, 0.1)) == pytest.approx([0.5, 0.2])
 
 
 def test_cross_fitted_f1_is_what_fresh_images_get():
     generator = np.random.default_rng(0)
     truth, probabilities = weak_labels(generator, 40, shift=1)
     fresh_truth, fresh = weak_labels(generator, 5000, shift=1)
-    thresholds = multi_label.fitted_thresholds(truth, probabilities)
+    thresholds = multi_label.fit_thresholds(truth, probabilities)
     chosen = multi_label.cross_fitted_choices(truth, probabilities, np.arange(40) % 5)
     expected = 100 * sk.f1_score(fresh_truth, fresh >= thresholds, average="macro")
     assert multi_label.macro_f1(truth, chosen) < expected + 1 < multi_label.macro_f1(truth, probabilities >= thresholds)
@@ -138,6 +138,6 @@ def test_scores_of_single_labels_are_scikit_learns(seed, width):
 
 def test_written_probabilities_keep_their_order_and_columns_their_own_names():
     close = np.array([0.9999999, 1, 1e-9, 1.0000001e-9], np.float32)
-    assert np.array_equal(np.array(exactly(close), np.float32), close)
+    assert np.array_equal(np.array(shorten_floats(close), np.float32), close)
     names = ["cat", "path", "of path", "label_2", "fold"]
     assert column_names(names, "of") == ["cat", "of path", "of of path", "label_2", "of fold"]

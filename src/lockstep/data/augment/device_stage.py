@@ -34,7 +34,7 @@ def box_masks(boxes: np.ndarray, inputs: torch.Tensor) -> torch.Tensor:
     return ((xs >= left) & (xs < right)) & ((ys >= top) & (ys < bottom))
 
 
-def centred_boxes(draws: np.ndarray, lengths: np.ndarray | int, size: Size) -> np.ndarray:
+def draw_centred_boxes(draws: np.ndarray, lengths: np.ndarray | int, size: Size) -> np.ndarray:
     """Boxes around uniformly drawn centres, clipped at the border. `lengths` has (width, height) rows, or one side."""
     corners = (draws * size.xy).astype(np.int64) - lengths // 2
     return np.concatenate([corners, corners + lengths], axis=1).clip(0, size.xy * 2)
@@ -42,11 +42,11 @@ def centred_boxes(draws: np.ndarray, lengths: np.ndarray | int, size: Size) -> n
 
 def cutout(inputs: torch.Tensor, side: int, seed: int, epoch: int, positions: np.ndarray, view: int) -> torch.Tensor:
     draws = uniform(seed, epoch, Stream.CUTOUT, positions=positions, count=4)  # an x and a y for each of two views
-    boxes = centred_boxes(draws[:, 2 * view : 2 * view + 2], side, size=Size.of(inputs.shape))
+    boxes = draw_centred_boxes(draws[:, 2 * view : 2 * view + 2], side, size=Size.of(inputs.shape))
     return inputs.clone().masked_fill_(box_masks(boxes, inputs), 0)
 
 
-def _erased_boxes(settings: AugmentSettings, draws: np.ndarray, size: Size) -> np.ndarray:
+def _draw_erasing_boxes(settings: AugmentSettings, draws: np.ndarray, size: Size) -> np.ndarray:
     """(B, recount, 4) rows of (left, top, right, bottom). Those of regions that are not erased are all zero."""
     is_chosen = draws[:, :1] < settings.reprob
     counts = 1 + (draws[:, 1:2] * settings.recount).astype(np.int64)
@@ -105,7 +105,7 @@ def erase(inputs: torch.Tensor, settings: AugmentSettings, seed: int, epoch: int
     """In place, as timm's RandomErasing, whose own draws come from a global generator."""
     draw_count = _DRAWS_PER_IMAGE + settings.recount * _DRAWS_PER_REGION
     draws = uniform(seed, epoch, Stream.ERASE, positions=positions, count=draw_count)
-    boxes = _erased_boxes(settings, draws, size=Size.of(inputs.shape))
+    boxes = _draw_erasing_boxes(settings, draws, size=Size.of(inputs.shape))
     noise_seeds = seeds(seed, epoch, Stream.NOISE, positions=positions)
     if settings.remode == "const":
         for region in range(settings.recount):
@@ -144,7 +144,7 @@ def _cut_boxes(settings: AugmentSettings, draws: np.ndarray, size: Size) -> np.n
     place_draws = draws[:, 3:5]
     if settings.cutmix_minmax is None:
         side_shares = np.sqrt(1 - _beta(settings.cutmix, draws[:, 2]))
-        return centred_boxes(place_draws, (side_shares[:, None] * size.xy).astype(np.int64), size)
+        return draw_centred_boxes(place_draws, (side_shares[:, None] * size.xy).astype(np.int64), size)
     least, most = settings.cutmix_minmax
     sides = ((least + draws[:, 5:7] * (most - least)) * size.xy).astype(np.int64)
     corners = (place_draws * (size.xy - sides + 1)).astype(np.int64)  # the box lies wholly inside
@@ -195,11 +195,11 @@ def _ricap(inputs: torch.Tensor, settings: AugmentSettings, draws: np.ndarray) -
     from_y = (draws[:, 4::2] * (size.height - heights + 1)).astype(np.int64)
     # With the batch's pixels numbered in a row, a patch's source is at a fixed distance from its place in an image.
     distances = (sources * size.height + from_y - tops) * size.width + from_x - lefts
-    images = _patched(inputs, on_device(cuts, inputs.device), on_device(distances, inputs.device))
+    images = _paste_patches(inputs, on_device(cuts, inputs.device), on_device(distances, inputs.device))
     return _Mixture(images, sources, shares=widths * heights / size.area)
 
 
-def _patched(inputs: torch.Tensor, cuts: torch.Tensor, distances: torch.Tensor) -> torch.Tensor:
+def _paste_patches(inputs: torch.Tensor, cuts: torch.Tensor, distances: torch.Tensor) -> torch.Tensor:
     """Takes every pixel from the distance of the patch that it lies in."""
     count, channels, height, width = inputs.shape
     places = torch.arange(height * width, device=inputs.device)
@@ -223,7 +223,7 @@ def mix(
     return mixture.images, (source_targets * shares[..., None]).sum(1)
 
 
-def _normalized(data: TrainImages, images: torch.Tensor, place: dict[str, Any], *, is_clean: bool) -> torch.Tensor:
+def _normalize(data: TrainImages, images: torch.Tensor, place: dict[str, Any], *, is_clean: bool) -> torch.Tensor:
     augment = data.augment
     if jitters(augment) and not data.jitters_in_workers and not is_clean:
         factors = on_device(jitter_factors(augment, **place), images.device)
@@ -239,7 +239,7 @@ def _views_of_splits(data: TrainImages, batch: Batch) -> list[torch.Tensor]:
     views = []
     for split, images in enumerate(batch["images"].chunk(data.augment.splits)):
         place = {"seed": data.seed, "epoch": batch["epoch"], "positions": split_positions(batch["positions"], split)}
-        inputs = _normalized(data, images, place, is_clean=split == 0)
+        inputs = _normalize(data, images, place, is_clean=split == 0)
         views.append(cutout(inputs, data.augment.cutout, view=0, **place) if data.augment.cutout else inputs)
     return views
 
@@ -251,7 +251,7 @@ def network_inputs(data: TrainImages, batch: Batch) -> tuple[list[torch.Tensor],
     if augment.aug_splits:
         return _views_of_splits(data, batch), targets
     place = {"seed": data.seed, "epoch": batch["epoch"], "positions": batch["positions"]}  # what every draw depends on
-    inputs = _normalized(data, batch["images"], place, is_clean=False)
+    inputs = _normalize(data, batch["images"], place, is_clean=False)
     mixing_has_ended = 0 < augment.mixup_off_epoch <= batch["epoch"] // data.epoch_repeats
     if augment.mixes and not mixing_has_ended:
         inputs, targets = mix(inputs, targets, augment, **place)

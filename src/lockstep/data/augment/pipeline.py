@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 from torchvision import tv_tensors
 
-from lockstep.config.objects import described
+from lockstep.config.objects import describe_value
 from lockstep.data.in_memory import channels_last, steps_of
 from lockstep.support.errors import UsageError, brief
 from lockstep.support.global_state import seed_host_generators
@@ -65,7 +65,7 @@ def _normalization(transform: Any) -> Normalization | None:
     return Normalization(per_channel(step.mean), per_channel(step.std))
 
 
-def _squashed_size(transform: Any) -> Size | None:
+def _find_squash_size(transform: Any) -> Size | None:
     """What `Resize((height, width))` stretches every image to, if the pipeline begins with that."""
     first = next(iter(_steps_called(transform, "Resize", "RandomResizedCrop", "CenterCrop", "RandomCrop")), None)
     if first is None or first not in _steps_called(transform, "Resize"):
@@ -104,7 +104,7 @@ class Pipeline:
         if values is None or values.shape[2] == 4 or not (values.dtype == np.uint8 or values.dtype.kind == "f"):
             raise UsageError(
                 "transform= must give one image: a Pillow image, or an array or tensor of uint8 or floats with 1 or 3 "
-                f"channels. It gave {described(result)}."
+                f"channels. It gave {describe_value(result)}."
             )
         if values.dtype == np.uint8:
             return values
@@ -156,7 +156,7 @@ def _is_grey(pixels: np.ndarray) -> bool:
     return bool(np.ptp(pixels, axis=2).max() < 1)
 
 
-def examined(transform: Any, examples: Sequence[np.ndarray]) -> Pipeline:
+def inspect_transform(transform: Any, examples: Sequence[np.ndarray]) -> Pipeline:
     """Finds out how to call a copy of `transform`, and what it gives, by trying it on some training images."""
     pipeline = _callable_pipeline(copy.deepcopy(transform), examples[0])
     wider = np.repeat(examples[0], 2, axis=1)
@@ -167,7 +167,7 @@ def examined(transform: Any, examples: Sequence[np.ndarray]) -> Pipeline:
     return dataclasses.replace(
         pipeline,
         size=Size(*results[0].shape[:2]) if len(shapes) == 1 else None,
-        squashed_size=_squashed_size(transform) if len(shapes) == 1 else None,
+        squashed_size=_find_squash_size(transform) if len(shapes) == 1 else None,
         dtype=torch.uint8 if gives_bytes else torch.float32,
         drops_colour=all(map(_is_grey, results)) and not all(map(_is_grey, examples)),
     )

@@ -51,7 +51,7 @@ def random_boxes(
     return np.stack([x, y, box_widths, box_heights], axis=1).astype(np.int64)
 
 
-def trimmed_boxes(
+def draw_trimmed_boxes(
     widths: np.ndarray, heights: np.ndarray, draws: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float]
 ) -> np.ndarray:
     """Whole images, less the margins that `random_boxes` would cut from a square of the short side.

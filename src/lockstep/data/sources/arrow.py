@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from lockstep.config.settings import SourceSettings
-from lockstep.data.class_map import told_apart
+from lockstep.data.class_map import disambiguate
 from lockstep.data.labels import CLASS_LABELS, UNLABELLED, LabelKind, header_key
 from lockstep.data.samples import WHOLE, Coded, Samples, Splits, Store, doubt, file_version
 from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, NO_CELLS, Roles, find_column, head_type
@@ -25,7 +25,7 @@ from lockstep.data.sources.splits import Table
 from lockstep.formats.caches import cache_entry, download_folder
 from lockstep.support.console import log
 from lockstep.support.errors import LockstepError, UsageError, brief, some
-from lockstep.support.files import locked, write_json
+from lockstep.support.files import hold_lock, write_json
 
 _HUB_REMEDY = "Check the name and the network; a gated set needs `hf auth login`."
 
@@ -116,7 +116,7 @@ def _columns(dataset: Any) -> list[_Column]:
             is_scalar=is_text or pa.types.is_primitive(kind),
             is_class_label=type(dataset.features[name]).__name__ == "ClassLabel",
             is_list=item is not None and not pa.types.is_nested(item) and not pa.types.is_binary(item),
-            item_names=tuple(told_apart(getattr(getattr(dataset.features[name], "feature", None), "names", []))),
+            item_names=tuple(disambiguate(getattr(getattr(dataset.features[name], "feature", None), "names", []))),
         )
         columns.append(column)
     return columns
@@ -136,7 +136,7 @@ def _image_column(columns: list[_Column], wanted: str | None, location: str) -> 
     return columns[found]
 
 
-def _spelled_list(items: list[Any] | None, column: _Column) -> str:
+def _format_list(items: list[Any] | None, column: _Column) -> str:
     if items is not None and column.item_names:
         if not all(item is not None and 0 <= item < len(column.item_names) for item in items):
             raise UsageError(f"The column {column.name} has the labels {items}, which are out of range. Mend them.")
@@ -144,12 +144,12 @@ def _spelled_list(items: list[Any] | None, column: _Column) -> str:
     return "" if items is None else json.dumps(items, default=str)
 
 
-def _coded(dataset: Any, column: _Column) -> Coded:
+def _read_column(dataset: Any, column: _Column) -> Coded:
     import pyarrow as pa
 
     values = dataset.with_format("arrow")[column.name]
     if column.is_list:
-        return Coded.of(_spelled_list(items, column) for items in values.to_pylist())
+        return Coded.of(_format_list(items, column) for items in values.to_pylist())
     encoded = values.cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
     spellings = encoded.dictionary.to_pylist()
     if column.is_class_label:
@@ -166,7 +166,7 @@ def _roles(dataset: Any, columns: list[_Column], location: str, *, options: Sour
     possible = []
     for index, column in enumerate(columns):
         is_read = column.is_scalar or (column.is_list and takes_lists)
-        coded = _coded(top, column) if is_read and index != image else None
+        coded = _read_column(top, column) if is_read and index != image else None
         cells.append([coded.spellings[code] for code in coded.codes] if coded else [NO_CELLS])
         key = header_key(column.name)
         # Lists under a label's header must be refused, and not passed over for another column.
@@ -196,7 +196,7 @@ def _class_label_samples(store: ArrowStore, values: Any, classes: list[str]) -> 
     wrong = np.flatnonzero((labels < UNLABELLED) | (labels >= len(classes)))
     if len(wrong):
         raise UsageError(f"{store.name(wrong[0])} has the label {labels[wrong[0]]}, which is out of range. Mend it.")
-    return Samples.of(store, labels, told_apart(classes))
+    return Samples.of(store, labels, disambiguate(classes))
 
 
 def table_as_splits(
@@ -211,7 +211,7 @@ def table_as_splits(
         values = dataset.with_format("arrow")[chosen[0].name]
         labels = _class_label_samples(store, values, classes=list(dataset.features[chosen[0].name].names))
     else:
-        labels = roles.joined_labels([_coded(dataset, column) for column in chosen], store)
+        labels = roles.join_labels([_read_column(dataset, column) for column in chosen], store)
     declared = chosen[0].item_names if len(chosen) == 1 else ()
     table = Table(
         store=store,
@@ -220,7 +220,7 @@ def table_as_splits(
         source=dataclasses.replace(roles.label_source(options), declared=declared),
         reading=roles.reading,
         labels=labels,
-        read_column=lambda index: _coded(dataset, columns[index]),
+        read_column=lambda index: _read_column(dataset, columns[index]),
     )
     return table.to_splits(kind, is_a_split=is_a_split)
 
@@ -354,7 +354,7 @@ class HubSet:
             return {str(name): functools.partial(whole.as_dataset, name) for name in whole.info.splits}
         names = [str(name) for name in files]
         self._by_split.mkdir(parents=True, exist_ok=True)
-        with locked(self._by_split / ".lock"):  # nodes may share this folder
+        with hold_lock(self._by_split / ".lock"):  # nodes may share this folder
             write_json(listing, names)
         return self._loaders(names)
 

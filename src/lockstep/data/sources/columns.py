@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from lockstep.config.parsing import cells_of_row
+from lockstep.config.parsing import split_row
 from lockstep.config.settings import SourceSettings
 from lockstep.data.ids import NO_GROUPS, judge_column
 from lockstep.data.labels import CELL_JOINT, CLASS_LABELS, LabelKind, LabelSource, header_key, truth, whole_number
@@ -131,7 +131,7 @@ class Roles:
             )
         return "|".join(self.names[column] for column, is_hot in zip(self.labels, answers, strict=True) if is_hot)
 
-    def joined_labels(self, columns: Sequence[Coded], store: Store) -> Coded | None:
+    def join_labels(self, columns: Sequence[Coded], store: Store) -> Coded | None:
         """Of a table in memory, given its label columns."""
         if len(columns) <= 1:
             return columns[0] if columns else None
@@ -241,7 +241,7 @@ class Head:
 
     def _refuse_several(self, wanted: str) -> None:
         keys = set(map(header_key, self.names))
-        parts = cells_of_row(wanted)
+        parts = split_row(wanted)
         if len(parts) > 1 and header_key(wanted) not in keys and keys.issuperset(map(header_key, parts)):
             raise UsageError(
                 f"--label-column names several columns of {self.source}, and a class comes from one. For columns of 0 "
@@ -297,11 +297,11 @@ class Head:
 
 
 class _SeveralColumns(Head):
-    def _detected(self, possible: Sequence[int], splits: Sequence[int]) -> list[int]:
+    def _detect(self, possible: Sequence[int], splits: Sequence[int]) -> list[int]:
         raise NotImplementedError
 
     def _named(self, wanted: str) -> list[int]:
-        names = [wanted] if wanted.casefold() in map(str.casefold, self.names) else cells_of_row(wanted)
+        names = [wanted] if wanted.casefold() in map(str.casefold, self.names) else split_row(wanted)
         found = [self.find(name or wanted, usual=(), possible=(), flag="--label-column") for name in names]
         return list(dict.fromkeys(column for column in found if column is not None))
 
@@ -322,7 +322,7 @@ class _SeveralColumns(Head):
             return []
         if wanted and (wanted != ONE_HOT or self.kind.holds != "tags"):
             return self._named(wanted)
-        return self._detected(possible, splits)
+        return self._detect(possible, splits)
 
 
 class _TagHead(_SeveralColumns):
@@ -334,7 +334,7 @@ class _TagHead(_SeveralColumns):
             found += [column for column, name in enumerate(self.names) if name and not any(self.cells[column])]
         return sorted(set(found))
 
-    def _detected(self, possible: Sequence[int], splits: Sequence[int]) -> list[int]:
+    def _detect(self, possible: Sequence[int], splits: Sequence[int]) -> list[int]:
         answers = self._answer_columns(possible, splits)
         others = [column for column in self._telling(possible, splits) if column not in answers]
         if self.options.label_column == ONE_HOT:
@@ -367,7 +367,7 @@ class _NumberHead(_SeveralColumns):
         items = [item for cell in self.cells[column] for item in list_items(cell) or [cell] if item]
         return 2 * sum(map(is_number, items)) > len(items)
 
-    def _detected(self, possible: Sequence[int], splits: Sequence[int]) -> list[int]:
+    def _detect(self, possible: Sequence[int], splits: Sequence[int]) -> list[int]:
         if known := self._known():
             return known
         telling = self._telling(possible, splits)

@@ -15,7 +15,7 @@ from lockstep.data.labels import LabelKind, header_key
 from lockstep.data.samples import WHOLE, Coded, FileStore, LeftOut, Samples, Splits, doubt
 from lockstep.data.sources.columns import LABEL_HEADERS
 from lockstep.data.sources.folders import Entry, Walk, class_folders, entries, holds_images, is_folder, subfolders
-from lockstep.data.sources.records import numbered_lines, peek
+from lockstep.data.sources.records import number_lines, peek
 from lockstep.data.sources.split_names import (
     IGNORED,
     by_split,
@@ -51,7 +51,7 @@ def label_files(folder: str) -> list[Path]:
 def _declares_labels(table: Path) -> bool:
     """Whether it follows Hugging Face's convention, with a file_name and a column that is named as labels are."""
     with open_text(table) as file:
-        head, _ = peek(numbered_lines(file, table))
+        head, _ = peek(number_lines(file, table))
     keys = {header_key(cell) for line in head[:1] for cell in re.split(r"[,;:\t|]", line)}
     return "filename" in keys and not keys.isdisjoint(LABEL_HEADERS)
 
@@ -117,7 +117,7 @@ def _read(table: Path, options: SourceSettings, kind: LabelKind) -> Splits:
     return table_splits(table, None, options.image_column, label_column=label_column, kind=kind, options=options)
 
 
-def listed_folder(folder: str, options: SourceSettings, kind: LabelKind) -> Splits | None:
+def open_label_file(folder: str, options: SourceSettings, kind: LabelKind) -> Splits | None:
     """None if the folder has no file of labels, or its class folders are what labels it."""
     if options.layout == "classes" or options.class_depth:
         return None
@@ -172,7 +172,7 @@ def _classes(folder: str, options: SourceSettings, around: Sequence[str]) -> Sam
 
 
 def _split(folder: str, options: SourceSettings, kind: LabelKind) -> Samples:
-    listed = listed_folder(folder, options, kind)
+    listed = open_label_file(folder, options, kind)
     if listed is not None and len(listed) == 1:
         return next(iter(listed.values()))()
     if listed is not None:
@@ -225,7 +225,7 @@ def _looking_like_splits(names: Sequence[str]) -> list[str]:
     return held_out
 
 
-def _outsized(names: list[str], children: list[Entry]) -> list[str]:
+def _find_outsized(names: list[str], children: list[Entry]) -> list[str]:
     """Those of `names` that hold much more than a class does, as a split of many classes would."""
     sizes = {entry.name: len(entries(entry.path)) for entry in children}
     usual = statistics.median(sizes.values())
@@ -240,7 +240,7 @@ def _doubt_classes(folder: str, children: list[Entry], options: SourceSettings, 
     splits = _looking_like_splits(names) if len(names) > 1 else []
     splits = [name for name in splits if name not in kind.known]
     if splits and are_many:
-        splits = _outsized(splits, children)
+        splits = _find_outsized(splits, children)
     if splits:
         doubt(
             f"In {folder}, {some(splits)} would be classes, and look like splits. Move them out, put each split's "
@@ -257,7 +257,7 @@ def _doubt_classes(folder: str, children: list[Entry], options: SourceSettings, 
 
 
 def folder_splits(folder: str, options: SourceSettings, kind: LabelKind) -> Splits:
-    if options.layout != "splits" and (listed := listed_folder(folder, options, kind)) is not None:
+    if options.layout != "splits" and (listed := open_label_file(folder, options, kind)) is not None:
         return listed
     children = [entry for entry in entries(folder) if is_folder(entry)]
     if children and (options.layout == "splits" or _are_splits(folder, children, options)):

@@ -187,7 +187,7 @@ def count_image_files(folder: Path, most: int) -> int:
     return sum(1 for _ in itertools.islice(Walk().images(str(folder)), most))
 
 
-def unlabelled_folder(folder: str) -> Samples:
+def open_unlabelled_folder(folder: str) -> Samples:
     store = FileStore(root=folder, location=folder)
     walk = Walk()
     for path in walk.images(folder):
@@ -273,7 +273,7 @@ def class_folders(folder: str, depths: Sequence[int] = ()) -> Samples:
     found = _ClassFolders(folder, depths or (1,))
     classes = list(found.folders_of)
     if not classes or (len(classes) == 1 and classes[0].lower() in _NO_CLASSES):
-        samples = unlabelled_folder(folder)
+        samples = open_unlabelled_folder(folder)
         hint = f"It has no folder of images at --class-depth {max(depths)}." if depths else ""
         return dataclasses.replace(samples, reading=dataclasses.replace(samples.reading, hint=hint))
     _question_nesting(found, folder, is_chosen=bool(depths))

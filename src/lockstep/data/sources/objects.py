@@ -10,16 +10,16 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset
 
-from lockstep.config.objects import described
+from lockstep.config.objects import describe_value
 from lockstep.config.settings import SourceSettings
 from lockstep.data.decode import has_image_extension
 from lockstep.data.labels import LabelKind, header_key
 from lockstep.data.samples import WHOLE, Coded, FileStore, Samples, Splits, Store
 from lockstep.data.sources.arrow import at_hand, tables_as_splits
 from lockstep.data.sources.columns import IMAGE_HEADERS, find_column, head_type
-from lockstep.data.sources.own_dataset import IMAGE_KEYS, CellStore, coded_labels, dataset_samples
+from lockstep.data.sources.own_dataset import IMAGE_KEYS, CellStore, dataset_samples, encode_labels
 from lockstep.data.sources.records import HEAD_ROWS
-from lockstep.data.sources.splits import Table, read_under
+from lockstep.data.sources.splits import Table, finish_splits
 from lockstep.support.errors import UsageError
 
 
@@ -78,11 +78,11 @@ def frame_splits(frame: Any, keyword: str, *, options: SourceSettings, kind: Lab
             f"{roles.reading.hint}".rstrip()
         )
     store = _store(_cells(frame, image), keyword, root)
-    columns = [coded_labels(_cells(frame, index), store, takes_lists=kind.holds != "class") for index in roles.labels]
+    columns = [encode_labels(_cells(frame, index), store, takes_lists=kind.holds != "class") for index in roles.labels]
 
     def read_column(index: int) -> Coded:
         cells = _cells(frame, index)
-        return coded_labels(cells, store) if index in roles.splits else Coded.of(map(_as_text, cells))
+        return encode_labels(cells, store) if index in roles.splits else Coded.of(map(_as_text, cells))
 
     table = Table(
         store=store,
@@ -90,7 +90,7 @@ def frame_splits(frame: Any, keyword: str, *, options: SourceSettings, kind: Lab
         roles=roles,
         source=roles.label_source(options),
         reading=roles.reading,
-        labels=roles.joined_labels(columns, store),
+        labels=roles.join_labels(columns, store),
         read_column=read_column,
     )
     return table.to_splits(kind)
@@ -108,7 +108,7 @@ def _require_map_style(given: Any, keyword: str) -> None:
         remedy = " Give its .dataset: Lockstep makes the batches itself." if isinstance(given, DataLoader) else ""
         raise UsageError(
             f"{keyword}= takes a path, a map-style Dataset of (image, label) with a length, a datasets.Dataset or a "
-            f"pandas DataFrame. It got {described(given)}.{remedy}"
+            f"pandas DataFrame. It got {describe_value(given)}.{remedy}"
         )
 
 
@@ -126,7 +126,7 @@ def _is_plain_table(dataset: Any, image_column: str | None) -> bool:
     return not (columns and all(holds_pixels))
 
 
-def _uncached(load: Callable[[], Samples]) -> Samples:
+def _load_uncached(load: Callable[[], Samples]) -> Samples:
     samples = load()
     samples.store.can_be_cached = False  # after `select` or `map`, its files no longer tell what it holds
     return samples
@@ -144,7 +144,7 @@ def _splits(given: Any, keyword: str, *, options: SourceSettings, kind: LabelKin
         _is_a(part, "datasets", "Dataset") and _is_plain_table(part, options.image_column) for part in parts.values()
     ):
         tables = tables_as_splits(at_hand(parts), ".", keyword, options=options, kind=kind)
-        return {name: functools.partial(_uncached, load) for name, load in tables.items()}
+        return {name: functools.partial(_load_uncached, load) for name, load in tables.items()}
     places = {name: keyword if name == WHOLE else f"{keyword}/{name}" for name in parts}
     return {
         str(name): functools.partial(dataset_samples, part, places[name], options=options, kind=kind)
@@ -154,7 +154,7 @@ def _splits(given: Any, keyword: str, *, options: SourceSettings, kind: LabelKin
 
 def object_splits(given: Any, keyword: str, *, options: SourceSettings, kind: LabelKind) -> Splits:
     """`keyword` is the one that `given` came as."""
-    return read_under(options, kind, _splits(given, keyword, options=options, kind=kind))
+    return finish_splits(options, kind, _splits(given, keyword, options=options, kind=kind))
 
 
 def refuse_unclear_numbers(bare: Samples, named: Samples, *, named_by_caller: bool) -> None:

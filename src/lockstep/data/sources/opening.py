@@ -20,16 +20,16 @@ from lockstep.data.samples import ArrayStore, FileStore, Samples, Splits
 from lockstep.data.sources.arrow import arrow_splits
 from lockstep.data.sources.columns import NO_COLUMN
 from lockstep.data.sources.folder_layouts import folder_splits, label_files
-from lockstep.data.sources.folders import is_arrow, unlabelled_folder
+from lockstep.data.sources.folders import is_arrow, open_unlabelled_folder
 from lockstep.data.sources.shards.finding import find_shards
 from lockstep.data.sources.shards.reading import shard_splits
-from lockstep.data.sources.splits import named_split, read_under
+from lockstep.data.sources.splits import finish_splits, load_split
 from lockstep.data.sources.tables import table_splits
 from lockstep.formats.caches import download_folder
-from lockstep.storage.staging import staged
+from lockstep.storage.staging import stage_locally
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, brief, suggestion
-from lockstep.support.files import locked
+from lockstep.support.files import hold_lock
 
 DIGITS = "digits"
 TORCHVISION = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
@@ -54,7 +54,7 @@ def _torchvision_split(name: str, split: str, cache_dir: str | None) -> Samples:
 
     root = download_folder(cache_dir, "torchvision")
     try:
-        with locked(root / ".lock"):
+        with hold_lock(root / ".lock"):
             dataset = getattr(torchvision.datasets, TORCHVISION[name])(root, train=split == "train", download=True)
     except Exception as error:
         raise UsageError(
@@ -105,7 +105,7 @@ def _open(location: str, options: SourceSettings, kind: LabelKind) -> Splits:
         return digits_splits()
     if shards := find_shards(location, options):
         return shard_splits(shards, location, options=options, kind=kind)
-    path = Path(staged(location, options))
+    path = Path(stage_locally(location, options))
     if not path.exists():
         raise UsageError(
             f"The data source {location} does not exist. Give a folder of class folders, a list or table, "
@@ -119,13 +119,13 @@ def _open(location: str, options: SourceSettings, kind: LabelKind) -> Splits:
         return splits
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise UsageError(f"{location} is a spreadsheet. Save it as CSV.")
-    root = staged(options.image_root, options) if options.image_root else None
+    root = stage_locally(options.image_root, options) if options.image_root else None
     return table_splits(path, root, options.image_column, label_column=options.label_column, kind=kind, options=options)
 
 
 def open_source(location: str, options: SourceSettings, kind: LabelKind = CLASS_LABELS) -> Splits:
     with _looking_at(location):
-        return read_under(options, kind, _open(location, options, kind))
+        return finish_splits(options, kind, _open(location, options, kind))
 
 
 def _is_one_image(path: Path) -> bool:
@@ -144,7 +144,7 @@ def open_images(locations: Sequence[str], options: SourceSettings, split_names: 
     for location in locations:
         with _looking_at(location):
             are_shards = not has_image_extension(location) and find_shards(location, unlabelled) is not None
-            path = Path(location if are_shards else staged(location, options))
+            path = Path(location if are_shards else stage_locally(location, options))
             is_one_image = not are_shards and _is_one_image(path)
             is_image_folder = not are_shards and path.is_dir() and not _holds_arrow(path, options)
         if is_one_image:
@@ -155,10 +155,10 @@ def open_images(locations: Sequence[str], options: SourceSettings, split_names: 
                 found.append(files)
             files.append(str(path))
         elif is_image_folder and not split_names:
-            found.append(unlabelled_folder(str(path)))
+            found.append(open_unlabelled_folder(str(path)))
         else:
             splits = open_source(location, unlabelled)
-            found += [named_split(splits, name, flag="--split", location=location) for name in split_names or splits]
+            found += [load_split(splits, name, flag="--split", location=location) for name in split_names or splits]
     return [Samples.unlabelled(item, len(item)) if isinstance(item, FileStore) else item for item in found]
 
 
@@ -166,7 +166,7 @@ def each_picture(images: ImageLike | Iterable[ImageLike], intensity: IntensityRa
     """`images` is one image, a folder, or any number of images."""
     listed: Any = images
     if isinstance(images, str | os.PathLike) and os.path.isdir(images):
-        samples = unlabelled_folder(os.fspath(images))
+        samples = open_unlabelled_folder(os.fspath(images))
         listed = map(samples.name, range(len(samples)))
     elif is_one_image(images):
         listed = [images]

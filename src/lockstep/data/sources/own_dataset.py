@@ -21,15 +21,15 @@ from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import DatasetFolder
 from torchvision.datasets.folder import default_loader
 
-from lockstep.config.objects import described
+from lockstep.config.objects import describe_value
 from lockstep.config.settings import SourceSettings
-from lockstep.data.classes import in_tags
+from lockstep.data.classes import match_tags
 from lockstep.data.decode import open_picture
 from lockstep.data.in_memory import pixels_of, source_of, steps_of
 from lockstep.data.labels import ClassLabels, LabelKind, LabelSource, header_key, look_alikes, whole_number
 from lockstep.data.samples import Coded, FileStore, Samples, Store, doubt
 from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, find_column
-from lockstep.data.sources.splits import labelled
+from lockstep.data.sources.splits import label_samples
 from lockstep.support.console import Progress, log
 from lockstep.support.errors import UsageError, brief, some
 from lockstep.support.global_state import host_generators_kept, seed_host_generators
@@ -125,7 +125,7 @@ class CellStore(Store):
                 return source_of(cell, f"The image of {self.name(row)}")
         return Path(self._root, cell).read_bytes()
 
-    def _seeded_read(self, row: int, seed: int) -> bytes:
+    def _read_seeded(self, row: int, seed: int) -> bytes:
         with host_generators_kept():
             seed_host_generators(seed)
             source = self.read(row)
@@ -136,7 +136,7 @@ class CellStore(Store):
         """Whether some of the `count` rows give another image when read again. Fingerprints then leave images out."""
         for row in np.linspace(0, count - 1, min(_ROWS_READ_TWICE, count)).astype(int).tolist():
             try:
-                self._is_random = self._seeded_read(row, 2 * row) != self._seeded_read(row, 2 * row + 1)
+                self._is_random = self._read_seeded(row, 2 * row) != self._read_seeded(row, 2 * row + 1)
             except OSError:
                 continue
             if self._is_random:
@@ -144,7 +144,7 @@ class CellStore(Store):
         return self._is_random
 
     def content(self, row: int) -> bytes:
-        return b"" if self._is_random else self._seeded_read(row, seed=0)
+        return b"" if self._is_random else self._read_seeded(row, seed=0)
 
     def digests(self, rows: np.ndarray) -> tuple[str, str]:
         return xxhash.xxh3_128_hexdigest(rows.tobytes()), ""
@@ -154,7 +154,7 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, str | numbers.Real | np.bool_)
 
 
-def _listed(label: Any) -> list[Any] | None:
+def _as_list(label: Any) -> list[Any] | None:
     """None unless it is a flat list, set, array or tensor."""
     if isinstance(label, np.ndarray | torch.Tensor):
         label = label.tolist()
@@ -176,15 +176,15 @@ def spelling(label: Any, where: Callable[[], str], *, takes_lists: bool) -> str:
         return ""
     if _is_scalar(label):
         return str(label).strip()
-    items = _listed(label)
+    items = _as_list(label)
     if items is not None and takes_lists:
         return json.dumps(items)
     expected = "a number, a name or a flat list of them" if takes_lists else "one number or name"
     remedy = "" if items is None else " For several, give task='multilabel' or task='regression'."
-    raise UsageError(f"The label of {where()} must be {expected}, and is {described(label)}.{remedy}")
+    raise UsageError(f"The label of {where()} must be {expected}, and is {describe_value(label)}.{remedy}")
 
 
-def coded_labels(labels: Iterable[Any], store: Store, *, takes_lists: bool = False) -> Coded:
+def encode_labels(labels: Iterable[Any], store: Store, *, takes_lists: bool = False) -> Coded:
     return Coded.of(
         spelling(label, functools.partial(store.name, row), takes_lists=takes_lists) for row, label in enumerate(labels)
     )
@@ -208,7 +208,7 @@ class _Items:
         if not is_as_expected:
             raise UsageError(
                 f"{self.location}[{row}] must be a pair (image, label), or a dict with the keys 'image' and 'label' "
-                f"or those named by image_column= and label_column=. It is {described(item)}."
+                f"or those named by image_column= and label_column=. It is {describe_value(item)}."
             )
         return item
 
@@ -252,7 +252,7 @@ def _file_store(folder: Any, rows: Sequence[Place]) -> FileStore:
     return store
 
 
-def _joined_names(names_by_part: Mapping[Part, list[str]], location: str) -> list[str]:
+def _merge_names(names_by_part: Mapping[Part, list[str]], location: str) -> list[str]:
     distinct = {tuple(names) for names in names_by_part.values() if names}
     if len(distinct) <= 1:
         return list(next(iter(distinct), ()))
@@ -267,13 +267,13 @@ def _joined_names(names_by_part: Mapping[Part, list[str]], location: str) -> lis
 def _with_tag_names(samples: Samples, names: list[str]) -> Samples:
     if samples.lacks_label.all() or not (samples.numbered or set(samples.classes) <= set(names)):
         return samples
-    return in_tags(samples, names, "its `classes`")
+    return match_tags(samples, names, "its `classes`")
 
 
 def _with_names(samples: Samples, rows: Sequence[Place], names_by_part: Mapping[Part, list[str]]) -> Samples:
     """A class's index is its place in the Dataset's `classes`, which is what the caller's loss expects."""
     location = samples.store.location
-    names = _joined_names(names_by_part, location)
+    names = _merge_names(names_by_part, location)
     if names and samples.kind.holds == "tags" and len({tuple(own) for own in names_by_part.values()}) == 1:
         return _with_tag_names(samples, names)
     if not names or not isinstance(samples.kind, ClassLabels) or samples.lacks_label.any():
@@ -349,10 +349,10 @@ def _read(dataset: Any, location: str, *, options: SourceSettings, kind: LabelKi
         store: Store = _file_store(parts[0].dataset, rows)
     else:
         store = CellStore(items.image, location, options.image_root)
-    labels = coded_labels(_labels(items, rows), store, takes_lists=kind.holds != "class")
+    labels = encode_labels(_labels(items, rows), store, takes_lists=kind.holds != "class")
     is_named = kind.holds == "numbers" and isinstance(items.label_key, str)
     source = LabelSource(options=options, headers=(items.label_key,) if is_named else ())
-    samples = labelled(store, labels, kind=kind, source=source)
+    samples = label_samples(store, labels, kind=kind, source=source)
     if isinstance(store, CellStore):
         _question_transforms(store, parts, len(samples))
     return _with_names(samples, rows, {part: part.class_names(items.label_key) for part in parts})

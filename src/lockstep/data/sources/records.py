@@ -34,7 +34,7 @@ Record = tuple[int, str, list[str]]  # the number and text of its first line, an
 Splitter = Callable[[str], list[str]]
 
 
-def numbered_lines(file: IO[str], path: Path) -> Iterator[Line]:
+def number_lines(file: IO[str], path: Path) -> Iterator[Line]:
     # With a limit, so that a file with no line ends is not read whole.
     read_line = functools.partial(file.readline, MAX_ROW_BYTES + 1)
     for number, line in enumerate(iter(read_line, ""), 1):

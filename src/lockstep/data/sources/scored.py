@@ -16,13 +16,13 @@ from lockstep.config.commands import EvaluateSettings
 from lockstep.config.fields import flag
 from lockstep.config.recipe import read_recipe
 from lockstep.config.settings import TRAIN_NAMES, SourceSettings
-from lockstep.data.history import History, given_options
+from lockstep.data.history import History, collect_reading_options
 from lockstep.data.ids import NO_GROUPS, find_ids, share_an_id
 from lockstep.data.labels import LabelKind
 from lockstep.data.overlap import Sketch
-from lockstep.data.samples import WHOLE, Samples, Splits, settled_reading
+from lockstep.data.samples import WHOLE, Samples, Splits, settle_reading
 from lockstep.data.sources.opening import open_source
-from lockstep.data.sources.splits import find_split, named_split, require_labels, validation_split
+from lockstep.data.sources.splits import find_split, load_split, require_labels, validation_split
 from lockstep.formats.ownership import RUN_CONFIG
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError
@@ -64,11 +64,11 @@ def _log_held_back() -> Iterator[list[logging.LogRecord]]:
         log.removeFilter(hold)
 
 
-def _opened(location: str, settings: EvaluateSettings, kind: LabelKind) -> Splits:
+def _open_cached(location: str, settings: EvaluateSettings, kind: LabelKind) -> Splits:
     return {name: functools.cache(load) for name, load in open_source(location, settings, kind).items()}
 
 
-def _labelled(splits: Splits, name: str | None) -> Samples | None:
+def _load_if_labelled(splits: Splits, name: str | None) -> Samples | None:
     """None also for a split that cannot be read, which is no error until it is to be scored."""
     if name is None:
         return None
@@ -80,10 +80,10 @@ def _labelled(splits: Splits, name: str | None) -> Samples | None:
 def _as_recorded(splits: Splits, history: History) -> _OwnData | None:
     assert history.train and history.val
     name = find_split(splits, [history.val.name, WHOLE])
-    samples = _labelled(splits, name)
+    samples = _load_if_labelled(splits, name)
     if samples is None or not history.val.is_found_in(samples):
         # The training images may have a file of their own. Among splits, they are not read just to look.
-        samples = _labelled(splits, next(iter(splits))) if len(splits) == 1 else None
+        samples = _load_if_labelled(splits, next(iter(splits))) if len(splits) == 1 else None
         return _OwnData(splits) if samples is not None and history.train.is_found_in(samples) else None
     if history.holdout is None:
         return _OwnData(splits, samples, "all of this source" if name == WHOLE else f"the split {name}")
@@ -92,12 +92,12 @@ def _as_recorded(splits: Splits, history: History) -> _OwnData | None:
     return _OwnData(splits)
 
 
-def _found_by_holdout(splits: Splits, history: History, location: str) -> _OwnData | None:
+def _find_by_holdout(splits: Splits, history: History, location: str) -> _OwnData | None:
     assert history.holdout
     if location.startswith("hf:") and validation_split(dict(splits)) is not None:
         return None  # looking would download the other splits
     for name in sorted(splits, key=lambda name: name.lower() not in TRAIN_NAMES):
-        samples = _labelled(splits, name)
+        samples = _load_if_labelled(splits, name)
         if samples is not None and (parts := history.holdout.cut_again(samples)):
             train, val = parts
             return _OwnData(splits, val, _HELD_OUT, trained=(Sketch.of(train),))
@@ -120,8 +120,8 @@ def _may_be_trained_on(history: History, location: str, name: str) -> bool:
     return may_hold_holdout or any(word.lower() in TRAIN_NAMES for word in (name, Path(location).stem))
 
 
-def _trained_images(splits: Splits, history: History, scored: Samples | None = None) -> Samples | None:
-    samples = _labelled(splits, find_split(splits, [history.train.name])) if history.train else None
+def _find_trained_images(splits: Splits, history: History, scored: Samples | None = None) -> Samples | None:
+    samples = _load_if_labelled(splits, find_split(splits, [history.train.name])) if history.train else None
     if history.train is None or samples is None or samples is scored or not history.train.is_found_in(samples):
         return None
     parts = history.holdout and history.holdout.cut_again(samples)
@@ -137,17 +137,19 @@ def _reopen_trained_images(
     """
     if folder is None or not (folder.parent / RUN_CONFIG).is_file():
         return None
-    with _log_held_back(), settled_reading(), contextlib.suppress(UsageError):
+    with _log_held_back(), settle_reading(), contextlib.suppress(UsageError):
         stored = read_recipe(folder.parent / RUN_CONFIG)
         location = str(stored.get("train_list") or stored.get("data"))
         root = stored.get("train_root") or stored.get("image_root")
         if os.path.exists(location):
             options = dataclasses.replace(options, image_root=str(root) if root else None)
-            return _trained_images(open_source(location, options, kind), history)
+            return _find_trained_images(open_source(location, options, kind), history)
     return None
 
 
-def seen_ids(scored: Samples, options: SourceSettings, *, history: History, folder: Path | None) -> np.ndarray | None:
+def find_seen_ids(
+    scored: Samples, options: SourceSettings, *, history: History, folder: Path | None
+) -> np.ndarray | None:
     """Whether each image shares an id with one that a model trained on. None if that cannot be told."""
     named = history.options.get("group_column")
     if history.train is None or NO_GROUPS in (named, options.group_column):
@@ -159,7 +161,7 @@ def seen_ids(scored: Samples, options: SourceSettings, *, history: History, fold
     return None if train is None else share_an_id(train, scored, options)
 
 
-def _spelled(options: Mapping[str, Any]) -> str:
+def _format_flags(options: Mapping[str, Any]) -> str:
     words = []
     for name, value in options.items():
         words.append(flag(name))
@@ -172,18 +174,18 @@ def _own_data(location: str, settings: EvaluateSettings, *, kind: LabelKind, his
     """Tries the options that the run read its data with, except those that `settings` gives."""
     for reading in history.readings:
         recorded = {**reading, **history.options}
-        options = {name: value for name, value in recorded.items() if name not in given_options(settings)}
+        options = {name: value for name, value in recorded.items() if name not in collect_reading_options(settings)}
         own = None
         # They may not suit other data at all, and what they would say of it is noise.
-        with _log_held_back() as held, settled_reading(len(history.readings) > 1), contextlib.suppress(UsageError):
-            splits = _opened(location, dataclasses.replace(settings, **options), kind)
-            own = _as_recorded(splits, history) if history.val else _found_by_holdout(splits, history, location)
+        with _log_held_back() as held, settle_reading(len(history.readings) > 1), contextlib.suppress(UsageError):
+            splits = _open_cached(location, dataclasses.replace(settings, **options), kind)
+            own = _as_recorded(splits, history) if history.val else _find_by_holdout(splits, history, location)
         if own is not None:
             break
     else:
         return None
     if options:
-        log.info(f"This is the run's own data, so it is read as the run read it: {_spelled(options)}.")
+        log.info(f"This is the run's own data, so it is read as the run read it: {_format_flags(options)}.")
     for record in held:
         log.handle(record)
     return own
@@ -193,7 +195,7 @@ def splits_to_score(
     location: str, settings: EvaluateSettings, *, kind: LabelKind, history: History
 ) -> tuple[dict[str, ScoredSplit], History]:
     """By name; and `history`, with what the source reveals of a model folder that records no trained images."""
-    as_asked = functools.cache(lambda: _opened(location, settings, kind))
+    as_asked = functools.cache(lambda: _open_cached(location, settings, kind))
     own = None
     if history.options or (len(history.readings) > 1 and (history.val or history.holdout)):
         own = _own_data(location, settings, kind=kind, history=history)
@@ -212,11 +214,13 @@ def splits_to_score(
             samples=require_labels(samples),
             was_validated_on=is_own or bool(is_given_split),
             may_be_trained_on=not is_own and _may_be_trained_on(history, location, name),
-            training_split=lambda: None if location.startswith("hf:") else _trained_images(splits, history, samples),
+            training_split=lambda: (
+                None if location.startswith("hf:") else _find_trained_images(splits, history, samples)
+            ),
         )
 
     if settings.split:
-        found = {name: named_split(splits, name, flag="--split", location=location) for name in settings.split}
+        found = {name: load_split(splits, name, flag="--split", location=location) for name in settings.split}
         return {name: described(samples, name) for name, samples in found.items()}, history
     if own and own.val is not None:
         log.info(f"Scoring what the run validated on: {own.how}.")

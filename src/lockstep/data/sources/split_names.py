@@ -65,7 +65,7 @@ def is_fold(header: str) -> bool:
     return _FOLD.fullmatch(header_key(header)) is not None
 
 
-def _marked_split(header: str, cells: Sequence[str]) -> str | None:
+def _find_marked_split(header: str, cells: Sequence[str]) -> str | None:
     """The split that a yes in this column stands for."""
     match = _MARK.fullmatch(header_key(header))
     if match is None or any(truth(cell) is None for cell in cells if cell):
@@ -75,7 +75,7 @@ def _marked_split(header: str, cells: Sequence[str]) -> str | None:
 
 def may_be_splits(header: str, cells: Sequence[str]) -> bool:
     """From the first rows, which in a sorted table all say the same. `divided` decides."""
-    if _says_split(header) or is_fold(header) or _marked_split(header, cells):
+    if _says_split(header) or is_fold(header) or _find_marked_split(header, cells):
         return True
     is_asking = header_key(header).startswith("is") and _MARK.fullmatch(header_key(header)) is not None
     filled = [cell.lower() for cell in cells if cell]
@@ -88,14 +88,14 @@ def may_be_splits(header: str, cells: Sequence[str]) -> bool:
     return is_asking or are_abbreviations or has_few_others or 0 < len(named) == len(filled)
 
 
-def _lowered(column: Coded) -> Coded:
+def _lowercase(column: Coded) -> Coded:
     lowered = Coded.of(unicodedata.normalize("NFKC", spelling).strip(" .").lower() for spelling in column.spellings)
     return Coded(lowered.spellings, lowered.codes[column.codes])
 
 
 def _from_marks(columns: Mapping[str, Coded], source: str) -> Coded:
     """is_valid alone, or is_valid beside is_test."""
-    splits = [str(_marked_split(header, column.spellings)) for header, column in columns.items()]
+    splits = [str(_find_marked_split(header, column.spellings)) for header, column in columns.items()]
     marks = []
     for header, column in columns.items():
         answers = [truth(spelling) for spelling in column.spellings]
@@ -139,21 +139,21 @@ def _doubt_mostly_valid(marks: Mapping[str, Coded], found: Coded, source: str) -
 
 
 def _holds_ids(header: str, column: Coded) -> bool:
-    return not (_says_split(header) or is_fold(header)) and len(_lowered(column).spellings) > _MOST_SPLITS
+    return not (_says_split(header) or is_fold(header)) and len(_lowercase(column).spellings) > _MOST_SPLITS
 
 
-def _detected(columns: Mapping[str, Coded], source: str) -> tuple[list[str], Coded] | None:
+def _detect_splits(columns: Mapping[str, Coded], source: str) -> tuple[list[str], Coded] | None:
     """The headers that give the splits, and each row's split."""
-    varying = {header: column for header, column in columns.items() if len(_lowered(column).spellings) > 1}
+    varying = {header: column for header, column in columns.items() if len(_lowercase(column).spellings) > 1}
     varying = {header: column for header, column in varying.items() if not _holds_ids(header, column)}
-    marks = {header: column for header, column in varying.items() if _marked_split(header, column.spellings)}
+    marks = {header: column for header, column in varying.items() if _find_marked_split(header, column.spellings)}
     named = {header: column for header, column in varying.items() if names_splits(column)}
     if len(named) + bool(marks) > 1:
         raise UsageError(
             f"{source} has several columns of splits: {', '.join([*named, *marks])}. Name one with --split-column."
         )
     if named:
-        return list(named), _lowered(*named.values())
+        return list(named), _lowercase(*named.values())
     if marks:
         found = _from_marks(marks, source)
         _doubt_mostly_valid(marks, found, source)
@@ -164,15 +164,15 @@ def _detected(columns: Mapping[str, Coded], source: str) -> tuple[list[str], Cod
     return None
 
 
-def _chosen(
+def _choose_splits(
     columns: Mapping[str, Coded], source: str, *, options: SourceSettings, trusts_header: bool
 ) -> tuple[list[str], Coded] | None:
     for header, column in columns.items():
-        if options.split_column and _marked_split(header, column.spellings):
+        if options.split_column and _find_marked_split(header, column.spellings):
             return [header], _from_marks(columns, source)
         if options.split_column or (trusts_header and header_key(header) in PLAIN_HEADERS):
-            return [header], _lowered(column)
-    return _detected(columns, source) if looks_for_splits(options) else None
+            return [header], _lowercase(column)
+    return _detect_splits(columns, source) if looks_for_splits(options) else None
 
 
 def looks_for_splits(options: SourceSettings) -> bool:
@@ -195,12 +195,12 @@ def _with_found_folds(samples: Samples, columns: Mapping[str, Coded], *, splits:
     return dataclasses.replace(samples, folds=columns[found[0]], reading=reading)
 
 
-def divided(
+def divide_into_splits(
     samples: Samples, columns: Mapping[str, Coded], *, options: SourceSettings, trusts_header: bool = False
 ) -> Splits:
     """`columns` holds the one that the user named, or else those that `may_be_splits`."""
     source = samples.store.location
-    chosen = _chosen(columns, source, options=options, trusts_header=trusts_header)
+    chosen = _choose_splits(columns, source, options=options, trusts_header=trusts_header)
     samples = _with_found_folds(samples, columns, splits=chosen[0] if chosen else [])
     if chosen is None:
         return {WHOLE: lambda: samples}

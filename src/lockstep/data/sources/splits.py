@@ -24,12 +24,12 @@ from lockstep.data.samples import (
     join_rows,
 )
 from lockstep.data.sources.columns import NO_COLUMN, Roles
-from lockstep.data.sources.split_names import divided, names_splits
+from lockstep.data.sources.split_names import divide_into_splits, names_splits
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some, suggestion
 
 
-def labelled(
+def label_samples(
     store: Store,
     labels: Coded,
     *,
@@ -63,7 +63,7 @@ class Table:
 
     def to_samples(self, kind: LabelKind) -> Samples:
         if isinstance(self.labels, Coded):
-            samples = labelled(
+            samples = label_samples(
                 self.store, self.labels, kind=kind, source=self.source, reading=self.reading, where=self.where
             )
         else:
@@ -79,7 +79,7 @@ class Table:
         columns = {self.roles.title(column): self.read_column(column) for column in self.roles.splits}
         if is_a_split:  # a column that is not understood then decides nothing
             columns = {header: column for header, column in columns.items() if names_splits(column)}
-        return divided(samples, columns, options=self.source.options, trusts_header=trusts_header)
+        return divide_into_splits(samples, columns, options=self.source.options, trusts_header=trusts_header)
 
 
 def _from_classes(samples: Samples, kind: LabelKind, source: LabelSource) -> Samples:
@@ -105,7 +105,7 @@ def _from_classes(samples: Samples, kind: LabelKind, source: LabelSource) -> Sam
 def _one_row_an_image(samples: Samples) -> Samples:
     """A table of tags may give each tag a row of its own."""
     paths = identity.path_hashes(samples) if isinstance(samples.store, FileStore) else None
-    if paths is None or not len(identity.repeated(paths)):
+    if paths is None or not len(identity.find_repeats(paths)):
         return samples
     _, firsts, image_of_row = np.unique(paths, return_index=True, return_inverse=True)
     rows, tags = samples.kind.memberships(samples.labels)
@@ -154,7 +154,7 @@ def _load_under(options: SourceSettings, kind: LabelKind, load: Callable[[], Sam
     return dataclasses.replace(samples, reading=reading)
 
 
-def read_under(options: SourceSettings, kind: LabelKind, splits: Splits) -> Splits:
+def finish_splits(options: SourceSettings, kind: LabelKind, splits: Splits) -> Splits:
     """Has each split give labels of that kind, and carry the options that apply when those are matched to classes."""
     return {name: functools.partial(_load_under, options, kind, load) for name, load in splits.items()}
 
@@ -170,7 +170,7 @@ def find_split(splits: Splits, names: Sequence[str]) -> str | None:
     return None
 
 
-def named_split(splits: Splits, name: str, *, flag: str, location: str) -> Samples:
+def load_split(splits: Splits, name: str, *, flag: str, location: str) -> Samples:
     found = find_split(splits, [name])
     if found is None:
         raise UsageError(f"{flag} {name} is not in {location}.{suggestion(name, splits)} It has: {', '.join(splits)}.")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lockstep.config.parsing import cells_of_row
+from lockstep.config.parsing import split_row
 from lockstep.config.settings import SourceSettings
 from lockstep.data.decode import has_image_extension
 from lockstep.data.labels import CLASS_LABELS, LabelKind, header_key, whole_number
@@ -17,7 +17,7 @@ from lockstep.data.samples import Coder, FileStore, LeftOut, Reading, Splits, do
 from lockstep.data.sources import records
 from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, Roles, find_column, head_type
 from lockstep.data.sources.folders import subfolders
-from lockstep.data.sources.records import HEAD_ROWS, Line, Record, Splitter, numbered_lines, peek
+from lockstep.data.sources.records import HEAD_ROWS, Line, Record, Splitter, number_lines, peek
 from lockstep.data.sources.split_names import PLAIN_HEADERS, is_training, names_a_split, split_word
 from lockstep.data.sources.splits import Table
 from lockstep.support.console import log
@@ -61,7 +61,7 @@ class Locator:
             self._extensions[folder] = found
         return self._extensions[folder].get(stem, "") if stem else ""
 
-    def completed(self, cell: str) -> str | None:
+    def complete_path(self, cell: str) -> str | None:
         """The path of the file that a cell with no image's extension names."""
         if cell and os.path.isfile(os.path.join(self.root, cell)):
             return cell
@@ -189,7 +189,7 @@ class FormFinder:
         return sum(any(self.is_data(split(line)) for split in splitters) for line in head)
 
     def _names_a_column(self, row: list[str]) -> bool:
-        names = (self.options.image_column, self.options.label_column, *cells_of_row(self.options.label_column or ""))
+        names = (self.options.image_column, self.options.label_column, *split_row(self.options.label_column or ""))
         given = [header_key(name) for name in names if name]
         known = {*IMAGE_HEADERS, *LABEL_HEADERS, *(key for key in given if not key.isdecimal())}
         return any(header_key(cell) in known for cell in row)
@@ -242,8 +242,8 @@ class FormFinder:
             width = len(header)  # more cells are then more tags, or a decimal comma, and never a column to pass over
         elif self.kind.holds == "tags" and len({len(row) for row in itertools.compress(rows, is_data)}) > 1:
             width = max(len(header), 2)  # a path, and as many tags as it has
-        names = _padded(header, width)
-        columns = list(zip(*(_padded(row, width) for row in itertools.compress(rows, is_data)), strict=True))
+        names = _pad(header, width)
+        columns = list(zip(*(_pad(row, width) for row in itertools.compress(rows, is_data)), strict=True))
         image = self._image_column(names, columns)
         filled = [
             index
@@ -271,7 +271,7 @@ class FormFinder:
         )
 
 
-def _padded(cells: list[str], width: int) -> list[str]:
+def _pad(cells: list[str], width: int) -> list[str]:
     """Exactly `width` cells."""
     return (cells + [""] * width)[:width]
 
@@ -302,7 +302,7 @@ class _Rows:
             )
         return False
 
-    def _filled(self, number: int, line: str, cells: list[str]) -> list[str]:
+    def _fill_row(self, number: int, line: str, cells: list[str]) -> list[str]:
         width = self._form.width
         if self._form.ends_in_tags and self._separator in (",", ";", "|") and len(cells) > width:
             return [*cells[: width - 1], self._separator.join(filter(None, cells[width - 1 :]))]
@@ -326,7 +326,7 @@ class _Rows:
             if number < form.first_line:
                 continue
             if len(cells) != form.width:
-                cells = self._filled(number, line, cells)
+                cells = self._fill_row(number, line, cells)
             name = cells[roles.image]
             if line.startswith("#") and self._is_remark(number, line, name):
                 self._remarks += 1
@@ -335,7 +335,7 @@ class _Rows:
                 if form.header and cells[: len(form.header)] == form.header:
                     self._repeated_headers += 1  # two tables joined end to end
                     continue
-                name = self._locator.completed(name) or ""
+                name = self._locator.complete_path(name) or ""
                 if not name:
                     raise self._no_image(number, cells[roles.image])
             if "\\" in name and not os.path.exists(os.path.join(self.store.root, name)):
@@ -396,7 +396,7 @@ def _find_files(store: FileStore, path: Path, *, may_search: bool) -> None:
 def _read_rows(path: Path, root: str | None, options: SourceSettings, *, kind: LabelKind) -> tuple[_Rows, Form, str]:
     """Also gives the separator."""
     with open_text(path) as file:
-        head, lines = peek(numbered_lines(file, path))
+        head, lines = peek(number_lines(file, path))
         finder = FormFinder(path, _locator(path, head, root, options), options, kind)
         records = finder.records(head, lines)
         first_records = list(itertools.islice(records, HEAD_ROWS))

@@ -15,12 +15,12 @@ from lockstep.data.groups import Groups, find_groups
 from lockstep.data.history import NamedSplit
 from lockstep.data.holdout import (
     Holdout,
-    capped,
+    count_held_out,
     deal_related_folds,
-    given_folds,
-    held_count,
     hold_out_groups,
+    read_fold_column,
     set_digest,
+    subsample,
     unpack_parts,
 )
 from lockstep.data.ids import NO_GROUPS
@@ -28,7 +28,7 @@ from lockstep.data.labels import CLASS_LABELS, LabelKind
 from lockstep.data.samples import WHOLE, Samples, Splits
 from lockstep.data.sources.objects import object_splits, refuse_unclear_numbers
 from lockstep.data.sources.opening import DIGITS, open_source
-from lockstep.data.sources.splits import find_split, named_split, require_labels, validation_split
+from lockstep.data.sources.splits import find_split, load_split, require_labels, validation_split
 from lockstep.support.errors import UsageError, some, suggestion
 from lockstep.support.files import is_url
 
@@ -71,8 +71,8 @@ def _check_flags(split: SplitSettings, location: str, val_location: str | None) 
         raise UsageError("--val-root is the folder of --val-list, which is missing. Give both.")
 
 
-def _named(splits: Splits, name: str, *, flag: str, location: str) -> NamedSplit:
-    samples = named_split(splits, name, flag=flag, location=location)
+def _load_named(splits: Splits, name: str, *, flag: str, location: str) -> NamedSplit:
+    samples = load_split(splits, name, flag=flag, location=location)
     return NamedSplit(find_split(splits, [name]) or name, samples)
 
 
@@ -85,7 +85,7 @@ def _usual_validation(splits: Splits, names: Sequence[str] = VAL_NAMES) -> Named
 
 def _separate_validation(splits: Splits, name: str | None, location: str) -> NamedSplit:
     if name:
-        return _named(splits, name, flag="--val-split", location=location)
+        return _load_named(splits, name, flag="--val-split", location=location)
     if usual := _usual_validation(splits):
         return usual
     if len(splits) > 1:
@@ -121,7 +121,7 @@ class _Cutter:
             return
         joined = f"The related images of {self.samples.store.location} ({'; '.join(self.groups.facts)})"
         remedy = f"Give --val-data or the right --group-column, or if they are not related, --group-column {NO_GROUPS}."
-        usual = held_count(np.bincount(self.samples.kind.strata(self.samples.labels)), self._fraction).clip(0).sum()
+        usual = count_held_out(np.bincount(self.samples.kind.strata(self.samples.labels)), self._fraction).clip(0).sum()
         if usual and not in_val.any():
             raise UsageError(f"{joined} leave no group that can be held out from its class. {remedy}")
         is_asked_for = self.split.val_fraction or self.source.group_column
@@ -154,7 +154,7 @@ class _Cutter:
         if method != "groups" and fold is not None:
             return Holdout.cut_fold(samples, fold=fold, folds=folds, seed=self.seed)
         if samples.folds and not folds and (fold is not None or not self.split.val_fraction):
-            parts = given_folds(samples)
+            parts = read_fold_column(samples)
             fold = int(parts.min()) if fold is None else fold
         else:
             parts = self._parts()
@@ -171,7 +171,7 @@ def _require_columns(train: Samples, source: SourceSettings) -> None:
             )
 
 
-def _opened(
+def _open(
     location: str, root: str | None, keyword: str, *, source: SourceSettings, objects: Objects, kind: LabelKind
 ) -> Splits:
     options = dataclasses.replace(source, image_root=root or source.image_root)
@@ -185,14 +185,14 @@ def open_training_split(
 ) -> tuple[NamedSplit, Splits]:
     """And every split of its source."""
     location = training_source(source, split)
-    splits = _opened(location, split.train_root, "data", source=source, objects=objects, kind=kind)
+    splits = _open(location, split.train_root, "data", source=source, objects=objects, kind=kind)
     train_name = split.train_split or find_split(splits, (*TRAIN_NAMES, WHOLE))
     if train_name is None:
         raise UsageError(
             f"{location} has no train split, only {', '.join(splits)}. Name one with --train-split. If a table's "
             "column gave these and holds no splits, give --split-column none."
         )
-    train_split = _named(splits, train_name, flag="--train-split", location=location)
+    train_split = _load_named(splits, train_name, flag="--train-split", location=location)
     _require_columns(require_labels(train_split.samples), source)
     return train_split, splits
 
@@ -222,10 +222,10 @@ def open_training_data(
             val_splits: Splits = {WHOLE: lambda: train_split.samples}  # in one store, the overlap shows by row
         else:
             kind = kind.knowing(train.classes)
-            val_splits = _opened(val_location, split.val_root, "val_data", source=source, objects=objects, kind=kind)
+            val_splits = _open(val_location, split.val_root, "val_data", source=source, objects=objects, kind=kind)
         val_split = _separate_validation(val_splits, split.val_split, val_location)
     elif split.val_split:
-        val_split = _named(splits, split.val_split, flag="--val-split", location=location)
+        val_split = _load_named(splits, split.val_split, flag="--val-split", location=location)
         used.add(val_split.name)
     elif not split.val_fraction and folding.fold is None:
         val_split = _usual_validation(splits, [name for name in VAL_NAMES if name != train_split.name.lower()])
@@ -249,8 +249,8 @@ def open_training_data(
             other = " If its labels are measurements, give --task regression." if train.numbered else ""
             raise UsageError(f"No class of {location} has two images, so none can be held out. Give --val-data.{other}")
     return TrainingData(
-        train=capped(train, split.max_samples, seed),
-        val=capped(val, split.max_samples, seed=0),  # so that runs with different seeds are scored alike
+        train=subsample(train, split.max_samples, seed),
+        val=subsample(val, split.max_samples, seed=0),  # so that runs with different seeds are scored alike
         unused={name: load for name, load in splits.items() if name not in used},
         holdout=holdout,
         train_split=train_split,

@@ -62,7 +62,7 @@ class Buffers:
 # starts in the middle of progressive resizing would round differently.
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compile_static(function: Callable[..., Any]) -> Callable[..., Any]:
     from torch._dynamo import config, exc
 
     forward = torch.compile(function, dynamic=False)

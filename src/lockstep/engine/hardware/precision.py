@@ -87,7 +87,7 @@ class _Widening(TorchFunctionMode):
             call = _DEFAULTS | dict(zip(_ARGUMENT_NAMES[function], args, strict=False)) | dict(kwargs)
             transposed = function is torch.conv_transpose2d
             if _reaches_faulty_kernel(call, self.width, transposed):
-                return _widened_transposed(call, self.width) if transposed else _widened(call, self.width)
+                return _widen_transposed(call, self.width) if transposed else _widen(call, self.width)
         return function(*args, **kwargs)
 
 
@@ -147,14 +147,14 @@ def _with_channels(tensor: torch.Tensor, count: int) -> torch.Tensor:
     return functional.pad(tensor, (0, 0, 0, 0, 0, count - tensor.shape[-3]))
 
 
-def _widened(call: Mapping[str, Any], width: int) -> torch.Tensor:
+def _widen(call: Mapping[str, Any], width: int) -> torch.Tensor:
     wider = dict(call)
     wider["input"] = _with_channels(call["input"], width)
     wider["weight"] = _with_channels(call["weight"], width)
     return torch.conv2d(**wider)
 
 
-def _widened_transposed(call: Mapping[str, Any], width: int) -> torch.Tensor:
+def _widen_transposed(call: Mapping[str, Any], width: int) -> torch.Tensor:
     channels = call["weight"].shape[1]
     wider = dict(call)
     wider["weight"] = _with_channels(call["weight"], width)
@@ -177,7 +177,7 @@ def _depthwise_convolutions(network: nn.Module) -> list[nn.Conv2d]:
     return [convolution for convolution in convolutions if 1 < convolution.groups == convolution.in_channels]
 
 
-def requested_precision(flag: str, device: torch.device) -> Precision | Literal["auto"]:
+def read_requested_precision(flag: str, device: torch.device) -> Precision | Literal["auto"]:
     """The flag, else the launcher's choice, else "auto". The launcher also says "no" when it was told nothing."""
     launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     precision = launcher if flag == "auto" and launcher != "no" else flag

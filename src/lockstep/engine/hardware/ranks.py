@@ -110,7 +110,7 @@ def _answer_tickets(store: distributed.Store, start: str, *, count: int, timeout
         time.sleep(_STORE_POLL_S)
 
 
-def unused_part(store: distributed.Store, rank: int, count: int, timeout: timedelta) -> distributed.Store:
+def claim_store_prefix(store: distributed.Store, rank: int, count: int, timeout: timedelta) -> distributed.Store:
     """Each process draws a ticket, and process 0 answers every ticket with its own, which no earlier start has had."""
     store.set_timeout(timeout)
     ticket = store.add("lockstep/tickets", 1)
@@ -139,7 +139,7 @@ def group_arguments(timeout: timedelta) -> dict[str, Any]:
     if distributed.is_initialized() or not has_address or int(os.environ["WORLD_SIZE"]) == 1:
         return {"timeout": timeout}
     whole_store, rank, count = _job_store(timeout)
-    store = unused_part(whole_store, rank, count=count, timeout=timeout)
+    store = claim_store_prefix(whole_store, rank, count=count, timeout=timeout)
     # A start that does not say how many processes a node has counts as one on each.
     if count > int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
         default_gloo_interface(store, rank, count)

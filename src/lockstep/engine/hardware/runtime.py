@@ -292,7 +292,7 @@ def _refuse_other_engines() -> None:
 
 
 @contextlib.contextmanager
-def joined(log_to_stderr: bool = False) -> Iterator[Runtime]:
+def join_processes(log_to_stderr: bool = False) -> Iterator[Runtime]:
     """Afterwards the thread counts, the devices' generators and a process group of the caller's are as they were."""
     _refuse_other_engines()
     is_one_of_several = int(os.environ.get("WORLD_SIZE", 1)) > 1

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lockstep.config.settings import TrainSettings
-from lockstep.engine.saving.own_files import UPLOAD_SCRATCH, Listing, RemoteFiles, joined
+from lockstep.engine.saving.own_files import UPLOAD_SCRATCH, Listing, RemoteFiles, join_path
 from lockstep.engine.saving.run_folder import RunFolder
 from lockstep.formats import checkpoints
 from lockstep.formats.checkpoints import Damaged
@@ -154,7 +154,7 @@ class Mirror:
             write_bytes(path, text)
 
     def _send_file(self, folder: str, name: str) -> None:
-        path = joined(folder, name)
+        path = join_path(folder, name)
         signature = _signature(self._folder.path, [path])
         if self._sent.get(path) == signature:
             return
@@ -181,7 +181,7 @@ class Mirror:
         except FileNotFoundError:
             return False
         sealing = (snapshot / seal).read_bytes()
-        if seal == MANIFEST and set(checkpoints.named_files(sealing)) - {*files, seal}:  # it was being pruned
+        if seal == MANIFEST and set(checkpoints.list_manifest_files(sealing)) - {*files, seal}:  # it was being pruned
             return False
         # A manifest holds every file's checksum, so an equal one means that the whole checkpoint is there.
         is_there = seal == MANIFEST and self._remote.read(f"{name}/{seal}") == sealing

@@ -47,12 +47,12 @@ def superseded_names(name: str) -> Iterator[str]:
     return (f"{name}.superseded{number or ''}" for number in itertools.count())
 
 
-def _superseded(path: Path) -> Path:
+def _name_superseded(path: Path) -> Path:
     paths = map(path.with_name, superseded_names(path.name))
     return next(free for free in paths if not os.path.lexists(free))
 
 
-def _removed(path: Path) -> Path:
+def _name_for_removal(path: Path) -> Path:
     """Where a folder lies while it is deleted, so that a crash leaves no half of one under the real name."""
     return path.with_name(f".{path.name}.removed")
 
@@ -62,7 +62,7 @@ def _is_plain_folder(path: Path) -> bool:
 
 
 def _keep_beside(found: Path, place: Path) -> None:
-    kept = found.rename(_superseded(place))
+    kept = found.rename(_name_superseded(place))
     log.warning(f"{place} is not as this run wrote it, and the run needs its name. It is kept as {kept.name}.")
 
 
@@ -118,13 +118,13 @@ class OwnFiles:
     def remove(self, folder: str) -> None:
         path = self._root / folder
         if _is_plain_folder(path) and self.record.names(folder):
-            self._empty(folder, path.rename(_removed(path)))
+            self._empty(folder, path.rename(_name_for_removal(path)))
         self.record.release(folder, self.record.names(folder))
 
     def set_aside(self, folder: str, names: list[str]) -> Path:
         """Renames the folder, and then returns to it all that is not among `names`."""
         path = self._root / folder
-        kept = path.rename(_superseded(path))
+        kept = path.rename(_name_superseded(path))
         if _is_plain_folder(kept):
             for entry in list(kept.iterdir()):
                 if entry.name not in names:
@@ -133,7 +133,7 @@ class OwnFiles:
         return kept
 
     def set_file_aside(self, name: str) -> Path:
-        return (self._root / name).rename(_superseded(self._root / name))
+        return (self._root / name).rename(_name_superseded(self._root / name))
 
     def may_write(self, name: str) -> bool:
         return self.record.has(TOP, name) or not os.path.lexists(self._root / name)
@@ -156,8 +156,8 @@ class OwnFiles:
     def _recover_folder(self, folder: str) -> None:
         path = self._root / folder
         recover_folders(path.parent, [path.name], functools.partial(self._empty, folder))
-        if os.path.lexists(_removed(path)):
-            self._empty(folder, _removed(path))
+        if os.path.lexists(_name_for_removal(path)):
+            self._empty(folder, _name_for_removal(path))
 
     def recover(self) -> None:
         """Finishes or undoes what a crash cut short. The caller holds the lock."""
@@ -179,7 +179,7 @@ class OwnFiles:
                 self.record.release(folder, missing)
 
 
-def joined(folder: str, name: str) -> str:
+def join_path(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
 
@@ -258,16 +258,16 @@ class RemoteFiles:
     def send(self, folder: str, name: str, source: Path | bytes) -> None:
         assert self.record.has(folder, name)
         if isinstance(source, bytes):
-            self._write(joined(folder, name), source)
+            self._write(join_path(folder, name), source)
             return
         if self.local_root:  # or the copy would go through a link, into a file that is not the mirror's
             self.delete(folder, name)
-        self.filesystem.put_file(str(source), self._full(joined(folder, name)))
+        self.filesystem.put_file(str(source), self._full(join_path(folder, name)))
 
     def delete(self, folder: str, name: str) -> None:
         if self.record.has(folder, name):
             with contextlib.suppress(FileNotFoundError):
-                self.filesystem.rm_file(self._full(joined(folder, name)))
+                self.filesystem.rm_file(self._full(join_path(folder, name)))
 
     def remove(self, folder: str, seal: str) -> None:
         """`seal` goes first, so that what is left never looks whole."""

@@ -26,7 +26,7 @@ def _may_come_from(resumed: Resumed, recipe: BundledRecipe) -> bool:
     return resumed.provenance.recipe in (recipe.name, UNKNOWN_RECIPE)
 
 
-def without_own_recipe(
+def drop_own_recipe(
     given: Mapping[str, Any], recipe: BundledRecipe | None, resumed: Resumed | None
 ) -> Mapping[str, Any]:
     """`given`, less what the run's own recipe says today. A setting that is not given keeps the run's value."""
@@ -56,7 +56,7 @@ def locations(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value and _SETTINGS[name].on_resume is OnResume.LOCATION}
 
 
-def asked_for(given: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
+def merge_given(given: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
     """What the user has chosen, over all launches. 'auto' is a choice only where it is not the default."""
 
     def is_open(name: str, value: Any) -> bool:
@@ -65,7 +65,7 @@ def asked_for(given: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, 
     return {**before, **{name: value for name, value in given.items() if not is_open(name, value)}}
 
 
-def _inherited(
+def _inherit_settings(
     stored: Mapping[str, Any], resumed: Resumed, *, is_branch: bool, on_new_hardware: bool
 ) -> dict[str, Any]:
     def is_dropped(name: str) -> bool:
@@ -92,7 +92,7 @@ def _repeats_first_launch(name: str, value: Any, resumed: Resumed) -> bool:
     return is_fixed and value == resumed.provenance.given.get(name)
 
 
-def _stored_settings(resumed: Resumed) -> dict[str, Any]:
+def _read_stored_settings(resumed: Resumed) -> dict[str, Any]:
     stored = resumed.provenance.settings
     if unknown := sorted(stored.keys() - _SETTINGS.keys()):
         raise UsageError(f"{resumed.folder} has the setting {unknown[0]}, which is unknown here. Upgrade Lockstep.")
@@ -108,25 +108,25 @@ def _leave_mirror_behind(values: dict[str, Any], given: Mapping[str, Any], folde
         )
 
 
-def reconciled(
+def reconcile_settings(
     given: Mapping[str, Any], resumed: Resumed, *, folder: Path, is_branch: bool, hardware: str
 ) -> dict[str, Any]:
     """The run's own settings, with those changes that are safe. A setting that is not given keeps its value."""
     before = resumed.provenance
-    stored = _stored_settings(resumed)
+    stored = _read_stored_settings(resumed)
     require_code_flag(stored.get("model_code"), given.get("model_code"), resumed.folder)
     on_new_hardware = hardware != before.hardware
     if on_new_hardware:
         log.info(
             f"The hardware changed from {before.hardware} to {hardware}, so the weights will not be bit-identical."
         )
-    values = _inherited(stored, resumed, is_branch=is_branch, on_new_hardware=on_new_hardware)
+    values = _inherit_settings(stored, resumed, is_branch=is_branch, on_new_hardware=on_new_hardware)
     if not before.was_saved_in(folder):
         _leave_mirror_behind(values, given, folder)
 
     # A split that was derived for this hardware stays. Otherwise 'auto' derives one, as after running out of memory.
     split_was_derived_here = before.given.get("grad_accum_steps") == "auto" and not on_new_hardware
-    if asked_for(given, before.given).get("grad_accum_steps") == "auto" and not split_was_derived_here:
+    if merge_given(given, before.given).get("grad_accum_steps") == "auto" and not split_was_derived_here:
         values["grad_accum_steps"] = "auto"
         log.info(f"Changed on resume: --grad-accum-steps from {stored['grad_accum_steps']} to auto.")
 

@@ -19,7 +19,7 @@ from lockstep.formats.delivery import Output
 from lockstep.formats.migrations import read_checkpoint
 from lockstep.formats.ownership import CHECKPOINTS, MANIFEST, REPORT
 from lockstep.storage.remote import describe, with_retries
-from lockstep.storage.staging import staged
+from lockstep.storage.staging import stage_locally
 from lockstep.support.console import log
 from lockstep.support.errors import LockstepError, UsageError, some
 from lockstep.support.files import aside, fresh_folder, is_url
@@ -62,7 +62,7 @@ def _refuse_taken_folder(folder: RunFolder, asked: TrainSettings) -> None:
 
 
 @contextlib.contextmanager
-def claimed_folder(asked: TrainSettings, ranks: Ranks) -> Iterator[RunFolder]:
+def claim_folder(asked: TrainSettings, ranks: Ranks) -> Iterator[RunFolder]:
     """The main process holds its lock."""
     main_output = ranks.on_main(lambda: choose_output(asked))
     folder = RunFolder(Path(asked.output).expanduser() if asked.output else main_output)  # nodes may name their own
@@ -119,8 +119,8 @@ def _newest_whole(found: Mapping[int, Path]) -> tuple[Resumed | None, bool]:
     return None, damaged
 
 
-def _named(location: str, options: SourceSettings) -> Resumed:
-    path = Path(staged(location, options)).expanduser()
+def _read_named_checkpoint(location: str, options: SourceSettings) -> Resumed:
+    path = Path(stage_locally(location, options)).expanduser()
     if os.path.isdir(path / CHECKPOINTS) and (newest := _newest_whole(_to_continue(RunFolder(path)))[0]):
         return newest
     if not os.path.exists(path / MANIFEST):
@@ -187,7 +187,7 @@ def refuse_taken_mirror(asked: TrainSettings, folder: RunFolder, resumed: Resume
 def _find_on_main(folder: RunFolder, asked: TrainSettings) -> Resumed | None:
     if asked.resume == "auto":
         return _latest(folder, open_mirror(asked, folder))
-    resumed = _named(asked.resume, asked) if asked.resume else None
+    resumed = _read_named_checkpoint(asked.resume, asked) if asked.resume else None
     if resumed is None and folder.holds_run:
         raise UsageError(
             f"{folder.path} already holds a run. Continue it with --resume auto, or give another --output."

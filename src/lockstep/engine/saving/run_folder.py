@@ -44,7 +44,7 @@ from lockstep.formats.ownership import (
 from lockstep.support.console import log
 from lockstep.support.files import (
     aside,
-    claimed,
+    claim_output,
     fresh_folder,
     read_json,
     require_version,
@@ -158,7 +158,7 @@ class RunFolder:
         lock = self.path / LOCK
         had_lock = os.path.lexists(lock)
         # A job that was refused before it began leaves nothing behind.
-        with claimed(self.path, lock, keeps_lock=lambda: had_lock or is_run_folder(self.path)):
+        with claim_output(self.path, lock, keeps_lock=lambda: had_lock or is_run_folder(self.path)):
             self._recover()
             try:
                 yield
@@ -291,13 +291,13 @@ class RunFolder:
         partial = aside(final)
         if any(self.checkpoints.glob(".*.partial")):
             self.check(wait=True)  # a slow disk must not pile up checkpoints
-        with writing(final, _REMEDY), _removed_on_failure(partial):
+        with writing(final, _REMEDY), _remove_on_failure(partial):
             write(fresh_folder(partial))
             (partial / checkpoints.STATE).write_text(json.dumps(state, indent=1))
             shutil.copyfile(self.path / METRICS, partial / METRICS)
 
         def job() -> None:
-            with _removed_on_failure(partial):
+            with _remove_on_failure(partial):
                 self._copy_best(partial)
                 checkpoints.seal(partial, step=step, score=score)
                 self.files.publish(partial, final)
@@ -325,7 +325,7 @@ class RunFolder:
 
 
 @contextlib.contextmanager
-def _removed_on_failure(folder: Path) -> Iterator[None]:
+def _remove_on_failure(folder: Path) -> Iterator[None]:
     try:
         yield
     except BaseException:

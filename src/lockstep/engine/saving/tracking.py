@@ -31,7 +31,7 @@ _CLOSING_TIME_S = 120.0
 _HURRIED_CLOSING_TIME_S = 3.0  # after a stop or a failure
 
 
-def _asked_mode() -> str:
+def _read_wandb_mode() -> str:
     import wandb
 
     settings = wandb.setup().settings
@@ -49,7 +49,7 @@ def wandb_mode() -> str:
     """A `mode` for `wandb.init`, under which it never prompts."""
     import wandb
 
-    asked = _asked_mode()
+    asked = _read_wandb_mode()
     mode = _ALIASES.get(asked, asked)
     if mode in _LOCAL_MODES:
         return mode
@@ -57,13 +57,13 @@ def wandb_mode() -> str:
     return mode if wandb.login(prompt=False, verify=False) else "offline"
 
 
-def _named_for_trackers(record: Mapping[str, Any]) -> dict[str, Any]:
+def _name_for_trackers(record: Mapping[str, Any]) -> dict[str, Any]:
     split = record["split"]
     values = {f"{split}/{name}": value for name, value in record.items() if name not in ("split", "step", "epoch")}
     return values | {"epoch": record["epoch"]}
 
 
-def _shown_settings(settings: TrainSettings) -> dict[str, Any]:
+def _select_settings(settings: TrainSettings) -> dict[str, Any]:
     return {name: value for name, value in vars(settings).items() if name != "holdout_parts"}
 
 
@@ -95,7 +95,7 @@ class _Wandb:
             settings=wandb.Settings(silent=True, console="off"),
         )
         self._tracker.start()
-        self._tracker.store_init_configuration(_shown_settings(settings))
+        self._tracker.store_init_configuration(_select_settings(settings))
         # W&B drops a `step=` lower than the last, which a resume can bring, so the step is a field.
         self._tracker.run.define_metric("*", step_metric="step")
         self._receipt = folder / "wandb" / "sent-through-step"
@@ -120,7 +120,7 @@ class _Wandb:
         sent = self._last_sent_step(online)
         for record in map(json.loads, (folder / METRICS).read_text().splitlines()):
             if record["step"] > sent:
-                self.scalars(_named_for_trackers(record), record["step"])
+                self.scalars(_name_for_trackers(record), record["step"])
 
     def scalars(self, values: Mapping[str, Any], step: int) -> None:
         self._step = step
@@ -186,7 +186,7 @@ class _TensorBoard:
         # purge_step hides what a killed launch logged past its last checkpoint.
         self._tracker = TensorBoardTracker("tensorboard", folder, purge_step=step + 1 if step else None)
         self._tracker.start()
-        plain = {name: _number_or_text(value) for name, value in _shown_settings(settings).items()}
+        plain = {name: _number_or_text(value) for name, value in _select_settings(settings).items()}
         self._tracker.store_init_configuration(plain)
 
     def scalars(self, values: Mapping[str, Any], step: int) -> None:
@@ -231,7 +231,7 @@ class Trackers:
                 self._failed[name] = self._open.pop(name)
 
     def record(self, record: Mapping[str, Any]) -> None:
-        self._each(lambda tracker: tracker.scalars(_named_for_trackers(record), record["step"]))
+        self._each(lambda tracker: tracker.scalars(_name_for_trackers(record), record["step"]))
 
     def pictures(self, pictures: Mapping[str, np.ndarray], step: int) -> None:
         self._each(lambda tracker: tracker.pictures(pictures, step))

@@ -72,7 +72,7 @@ def numbers_like(values: Sequence[Any], like: torch.Tensor) -> torch.Tensor:
     return on_device(torch.tensor(values, dtype=like.dtype), like.device)
 
 
-def normalized(photos: np.ndarray, device: torch.device) -> torch.Tensor:
+def normalize_photos(photos: np.ndarray, device: torch.device) -> torch.Tensor:
     """(B, H, W, 3) bytes, to (B, 3, H, W) floats."""
     pixels = on_device(photos, device).float() / 255
     mean = numbers_like(IMAGENET_MEAN, pixels)
@@ -120,7 +120,7 @@ class Detr(Detector):
         factor = min(self.size / min(width, height), self.size * _LONG_SIDE_RATIO / max(width, height))
         shape = (max(round(width * factor), 1), max(round(height * factor), 1))
         resized = np.asarray(Image.fromarray(photo).resize(shape, Image.Resampling.BILINEAR))
-        output = self.model(pixel_values=normalized(resized[None], self.model.device))
+        output = self.model(pixel_values=normalize_photos(resized[None], self.model.device))
         class_probabilities = output.logits[0].softmax(-1)[:, :-1]  # the last class means "no object"
         queries = class_probabilities.amax(-1).argsort(descending=True, stable=True)[:count]
         boxes = box_convert(output.pred_boxes[0, queries], "cxcywh", "xyxy")

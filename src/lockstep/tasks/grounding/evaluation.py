@@ -21,20 +21,22 @@ from lockstep.data.sources.opening import each_photo
 from lockstep.engine.protocol import GROUP, Batch, Forward, Metric, Outputs, Runner
 from lockstep.formats.caches import cache_subfolder
 from lockstep.formats.delivery import EXIF_SOFTWARE, SOFTWARE, output_file, write_output, writing_output
-from lockstep.storage.staging import staged
+from lockstep.storage.staging import stage_locally
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some
 from lockstep.support.global_state import tf32
 from lockstep.tasks.card import PREDICTED, with_boxes
 from lockstep.tasks.grounding.data import Annotations, DetectionCache, EvalPhrases, Referrals, words_of
-from lockstep.tasks.grounding.refclip import BLANK_PHOTO, GroundingModel, as_bbox, choose, stacked
+from lockstep.tasks.grounding.refclip import BLANK_PHOTO, GroundingModel, as_bbox, choose, stack_detections
 from lockstep.tasks.registry import Evaluation, SavedModel
 
 _DRAWING_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG", ".webp": "WEBP"}
 
 
 def open_annotations(location: str, options: SourceSettings) -> Annotations:
-    return Annotations(Path(staged(location, options)), options.image_root and staged(options.image_root, options))
+    return Annotations(
+        Path(stage_locally(location, options)), options.image_root and stage_locally(options.image_root, options)
+    )
 
 
 def default_split(annotations: Annotations, history: History) -> str:
@@ -140,7 +142,7 @@ def locate(model: GroundingModel, photo: np.ndarray, *, phrase: str, device: tor
         log.warning(f"The model does not know these words: {some(unknown)}.")
     tokens = torch.from_numpy(model.vocabulary.encode([phrase])).to(device)
     with torch.no_grad(), tf32(False):
-        boxes, _ = choose(model.network.to(device), stacked([model.detect(photo, device)]), tokens)
+        boxes, _ = choose(model.network.to(device), stack_detections([model.detect(photo, device)]), tokens)
     return boxes[0].tolist()
 
 

@@ -181,7 +181,7 @@ def _as_cached(found: Detections, photo: np.ndarray, device: torch.device) -> De
     return {name: on_device(value, device).contiguous() for name, value in (rounded | {"boxes": boxes}).items()}
 
 
-def stacked(rows: list[Detections]) -> Detections:
+def stack_detections(rows: list[Detections]) -> Detections:
     """In one order of names, whether the rows were computed or read from the cache."""
     batch = {name: torch.stack([row[name] for row in rows]) for name in sorted(rows[0])}
     return {name: value.float() if value.is_floating_point() else value for name, value in batch.items()}
@@ -224,4 +224,4 @@ class GroundingModel:
                 photo["detections"] = own
             for path, own in on_host({photo["path"]: photo["detections"] for photo in new if photo["path"]}).items():
                 write_detections(path, own)
-        return stacked([photos[number]["detections"] for number in batch["photo_numbers"].tolist()])
+        return stack_detections([photos[number]["detections"] for number in batch["photo_numbers"].tolist()])

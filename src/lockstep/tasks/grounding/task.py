@@ -16,12 +16,12 @@ from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.settings import TrainSettings
 from lockstep.data.decode import read_picture
 from lockstep.data.history import History, NamedSplit, RunHistory
-from lockstep.data.identity import reviewed
+from lockstep.data.identity import review_contents
 from lockstep.engine.protocol import Batch, Forward, Gather, Inputs, Needs, Outputs, Task, Validation
 from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS
 from lockstep.nets.folder import read_config, write_model
 from lockstep.nets.weights import fit_weights, read_state
-from lockstep.storage.staging import staged
+from lockstep.storage.staging import stage_locally
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some
 from lockstep.support.tensors import State, portable_state
@@ -37,7 +37,7 @@ from lockstep.tasks.grounding.refclip import (
     contrastive_loss,
     open_detector,
     rebuild_detector,
-    stacked,
+    stack_detections,
 )
 
 _SHOWN = 12
@@ -89,7 +89,7 @@ class Grounding(GroundingScorer, Task):
         return self._data
 
     def review_data(self, before: Mapping[str, str]) -> Mapping[str, str]:
-        return reviewed([self.train_data.referrals.photos, self.val_data.referrals.photos], before)
+        return review_contents([self.train_data.referrals.photos, self.val_data.referrals.photos], before)
 
     def inputs(self, batch: Batch) -> Inputs:
         return {"detections": self.model.detections(batch), "tokens": batch["tokens"], "photo_ids": batch["photo_ids"]}
@@ -102,7 +102,7 @@ class Grounding(GroundingScorer, Task):
         return {"loss": contrastive_loss(joined[:, :-1], joined[:, -1], photos)}
 
     def blank_loss(self, network: Forward, count: int, device: torch.device) -> torch.Tensor:
-        detections = stacked([self.model.detect(BLANK_PHOTO, device)] * count)
+        detections = stack_detections([self.model.detect(BLANK_PHOTO, device)] * count)
         tokens = torch.full((count, self.model.vocabulary.max_tokens), UNKNOWN, device=device)
         return contrastive_loss(*network(detections, tokens))
 
@@ -123,7 +123,7 @@ class Grounding(GroundingScorer, Task):
         )
         write_model(folder, {**state, **self._detector_state}, config=config, card=card)
 
-    def _drawn(self, outputs: Outputs, row: int, captioned: bool = False) -> np.ndarray:
+    def _draw(self, outputs: Outputs, row: int, captioned: bool = False) -> np.ndarray:
         referrals = self.val_data.referrals
         index = outputs["indices"][row]
         entry = self.val_data.entry_of(index)
@@ -133,12 +133,12 @@ class Grounding(GroundingScorer, Task):
 
     def pictures(self, outputs: Outputs, epoch: int) -> dict[str, np.ndarray]:
         rows = _spread(np.arange(len(outputs["indices"])))
-        return {"val/boxes": grid([self._drawn(outputs, row, captioned=True) for row in rows], columns=4)}
+        return {"val/boxes": grid([self._draw(outputs, row, captioned=True) for row in rows], columns=4)}
 
     def findings(self, outputs: Outputs) -> dict[str, Any]:
         def shown(rows: np.ndarray) -> list[dict[str, Any]]:
             return [
-                {"image": thumbnail(self._drawn(outputs, row), _SHOWN_SIDE)} | self.describe(outputs, row)
+                {"image": thumbnail(self._draw(outputs, row), _SHOWN_SIDE)} | self.describe(outputs, row)
                 for row in _spread(rows)
             ]
 
@@ -159,7 +159,7 @@ def _detector_key(state: State, description: dict[str, Any], candidates: int) ->
 def _word_vectors(asked: TrainSettings, words: list[str]) -> np.ndarray | None:
     if not asked.word_vectors:
         return None
-    vectors, lacking = read_word_vectors(Path(staged(asked.word_vectors, asked)), words)
+    vectors, lacking = read_word_vectors(Path(stage_locally(asked.word_vectors, asked)), words)
     if lacking:
         log.warning(f"{asked.word_vectors} lacks {len(lacking):,} words, whose vectors are zero: {some(lacking)}.")
     return vectors

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torchvision.ops import DeformConv2d, box_convert
 
 from lockstep.support.errors import UsageError
-from lockstep.tasks.grounding.detectors import Detections, Detector, normalized, numbers_like
+from lockstep.tasks.grounding.detectors import Detections, Detector, normalize_photos, numbers_like
 
 _GREY = 127
 
@@ -233,7 +233,7 @@ class YoloV3(Detector):
             squares = np.zeros((at_once, self.size, self.size, 3), np.uint8)
             for row, letterbox in enumerate(letterboxes):
                 squares[row] = letterbox.apply(group[row])
-            together = self._most_confident(normalized(squares, device), count)
+            together = self._most_confident(normalize_photos(squares, device), count)
             for row, letterbox in enumerate(letterboxes):
                 own = {name: values[row] for name, values in together.items()}
                 found.append(own | {"boxes": letterbox.to_photo(own["boxes"])})

@@ -338,7 +338,7 @@ def _from_a_new_head(
     return usual_rate, {}
 
 
-def tuned_choices(
+def choose_fine_tuning(
     asked: TrainSettings, network: nn.Module, job: Job, *, usual_rate: float, has_fitted_head: bool
 ) -> tuple[float, dict[str, Any]]:
     """A rate in place of `usual_rate`, and settings.

@@ -22,7 +22,7 @@ _MOST_UNCACHED_IMAGES_COUNTED = 2000
 _TRIED_FOR_UNITS = 64
 
 
-def _inherited(asked: TrainSettings, architecture: Architecture) -> IntensityRange | None:
+def _read_initial_range(asked: TrainSettings, architecture: Architecture) -> IntensityRange | None:
     if not asked.initial_checkpoint:
         return Preprocessing.from_timm(architecture.data_config).intensity if asked.pretrained else None
     path = Path(asked.initial_checkpoint)
@@ -46,7 +46,7 @@ def choose_intensity(
     if resuming or not survey.remarks & Remark.DEEP:
         return None
     deep = DeepImages.of(train)
-    found = deep.best_range(_inherited(asked, architecture))
+    found = deep.best_range(_read_initial_range(asked, architecture))
     return deep.marked(found) if found else None
 
 
@@ -97,16 +97,18 @@ def doubt_validation_units(
         )
 
 
-def described(intensity: IntensityRange) -> str:
+def describe_range(intensity: IntensityRange) -> str:
     return f"{intensity} becomes black to white, in every image of over 8 bits"
 
 
 def log_intensity(intensity: IntensityRange | None) -> None:
     if intensity:
-        log.info(f"Intensity range: {described(intensity)}.")
+        log.info(f"Intensity range: {describe_range(intensity)}.")
 
 
 def card_facts(intensity: IntensityRange | None) -> dict[str, str]:
     if intensity is None:
         return {}
-    return {"Intensity range": f"{described(intensity)}. Outside Lockstep, scale and clip such images to bytes first"}
+    return {
+        "Intensity range": f"{describe_range(intensity)}. Outside Lockstep, scale and clip such images to bytes first"
+    }

@@ -14,7 +14,7 @@ from scipy import sparse
 from torch import nn
 
 from lockstep.data.batches import EvalImages, label_tensor
-from lockstep.data.holdout import capped
+from lockstep.data.holdout import subsample
 from lockstep.data.near_duplicates import directions, nearest
 from lockstep.data.samples import Samples
 from lockstep.engine.protocol import Batch, EvalData, Fault, Forward, Outputs, Score
@@ -25,7 +25,7 @@ from lockstep.support.files import require_version
 from lockstep.support.tensors import portable_state
 from lockstep.tasks.images.model import ImageModel, OnImages
 from lockstep.tasks.images.objectives.base import Objective
-from lockstep.tasks.images.objectives.linear import CrossValidation, Examples, cross_validated, fitted, inner_folds
+from lockstep.tasks.images.objectives.linear import CrossValidation, Examples, cross_validated, fit_linear, inner_folds
 
 FORMAT_VERSION = 1
 MOST_TRAINING_IMAGES = 1000
@@ -75,7 +75,7 @@ class _ChosenFeatures(Features):
 
 def at_most(images: EvalImages, count: int) -> np.ndarray:
     """Indices that keep the classes' shares. No run's seed has a say, so that all runs share the features."""
-    return np.flatnonzero(np.isin(images.samples.rows, capped(images.samples, count, seed=0).rows))
+    return np.flatnonzero(np.isin(images.samples.rows, subsample(images.samples, count, seed=0).rows))
 
 
 def features_of(
@@ -189,7 +189,7 @@ class HeadFit:
         weights = np.ones(len(samples)) if self.class_weights is None else self.class_weights[samples.labels]
         examples = examples_of(model.objective, samples, outputs["features"], weights)
         strength = self._strength(samples, examples)
-        linear = fitted(model.objective.linear_fits, examples, strength)
+        linear = fit_linear(model.objective.linear_fits, examples, strength)
         model.head.assign(model.network, torch.from_numpy(linear.weight), torch.from_numpy(linear.bias))
         log.info(
             f"Fitted {whose} head to the frozen features of {len(samples):,} of the {len(self.train):,} training "

@@ -38,7 +38,7 @@ def heat_of(model: ImageModel, network: nn.Module, images: torch.Tensor) -> torc
     maps = []
     for inputs in model.preprocessing.normalize(images).split(_IMAGES_A_PASS):
         with torch.no_grad():
-            weights = model.presenter.explained(model.logits_of_inputs(network, inputs))
+            weights = model.presenter.weigh_evidence(model.logits_of_inputs(network, inputs))
         found = heat_maps(network, inputs, lambda inputs: heads(network(inputs))[0] * weights)  # noqa: B023 - called at once
         if found is None:
             return None
@@ -85,7 +85,7 @@ class Gallery:
     val: EvalImages
     pass_multiple: int
 
-    def _augmented(self, epoch: int) -> np.ndarray:
+    def _augment(self, epoch: int) -> np.ndarray:
         positions = np.arange(min(_SHOWN, len(self.train) // self.pass_multiple * self.pass_multiple))
         views, _ = network_inputs(self.train, self.train.batch_at(epoch, positions))
         return self.model.preprocessing.denormalize(views[0])
@@ -96,7 +96,7 @@ class Gallery:
 
     def sheets(self, epoch: int) -> dict[str, np.ndarray]:
         shown = self._validation_pixels(self.val.samples.spread(_SHOWN))
-        return {"train/images": grid(list(self._augmented(epoch))), "val/images": grid(list(shown))}
+        return {"train/images": grid(list(self._augment(epoch))), "val/images": grid(list(shown))}
 
     def _heat_map(self, pixels: np.ndarray, network: nn.Module) -> dict[str, str]:
         images = on_device(pixels[None], next(network.parameters()).device)
@@ -119,4 +119,4 @@ class Gallery:
             for row in presenter.worst_rows(outputs)[:_SHOWN]
             for image in self._validation_pixels(outputs["indices"][[row]])
         ]
-        return {"mistakes": mistakes, "augmented": [thumbnail(image) for image in self._augmented(epoch=0)]}
+        return {"mistakes": mistakes, "augmented": [thumbnail(image) for image in self._augment(epoch=0)]}

@@ -15,17 +15,17 @@ from lockstep.data.history import History
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.samples import doubt
 from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS
-from lockstep.nets.classifiers import Architecture, Guess, build_classifier, find_architecture, published_classes
+from lockstep.nets.classifiers import Architecture, Guess, build_classifier, find_architecture, read_published_classes
 from lockstep.nets.folder import describing_folder, read_config
 from lockstep.nets.heads import check_output
 from lockstep.nets.user_code import copy_of, settle_memory_order
-from lockstep.nets.weights import fit_weights, read_state, read_tensors, regridded
+from lockstep.nets.weights import fit_weights, read_state, read_tensors, resample_grid
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some
 from lockstep.tasks.images.defaults import overridden
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.objectives.base import Objective
-from lockstep.tasks.images.objectives.calibration import stored_temperature
+from lockstep.tasks.images.objectives.calibration import read_temperature
 
 
 def input_scaling_guess(architecture: Architecture) -> Guess | None:
@@ -62,7 +62,7 @@ def _with_given_width(architecture: Architecture, num_classes: int | None, has_w
     return dataclasses.replace(architecture, num_classes=num_classes, classes=None)
 
 
-def _undescribed(named: Architecture, cause: str, settings: InferenceSettings) -> Architecture:
+def _guess_architecture(named: Architecture, cause: str, settings: InferenceSettings) -> Architecture:
     unknown = ("input_size", "mean", "std", *(("class_map",) if settings.needs_head else ()))
     remedy = "If they are those of --model itself, move the file to a folder of its own."
     return dataclasses.replace(named, guess=Guess(cause, unknown, remedy))
@@ -78,15 +78,15 @@ def _as_config_describes(named: Architecture, weights_file: Path, settings: Infe
         described = Architecture.from_folder(folder)
     except UsageError as error:
         cause = f"{error} So the preprocessing and the classes of {weights_file} are unknown"
-        return _undescribed(named, cause, settings)
+        return _guess_architecture(named, cause, settings)
     is_same_architecture = (described.family, described.name) == (named.family, named.name)
     has_same_width = settings.num_classes in (None, described.num_classes)
     if not has_same_width or not (is_same_architecture or weights_file.name == WEIGHTS):
         cause = (
-            f"{folder / MODEL_CONFIG} describes another model ({described.name}, {described.num_classes:,} classes), so the "
-            f"preprocessing and the classes of {weights_file} are unknown"
+            f"{folder / MODEL_CONFIG} describes another model ({described.name}, {described.num_classes:,} classes), "
+            f"so the preprocessing and the classes of {weights_file} are unknown"
         )
-        return _undescribed(named, cause, settings)
+        return _guess_architecture(named, cause, settings)
     log.info(f"The preprocessing and the classes are those of {folder / MODEL_CONFIG}.")
     if is_same_architecture:
         return described
@@ -98,12 +98,12 @@ def _are_weights_of(folder: Path, weights_file: str | None) -> bool:
     return weights_file is None or Path(weights_file).resolve() == (folder / WEIGHTS).resolve()
 
 
-def _built(architecture: Architecture, weights_file: str | None, *, needs_head: bool) -> nn.Module:
+def _build_network(architecture: Architecture, weights_file: str | None, *, needs_head: bool) -> nn.Module:
     if weights_file is None:
         whole = needs_head or isinstance(architecture.source, Path)
         return build_classifier(architecture, architecture.num_classes, pretrained=True, whole=whole)
     network = build_classifier(architecture, architecture.num_classes, pretrained=False, whole=True)
-    state = regridded(read_state(Path(weights_file)), network, architecture.trained_size)
+    state = resample_grid(read_state(Path(weights_file)), network, architecture.trained_size)
     fit_weights(network, state, weights_file, whole=True)
     return network
 
@@ -120,7 +120,7 @@ def _load_exactly(network: nn.Module, file: Path) -> None:
     network.load_state_dict(read_tensors(file))
 
 
-def _moved_class(listed: Sequence[str], own: Sequence[str]) -> tuple[int, int] | None:
+def _find_moved_class(listed: Sequence[str], own: Sequence[str]) -> tuple[int, int] | None:
     """The place of a name in `listed`, and its other place among the model's `own`. Letter case aside."""
     listed = [name.casefold() for name in listed]
     own = [name.casefold() for name in own]
@@ -133,7 +133,7 @@ def _moved_class(listed: Sequence[str], own: Sequence[str]) -> tuple[int, int] |
 
 def _refuse_other_order(found: ClassMap, own: list[str], class_map: str) -> None:
     for listed in (found.names, found.ids or ()):
-        if moved := _moved_class(listed, own):
+        if moved := _find_moved_class(listed, own):
             place, own_place = moved
             raise UsageError(
                 f"--class-map {class_map} makes {listed[place]!r} the model's output {place}, and the model learned it "
@@ -146,7 +146,7 @@ def _objective(
     kind: type[Objective], architecture: Architecture, settings: InferenceSettings, saved: dict[str, Any]
 ) -> Objective:
     class_map = settings.class_map
-    own_classes, own_names = published_classes(architecture)
+    own_classes, own_names = read_published_classes(architecture)
     if not class_map:
         return kind(own_classes, own_names, saved.get("label_ids"))
     found = read_class_map(class_map, known=set(own_classes), count=architecture.num_classes)
@@ -186,7 +186,7 @@ def load_image_model(
         architecture = dataclasses.replace(architecture, num_classes=1)  # its features are found by what a head gets
 
     if own_module is None:
-        network = _built(architecture, weights_file, needs_head=settings.needs_head)
+        network = _build_network(architecture, weights_file, needs_head=settings.needs_head)
     else:
         network = copy_of(own_module)
     check_output(network, architecture.name, channels=channels, size=size, width=architecture.num_classes)
@@ -206,6 +206,6 @@ def load_image_model(
         tta=saved.get("tta", False) if settings.tta == "auto" else settings.tta == "on",
         history=History.from_config(saved, origin),
         takes_channels_last=takes_channels_last,
-        temperature=stored_temperature(saved, origin) if settings.is_calibrated and is_as_saved else 1.0,
+        temperature=read_temperature(saved, origin) if settings.is_calibrated and is_as_saved else 1.0,
         folder=architecture.source if is_as_saved else None,
     )

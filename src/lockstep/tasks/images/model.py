@@ -189,7 +189,7 @@ def _refuse_unlike(members: Sequence[ImageModel], folders: Sequence[Path]) -> No
             raise UsageError(f"{folders[0]} and {folder} have different intensity ranges. Give --intensity-range.")
 
 
-def _joined_history(histories: Sequence[History]) -> History:
+def _merge_histories(histories: Sequence[History]) -> History:
     trained = tuple(dict.fromkeys(sketch for history in histories for sketch in history.trained))
     first = histories[0]
     if any((history.val, history.holdout) != (first.val, first.holdout) for history in histories):
@@ -203,13 +203,13 @@ def ensemble_of(members: Sequence[ImageModel], folders: Sequence[Path]) -> Ensem
     objective = copy.copy(members[0].objective)
     places = [{name: place for place, name in enumerate(member.objective.classes)} for member in members]
     orders = [[place_of[name] for name in objective.classes] for place_of in places]
-    objective.take_in([member.objective for member in members], orders)
+    objective.merge_members([member.objective for member in members], orders)
     inputs = list(dict.fromkeys(member.preprocessing for member in members))
     return Ensemble(
         network=_Averaged(members, orders, objective),
         preprocessing=inputs[0] if len(inputs) == 1 else _StackedCrops.of(inputs),
         objective=objective,
-        history=_joined_history([member.history for member in members]),
+        history=_merge_histories([member.history for member in members]),
         takes_channels_last=all(member.takes_channels_last for member in members),
         members=members,
     )

@@ -20,7 +20,7 @@ from lockstep.nets.folder import TRANSFORMERS, describing_folder, find_model_fol
 from lockstep.nets.heads import check_output, find_head, heads
 from lockstep.nets.hf import TransformersNet
 from lockstep.nets.user_code import require_trainable
-from lockstep.nets.weights import fit_weights, read_state, regridded
+from lockstep.nets.weights import fit_weights, read_state, resample_grid
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some
 from lockstep.support.files import read_json
@@ -28,7 +28,7 @@ from lockstep.support.sizes import Size
 from lockstep.support.tensors import State
 from lockstep.tasks.images.defaults import fine_tunes
 from lockstep.tasks.images.loading import input_scaling_guess, require_flags
-from lockstep.tasks.images.objectives.base import Objective, stored_numbers
+from lockstep.tasks.images.objectives.base import Objective, read_numbers
 
 _NUMBER = re.compile(r"(LABEL_)?\d+")  # transformers calls classes so, if it is given no names
 _MARGIN = 0.01  # keeps a new class from a tie with the only kept one
@@ -70,7 +70,7 @@ class HeadRows:
         units = None
         if "target_std" in saved:
             means, deviations = (
-                stored_numbers(saved, key, count=width, origin=origin) for key in ("target_mean", "target_std")
+                read_numbers(saved, key, count=width, origin=origin) for key in ("target_mean", "target_std")
             )
             units = list(zip(means, deviations, strict=True))
         places = list(range(width)) if names == earlier else _places(names, earlier)
@@ -175,7 +175,7 @@ def last_layers(network: nn.Module, *, channels: int, size: Size, width: int) ->
     return list(layers)
 
 
-def fitted_architecture(
+def configure_architecture(
     architecture: Architecture, asked: TrainSettings, size: Size, *, resuming: bool = False
 ) -> Architecture:
     if resuming and asked.gp is None:  # a run stores any other pooling as --gp
@@ -253,7 +253,7 @@ def _initial_file(asked: TrainSettings) -> tuple[Path, dict[str, Any]]:
     return path, read_json(folder / MODEL_CONFIG) if folder else {}
 
 
-def _published_rows(architecture: Architecture, objective: Objective) -> HeadRows | None:
+def _match_published_rows(architecture: Architecture, objective: Objective) -> HeadRows | None:
     return HeadRows.of(architecture.saved | {"label_names": architecture.classes}, objective, architecture.source)
 
 
@@ -262,7 +262,7 @@ def has_new_head(asked: TrainSettings, architecture: Architecture, objective: Ob
     if not asked.pretrained or asked.initial_checkpoint or architecture.family == OWN_MODULE:
         return False
     width = len(objective.classes)
-    rows = _published_rows(architecture, objective)
+    rows = _match_published_rows(architecture, objective)
     return 2 * len(rows.kept) < width if rows else width != architecture.num_classes
 
 
@@ -287,7 +287,7 @@ def _with_rows_by_name(
     return state | moved
 
 
-def _built(
+def _build_network(
     asked: TrainSettings, architecture: Architecture, objective: Objective, *, train: Samples, pretrained: bool
 ) -> nn.Module:
     width = len(objective.classes)
@@ -299,20 +299,20 @@ def _built(
     return network
 
 
-def _pretrained(
+def _build_pretrained(
     asked: TrainSettings, architecture: Architecture, objective: Objective, *, size: Size, train: Samples
 ) -> nn.Module:
-    rows = _published_rows(architecture, objective)
+    rows = _match_published_rows(architecture, objective)
     is_as_wide = len(objective.classes) == architecture.num_classes
     keeps_rows = bool(rows.kept) if rows else is_as_wide
     if asked.initial_checkpoint or asked.head_fit or not (keeps_rows or is_as_wide):  # all of the head is replaced
-        return _built(asked, architecture, objective, train=train, pretrained=True)
+        return _build_network(asked, architecture, objective, train=train, pretrained=True)
     earlier = build_classifier(architecture, architecture.num_classes, pretrained=True)
     if keeps_rows and isinstance(earlier, TransformersNet):
         earlier.require_published_head(architecture.source)
     if rows is None or rows.changes_nothing:
         return earlier
-    network = earlier if is_as_wide else _built(asked, architecture, objective, train=train, pretrained=False)
+    network = earlier if is_as_wide else _build_network(asked, architecture, objective, train=train, pretrained=False)
     width = len(objective.classes)
     check_output(network, asked.model, channels=asked.in_chans, size=size, width=width)
     state = _with_rows_by_name(earlier.state_dict(), network, rows, asked=asked, size=size, train=train)
@@ -335,7 +335,7 @@ def _load_initial(
         require_flags(input_scaling_guess(architecture), asked)
     state = read_state(path)
     if trained_size := saved.get("pretrained_cfg", {}).get("input_size"):
-        state = regridded(state, network, Size.of(trained_size))
+        state = resample_grid(state, network, Size.of(trained_size))
     rows = HeadRows.of(saved, objective, path.parent / MODEL_CONFIG)
     state = _with_rows_by_name(state, network, rows, asked=asked, size=size, train=train)
     fit_weights(network, state, path, width=len(objective.classes))
@@ -360,9 +360,9 @@ def create_network(
         require_trainable(own_copy)
         network = own_copy
     elif asked.pretrained and not resuming:
-        network = _pretrained(asked, architecture, objective, size=size, train=train)
+        network = _build_pretrained(asked, architecture, objective, size=size, train=train)
     else:
-        network = _built(asked, architecture, objective, train=train, pretrained=False)
+        network = _build_network(asked, architecture, objective, train=train, pretrained=False)
     name = asked.model if own_copy is None else architecture.name
     first_size = size.with_long_side(asked.progressive_size or max(size))
     for each_size in dict.fromkeys((first_size, size)):

@@ -14,7 +14,7 @@ from lockstep.config.objects import NO_OBJECTS, Objects
 from lockstep.config.settings import Augmentation, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.data.audit import log_understanding
-from lockstep.data.augment.pipeline import Pipeline, examined
+from lockstep.data.augment.pipeline import Pipeline, inspect_transform
 from lockstep.data.batches import SMALL_SIDE, EvalImages, PipelineImages, TrainImages, label_tensor
 from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.history import RunHistory
@@ -33,18 +33,18 @@ from lockstep.support.errors import UsageError
 from lockstep.tasks.images import defaults, depth
 from lockstep.tasks.images.features import HeadFit
 from lockstep.tasks.images.model import ImageModel
-from lockstep.tasks.images.network import create_network, fitted_architecture, has_new_head, pooling_choice
+from lockstep.tasks.images.network import configure_architecture, create_network, has_new_head, pooling_choice
 from lockstep.tasks.images.objectives.base import Objective
 from lockstep.tasks.images.task import ImageTask, OwnLoss, own_metrics
 from lockstep.tasks.images.teacher import Teacher
 from lockstep.tasks.images.training_data import (
     Caches,
     InitialModel,
+    add_unlabelled,
     choose_shard_block,
     create_order,
     open_caches,
-    reviewed_splits,
-    with_unlabelled,
+    review_splits,
 )
 from lockstep.tasks.images.views import choose_views
 from lockstep.tasks.registry import load_objective
@@ -59,7 +59,7 @@ def _with_default_data(asked: TrainSettings) -> TrainSettings:
     return dataclasses.replace(asked, data=DIGITS)
 
 
-def _surveyed(samples: Samples, intensity: IntensityRange | None) -> Survey:
+def _survey(samples: Samples, intensity: IntensityRange | None) -> Survey:
     try:
         return Survey.of(samples, intensity)
     except Unreadable as fault:
@@ -77,7 +77,7 @@ def _pipeline(transform: Any, train: Samples, intensity: IntensityRange | None) 
             examples.append(read_picture(train.read, index, intensity=intensity).pixels())
     if not examples:
         raise UsageError(f"No image of {train.store.location} that was tried can be decoded. Check the files.")
-    return examined(transform, examples)
+    return inspect_transform(transform, examples)
 
 
 def _own_loss(function: Any, objective: Objective, *, train: Samples, is_mixed: bool, on_gpu: bool) -> OwnLoss | None:
@@ -111,7 +111,7 @@ def _head_fit(
     return HeadFit(
         model=model,
         train=train,
-        class_weights=model.objective.favoured(asked, train.samples),
+        class_weights=model.objective.weigh_classes(asked, train.samples),
         body=ascii((architecture.name, architecture.arguments)) if can_cache else None,
         is_final=asked.epochs == 0,
     )
@@ -147,14 +147,14 @@ def _open_data(asked: TrainSettings, architecture: Architecture, *, objects: Obj
         initial.with_holdout_seed(asked),
         asked.seed,
         objects=objects,
-        kind=kind.label_kind.insisted() if asked.task else kind.label_kind,
+        kind=kind.label_kind.insist() if asked.task else kind.label_kind,
         folding=asked,
         spare=initial.trained_on if asked.holdout_seed is None else None,
     )
     objective, train, val = kind.for_training(source.train, source.val, asked)
     log_understanding({"train": train, "val": val}, unused=source.unused)
     pool = source.train_split.samples if asked.fold is not None and not asked.max_samples else None
-    survey = _surveyed(pool or train, SIXTEEN_BITS)  # some deep files are read only with a range
+    survey = _survey(pool or train, SIXTEEN_BITS)  # some deep files are read only with a range
     intensity = depth.choose_intensity(asked, architecture, train=pool or train, survey=survey, resuming=resuming)
     depth.doubt_validation_units(train, val, asked, intensity)
     return _Data(
@@ -164,9 +164,9 @@ def _open_data(asked: TrainSettings, architecture: Architecture, *, objects: Obj
         val=val,
         pool=pool,
         survey=survey,
-        val_survey=_surveyed(val.take(val.spread(32)), intensity),  # or a wrong path would show only after an epoch
+        val_survey=_survey(val.take(val.spread(32)), intensity),  # or a wrong path would show only after an epoch
         intensity=intensity,
-        history=reviewed_splits(source, asked, train=train, val=val, initial=initial),
+        history=review_splits(source, asked, train=train, val=val, initial=initial),
         pipeline=_pipeline(objects.transform, train, intensity),
     )
 
@@ -175,10 +175,10 @@ def _choose_by_labels(asked: TrainSettings, data: _Data, architecture: Architect
     """The open settings that the training images and their labels decide, such as flips."""
     if is_settled():
         return {}
-    judged = data.objective.matched(data.pool) if data.pool else data.train
+    judged = data.objective.match_labels(data.pool) if data.pool else data.train
     groups = data.source.groups.numbers if data.pool and data.source.groups else data.history.train_groups
     preprocessing = data.choose_preprocessing(asked, architecture)
-    suited = data.objective.suited_settings(asked, judged) | choose_views(
+    suited = data.objective.choose_settings(asked, judged) | choose_views(
         asked, data.objective, samples=judged, groups=groups, preprocessing=preprocessing, survey=data.survey
     )
     return {name: value for name, value in suited.items() if getattr(asked, name) is None}
@@ -238,7 +238,7 @@ def _load_images(
         order=create_order(asked, train, block=shard_block, rounds=epochs * (asked.epoch_repeats or 1)),
     )
     if asked.unlabelled:
-        images = with_unlabelled(images, asked, caches=caches, val=val)
+        images = add_unlabelled(images, asked, caches=caches, val=val)
     if data.pipeline:
         images = PipelineImages(**vars(images), pipeline=data.pipeline)
     return _Images(
@@ -269,7 +269,7 @@ def _plan_tuning(
         has_new_head=has_new_head(asked, architecture, data.objective),
     )
     head_fit = _head_fit(asked, model, architecture, train=images.unaugmented, job=job)
-    rate, choices = defaults.tuned_choices(
+    rate, choices = defaults.choose_fine_tuning(
         asked, model.network, job, usual_rate=needs.adamw_lr, has_fitted_head=head_fit is not None
     )
     return _Tuning(
@@ -340,7 +340,7 @@ def _origin(asked: TrainSettings, is_own_module: bool) -> str:
     return "with the weights that it has" if is_own_module else "from scratch"
 
 
-def _described(augmentation: Augmentation, crop_mode: str | None) -> str:
+def _describe_augmentation(augmentation: Augmentation, crop_mode: str | None) -> str:
     if augmentation.transform:
         return augmentation.transform
     crops = {
@@ -367,13 +367,14 @@ def _summarize(
     images, objective = loaded.training, data.objective
     labelled, held = len(data.train), len(data.val)
     preprocessing = images.preprocessing
+    augmentation = _describe_augmentation(images.augment, asked.crop_mode)
     summary = {
         "model": f"{asked.model}, {_origin(asked, is_own_module)}",
         "data": f"{labelled:,} training and {held:,} validation samples, {len(objective.classes):,} {objective.noun}",
-        "images": f"{preprocessing.size}, {_described(images.augment, asked.crop_mode)}, cache {choices['cache']}",
+        "images": f"{preprocessing.size}, {augmentation}, cache {choices['cache']}",
     }
     if preprocessing.intensity:
-        summary["intensity"] = depth.described(preprocessing.intensity)
+        summary["intensity"] = depth.describe_range(preprocessing.intensity)
     if teacher:
         more = f", and {len(images) - labelled:,} unlabelled images" if asked.unlabelled else ""
         summary["teacher"] = f"{' '.join(asked.kd_model_name)}, at a weight of {teacher.weight:g}{more}"
@@ -399,7 +400,7 @@ def create_task(asked: TrainSettings, *, on_gpu: bool, resuming: bool, objects: 
 
     preprocessing = data.choose_preprocessing(asked, architecture)
     augmentation = _choose_augmentation(asked, data, architecture, preprocessing=preprocessing, on_gpu=on_gpu)
-    architecture = fitted_architecture(architecture, asked, preprocessing.size, resuming=resuming)
+    architecture = configure_architecture(architecture, asked, preprocessing.size, resuming=resuming)
     model = _build_model(asked, data, architecture, preprocessing=preprocessing, own_copy=own_copy, resuming=resuming)
     is_mixed = asked.mixes or bool(asked.unlabelled)
     own_loss = _own_loss(objects.loss, data.objective, train=data.train, is_mixed=is_mixed, on_gpu=on_gpu)

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from lockstep.config.objects import described
+from lockstep.config.objects import describe_value
 from lockstep.config.settings import DEFAULT_TASK
 from lockstep.data.augment.device_stage import network_inputs
 from lockstep.data.batches import EvalImages, TrainImages
 from lockstep.data.history import RunHistory
-from lockstep.data.identity import reviewed
+from lockstep.data.identity import review_contents
 from lockstep.data.samples import Samples
 from lockstep.engine.protocol import (
     GROUP,
@@ -38,7 +38,7 @@ from lockstep.formats.ownership import FAMILIAR
 from lockstep.nets.classifiers import OWN_MODULE, Architecture
 from lockstep.nets.folder import INTENSITY_RANGE, write_model
 from lockstep.nets.heads import heads
-from lockstep.nets.tfnas import fitted_config
+from lockstep.nets.tfnas import adapt_config
 from lockstep.support.errors import UsageError, brief, some
 from lockstep.support.tensors import on_device
 from lockstep.tasks.card import model_card
@@ -57,7 +57,7 @@ from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.network import without_split_norms
 from lockstep.tasks.images.objectives.base import Objective, TrainingLoss
 from lockstep.tasks.images.teacher import Teacher
-from lockstep.tasks.images.training_data import completed_targets
+from lockstep.tasks.images.training_data import complete_targets
 
 _KEYS_OF_RECORDS = (
     *("split", "step", "epoch", "lr", "images_per_s", "data_wait"),
@@ -81,7 +81,7 @@ _USE_WITH_OWN_MODULE = '```python\nlockstep.load("FOLDER", model=your_module).pr
 
 def _refusal(outputs: torch.Tensor, targets: torch.Tensor, error: Exception) -> str:
     return (
-        f"must take the outputs, {described(outputs)}, and then the targets, {described(targets)}. "
+        f"must take the outputs, {describe_value(outputs)}, and then the targets, {describe_value(targets)}. "
         f"It raised {type(error).__name__}: {brief(error)}"
     )
 
@@ -123,14 +123,16 @@ class OwnLoss:
         except Exception as error:
             raise UsageError(f"loss= {_refusal(logits, given, error)}") from error
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise UsageError(f"loss= must give a Tensor of one number, the batch's mean. It gave {described(loss)}.")
+            raise UsageError(
+                f"loss= must give a Tensor of one number, the batch's mean. It gave {describe_value(loss)}."
+            )
         if not loss.requires_grad:
             raise UsageError(
                 "loss= must give a Tensor that has a gradient, and gave one that is cut off from the outputs."
             )
 
 
-def _computed(name: str, function: Callable[..., Any], outputs: Outputs) -> float:
+def _compute_own_metric(name: str, function: Callable[..., Any], outputs: Outputs) -> float:
     logits = torch.tensor(outputs["logits"])
     labels = torch.tensor(outputs["label"])
     try:
@@ -140,7 +142,7 @@ def _computed(name: str, function: Callable[..., Any], outputs: Outputs) -> floa
     try:
         return float(score)
     except (TypeError, ValueError, RuntimeError):
-        raise MetricFailure(f"metrics[{name!r}] must give one number, and gave {described(score)}.") from None
+        raise MetricFailure(f"metrics[{name!r}] must give one number, and gave {describe_value(score)}.") from None
 
 
 def own_metrics(functions: Mapping[str, Callable[..., Any]], built_in: Sequence[Metric]) -> list[Metric]:
@@ -149,7 +151,10 @@ def own_metrics(functions: Mapping[str, Callable[..., Any]], built_in: Sequence[
     for name in functions:
         if name in taken or name.startswith("ema_"):
             raise UsageError(f"metrics= cannot add {name!r}, a name that the records already use. Choose another.")
-    return [Metric(name, name, functools.partial(_computed, name, function)) for name, function in functions.items()]
+    return [
+        Metric(name, name, functools.partial(_compute_own_metric, name, function))
+        for name, function in functions.items()
+    ]
 
 
 @dataclass(kw_only=True)
@@ -202,7 +207,7 @@ class ImageTask(Task):
         return "".join(samples.fingerprint for samples in self.shared_samples)
 
     def review_data(self, before: Mapping[str, str]) -> Mapping[str, str]:
-        return reviewed([self.unaugmented_images.samples, self.val_data.samples], before)
+        return review_contents([self.unaugmented_images.samples, self.val_data.samples], before)
 
     def inheritance(self, kept: Sequence[Any] | None) -> Sequence[Any]:
         if kept:
@@ -247,7 +252,7 @@ class ImageTask(Task):
             return {"views": views, "targets": targets}
         taught = self.teacher.logits(views[0])
         if len(self.train_data) > len(self.unaugmented_images):
-            targets = completed_targets(targets, self.model.objective.taught_targets(taught))
+            targets = complete_targets(targets, self.model.objective.targets_from_teacher(taught))
         return {"views": views, "targets": targets, "taught": taught}
 
     def loss(self, network: Forward, inputs: Inputs, gather: Gather) -> dict[str, torch.Tensor]:
@@ -294,8 +299,8 @@ class ImageTask(Task):
     def verdict(self, outputs: Outputs) -> list[str]:
         return self.model.presenter.verdict(outputs)
 
-    def fitted_to(self, outputs: Outputs) -> dict[str, Any]:
-        return self.model.objective.fitted_to(outputs)
+    def fit_to_validation(self, outputs: Outputs) -> dict[str, Any]:
+        return self.model.objective.fit_to_validation(outputs)
 
     def held_out(self, outputs: Outputs) -> tuple[Outputs, list[str]]:
         samples = self.val_data.samples
@@ -358,7 +363,7 @@ class ImageTask(Task):
             **self.history.record.to_config(),
         }
         if self.architecture.family == "tfnas":
-            layers = fitted_config(self.architecture.arguments["config"], len(classes), model.preprocessing.channels)
+            layers = adapt_config(self.architecture.arguments["config"], len(classes), model.preprocessing.channels)
             (folder / "model.config").write_text(json.dumps(layers, indent=4))
         if familiar := self._familiar.get(validation.step):
             (folder / FAMILIAR).write_bytes(familiar)

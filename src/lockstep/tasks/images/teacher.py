@@ -19,7 +19,7 @@ from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.samples import Samples, doubt
 from lockstep.engine.protocol import Score
 from lockstep.formats.ownership import is_trained_folder
-from lockstep.nets.classifiers import Architecture, build_classifier, find_architecture, published_classes
+from lockstep.nets.classifiers import Architecture, build_classifier, find_architecture, read_published_classes
 from lockstep.nets.folder import read_config
 from lockstep.nets.hf import TransformersNet
 from lockstep.support.errors import UsageError, some
@@ -37,7 +37,7 @@ _FEWEST_LEVELS = 32  # of the student's 256, that the teacher's range must hold
 Stretch = tuple[float, float]  # the factor and the shift from the student's shares of white to a teacher's
 
 
-def _trained(names: tuple[str, ...], student: Objective) -> ImageModel:
+def _load_trained(names: tuple[str, ...], student: Objective) -> ImageModel:
     folders = [folder for name in names for folder in model_folders(name)]
     for folder in folders:
         if (task := read_config(folder)["task"]) != student.task:
@@ -48,12 +48,12 @@ def _trained(names: tuple[str, ...], student: Objective) -> ImageModel:
     return members[0] if len(members) == 1 else ensemble_of(members, folders)
 
 
-def _published(
+def _load_published(
     name: str, architecture: Architecture, student: ImageModel, train: EvalImages
 ) -> tuple[ImageModel, HeadFit | None]:
     """If its own head lacks the student's classes, it gets a new one, and the means to fit that."""
     require_known_input(architecture, _FLAG)
-    classes, names = published_classes(architecture)
+    classes, names = read_published_classes(architecture)
     knows_classes = student.objective.label_kind.holds == "class" and set(student.objective.classes) <= set(classes)
     # Numbers are all that is known of some models' classes, and those say nothing of what they mean.
     keeps_head = knows_classes and not all(name.isdecimal() for name in student.objective.classes)
@@ -101,7 +101,7 @@ def _stretch(student: IntensityRange | None, teacher: IntensityRange | None, tra
     return None
 
 
-def _converted(
+def _convert_inputs(
     inputs: torch.Tensor, source: Preprocessing, target: Preprocessing, stretch: Stretch | None
 ) -> torch.Tensor:
     """A network's inputs, as those of another."""
@@ -140,11 +140,11 @@ class Teacher:
             torch.manual_seed(0)  # a new head is part of the fingerprint
             others = [name for name in names if not is_trained_folder(Path(name))]
             if not others:
-                model = _trained(names, student.objective)
+                model = _load_trained(names, student.objective)
                 intensity = model.preprocessing.intensity  # an ensemble's members share it
             elif len(names) == 1:
                 architecture = find_architecture(names[0])
-                model, head_fit = _published(names[0], architecture, student, train)
+                model, head_fit = _load_published(names[0], architecture, student, train)
                 intensity = None if head_fit else Preprocessing.from_timm(architecture.data_config).intensity
             else:
                 raise UsageError(f"Several teachers must be run or model folders, and {others[0]} is none. Check it.")
@@ -184,7 +184,7 @@ class Teacher:
     def logits(self, inputs: torch.Tensor) -> torch.Tensor:
         """Of the student's inputs, and in the student's terms."""
         source = self.student.preprocessing
-        each = [_converted(inputs, source, part.preprocessing, self.stretch) for part in self.model.parts]
+        each = [_convert_inputs(inputs, source, part.preprocessing, self.stretch) for part in self.model.parts]
         order = constant(self.order, inputs.device).long()
         return self.student.objective.from_teacher(self.model.objective, self.model.logits_of_each(each), order)
 

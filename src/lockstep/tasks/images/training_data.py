@@ -14,14 +14,14 @@ from lockstep.config.settings import SourceSettings, TrainSettings
 from lockstep.data import identity
 from lockstep.data.batches import TrainImages
 from lockstep.data.groups import relate_holdout, relate_split
-from lockstep.data.history import History, RunHistory, given_options
+from lockstep.data.history import History, RunHistory, collect_reading_options
 from lockstep.data.image_cache import BUDGET_BYTES, CachePart, ImageCache, Survey, open_cache, training_cache
-from lockstep.data.overlap import Sketch, doubt_two_labels, overlap_with, require_readable_classes
+from lockstep.data.overlap import Sketch, doubt_two_labels, find_overlap, require_readable_classes
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import BalancedOrder, BlockOrder, Order
 from lockstep.data.samples import Samples, Store
 from lockstep.data.sources.opening import open_images
-from lockstep.data.sources.scored import seen_ids
+from lockstep.data.sources.scored import find_seen_ids
 from lockstep.data.sources.training import TrainingData
 from lockstep.formats.marks import UNKNOWN_OVERLAP
 from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS
@@ -150,7 +150,7 @@ class InitialModel:
         if self.history.holdout and (parts := self.history.holdout.cut_again(samples)):
             return np.isin(samples.rows, parts[0].rows)
         if self.history.trained and identity.is_cheap_to_read(samples):
-            return overlap_with(self.history.trained, samples).certain
+            return find_overlap(self.history.trained, samples).certain
         return np.zeros(len(samples), bool)
 
     def trained(self, data: TrainingData) -> tuple[Sketch, ...]:
@@ -165,12 +165,12 @@ class InitialModel:
         shares_classes = not set(self.classes).isdisjoint(data.train.classes)
         return self.history.is_unrecorded and data.holdout is not None and shares_classes and not self.trained(data)
 
-    def seen_ids(self, val: Samples, asked: TrainSettings) -> np.ndarray | None:
+    def find_seen_ids(self, val: Samples, asked: TrainSettings) -> np.ndarray | None:
         """For each image, or None if that cannot be told. A model of other classes is taken to be of other subjects."""
         is_repeat = self.history.val is not None and self.history.val.is_exactly(val)
         if is_repeat or set(self.classes).isdisjoint(val.classes):
             return np.zeros(len(val), bool)
-        return seen_ids(val, asked, history=self.history, folder=self.folder)
+        return find_seen_ids(val, asked, history=self.history, folder=self.folder)
 
     @property
     def remedy(self) -> str:
@@ -189,7 +189,7 @@ def _initial_folder(asked: TrainSettings, architecture: Architecture) -> Path | 
     return None
 
 
-def reviewed_splits(
+def review_splits(
     data: TrainingData, asked: TrainSettings, *, train: Samples, val: Samples, initial: InitialModel
 ) -> RunHistory:
     """`train` and `val` are those of `data`, with the model's classes."""
@@ -208,10 +208,10 @@ def reviewed_splits(
         train_split=data.train_split,
         val_split=data.val_split,
         holdout=data.holdout,
-        options=given_options(asked),
+        options=collect_reading_options(asked),
         relations=relations,
     )
-    seen = initial.seen_ids(val, asked)
+    seen = initial.find_seen_ids(val, asked)
     related = [Sketch.of(val.take(seen))] if seen is not None and seen.any() else []
     history.inherit((*initial.trained(data), *related), initial.remedy)
     if seen is None or initial.may_have_trained_on(data):
@@ -254,17 +254,17 @@ def _targets_and_share(rows: torch.Tensor, *, targets_of: Callable[..., torch.Te
     return torch.cat([targets * (1 - share), share], dim=1)
 
 
-def completed_targets(targets: torch.Tensor, taught: torch.Tensor) -> torch.Tensor:
-    """Of those of `with_unlabelled`. `taught` has the teacher's answers, as targets."""
+def complete_targets(targets: torch.Tensor, taught: torch.Tensor) -> torch.Tensor:
+    """Of those of `add_unlabelled`. `taught` has the teacher's answers, as targets."""
     return targets[:, :-1] + targets[:, -1:] * taught
 
 
-def with_unlabelled(images: TrainImages, asked: TrainSettings, *, caches: Caches, val: Samples) -> TrainImages:
+def add_unlabelled(images: TrainImages, asked: TrainSettings, *, caches: Caches, val: Samples) -> TrainImages:
     options = SourceSettings(cache_dir=asked.cache_dir, endpoint_url=asked.endpoint_url)
     added = [samples for samples in open_images([str(asked.unlabelled)], options, ()) if len(samples)]
     if not added:
         raise UsageError(f"There are no images in --unlabelled {asked.unlabelled}. Check the path.")
-    if described := overlap_with(tuple(map(Sketch.of, added)), val).described(val):
+    if described := find_overlap(tuple(map(Sketch.of, added)), val).described(val):
         log.warning(f"{described} are also in --unlabelled. Their labels stay unseen, but new images may score lower.")
     labelled = images.samples
     readers: list[Read] = [(images.cache or labelled).read]

@@ -17,7 +17,7 @@ from lockstep.config.settings import TrainSettings
 from lockstep.data.augment.resize import central_boxes
 from lockstep.data.batches import label_tensor
 from lockstep.data.decode import Unreadable
-from lockstep.data.holdout import capped
+from lockstep.data.holdout import subsample
 from lockstep.data.image_cache import Survey
 from lockstep.data.look_alikes import colour_shares, reading_threads, small_pixels
 from lockstep.data.preprocessing import Preprocessing
@@ -51,7 +51,7 @@ _WHITENING_FLOOR = 2
 Features = Callable[[np.ndarray], list[np.ndarray]]  # from images to blocks of columns, which weigh the same
 
 
-def _pooled(images: np.ndarray, side: int) -> np.ndarray:
+def _pool(images: np.ndarray, side: int) -> np.ndarray:
     """The mean of each cell. The images are resized as one tall one, so that they share a call."""
     count, _, width, channels = images.shape
     cells = cv2.resize(images.reshape(-1, width, channels), (side, side * count), interpolation=cv2.INTER_AREA)
@@ -62,21 +62,21 @@ def _directions(images: np.ndarray) -> np.ndarray:
     """How strongly the brightness rises in each direction, in each cell and over the whole image."""
     slopes = np.stack(np.gradient(images @ np.ones(3, np.float32), axis=(1, 2)), axis=-1)
     rises = (slopes.reshape(-1, 2) @ _AXES).clip(0) ** 2
-    cells = _pooled(rises.reshape(*images.shape[:3], -1), _CELLS).reshape(len(images), _CELLS**2, -1)
+    cells = _pool(rises.reshape(*images.shape[:3], -1), _CELLS).reshape(len(images), _CELLS**2, -1)
     strengths = np.concatenate([cells.reshape(len(images), -1), 4 * cells.mean(1)], axis=1)
     return np.sqrt(strengths / (cells.mean((1, 2))[:, None] + 1))
 
 
 def _extremes(images: np.ndarray) -> np.ndarray:
     """How far the most unusual spots stand out, wherever they are."""
-    scales = [each.reshape(len(images), -1, 3).swapaxes(1, 2).copy() for each in (images, _pooled(images, _SIDE // 2))]
+    scales = [each.reshape(len(images), -1, 3).swapaxes(1, 2).copy() for each in (images, _pool(images, _SIDE // 2))]
     return np.concatenate([ends - each.mean(2) for each in scales for ends in (each.min(2), each.max(2))], axis=1)
 
 
 def _features(pixels: np.ndarray) -> list[np.ndarray]:
     images = pixels.astype(np.float32)
     colours = np.stack([colour_shares(np.ascontiguousarray(image)) for image in pixels])
-    return [_directions(images), _pooled(images, _CELLS).reshape(len(images), -1), colours, _extremes(images)]
+    return [_directions(images), _pool(images, _CELLS).reshape(len(images), -1), colours, _extremes(images)]
 
 
 def _patches(pixels: np.ndarray) -> np.ndarray:
@@ -197,7 +197,7 @@ def choose_views(
     if not (asks_of_flips or asks_of_crops):
         return choices
 
-    tried = capped(samples, _MOST_STREAMED_IMAGES if samples.store.is_streamed else _MOST_IMAGES, seed=0)
+    tried = subsample(samples, _MOST_STREAMED_IMAGES if samples.store.is_streamed else _MOST_IMAGES, seed=0)
     readable, thumbnails = _thumbnails(tried, preprocessing)
     if len(readable) < _FEWEST_IMAGES:
         return choices

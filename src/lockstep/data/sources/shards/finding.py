@@ -16,7 +16,7 @@ from braceexpand import braceexpand
 from lockstep.config.settings import SourceSettings
 from lockstep.data.decode import has_image_extension
 from lockstep.data.samples import WHOLE
-from lockstep.data.sources.shards.index import compressed, is_hidden, label_kind, sample_keys
+from lockstep.data.sources.shards.index import compression_error, is_hidden, label_kind, sample_keys
 from lockstep.data.sources.split_names import names_a_split, split_word
 from lockstep.storage.remote import describe, with_retries
 from lockstep.storage.shard_cache import Place, PlacedFile
@@ -242,7 +242,7 @@ def _find(location: str, options: SourceSettings) -> ShardSet | None:
         return None
     for info in found:
         if not info["name"].lower().endswith(".tar"):
-            raise compressed(place.file(info).name)
+            raise compression_error(place.file(info).name)
     classes = _classes(_info(place, f"{posixpath.dirname(found[0]['name'])}/{INFO}"))
     return ShardSet(_by_split(place, found, location), classes)
 

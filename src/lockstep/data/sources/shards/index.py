@@ -41,7 +41,7 @@ _recent: OrderedDict[int, bytes] = OrderedDict()
 _recent_lock = threading.Lock()
 
 
-def compressed(name: str) -> UsageError:
+def compression_error(name: str) -> UsageError:
     return UsageError(
         f"{name} is a compressed shard, which cannot be read by offset. Decompress each to a plain .tar, with gunzip, "
         "unxz or unzstd. The images are compressed already, so it will hardly grow. If it is an archive of class "
@@ -140,7 +140,7 @@ def _by_kind(texts: dict[str, str]) -> dict[str, str]:
 def scan(file: IO[bytes], shard: str, size: int) -> ShardIndex:
     """`file` is buffered."""
     if file.peek(8).startswith(_COMPRESSION_MARKS):  # type: ignore[attr-defined]
-        raise compressed(shard)
+        raise compression_error(shard)
     try:
         found = _read_members(file, shard, size)
     except tarfile.TarError as error:

@@ -17,7 +17,7 @@ import simplejpeg
 from PIL import Image
 
 from lockstep.config.commands import PackSettings
-from lockstep.config.parsing import cells_of_row
+from lockstep.config.parsing import split_row
 from lockstep.data.augment.resize import shrink
 from lockstep.data.decode import Unreadable, has_image_extension, open_picture
 from lockstep.data.draws import Stream, permutation
@@ -31,7 +31,7 @@ from lockstep.data.sources.shards.index import ShardStore
 from lockstep.data.sources.split_names import names_a_split
 from lockstep.support.console import Progress, log
 from lockstep.support.errors import UsageError, brief, some
-from lockstep.support.files import aside, claimed, discard, fresh_folder, read_json, sync, write_json, writing
+from lockstep.support.files import aside, claim_output, discard, fresh_folder, read_json, sync, write_json, writing
 from lockstep.support.machine import parallel_map, usable_cores
 
 REMEDY = "Make room, or give another --output."
@@ -91,7 +91,7 @@ def _require_free(folder: Path) -> None:
 @contextlib.contextmanager
 def shards_folder(folder: Path) -> Iterator[Path]:
     """Yields an empty folder to fill, whose files are in `folder` if the block succeeds."""
-    with claimed(folder, folder.with_name(f".{folder.name}.lock")):
+    with claim_output(folder, folder.with_name(f".{folder.name}.lock")):
         with writing(folder, REMEDY):
             _clear_up(folder)
             _require_free(folder)
@@ -175,7 +175,7 @@ def _labels(
     fields: dict[str, Any] = {}
     label = samples.labels[index]
     key = settings.label_column  # so that the same flags read the shards
-    if key and (key in (ONE_HOT, "cls") or len(cells_of_row(key)) > 1):
+    if key and (key in (ONE_HOT, "cls") or len(split_row(key)) > 1):
         key = None
     if samples.kind.holds == "class":
         name = samples.classes[label]

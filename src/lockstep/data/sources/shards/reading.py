@@ -46,10 +46,10 @@ def _index_of(file: PlacedFile, *, folder: Path, cache: ShardCache | None) -> Sh
     return index
 
 
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
 
@@ -59,13 +59,13 @@ def _fields(texts: Mapping[str, str], where: str) -> Fields:
         return dict(texts)
     try:
         parsed = json.loads(texts["json"])
-        own = dict(_flattened(parsed)) if isinstance(parsed, dict) else {"json": parsed}
+        own = dict(_flatten(parsed)) if isinstance(parsed, dict) else {"json": parsed}
     except (ValueError, RecursionError) as error:
         raise UsageError(f"The .json of {where} is not valid: {brief(error)}. Mend it.") from None
     return own | {kind: text for kind, text in texts.items() if kind != "json"}
 
 
-def _chosen_images(index: ShardIndex, shard: str, wanted: str | None) -> Iterator[int]:
+def _choose_images(index: ShardIndex, shard: str, wanted: str | None) -> Iterator[int]:
     """`wanted` is the ending of the one that is read, where a sample has several."""
     by_key: dict[str, list[int]] = {}
     for number, key in enumerate(index.keys):
@@ -95,7 +95,7 @@ def _rows(
         for shard, index in enumerate(parallel_map(indexed, files, threads)):
             places = index.places.tolist()
             name = files[shard].name
-            for number in _chosen_images(index, name, options.image_column):
+            for number in _choose_images(index, name, options.image_column):
                 fields = _fields(index.labels[number], f"{index.keys[number]} in {name}")
                 packed_folder, path = (str(fields.pop(key, "")) for key in NAME_KEYS)
                 store.append(shard, index.members[number], places[number], folder=packed_folder, path=path)
@@ -141,7 +141,7 @@ def _columns(rows: Iterator[Fields], roles: Roles, *, store: ShardStore, kind: L
     return {column: coder.coded() for column, coder in coders.items()}
 
 
-def _named(labels: Coded, classes: list[str]) -> Coded:
+def _name_classes(labels: Coded, classes: list[str]) -> Coded:
     def name(text: str) -> str:
         number = whole_number(text)
         return classes[number] if number is not None and 0 <= number < len(classes) else text
@@ -166,9 +166,9 @@ def _split(found: ShardSet, name: str, *, location: str, options: SourceSettings
         cache.copy(files)
 
     facts = [f"{len(files):,} shards", *(fact.replace("column", "field") for fact in roles.reading.facts[1:])]
-    labels = roles.joined_labels([columns[column] for column in roles.labels], store)
+    labels = roles.join_labels([columns[column] for column in roles.labels], store)
     if labels and found.classes and roles.label_header == "cls":
-        labels = _named(labels, found.classes)
+        labels = _name_classes(labels, found.classes)
     reading = dataclasses.replace(roles.reading, facts=tuple(facts), columns=tuple(roles.names[1:]))
     table = Table(
         store=store,

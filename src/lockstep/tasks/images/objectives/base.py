@@ -52,7 +52,7 @@ def column_names(names: Sequence[str], prefix: str, taken: Collection[str] = ())
     return columns
 
 
-def exactly(probabilities: np.ndarray) -> list[float]:
+def shorten_floats(probabilities: np.ndarray) -> list[float]:
     """The shortest decimals that keep fp32 values apart. Rounding would make ties, which change a ranking's scores."""
     return [float(text) for text in probabilities.astype(np.float32).astype(str)]
 
@@ -75,7 +75,9 @@ class Objective(Protocol):
     linear_fits: ClassVar[Fits | None] = None  # how a head is fitted to frozen features; a staticmethod
     metrics: Sequence[Metric]
     writes_every_output: bool = False  # set before use, for a column each in predictions
-    was_fitted_here: bool = False  # set before use: what `fitted_to` stored came from the images that are scored
+    was_fitted_here: bool = (
+        False  # set before use: what `fit_to_validation` stored came from the images that are scored
+    )
     was_numbered: bool = False  # the training data gave numbers, whatever names they were then given
     classes: list[str]  # one for each output of the network, as data sets name them
     names: list[str]  # as people read them; these differ only for ImageNet's synsets
@@ -90,26 +92,26 @@ class Objective(Protocol):
     def for_training(cls, train: Samples, val: Samples, settings: TrainSettings) -> tuple[Self, Samples, Samples]:
         """Settles the outputs, and gives both splits labels that mean the same."""
 
-    def matched(self, samples: Samples) -> Samples:
+    def match_labels(self, samples: Samples) -> Samples:
         """Other data, with labels that mean what this model's outputs do."""
 
     def to_config(self) -> dict[str, Any]:
         """What a model folder keeps of it, beside the classes."""
         return {"was_numbered": True} if self.was_numbered else {}
 
-    def fitted_to(self, outputs: Outputs) -> dict[str, Any]:
+    def fit_to_validation(self, outputs: Outputs) -> dict[str, Any]:
         """What a model folder keeps of the validation of its weights, such as thresholds."""
         return {}
 
     def restore(self, saved: Mapping[str, Any], origin: object) -> None:
-        """From a config.json, which has the entries of `to_config` and `fitted_to`."""
+        """From a config.json, which has the entries of `to_config` and `fit_to_validation`."""
         self.was_numbered = bool(saved.get("was_numbered"))
 
     def forget_fit(self) -> None:
         """Goes back to fitting on whatever is scored, as in training."""
         return None
 
-    def suited_settings(self, settings: TrainSettings, train: Samples) -> dict[str, Any]:
+    def choose_settings(self, settings: TrainSettings, train: Samples) -> dict[str, Any]:
         """For those that were left open, where these labels need other values than the usual ones."""
         return {}
 
@@ -117,7 +119,7 @@ class Objective(Protocol):
         """May set the weights of a new head."""
         return None
 
-    def favoured(self, settings: TrainSettings, train: Samples) -> np.ndarray | None:
+    def weigh_classes(self, settings: TrainSettings, train: Samples) -> np.ndarray | None:
         """For one label an image: how much each class weighs in training, if they differ."""
         return None
 
@@ -166,7 +168,7 @@ class Objective(Protocol):
         """A teacher's logits, as this one's. `order` has the teacher's output for each of this one's."""
         return logits[:, order]
 
-    def taught_targets(self, taught: torch.Tensor) -> torch.Tensor:
+    def targets_from_teacher(self, taught: torch.Tensor) -> torch.Tensor:
         """Such logits, as `targets` would give them."""
         return self.answers(taught)
 
@@ -182,7 +184,7 @@ class Objective(Protocol):
     def logits_of(self, answers: torch.Tensor) -> torch.Tensor:
         """Undoes `answers`."""
 
-    def take_in(self, members: Sequence["Objective"], orders: Sequence[list[int]]) -> None:
+    def merge_members(self, members: Sequence["Objective"], orders: Sequence[list[int]]) -> None:
         """Merges what the members fitted. An order lists a member's outputs as this one has them."""
         return None
 
@@ -226,11 +228,11 @@ class Presenter(Protocol):
     def predicted_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
         """The columns of `predict`, after the path."""
 
-    def withheld(self, cells: dict[str, Any]) -> dict[str, Any]:
+    def withhold(self, cells: dict[str, Any]) -> dict[str, Any]:
         """Such a row, with its answer left empty."""
         return dict.fromkeys(cells)
 
-    def explained(self, logits: torch.Tensor) -> torch.Tensor:
+    def weigh_evidence(self, logits: torch.Tensor) -> torch.Tensor:
         """How much each logit counts in the evidence that a heat map shows."""
         return functional.one_hot(logits.argmax(1), logits.shape[1]).float()
 
@@ -287,7 +289,7 @@ class Presenter(Protocol):
         return ids or self.names
 
 
-def stored_numbers(saved: Mapping[str, Any], key: str, *, count: int, origin: object) -> tuple[float, ...]:
+def read_numbers(saved: Mapping[str, Any], key: str, *, count: int, origin: object) -> tuple[float, ...]:
     values = saved.get(key)
     if not isinstance(values, list) or len(values) != count:
         values = [None]

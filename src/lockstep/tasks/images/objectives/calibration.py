@@ -45,7 +45,7 @@ def _best_place(outputs: Outputs, rows: np.ndarray) -> int:
     return int(np.argmin(outputs["log_partition"][rows].mean(0, dtype=np.float64) + gap / np.array(_TEMPERATURES)))
 
 
-def fitted_temperature(outputs: Outputs) -> float:
+def fit_temperature(outputs: Outputs) -> float:
     return round(_TEMPERATURES[_best_place(outputs, np.arange(len(outputs["true_gap"])))], 4)
 
 
@@ -73,7 +73,7 @@ def accuracy_by_share_answered(outputs: Outputs) -> list[dict[str, float]]:
     return points
 
 
-def stored_temperature(saved: Mapping[str, Any], origin: object) -> float:
+def read_temperature(saved: Mapping[str, Any], origin: object) -> float:
     """1 for a model that has none."""
     temperature = saved.get(TEMPERATURE, 1.0) if "scores" in saved else 1.0  # another tool's key may mean anything
     if not isinstance(temperature, int | float) or not 0 < temperature < math.inf:

@@ -55,7 +55,7 @@ def _logistic() -> Any:
     return LogisticRegression(max_iter=_ITERATIONS, warm_start=True)
 
 
-def _fitted_logistic(model: Any, examples: Examples, labels: np.ndarray, strength: float) -> Linear:
+def _fit_logistic(model: Any, examples: Examples, labels: np.ndarray, strength: float) -> Linear:
     """One row for each distinct label; for two, only that of the second."""
     model.set_params(C=strength).fit(examples.features, labels, sample_weight=examples.weights)
     return Linear(model.coef_, model.intercept_)
@@ -71,7 +71,7 @@ def softmax_fits() -> Fitter:
         whole = Linear(np.zeros((width, examples.features.shape[1])), np.full(width, _ABSENT_LOGIT))
         whole.bias[present] = 0
         if len(present) > 1:
-            own = _fitted_logistic(model, examples, labels, strength)
+            own = _fit_logistic(model, examples, labels, strength)
             if len(present) == 2:
                 own = Linear(np.concatenate([-own.weight, own.weight]) / 2, np.concatenate([-own.bias, own.bias]) / 2)
             whole.weight[present] = own.weight
@@ -90,7 +90,7 @@ def sigmoid_fits() -> Fitter:
         def fit_of(tag: int) -> Linear:
             labels = columns[:, [tag]].toarray()[:, 0]
             if np.ptp(labels):
-                return _fitted_logistic(models[tag], examples, labels, strength)
+                return _fit_logistic(models[tag], examples, labels, strength)
             odds = (labels.sum() + 0.5) / (len(labels) - labels.sum() + 0.5)
             return Linear(np.zeros((1, examples.features.shape[1])), np.log([odds]))
 
@@ -124,7 +124,7 @@ def _repeatably() -> Iterator[None]:
         yield
 
 
-def _standardized(examples: Examples) -> tuple[Examples, np.ndarray, float]:
+def _standardize(examples: Examples) -> tuple[Examples, np.ndarray, float]:
     """One deviation serves all features. One each would magnify those that hardly vary."""
     mean = examples.features.mean(0)
     centred = examples.features - mean
@@ -161,7 +161,7 @@ def cross_validated(
     fits: Fits, examples: Examples, *, folds: np.ndarray, losses: Callable[[np.ndarray, np.ndarray], np.ndarray]
 ) -> CrossValidation:
     """Weakens the penalty until the held-out loss stops falling. `losses` takes logits, and their rows."""
-    examples, _, _ = _standardized(examples)
+    examples, _, _ = _standardize(examples)
     held = [np.flatnonzero(folds == fold) for fold in np.unique(folds) if fold != _NEVER_HELD]
     best = CrossValidation(_UNTESTED_STRENGTH, examples.features)
     if len(held) < 2:
@@ -180,9 +180,9 @@ def cross_validated(
     return best
 
 
-def fitted(fits: Fits, examples: Examples, strength: float) -> Linear:
+def fit_linear(fits: Fits, examples: Examples, strength: float) -> Linear:
     """It takes the features as they are."""
-    standardized, mean, deviation = _standardized(examples)
+    standardized, mean, deviation = _standardize(examples)
     with _repeatably():
         fit = fits()(standardized, strength)
         weight = fit.weight / deviation

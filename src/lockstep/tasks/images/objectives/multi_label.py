@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from lockstep.config.settings import TrainSettings
-from lockstep.data.classes import in_tags, matched_tag_splits
+from lockstep.data.classes import match_tag_splits, match_tags
 from lockstep.data.samples import Samples
 from lockstep.data.tags import TAG_LABELS
 from lockstep.engine.protocol import PERCENT, Metric, Outputs
@@ -24,8 +24,8 @@ from lockstep.tasks.images.objectives.base import (
     Objective,
     Presenter,
     column_names,
-    exactly,
-    stored_numbers,
+    read_numbers,
+    shorten_floats,
 )
 from lockstep.tasks.images.objectives.calibration import cross_fitting_folds
 from lockstep.tasks.images.objectives.linear import sigmoid_fits
@@ -115,7 +115,7 @@ def _threshold(truth: np.ndarray, probabilities: np.ndarray) -> float:
     return float(as_good[np.abs(as_good - HALF).argmin()])
 
 
-def fitted_thresholds(truth: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+def fit_thresholds(truth: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     return np.array([_threshold(*pair) for pair in zip(truth.T, probabilities.T, strict=True)])
 
 
@@ -124,7 +124,7 @@ def cross_fitted_choices(truth: np.ndarray, probabilities: np.ndarray, folds: np
     chosen = np.zeros(truth.shape, bool)
     for fold in np.unique(folds):
         own = folds == fold
-        chosen[own] = probabilities[own] >= fitted_thresholds(truth[~own], probabilities[~own])
+        chosen[own] = probabilities[own] >= fit_thresholds(truth[~own], probabilities[~own])
     return chosen
 
 
@@ -208,20 +208,20 @@ class MultiLabel(Objective):
     @classmethod
     def for_training(cls, train: Samples, val: Samples, settings: TrainSettings) -> tuple[Self, Samples, Samples]:
         was_numbered = train.numbered
-        train, val = matched_tag_splits(train, val, class_map=settings.class_map, num_classes=settings.num_classes)
+        train, val = match_tag_splits(train, val, class_map=settings.class_map, num_classes=settings.num_classes)
         objective = cls(train.classes, train.classes, train.reading.label_ids)
         objective.was_numbered = was_numbered
         return objective, train, val
 
-    def matched(self, samples: Samples) -> Samples:
-        return in_tags(samples, self.classes, "the model", self.label_ids)
+    def match_labels(self, samples: Samples) -> Samples:
+        return match_tags(samples, self.classes, "the model", self.label_ids)
 
     def thresholds_for(self, outputs: Outputs) -> np.ndarray:
         if self.thresholds is not None:
             return self.thresholds
-        return fitted_thresholds(outputs["label"], outputs["probabilities"])
+        return fit_thresholds(outputs["label"], outputs["probabilities"])
 
-    def fitted_to(self, outputs: Outputs) -> dict[str, Any]:
+    def fit_to_validation(self, outputs: Outputs) -> dict[str, Any]:
         return {"thresholds": self.thresholds_for(outputs).tolist(), "labels_present": self.count_present(outputs)}
 
     def count_present(self, outputs: Outputs) -> int:
@@ -238,12 +238,12 @@ class MultiLabel(Objective):
 
     def restore(self, saved: Mapping[str, Any], origin: object) -> None:
         super().restore(saved, origin)
-        self.thresholds = np.array(stored_numbers(saved, "thresholds", count=len(self.classes), origin=origin))
+        self.thresholds = np.array(read_numbers(saved, "thresholds", count=len(self.classes), origin=origin))
 
     def forget_fit(self) -> None:
         self.thresholds = None
 
-    def take_in(self, members: Sequence[Objective], orders: Sequence[list[int]]) -> None:
+    def merge_members(self, members: Sequence[Objective], orders: Sequence[list[int]]) -> None:
         fitted = [member.thresholds for member in members if isinstance(member, MultiLabel)]
         self.thresholds = np.mean([np.asarray(own)[order] for own, order in zip(fitted, orders, strict=True)], axis=0)
 
@@ -286,7 +286,7 @@ class MultiLabel(Objective):
 class TagPresenter(Presenter):
     objective: MultiLabel
 
-    def _said_of_absent(self, present: int) -> str:
+    def _describe_absent(self, present: int) -> str:
         return f"map and macro_f1 are over {present:,} of {len(self.names):,} labels"
 
     def verdict(self, outputs: Outputs) -> list[str]:
@@ -296,7 +296,7 @@ class TagPresenter(Presenter):
         if unsaid := self._named((counts >= 2) & ~said):
             lines.append(f"Never predicted: {some(unsaid)}. Add images of them, or try --bce-pos-weight balanced.")
         if absent := self._named(counts == 0):
-            over = self._said_of_absent(self.objective.count_present(outputs))
+            over = self._describe_absent(self.objective.count_present(outputs))
             lines.append(f"{over}, since no validation image has {some(absent)}. Add images of them, or try --folds 5.")
         return lines
 
@@ -320,7 +320,7 @@ class TagPresenter(Presenter):
         return column_names(self.names, "probability of")
 
     def output_cells(self, outputs: Outputs, row: int) -> dict[str, float]:
-        return dict(zip(self._columns, exactly(outputs["probabilities"][row]), strict=True))
+        return dict(zip(self._columns, shorten_floats(outputs["probabilities"][row]), strict=True))
 
     def true_cells(self, outputs: Outputs, row: int) -> dict[str, Any]:
         return {"true_labels": self._named(outputs["label"][row])}
@@ -329,7 +329,7 @@ class TagPresenter(Presenter):
         cells = self.output_cells(outputs, row) if self.objective.writes_every_output else {}
         return {"labels": self.chosen(outputs["probabilities"][row]), **cells}
 
-    def withheld(self, cells: dict[str, Any]) -> dict[str, Any]:
+    def withhold(self, cells: dict[str, Any]) -> dict[str, Any]:
         return cells | {"labels": Joined([], self._separator)}
 
     def scored_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
@@ -369,7 +369,7 @@ class TagPresenter(Presenter):
     def print_details(self, details: Mapping[str, Any]) -> None:
         rows = details["per_label"]
         ranking = f"  auroc {details['auroc']:.2f}" if "auroc" in details else ""
-        log.info(f"{self._said_of_absent(details['labels_present'])}, those that a scored image has.{ranking}")
+        log.info(f"{self._describe_absent(details['labels_present'])}, those that a scored image has.{ranking}")
         if self.objective.was_fitted_here:
             log.info("The thresholds were fitted on these images, so the scores marked fitted are cross-fitted.")
         if len(rows) > _MOST_LABELS_SHOWN:

@@ -12,7 +12,7 @@ from torch import nn
 
 from lockstep.config.settings import TrainSettings
 from lockstep.config.task_kinds import task_kind
-from lockstep.data.classes import in_targets
+from lockstep.data.classes import match_targets
 from lockstep.data.numbers import NUMBER_LABELS
 from lockstep.data.samples import Samples
 from lockstep.engine.protocol import Metric, Outputs
@@ -25,7 +25,7 @@ from lockstep.tasks.images.objectives.base import (
     Objective,
     Presenter,
     column_names,
-    stored_numbers,
+    read_numbers,
 )
 from lockstep.tasks.images.objectives.linear import ridge_fits
 from lockstep.tasks.images.objectives.losses import NumberLoss, number_losses
@@ -86,7 +86,7 @@ def per_target(truth: np.ndarray, values: np.ndarray, names: list[str]) -> list[
     return rows
 
 
-def plotted_points(truth: np.ndarray, values: np.ndarray, names: list[str]) -> list[dict[str, Any]]:
+def sample_points(truth: np.ndarray, values: np.ndarray, names: list[str]) -> list[dict[str, Any]]:
     """An even sample of the images, for the first few targets."""
     shown = names[:_MOST_PLOTTED]
     rows = np.linspace(0, len(truth) - 1, min(len(truth), _MOST_POINTS // len(shown))).astype(int)
@@ -137,24 +137,24 @@ class Regression(Objective):
         if settings.loss in _LOSSES:
             objective.loss_name = settings.loss
         objective.huber_delta = settings.huber_delta
-        return objective, train, in_targets(val, train.classes, "the training data")
+        return objective, train, match_targets(val, train.classes, "the training data")
 
-    def matched(self, samples: Samples) -> Samples:
-        return in_targets(samples, self.classes, "the model")
+    def match_labels(self, samples: Samples) -> Samples:
+        return match_targets(samples, self.classes, "the model")
 
     def to_config(self) -> dict[str, Any]:
         loss = {"loss": self.loss_name, "huber_delta": self.huber_delta}
         return {"target_mean": self.mean, "target_std": self.std, **loss}
 
     def restore(self, saved: Mapping[str, Any], origin: object) -> None:
-        self.mean = stored_numbers(saved, "target_mean", count=len(self.classes), origin=origin)
-        self.std = stored_numbers(saved, "target_std", count=len(self.classes), origin=origin)
+        self.mean = read_numbers(saved, "target_mean", count=len(self.classes), origin=origin)
+        self.std = read_numbers(saved, "target_std", count=len(self.classes), origin=origin)
         self.loss_name = saved.get("loss", self.loss_name)
         self.huber_delta = saved.get("huber_delta")
         if min(self.std) <= 0 or self.loss_name not in _LOSSES:
             raise UsageError(f"target_std or loss in {origin} is damaged. Restore the file.")
 
-    def suited_settings(self, settings: TrainSettings, train: Samples) -> dict[str, Any]:
+    def choose_settings(self, settings: TrainSettings, train: Samples) -> dict[str, Any]:
         """A mean of errors in several units would follow the target with the largest numbers alone."""
         return {"eval_metric": "r2"} if len(self.classes) > 1 else {}
 
@@ -179,7 +179,7 @@ class Regression(Objective):
         """The teacher has standardized the targets by its own images."""
         return self.logits_of(teacher.answers(logits)[:, order])
 
-    def taught_targets(self, taught: torch.Tensor) -> torch.Tensor:
+    def targets_from_teacher(self, taught: torch.Tensor) -> torch.Tensor:
         return taught
 
     def outputs_for_caller(self, logits: torch.Tensor) -> torch.Tensor:
@@ -223,7 +223,7 @@ class NumberPresenter(Presenter):
     def predicted_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
         return self.output_cells(outputs, row)
 
-    def explained(self, logits: torch.Tensor) -> torch.Tensor:
+    def weigh_evidence(self, logits: torch.Tensor) -> torch.Tensor:
         """What raises the first target."""
         return torch.eye(1, logits.shape[1], device=logits.device)
 
@@ -239,7 +239,7 @@ class NumberPresenter(Presenter):
         return {"per_target": per_target(outputs["label"], outputs["values"], self.names)}
 
     def for_plots(self, outputs: Outputs) -> dict[str, Any]:
-        return {"points": plotted_points(outputs["label"], outputs["values"], self.names)}
+        return {"points": sample_points(outputs["label"], outputs["values"], self.names)}
 
     def print_details(self, details: Mapping[str, Any]) -> None:
         columns = (*SCORES, "bias")

@@ -10,14 +10,21 @@ import torch
 from torch.nn import functional
 
 from lockstep.config.settings import TrainSettings
-from lockstep.data.classes import in_classes, matched_splits
+from lockstep.data.classes import match_class_splits, match_classes
 from lockstep.data.labels import CLASS_LABELS
 from lockstep.data.samples import Samples, doubt
 from lockstep.engine.protocol import PERCENT, Metric, Outputs
 from lockstep.support.console import log, print_table
 from lockstep.support.errors import some
 from lockstep.tasks.images.objectives import calibration
-from lockstep.tasks.images.objectives.base import Answer, LossOfLogits, Objective, Presenter, column_names, exactly
+from lockstep.tasks.images.objectives.base import (
+    Answer,
+    LossOfLogits,
+    Objective,
+    Presenter,
+    column_names,
+    shorten_floats,
+)
 from lockstep.tasks.images.objectives.linear import softmax_fits
 from lockstep.tasks.images.objectives.losses import Criterion, class_weights
 
@@ -85,7 +92,7 @@ def answers_in_a_mean(counts: np.ndarray) -> float:
     return len(present) ** 2 / float((1 / present).sum()) if len(present) else 1.0
 
 
-def detailed_metrics(
+def compute_detailed_metrics(
     labels: np.ndarray, predictions: np.ndarray, confidences: np.ndarray, names: list[str]
 ) -> dict[str, Any]:
     from sklearn.metrics import precision_recall_fscore_support
@@ -178,7 +185,7 @@ class SingleLabel(Objective):
     @classmethod
     def for_training(cls, train: Samples, val: Samples, settings: TrainSettings) -> tuple[Self, Samples, Samples]:
         was_numbered = train.numbered
-        train, val = matched_splits(train, val, class_map=settings.class_map, num_classes=settings.num_classes)
+        train, val = match_class_splits(train, val, class_map=settings.class_map, num_classes=settings.num_classes)
         objective = cls(train.classes, train.classes, train.reading.label_ids)
         objective.was_numbered = was_numbered
         watched = (settings.eval_metric or "").lower()
@@ -191,10 +198,10 @@ class SingleLabel(Objective):
             )
         return objective, train, val
 
-    def matched(self, samples: Samples) -> Samples:
-        return in_classes(samples, self.classes, "the model", self.label_ids)
+    def match_labels(self, samples: Samples) -> Samples:
+        return match_classes(samples, self.classes, "the model", self.label_ids)
 
-    def suited_settings(self, settings: TrainSettings, train: Samples) -> dict[str, Any]:
+    def choose_settings(self, settings: TrainSettings, train: Samples) -> dict[str, Any]:
         """A model that never names a rare class has a high top-1, and plain training leads to that model."""
         counts = np.bincount(train.labels)
         if counts.max() < _RARE_RATIO * counts[counts > 0].min():
@@ -205,7 +212,7 @@ class SingleLabel(Objective):
         loss = {} if weighs_classes or has_other_loss or counts_images else {"loss": "balanced"}
         return {"eval_metric": "balanced_accuracy", **loss}
 
-    def favoured(self, settings: TrainSettings, train: Samples) -> np.ndarray | None:
+    def weigh_classes(self, settings: TrainSettings, train: Samples) -> np.ndarray | None:
         balancers = [[name] for name in (settings.sampler, settings.loss) if name == "balanced"]
         each = [class_weights(given, train.labels, len(self.classes)) for given in (settings.class_weights, *balancers)]
         factors = [weights.numpy() for weights in each if weights is not None]
@@ -252,8 +259,8 @@ class SingleLabel(Objective):
     def commonest_answers(self, labels: np.ndarray) -> np.ndarray:
         return np.bincount(labels, minlength=len(self.classes)) / len(labels)
 
-    def fitted_to(self, outputs: Outputs) -> dict[str, Any]:
-        return {calibration.TEMPERATURE: calibration.fitted_temperature(outputs)}
+    def fit_to_validation(self, outputs: Outputs) -> dict[str, Any]:
+        return {calibration.TEMPERATURE: calibration.fit_temperature(outputs)}
 
     def distance(self, logits: torch.Tensor, taught: torch.Tensor, temperature: float) -> torch.Tensor:
         """Hinton's, as in timm. The square keeps the gradient's size the same at any temperature."""
@@ -295,7 +302,7 @@ class ClassPresenter(Presenter):
         return column_names(self.names, "probability of")
 
     def output_cells(self, outputs: Outputs, row: int) -> dict[str, float]:
-        return dict(zip(self._columns, exactly(outputs["every_probability"][row]), strict=True))
+        return dict(zip(self._columns, shorten_floats(outputs["every_probability"][row]), strict=True))
 
     def true_cells(self, outputs: Outputs, row: int) -> dict[str, Any]:
         return {"true_label": self.names[outputs["label"][row]]}
@@ -318,7 +325,7 @@ class ClassPresenter(Presenter):
 
     def details(self, outputs: Outputs) -> dict[str, Any]:
         labels = outputs["label"]
-        found = detailed_metrics(labels, outputs["prediction"], outputs["confidence"], names=self.names)
+        found = compute_detailed_metrics(labels, outputs["prediction"], outputs["confidence"], names=self.names)
         confidences = calibration.cross_fitted_confidences(outputs)
         error = calibration_error(confidences, labels == outputs["prediction"])
         return found | {"calibration_error_cross_fitted": error}
@@ -351,9 +358,9 @@ class ClassPresenter(Presenter):
             columns |= {f"label{suffix}": self.names[label], f"probability{suffix}": float(share)}
         return columns
 
-    def withheld(self, cells: dict[str, Any]) -> dict[str, Any]:
+    def withhold(self, cells: dict[str, Any]) -> dict[str, Any]:
         return cells | {"label": ""}
 
-    def explained(self, logits: torch.Tensor) -> torch.Tensor:
+    def weigh_evidence(self, logits: torch.Tensor) -> torch.Tensor:
         """The winner against the mean, since what raises every logit decides nothing."""
-        return super().explained(logits) - 1 / logits.shape[1]
+        return super().weigh_evidence(logits) - 1 / logits.shape[1]

@@ -19,14 +19,14 @@ from lockstep.data.audit import log_understanding
 from lockstep.data.batches import EvalImages
 from lockstep.data.groups import relate_split
 from lockstep.data.history import History
-from lockstep.data.holdout import capped
+from lockstep.data.holdout import subsample
 from lockstep.data.intensity import Tally
 from lockstep.data.overlap import Overlap, doubt_two_labels
 from lockstep.data.preprocessing import Preprocessing
-from lockstep.data.samples import Samples, is_settled, settled_reading
+from lockstep.data.samples import Samples, is_settled, settle_reading
 from lockstep.data.sources.columns import find_column
 from lockstep.data.sources.opening import DIGITS, open_images
-from lockstep.data.sources.scored import ScoredSplit, seen_ids, splits_to_score
+from lockstep.data.sources.scored import ScoredSplit, find_seen_ids, splits_to_score
 from lockstep.engine.protocol import GROUP, Batch, Forward, Outputs, Runner
 from lockstep.formats.delivery import Write, output_file, row_writer, with_every_column, write_output, writing_output
 from lockstep.formats.marks import UNKNOWN_OVERLAP
@@ -150,7 +150,7 @@ class Predictions(OnImages):
             name = self.val_data.samples.name(outputs["indices"][row])
             cells = self.model.presenter.predicted_row(outputs, row)
             if doubts:
-                cells = self.model.presenter.withheld(cells)
+                cells = self.model.presenter.withhold(cells)
             if wishes.familiar or wishes.min_confidence is not None:
                 cells["reason"] = "; ".join(doubts)
             if wishes.heat_maps:
@@ -247,29 +247,29 @@ class SavedImageModel(SavedModel):
         objective.was_fitted_here = split.was_validated_on
         model = dataclasses.replace(self.model, objective=objective)
         samples = split.samples
-        with settled_reading(split.was_validated_on):
-            chosen = objective.matched(capped(samples, settings.max_samples, seed=0))
+        with settle_reading(split.was_validated_on):
+            chosen = objective.match_labels(subsample(samples, settings.max_samples, seed=0))
         # The same images under other labels may well be read in another way.
-        with settled_reading(history.val is not None and history.val.is_exactly(chosen)):
+        with settle_reading(history.val is not None and history.val.is_exactly(chosen)):
             if split.was_validated_on and not is_settled():
-                objective.matched(samples)
+                objective.match_labels(samples)
             log_understanding({name: chosen})
             doubt_other_units(chosen, model.preprocessing.intensity, is_given=bool(settings.intensity_range))
         doubt_two_labels(chosen)
-        whole = functools.partial(objective.matched, samples) if len(chosen) < len(samples) else None
+        whole = functools.partial(objective.match_labels, samples) if len(chosen) < len(samples) else None
         overlap = history.overlap(chosen, whole)
         marks = [*(history.marks if split.was_validated_on else ()), *([UNKNOWN_OVERLAP] * split.may_be_trained_on)]
 
         groups = history.groups_of(chosen) if split.was_validated_on else None
         if groups is None:
             train = None if split.was_validated_on and history.groups else split.training_split()
-            relations = relate_split(train and objective.matched(train), chosen, settings)
+            relations = relate_split(train and objective.match_labels(train), chosen, settings)
             overlap |= Overlap(relations.related)
             groups = relations.groups
             marks += relations.marks
             if train is None and not (split.was_validated_on and history.groups):
                 for part in model.parts:
-                    if (seen := seen_ids(chosen, settings, history=part.history, folder=part.folder)) is None:
+                    if (seen := find_seen_ids(chosen, settings, history=part.history, folder=part.folder)) is None:
                         marks.append(UNKNOWN_OVERLAP)
                     else:
                         overlap |= Overlap(seen)

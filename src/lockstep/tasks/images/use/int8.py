@@ -25,7 +25,7 @@ from lockstep.config.task_kinds import task_kind
 from lockstep.data.audit import log_understanding
 from lockstep.data.batches import EvalImages
 from lockstep.data.overlap import Overlap
-from lockstep.data.samples import settled_reading
+from lockstep.data.samples import settle_reading
 from lockstep.data.sources.training import open_training_data
 from lockstep.engine.protocol import Batch, Metric, Outputs
 from lockstep.engine.uncertainty import wins_beyond_noise
@@ -48,7 +48,7 @@ class Int8Data:
     overlap: Overlap
 
 
-def _given(settings: ExportSettings) -> dict[str, Any]:
+def _collect_given(settings: ExportSettings) -> dict[str, Any]:
     values = {name: getattr(settings, name) for name in (*settings_of(SourceSettings), "val_data")}
     return {name: value for name, value in values.items() if value != settings_of(ExportSettings)[name].default}
 
@@ -59,7 +59,7 @@ def _with_other_data(model: ImageModel, settings: ExportSettings) -> TrainSettin
     cut: dict = {}
     if holdout and holdout.fold is None and not settings.val_data:
         cut = {"holdout": holdout.method, "holdout_seed": holdout.seed, "val_fraction": holdout.fraction}
-    return TrainSettings(**{**model.history.options, **cut, **_given(settings)})
+    return TrainSettings(**{**model.history.options, **cut, **_collect_given(settings)})
 
 
 def _of_its_run(model: ImageModel, settings: ExportSettings) -> TrainSettings:
@@ -69,7 +69,7 @@ def _of_its_run(model: ImageModel, settings: ExportSettings) -> TrainSettings:
     stored = parse_mapping(TrainSettings, read_recipe(file), str(file))
     if settings.val_data:
         stored = {name: value for name, value in stored.items() if not name.startswith("val_") and "fold" not in name}
-    asked = TrainSettings(**stored | _given(settings))
+    asked = TrainSettings(**stored | _collect_given(settings))
     if names_object(asked.data) or names_object(asked.val_data):
         raise UsageError("--int8 cannot read the objects that were given to fit(). Give their images as --data.")
     return asked
@@ -78,12 +78,12 @@ def _of_its_run(model: ImageModel, settings: ExportSettings) -> TrainSettings:
 def int8_data(model: ImageModel, settings: ExportSettings) -> Int8Data:
     asked = _with_other_data(model, settings) if settings.data else _of_its_run(model, settings)
     kind = model.objective.label_kind.knowing(model.objective.classes)
-    with settled_reading(not (settings.data or settings.val_data)):
+    with settle_reading(not (settings.data or settings.val_data)):
         data = open_training_data(asked, asked, asked.seed, kind=kind, folding=asked)
         holdout = model.history.holdout if settings.data and data.holdout else None
         if holdout and (parts := holdout.cut_again(data.train_split.samples)):
             data = dataclasses.replace(data, train=parts[0], val=parts[1])
-        val = model.objective.matched(data.val)
+        val = model.objective.match_labels(data.val)
     log_understanding({"train": data.train, "val": val})
     train_images, val_images = (EvalImages(samples, model.preprocessing) for samples in (data.train, val))
     return Int8Data(train_images, val_images, model.history.overlap(val))
@@ -116,7 +116,7 @@ def _quietly() -> Iterator[None]:
         root.setLevel(before)
 
 
-def quantized(proto: Any, train: EvalImages) -> Any:
+def quantize(proto: Any, train: EvalImages) -> Any:
     import onnx
     from onnxruntime import quantization
 
@@ -167,7 +167,7 @@ def refuse_clear_loss(metric: Metric, before: Outputs, after: Outputs) -> None:
     )
 
 
-def compared(
+def compare_models(
     model: ImageModel, data: Int8Data, *, protos: tuple[Any, Any], logits_of: Callable[[torch.Tensor], torch.Tensor]
 ) -> str:
     """The change from the first model to the second, which take turns on each batch. `logits_of` takes their output."""

@@ -36,7 +36,7 @@ _TOLERANCE = 1e-3  # of the largest output
 _MOST_MEAN_PIXEL_ERROR = 1.0  # of 255; Pillow rounds after each axis
 
 
-def _resized_sides(preprocessing: Preprocessing) -> str:
+def _add_resized_sides(preprocessing: Preprocessing) -> str:
     """Gives `resized` from the image's `sides`, as timm rounds them."""
     if preprocessing.crop_mode == "squash":
         return "resized = Identity(wanted)"
@@ -67,7 +67,7 @@ def preprocessing_model(preprocessing: Preprocessing, *, output: str, like: Any)
             => (float[1, {preprocessing.channels}, {size.height}, {size.width}] {output}) {{
             whole_sides = Shape<end=2>({INPUT})
             sides = Cast<to={onnx.TensorProto.DOUBLE}>(whole_sides)
-            {_resized_sides(preprocessing)}
+            {_add_resized_sides(preprocessing)}
             whole_resized = Cast<to={onnx.TensorProto.INT64}>(resized)
             shape = Concat<axis=0>(leading_shape, whole_resized)
             bytes = Transpose<perm=[2, 0, 1]>({INPUT})
@@ -150,7 +150,7 @@ class _Exported(nn.Module):
         return outputs if self.output_name == "logits" else self._model.objective.logits_of(outputs)
 
 
-def _traced(module: _Exported, inputs: torch.Tensor) -> Any:
+def _trace(module: _Exported, inputs: torch.Tensor) -> Any:
     with torch.no_grad():
         module(inputs)  # constants that are made on first use must be real ones, and not the tracer's
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -238,13 +238,13 @@ def export_onnx(model: ImageModel, output: Path, *, is_end_to_end: bool, int8_da
     module = _Exported(model, gives_answers=is_end_to_end).eval()
     pixels = torch.randint(256, (5, *model.preprocessing.size, 3), generator=torch.Generator().manual_seed(0))
     inputs = model.preprocessing.normalize(pixels).contiguous()
-    proto = _traced(module, inputs[:2])
+    proto = _trace(module, inputs[:2])
     difference = _largest_difference(proto, module, [inputs[:1], inputs])  # neither is the size that was traced
     verdict = f"Under onnxruntime, its {module.output_name} are within {difference:.1e} of PyTorch's."
     if int8_data:
         exact = proto
-        proto = int8.quantized(exact, int8_data.train)
-        changes = int8.compared(model, int8_data, protos=(exact, proto), logits_of=module.logits_of)
+        proto = int8.quantize(exact, int8_data.train)
+        changes = int8.compare_models(model, int8_data, protos=(exact, proto), logits_of=module.logits_of)
         verdict = f"From fp32 to int8, on the validation images:\n{changes}"
     if is_end_to_end:
         proto = _with_proven_preprocessing(proto, model)

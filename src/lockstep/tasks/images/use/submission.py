@@ -13,7 +13,7 @@ import numpy as np
 
 from lockstep.data.labels import header_key, whole_number
 from lockstep.data.samples import Samples
-from lockstep.data.sources.records import csv_records, numbered_lines, peek, split_at
+from lockstep.data.sources.records import csv_records, number_lines, peek, split_at
 from lockstep.engine.protocol import Outputs
 from lockstep.formats.delivery import as_text, output_file, writing_output
 from lockstep.support.console import log
@@ -41,7 +41,7 @@ class Sample:
     @classmethod
     def read(cls, path: Path) -> "Sample":
         with open_text(path) as file:
-            head, lines = peek(numbered_lines(file, path))
+            head, lines = peek(number_lines(file, path))
             # The header has no cell with a separator in it, where a row's labels or decimals may.
             separator = max(_SEPARATORS, key=lambda mark: sum(len(split_at(mark, line)) > 1 for line in head))
             records = [
