@@ -30,7 +30,7 @@ ALLOWED = {
     "tasks.grounding": BASICS | OF_A_TASK | {"storage"},
     "tasks.images": BASICS | OF_A_TASK | {"data.augment", "tasks.images.objectives"},
     "tasks.images.objectives": BASICS | {"engine.protocol", "nets", "data"},
-    "tasks.images.use": BASICS | OF_A_TASK | {"tasks.images", "tasks.images.objectives"},
+    "tasks.images.use": BASICS | OF_A_TASK | {"engine.uncertainty", "tasks.images", "tasks.images.objectives"},
     "workflows": BASICS
     | OF_A_TASK
     | {"engine", "engine.hardware", "engine.saving", "tasks.images", "tasks.images.objectives", "reporting"},

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import lockstep
 from lockstep.config.commands import EvaluateSettings
 from lockstep.config.settings import TrainSettings
+from lockstep.data.samples import settle_reading
 from lockstep.data.sources.training import open_training_data
 from lockstep.engine import scoring
 from lockstep.evaluate import evaluate
@@ -89,7 +90,7 @@ def released(pets, tmp_path_factory):
         (pets / "train" / path, label, number % 2 == 0) for number, (path, label) in enumerate(rows_of(pets / "train"))
     ]
     table = write_table(folder / "labels.csv", rows, header="path,label,is_valid")
-    run_folder = fit(table, folder / "run", val_fraction=0.25, holdout="shuffle", reading="legacy", seed=7)
+    run_folder = fit(table, folder / "run", val_fraction=0.25, holdout="shuffle", split_column="none", seed=7)
     return as_first_released(run_folder, folder / "model"), table, records(run_folder, "val")[0]["loss"]
 
 
@@ -134,9 +135,8 @@ def test_a_path_with_two_labels_is_refused_until_one_is_removed(base, copied, tm
         fit(table, tmp_path / "a")
     with pytest.raises(UsageError, match=refusal):
         scored(base, table)
-    messages()
-    fit(table, tmp_path / "b", reading="legacy", holdout="shuffle")
-    assert "two labels" in messages()
+    with settle_reading():  # as for a run that has begun
+        assert records(fit(table, tmp_path / "b", holdout="shuffle"), "val")
     across = [(*row, "train") for row in rows] + [("cat/0.bmp", "dog", "val")]
     with pytest.raises(UsageError, match="two labels to 1 of"):
         fit(write_table(table, across, header="path,label,split"), tmp_path / "a")
@@ -239,16 +239,19 @@ def test_what_the_initial_model_trained_on_is_marked_even_after_it_is_gone(holdi
 
 def test_fine_tuning_a_released_model_warns_and_its_advice_holds(released, tmp_path, messages):
     model, table, _ = released
-    changes = {"initial_checkpoint": model, "reading": "legacy"}
+    changes = {"initial_checkpoint": model, "split_column": "none"}
     assert "train_overlap" not in records(fit(table, tmp_path / "same", val_fraction=0.25, **changes), "val")[0]
-    expected = len(held(table, seed=7, reading="legacy") - held(table, seed=7, reading="legacy", holdout="shuffle"))
+    expected = len(
+        held(table, seed=7, split_column="none") - held(table, seed=7, split_column="none", holdout="shuffle")
+    )
     by_hash = fit(table, tmp_path / "a", val_fraction=0.25, holdout="hash", **changes)
     assert records(by_hash, "val")[0]["train_overlap"] == expected
     advice = re.search(r"that model's holdout is (.*)\.", messages())[1].split()
     advised = {name[2:].replace("-", "_"): value for name, value in zip(advice[::2], advice[1::2], strict=True)}
     assert "train_overlap" not in records(fit(table, tmp_path / "b", **changes, **advised), "val")[0]
-    # A released run's config.yaml has these two, and took its holdout from its own seed.
-    repeated = fit(table, tmp_path / "c", holdout="shuffle", seed=3, **changes)
+    # A config.yaml of format 1 has no holdout seed, and took its holdout from its own seed.
+    (tmp_path / "config.yaml").write_text("format_version: 1\nthreads: 1\nval_batch_size: 8\nseed: 3\n")
+    repeated = fit(table, tmp_path / "c", config=tmp_path / "config.yaml", **changes)
     assert config_of(repeated)["holdout"]["seed"] == 3
 
 

@@ -167,5 +167,5 @@ def test_a_switch_that_may_be_left_open(spelling, value):
 
 def test_a_stored_config_that_lacks_a_setting_gets_the_old_behaviour():
     stored = apply_recipe(TrainSettings, {"config": str(ROOT / "tests/stored/format-1/config.yaml")})
-    assert (stored["find_unused_parameters"], stored["re_noise"]) == (True, "image")
+    assert (stored["head_fit"], stored["re_noise"]) == (False, "image")
     assert "re_noise" not in parse("--config finetune")

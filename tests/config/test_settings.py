@@ -47,6 +47,7 @@ def test_only_a_task_and_its_row_know_its_name():
     assert knowing == {
         "config/task_kinds.py",
         "config/settings.py",
+        "formats/migrations.py",
         "tasks/images/objectives/single_label.py",
         "tasks/images/objectives/multi_label.py",
         "tasks/images/objectives/regression.py",
@@ -110,14 +111,12 @@ def test_a_value_of_the_wrong_type_is_named(values, words):
 
 
 def test_a_stored_run_gets_the_former_values_of_its_own_task_alone(tmp_path):
-    assert (
-        apply_recipe(TrainSettings, {"config": str(ROOT / "tests/stored/format-1/config.yaml")})["arithmetic"]
-        == "legacy"
-    )
+    first = apply_recipe(TrainSettings, {"config": str(ROOT / "tests/stored/format-1/config.yaml")})
+    assert (first["max_unreadable"], first["holdout"], first["holdout_seed"]) == (1, "shuffle", first["seed"])
     stored = "format_version: 1\nthreads: 1\nval_batch_size: 8\ntask: grounding\ndetector: x\ndata: x.json\n"
     (tmp_path / "config.yaml").write_text(stored)
     values = apply_recipe(TrainSettings, {"config": str(tmp_path / "config.yaml")})
-    assert values["arithmetic"] == "legacy" and "re_noise" not in values
+    assert values["max_unreadable"] == 1 and "re_noise" not in values
     with pytest.raises(UsageError, match="--re-noise is for classification"):
         check_training(TrainSettings(**values, re_noise="image"))
 

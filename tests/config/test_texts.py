@@ -109,7 +109,7 @@ def test_a_stored_config_with_empty_values_means_what_it_did(tmp_path):
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored))
     untouched = apply_recipe(TrainSettings, {"config": str(STORED / "config.yaml")})
     opened = apply_recipe(TrainSettings, {"config": "config.yaml"})
-    assert TrainSettings(**opened) == TrainSettings(**untouched | {"wandb_project": ""})
+    assert TrainSettings(**opened) == TrainSettings(**untouched | {"wandb_project": "uncategorized"})
 
 
 def test_a_stored_checkpoint_with_empty_values_continues(tmp_path):

@@ -76,7 +76,7 @@ def test_the_data_settles_what_is_a_name(tmp_path):
     coins = ["1 euro", "2 pounds", "3 dollars"]
     assert read_class_map(class_map(tmp_path, "\n".join(coins)), known={"0", "1", "2"}).names == coins
     path = class_map(tmp_path, "label\nbox\ncap")
-    for evidence in ({"known": {"label", "box"}}, {"known": {"0", "1", "2"}}, {"count": 3}, {"is_legacy": True}):
+    for evidence in ({"known": {"label", "box"}}, {"known": {"0", "1", "2"}}, {"count": 3}):
         assert read_class_map(path, **evidence).names == ["label", "box", "cap"]
 
 

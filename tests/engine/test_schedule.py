@@ -1,4 +1,4 @@
-"""timm computes the rates wherever it has the shape, and a stored run keeps the release's arithmetic."""
+"""timm computes the rates wherever it has the shape."""
 
 import pytest
 import timm.optim
@@ -39,12 +39,10 @@ def test_the_cosine_is_timms_to_the_last_bit(mode):
 
 
 @pytest.mark.parametrize("sched", ["cosine", "constant", "linear", "poly", "step", "multistep"])
-def test_the_legacy_warm_up_differs_in_its_last_bits_alone(sched):
-    options = {"sched": sched, "decay_epochs": 3.0, "decay_milestones": (4.0,)}
-    new, old = rates(**options), rates(arithmetic="legacy", **options)
-    assert old[:WARMUP_STEPS] == [1e-6 + (PEAK - 1e-6) * (step / WARMUP_STEPS) for step in range(WARMUP_STEPS)]
-    assert new != old and new == pytest.approx(old, rel=1e-14)
-    assert new[WARMUP_STEPS:] == old[WARMUP_STEPS:]
+def test_the_warm_up_is_a_straight_line(sched):
+    expected = [1e-6 + (PEAK - 1e-6) * (step / WARMUP_STEPS) for step in range(WARMUP_STEPS)]
+    found = rates(sched=sched, decay_epochs=3.0, decay_milestones=(4.0,))
+    assert found[:WARMUP_STEPS] == pytest.approx(expected, rel=1e-14)
 
 
 def test_every_optimizer_gets_its_default_rates():

@@ -72,8 +72,11 @@ def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in drop_retired(stored).items()
         if not _is_blank(value) or name in _MAY_BE_BLANK
     }
+    if _is_blank(stored.get("wandb_project")):
+        settings["wandb_project"] = "uncategorized"  # where W&B puts a run with no project
     if settings.get("task", "classification") == "classification":
-        return _FORMER_VALUES | _FORMER_VALUES_OF_CLASSIFIERS | settings
+        own_seed = {"holdout_seed": settings["seed"]} if "seed" in settings else {}
+        return _FORMER_VALUES | _FORMER_VALUES_OF_CLASSIFIERS | own_seed | settings
     if settings["task"] == "grounding":
         settings = {name: value for name, value in settings.items() if name not in _FORMER_VALUES_OF_CLASSIFIERS}
     return _FORMER_VALUES | settings

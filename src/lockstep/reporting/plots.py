@@ -220,7 +220,7 @@ def scatters(findings: dict[str, Any]) -> dict[str, str]:
 
 
 @matplotlib.rc_context(_STYLE)
-def plot_answered(findings: dict[str, Any]) -> dict[str, str]:
+def answered_share(findings: dict[str, Any]) -> dict[str, str]:
     shares, accuracies, confidences = (
         [point[key] for point in findings["answered"]] for key in ("answered", "top1", "confidence")
     )

@@ -137,10 +137,10 @@ def test_odd_names_that_are_classes(table, classes):
     assert set(whole(table(label=lambda item: classes[item.number % len(classes)])).classes) == set(classes)
 
 
-def test_a_stored_run_is_only_warned(table, messages):
+def test_a_stored_run_is_not_stopped(table):
     data = table(label=lambda item: "NA" if item.number < 3 else item.label, is_valid=lambda item: item.split == "val")
-    assert counts(whole(data, reading="legacy")) == {"cat": 5, "dog": 5, "fox": 5, "NA": 3}
-    assert "missing value" in messages()
+    with settle_reading():
+        assert counts(whole(data, split_column="none")) == {"cat": 5, "dog": 5, "fox": 5, "NA": 3}
 
 
 @FORMATS
@@ -367,7 +367,7 @@ def test_metadata_that_holds_no_labels_leaves_the_folders_as_classes(tmp_path, m
     assert whole(tmp_path, layout="table").classes == whole(tmp_path, label_column="text").classes == ["a", "b"]
     write_table(tmp_path / "metadata.jsonl", ["file_name", "label"], rows)
     assert whole(tmp_path).classes == ["a", "b"] and "give --layout classes" in messages()
-    assert whole(tmp_path, layout="classes").classes == whole(tmp_path, reading="legacy").classes == list(EACH_FOUR)
+    assert whole(tmp_path, layout="classes").classes == list(EACH_FOUR)
 
 
 def test_tiny_imagenet_that_a_script_has_sorted(tmp_path):

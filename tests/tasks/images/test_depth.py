@@ -37,9 +37,9 @@ def write_set(folder, low, high, dtype):
     return folder
 
 
-def task_for(data, **options):
+def task_for(data, resuming=False, **options):
     settings = TrainSettings(**{"model": "test_resnet", "data": str(data)} | options)
-    return create_task(settings, on_gpu=False, resuming=False)
+    return create_task(settings, on_gpu=False, resuming=resuming)
 
 
 def first_validation_image(task):
@@ -181,7 +181,7 @@ def test_stored_runs_and_models_scale_as_before_and_warn(warm, tmp_path, message
     data = write_set(tmp_path / "data", 0, 4095, "u2")
     values = np.asarray(Image.open(data / "val/dim/0.tif"))
     as_before = (values / 257).round().astype(np.uint8)
-    task = task_for(data, reading="legacy")
+    task = task_for(data, resuming=True)
     assert task.choices["intensity_range"] is None
     assert np.array_equal(first_validation_image(task), as_before)
     assert "32 of 32 training images have over 8 bits" in messages()

@@ -78,7 +78,7 @@ def test_accuracy_under_mixing_is_weighted_by_the_shares():
 
 @pytest.mark.parametrize(
     ("options", "by_timms_smoothing"),
-    [({}, True), ({"arithmetic": "legacy"}, False), ({"mixup": 1.0}, False), ({"class_weights": ("1",) * 7}, False)],
+    [({}, True), ({"mixup": 1.0}, False), ({"class_weights": ("1",) * 7}, False)],
 )
 def test_a_new_run_without_mixing_or_weights_uses_timms_label_smoothing(monkeypatch, options, by_timms_smoothing):
     names = list("abcdefg")

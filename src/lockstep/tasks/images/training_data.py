@@ -177,7 +177,10 @@ class InitialModel:
         holdout = self.history.holdout
         if holdout is None:
             return "For a fair one, validate on other images."
-        return f"On its own data, that model's holdout is {holdout.flags}."
+        # No seed repeats another method's cut. With none, the images that the model trained on are held out last.
+        is_repeatable = holdout.method == "groups" or holdout.fold is not None
+        flags = holdout.flags if is_repeatable else f"--val-fraction {holdout.fraction:g}"
+        return f"On its own data, that model's holdout is {flags}."
 
 
 def _initial_folder(asked: TrainSettings, architecture: Architecture) -> Path | None:
