@@ -40,7 +40,7 @@ def test_every_flag_that_people_bring_is_known_and_documented(shared):
     own = {"--" + name.replace("_", "-") for name in vars(TrainSettings())}
     assert len(flags) > 50
     assert flags - own - ALIASES.keys() - EXPANSIONS.keys() - REPLACED.keys() == set()
-    table = (ROOT / "docs/recipes.md").read_text().replace("_", "-")
+    table = (ROOT / "docs/training.md").read_text().replace("_", "-")
     assert [flag for flag in flags - own if f"`{flag}`" not in table] == []
 
 
