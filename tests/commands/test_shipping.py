@@ -123,7 +123,7 @@ def spoiled(proto, train):
     weights = next(tensor for tensor in proto.graph.initializer if tensor.name == head)
     weights.raw_data = bytes(len(weights.raw_data))
     return proto
-int8.quantized = spoiled
+int8.quantize = spoiled
 """
 
 

@@ -68,7 +68,7 @@ JOIN = """
 import os
 from torch import distributed
 from lockstep.engine.hardware import ranks
-from lockstep.engine.hardware.runtime import joined
+from lockstep.engine.hardware.runtime import join_processes
 loopback = os.environ.pop("GLOO_SOCKET_IFNAME")
 {network}
 def announced(*arguments, original=distributed.init_process_group, **options):
@@ -76,7 +76,7 @@ def announced(*arguments, original=distributed.init_process_group, **options):
     os.environ["GLOO_SOCKET_IFNAME"] = loopback
     original(*arguments, **options)
 distributed.init_process_group = announced
-with joined() as runtime:
+with join_processes() as runtime:
     assert runtime.ranks.gather(runtime.ranks.rank) == [0, 1]
 """
 TWO_MACHINES = f"""

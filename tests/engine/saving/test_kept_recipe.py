@@ -28,7 +28,8 @@ def train(*flags, bundled, folder, **options):
         (recipes / f"{name}.yaml").write_text(yaml.safe_dump(values))
     prelude = f"""
 import pathlib, lockstep.config.recipe
-lockstep.config.recipe.bundled = lambda _: {{path.stem: path for path in pathlib.Path({str(recipes)!r}).iterdir()}}
+recipes = {{path.stem: path for path in pathlib.Path({str(recipes)!r}).iterdir()}}
+lockstep.config.recipe.list_bundled = lambda _: recipes
 """
     return run("train.py", *flags, "--output", folder, "--resume", "auto", prelude=prelude, **options)
 

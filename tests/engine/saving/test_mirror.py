@@ -1,13 +1,15 @@
 """At --upload-to too, a run deletes and overwrites only what it wrote."""
 
+import dataclasses
 import shutil
 
 import pytest
 from belongings import changed, command, contents, plant, step_of_model, train, whole_steps
-from jobs import assert_same_run
+from jobs import ROOT, assert_same_run
 from storage.test_s3 import store  # noqa: F401 - a fixture
 
-from lockstep.formats.checkpoints import Provenance, verify
+from lockstep.formats.checkpoints import verify
+from lockstep.formats.migrations import read_checkpoint
 from lockstep.formats.ownership import RECORD
 from lockstep.storage import remote
 
@@ -99,16 +101,15 @@ def test_a_copy_of_a_run_leaves_the_originals_mirror_alone(folder, tmp_path, mir
     ("output", "place", "is_home"),
     [("runs/a", "runs/a", True), ("../runs/a", "runs/a", True), ("runs/a", "runs/b", False), ("a", "kept/a", False)],
 )
-def test_a_released_checkpoint_knows_its_folder_by_the_output_that_it_stored(
-    unbroken, tmp_path, monkeypatch, output, place, is_home
+def test_a_checkpoint_of_format_1_knows_its_folder_by_the_output_that_it_stored(
+    tmp_path, monkeypatch, output, place, is_home
 ):
-    stored = verify(unbroken / "checkpoints/step-00000008")
-    del stored["folder"]
-    stored["settings"]["output"] = output
+    stored = read_checkpoint(ROOT / "tests/stored/format-1/checkpoints/step-00000006").provenance
+    stored = dataclasses.replace(stored, settings=stored.settings | {"output": output})
     (tmp_path / "a").mkdir()
-    shutil.copy(unbroken / "run.json", tmp_path / "a")
+    shutil.copy(ROOT / "tests/stored/format-1/run.json", tmp_path / "a")
     monkeypatch.chdir(tmp_path)
-    assert Provenance.from_json(stored).was_saved_in(tmp_path / place) == is_home
+    assert stored.was_saved_in(tmp_path / place) == is_home
 
 
 def test_a_fresh_start_sets_the_mirrors_model_aside(folder, photos, tmp_path, mirror, upload):
