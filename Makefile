@@ -16,7 +16,7 @@ QUICK := tests/test_imports.py tests/config tests/api tests/tasks/images tests/t
 	tests/data/test_pipeline.py tests/data/augment tests/data/sources/test_tables.py tests/engine/test_schedule.py
 
 quick: lint
-	$(BIN)/pytest -n 2 --dist worksteal -q $(QUICK) -k 'not launched and not process_group'
+	$(BIN)/pytest -n 2 --dist worksteal -q $(QUICK) -m 'not slow'
 
 test: lint browser
 	$(BIN)/pytest -n 2 --dist worksteal

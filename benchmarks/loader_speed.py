@@ -37,6 +37,7 @@ BATCH = 64
 
 def ours(data: Path, size: int, options: dict[str, Any]) -> Iterator[Any]:
     crop = {"crop": "resized", "scale": (0.08, 1.0), "train_interpolation": "bilinear", "img_size": size}
+    crop |= {"hflip": 0.5, "group_column": "none"}  # the photos repeat, and their labels mean nothing
     settings = TrainSettings(model="test_resnet", data=str(data), val_data=str(data.parent / "val"), **crop | options)
     images = create_classification(settings, on_gpu=False, resuming=False).train_data
     keep_freed_memory()

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import sys
 import tarfile
@@ -9,8 +10,10 @@ from pathlib import Path
 _scratch = tempfile.TemporaryDirectory(prefix="lockstep-tests-")
 for _name in [name for name in os.environ if name.startswith(("WANDB_", "AWS_", "ACCELERATE_"))]:
     del os.environ[_name]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every launched process would compile the package again
 os.environ.update(
     OMP_WAIT_POLICY="PASSIVE",
+    OPENBLAS_NUM_THREADS="1",
     TORCH_CPP_LOG_LEVEL="ERROR",
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     LOCKSTEP_CACHE=f"{_scratch.name}/cache",
@@ -37,7 +40,7 @@ os.environ.update(
 import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
-from jobs import ROOT, run  # noqa: E402
+from jobs import ROOT, USUAL_VIEWS, run  # noqa: E402
 from PIL import Image  # noqa: E402
 
 settings.register_profile(
@@ -48,6 +51,10 @@ settings.load_profile("seeded")
 collect_ignore = [] if "LOCKSTEP_REF" in os.environ else ["same_bits"]
 
 CLASSES = ("blue", "green", "red")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a full collection would walk all that the test files have imported
 
 
 @pytest.fixture(scope="session")
@@ -106,7 +113,8 @@ def photos(tmp_path_factory):
 def quick(photos):
     """train.py, for two epochs of four updates of a small network with BatchNorm, dropout and drop-path."""
     flags = "--model test_efficientnet --img-size 32 --epochs 2 --batch-size 24 --drop 0.2 --drop-path 0.1"
-    return ["train.py", *flags.split(), "--log-interval", "3", "--threads", "1", "--no-report", "--data", photos]
+    flags += f" {USUAL_VIEWS} --log-interval 3 --threads 1 --no-report"
+    return ["train.py", *flags.split(), "--data", photos]
 
 
 @pytest.fixture(scope="session")

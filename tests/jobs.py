@@ -4,6 +4,7 @@ Most are forked from a server that has imported torch, which saves seven seconds
 `accelerate launch` itself.
 """
 
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -19,28 +20,17 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from lockstep.data.sampler import GROUP
+from lockstep.tasks.images import gallery
+
 ROOT = Path(__file__).resolve().parents[1]
 TIMEOUT_S = 300
 TIMINGS = ("images_per_s", "data_wait", "seconds")
+# What a run would choose for the tests' images. Asking the images takes longer than training on them.
+USUAL_VIEWS = "--hflip 0.5 --crop-mode center"
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "lockstep.engine.session",
-        "lockstep.tasks.images.setup",
-        "lockstep.tasks.images.use.inference",
-        "lockstep.tasks.images.objectives.single_label",
-        "lockstep.tasks.images.objectives.multi_label",
-        "lockstep.tasks.images.objectives.regression",
-        "lockstep.tasks.grounding.task",
-        "sklearn.metrics",
-        "torch._dynamo",
-        "scipy.special",
-        "pydantic",
-        "tyro",
-        "jobs",
-    ]
-)
+_context.set_forkserver_preload(["preload"])
 
 
 @dataclass
@@ -72,6 +62,8 @@ def _child(argv, environment, prelude, folder, cwd):
     os.environ.update(environment)
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    if "--no-report" in argv and not {"--report", "--log-images"} & set(argv):
+        gallery._SHOWN = GROUP  # nobody looks at these pictures, and their heat maps take a fifth of a short run
     exec(prelude, {})
     if argv[0].endswith(".py"):
         sys.argv = argv
@@ -143,9 +135,10 @@ def shell(*argv, env=None, cwd=ROOT):
     return Result(done.returncode, done.stdout, done.stderr)
 
 
-def launch(*argv, config="cpu", **options):
+def launch(*argv, config="cpu"):
     file = ROOT / "accelerate_configs" / f"{config}.yaml"
-    return shell("accelerate", "launch", "--config_file", file, "--main_process_port", free_port(), *argv, **options)
+    launcher = importlib.util.find_spec("accelerate.commands.launch").origin
+    return run(launcher, "--config_file", file, "--main_process_port", free_port(), *argv, cwd=ROOT)
 
 
 def signal_at(step, name="SIGTERM", where="update", rank=0):

@@ -3,11 +3,12 @@
 import csv
 
 import numpy as np
+from jobs import USUAL_VIEWS
 from PIL import Image
 
 TAGS = ("blue", "green", "red")
 COLUMNS = ("tags", *TAGS, "light", "price", "kind", "patient", "part")
-SMALL = "--model test_resnet --img-size 32 --epochs 2 --batch-size 16 --threads 1 --no-report"
+SMALL = f"--model test_resnet --img-size 32 --epochs 2 --batch-size 16 --threads 1 --no-report {USUAL_VIEWS}"
 FLAGS = {
     "classification": ["--label-column", "kind"],
     "multilabel": ["--task", "multilabel", "--label-column", "tags"],

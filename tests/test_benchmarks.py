@@ -1,10 +1,9 @@
 """The benchmarks run, shrunk, and write their figures. No speed is asserted."""
 
 import json
-import sys
 
 import pytest
-from jobs import shell
+from jobs import ROOT, run
 
 CASES = {
     "train_speed --cases b0_64 --repeats 1 --steps 2 --batch-size 4": {"b0_64", "b0_64_vs_tuned", "b0_64_memory"},
@@ -16,9 +15,11 @@ CASES = {
 
 
 @pytest.mark.parametrize("line", CASES, ids=lambda line: line.split()[0])
+@pytest.mark.slow
 def test_a_benchmark_writes_one_flat_object(line, imagenet, tmp_path):
     name, *flags = line.split()
-    shell(sys.executable, f"benchmarks/{name}.py", *flags, "--data", imagenet, "--json", tmp_path / "j").ok()
+    beside_it = f"import sys; sys.path.insert(0, {str(ROOT / 'benchmarks')!r})"
+    run(f"benchmarks/{name}.py", *flags, "--data", imagenet, "--json", tmp_path / "j", prelude=beside_it).ok()
     figures = json.loads((tmp_path / "j").read_text())
     assert CASES[line] <= figures.keys()
     assert all(isinstance(value, int | float) and value > 0 for value in figures.values())

@@ -10,6 +10,7 @@ ONE_TEST = "tests/gpu/test_graphs.py::test_inputs_are_told_apart_by_name"
 
 @needs_cuda_build
 @pytest.mark.skipif(HAS_CARD, reason="with a card, `make gpu-check` is the test")
+@pytest.mark.slow
 def test_on_the_stand_in_it_runs_to_its_end_and_reports_no_speed(tmp_path):
     shell(sys.executable, "benchmarks/gpu_check.py", "--tests", ONE_TEST, "--json", tmp_path / "j").ok()
     figures = json.loads((tmp_path / "j").read_text())

@@ -29,6 +29,9 @@ from lockstep.tasks.images.setup import create_task
 CLASSES = ["blue", "green", "red"]
 MEAN, STD = (0.2, 0.3, 0.4), (0.5, 0.25, 0.2)
 PIXELS = np.zeros((8, 8, 3), np.uint8)
+ARRAYS = datasets.Features(
+    label=datasets.ClassLabel(names=CLASSES), pixel_values=datasets.Array3D((16, 16, 3), "uint8")
+)
 TO_FLOATS = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
 
 
@@ -95,7 +98,7 @@ FORMS = {
     "concatenation": lambda folder: Subset(ImageFolder(folder), range(5)) + Subset(ImageFolder(folder), range(5, 24)),
     "datasets of arrays": lambda folder: (
         hub_set(folder)
-        .map(lambda row: {"pixel_values": np.asarray(row["img"])}, remove_columns="img")
+        .map(lambda row: {"pixel_values": np.asarray(row["img"])}, remove_columns="img", features=ARRAYS)
         .with_format("torch")
     ),
     "frame of paths": frame,
@@ -120,6 +123,13 @@ def test_every_form_of_the_same_data_trains_the_same_weights(lossless, from_file
     assert records(result) == records(from_files)
     assert all(torch.equal(tensor, weights(result)[name]) for name, tensor in weights(from_files).items())
     assert lockstep.load(result, model=network()).classes == (list("012") if form == "tensors" else CLASSES)
+
+
+def test_pixels_in_nested_lists_are_read_as_arrays():
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 8, 8, 3))
+    data = datasets.Dataset.from_dict({"pixel_values": pixels.tolist(), "label": [0, 1, 2]}).with_format("torch")
+    task = task_for(data=data, val_data=data, img_size=8)
+    assert np.array_equal(task.val_data.load(np.arange(3))["images"], pixels)
 
 
 def test_labels_are_those_that_the_items_have_and_names_match_by_name(lossless):

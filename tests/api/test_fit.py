@@ -150,6 +150,7 @@ assert torch.cuda.get_rng_state().equal(before) and own[0].weight.is_cuda
     assert "trial pass on the CPU failed" not in cards.run("--version", prelude=prelude).ok().out
 
 
+@pytest.mark.slow
 def test_two_launched_processes_agree_resume_exactly_and_can_fit_again(photos, tmp_path):
     out = launch("tests/own_objects.py", photos, tmp_path / "a", "twice", config="multi_cpu").ok().out
     assert "rank 0 saw 8 records, and said red" in out and "rank 1 saw 0 records, and said red" in out

@@ -35,7 +35,7 @@ MISTAKES = [
 def train(tmp_path_factory, make_images):
     data = make_images(tmp_path_factory.mktemp("advice"), 24, seed=0)
     flags = "train --model test_resnet --img-size 32 --epochs 1 --batch-size 8 --threads 1 --workers 0 --no-report"
-    return [*flags.split(), "--data", data]
+    return [*flags.split(), "--hflip", "0.5", "--data", data]
 
 
 @pytest.fixture(scope="module")

@@ -96,6 +96,7 @@ def test_calibration_error_follows_scikit_learns_curve():
     assert calibration_error(confidence, correct) == pytest.approx(100 * (shares * abs(observed - stated)).sum())
 
 
+@pytest.mark.slow
 def test_predict_reproduces_evaluate_in_order_on_two_launched_processes(trained, photos, evaluated, tmp_path):
     flags = [photos / "val", "--checkpoint", trained, "--val-batch-size", "7", "--output"]
     run("predict", *flags, tmp_path / "p.csv").ok()

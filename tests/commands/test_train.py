@@ -45,6 +45,7 @@ def test_it_learns(trained):
     assert max(row["top1"] for row in records(trained, "val")) > 70
 
 
+@pytest.mark.slow
 def test_two_launched_processes_count_each_image_once_and_reproduce_their_score(quick, photos, tmp_path):
     flags = ["--epochs", "4", "--val-batch-size", "8", "--output", tmp_path / "run"]
     assert "processes  2" in launch(*quick, *flags, config="multi_cpu").ok().out
@@ -182,6 +183,7 @@ def test_bf16_with_fp32_depthwise_layers_follows_fp32(quick, unbroken, tmp_path)
     assert ours == pytest.approx(theirs, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_under_a_users_own_launcher_config(quick, tmp_path):
     (tmp_path / "mine.yaml").write_text(
         "compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\n"
@@ -204,6 +206,7 @@ def test_a_terminal_gets_a_bar_under_a_users_own_launcher_config(quick, tmp_path
     assert "━" in shown.decode() and "precision  bf16" in shown.decode()
 
 
+@pytest.mark.slow
 def test_two_launchers_make_one_job(quick, tmp_path):
     port, hidden = str(free_port()), ["--gpu_ids=-1,-1"]
     command = [
@@ -232,6 +235,7 @@ def test_accelerate_reads_the_configs(name):
     )
 
 
+@pytest.mark.slow
 def test_the_slurm_script_stops_saves_and_requeues(quick, tmp_path):
     """With stand-ins for SLURM's four commands, and the real launcher."""
     stand_ins = {
@@ -262,6 +266,7 @@ def test_the_slurm_script_stops_saves_and_requeues(quick, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_copy_runs_the_demo(tmp_path, source):
     """The new environment borrows this one's libraries, and nothing of the checkout."""
     tracked = shell("git", "ls-files", "--cached", "--others", "--exclude-standard").ok().out.splitlines()

@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from jobs import assert_same_run, records, run, signal_at
+from jobs import USUAL_VIEWS, assert_same_run, records, run, signal_at
 from PIL import Image
 from s3_server import Store
 from shards import write_shards
@@ -18,6 +18,7 @@ from lockstep.storage import remote
 from lockstep.support.errors import RunError
 
 FLAGS = "--model test_resnet --img-size 32 --batch-size 20 --epochs 1 --threads 1 --no-report --resume auto"
+FLAGS += f" {USUAL_VIEWS}"
 UPDATES = 80
 
 

@@ -108,6 +108,7 @@ def test_two_nodes_with_separate_folders_even_if_they_swap(quick, tmp_path):
     assert third.run_id == RunFolder(tmp_path / "first").run_id
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_job_that_lost_a_process(quick, tmp_path):
     flags = [*quick[1:], "--resume", "auto", "--output"]
     run("train.py", *flags, tmp_path / "a", processes=2).ok()
@@ -313,6 +314,7 @@ def test_a_newer_format_asks_for_an_upgrade(finished, photos):
     run("evaluate.py", "--checkpoint", finished, "--data", photos).refused("version 2", "Upgrade")
 
 
+@pytest.mark.slow
 def test_a_short_chaos_run(tmp_path):
     shell(sys.executable, "benchmarks/chaos.py", "--kills", "2", "--processes", "2", "--json", tmp_path / "j").ok()
     figures = json.loads((tmp_path / "j").read_text())

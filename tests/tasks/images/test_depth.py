@@ -10,18 +10,20 @@ import timm
 import torch
 import yaml
 from deep_files import tiff
-from jobs import assert_same_run, run, signal_at
+from jobs import USUAL_VIEWS, assert_same_run, run, signal_at
 from PIL import Image
 
 import lockstep
 from lockstep.config.settings import SourceSettings, TrainSettings
 from lockstep.data.intensity import IntensityRange
 from lockstep.data.sources.opening import open_source
+from lockstep.engine.protocol import Validation
 from lockstep.nets import classifiers
-from lockstep.tasks.images.depth import config_entries, doubt_other_units, doubt_validation_units
+from lockstep.tasks.images.depth import doubt_other_units, doubt_validation_units
 from lockstep.tasks.images.setup import create_task
 
 FLAGS = ["--model", "test_resnet", "--epochs", "6", "--batch-size", "8", "--workers", "0", "--threads", "1"]
+FLAGS += USUAL_VIEWS.split()
 
 
 def write_set(folder, low, high, dtype):
@@ -38,7 +40,9 @@ def write_set(folder, low, high, dtype):
 
 
 def task_for(data, resuming=False, **options):
-    settings = TrainSettings(**{"model": "test_resnet", "data": str(data)} | options)
+    settings = TrainSettings(
+        **{"model": "test_resnet", "data": str(data), "hflip": 0.5, "crop_mode": "center"} | options
+    )
     return create_task(settings, on_gpu=False, resuming=resuming)
 
 
@@ -96,9 +100,12 @@ def test_the_range_is_printed_and_stored(warm):
 
 
 def test_only_a_model_that_needs_its_range_has_the_newer_format(tmp_path):
-    for name, high, entries in (("unit", 1, {}), ("over", 1.02, {"format_version": 2})):
+    for name, high, version in (("unit", 1, 1), ("over", 1.02, 2)):
         task = task_for(write_set(tmp_path / name, 0, high, "f4"), intensity_range=(0, 1))
-        assert config_entries(task.model.preprocessing.intensity) == {"intensity_range": [0, 1], **entries}
+        (folder := tmp_path / f"{name}-model").mkdir()
+        task.save(folder, task.network.state_dict(), Validation(step=0, epoch=0, weights="raw", scores={}))
+        config = json.loads((folder / "config.json").read_text())
+        assert (config["intensity_range"], config["format_version"]) == ([0, 1], version)
 
 
 def test_a_run_resumes_with_its_range(warm, kelvin, tmp_path):
