@@ -4,9 +4,11 @@ With no card it runs both on the tests' stand-in, and reports no speed.
 """
 
 import argparse
+import ast
 import contextlib
 import importlib.metadata
 import importlib.util
+import itertools
 import json
 import os
 import subprocess
@@ -19,33 +21,36 @@ from typing import Any
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
+FOLDERS = [ROOT / name for name in ("src", "tests", "benchmarks")]
 FORMAT_VERSION = 1
 ROUNDS = 3
 AIMED_AT_S = 450  # a slow card gets fewer rounds
-# Module, and the package that has it. Those that torch, torchvision, accelerate and timm bring are left out.
-NEEDED = {
-    "accelerate": "accelerate",
-    "cv2": "opencv-python-headless",
-    "hypothesis": "hypothesis",
-    "pydantic": "pydantic",
-    "pytest": "pytest",
-    "rich": "rich",
-    "scipy": "scipy",
-    "simplejpeg": "simplejpeg",
-    "sklearn": "scikit-learn",
-    "timm": "timm",
-    "torch": "torch",
-    "torchvision": "torchvision",
-    "tyro": "tyro",
-    "xdist": "pytest-xdist",
-    "xxhash": "xxhash",
-}
+# Of all that the code imports, a card's tests do without these. Some are extras, whose tests skip.
+OPTIONAL = {"datasets", "llvmlite", "numba", "onnx", "onnxruntime", "onnxscript", "optuna", "pyarrow", "transformers"}
+OPTIONAL |= {"wandb"}
+CODE = ("src/**/*.py", "tests/gpu/*.py", "tests/stand_in/*.py", "tests/conftest.py", "benchmarks/gpu_speed.py")
+PACKAGES = {"PIL": "pillow", "cv2": "opencv-python-headless", "sklearn": "scikit-learn", "yaml": "pyyaml"}
+PACKAGES |= {"xdist": "pytest-xdist"}
 STAND_IN = "import stand_in; stand_in.install(); import torch; torch.cuda.synchronize = lambda: None"
 
 
+def list_imports() -> set[str]:
+    """The other people's packages that the check's code imports, anywhere in a file."""
+    names = {"xdist"}  # which pytest loads
+    for file in itertools.chain.from_iterable(map(ROOT.glob, CODE)):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.module:
+                names.add(node.module)
+    own = {path.stem for folder in FOLDERS for path in folder.iterdir()}
+    return {name.partition(".")[0] for name in names} - own - sys.stdlib_module_names
+
+
 def require_packages() -> None:
-    if missing := [package for module, package in NEEDED.items() if importlib.util.find_spec(module) is None]:
-        sys.exit(f"error: install these, or bring their wheels (pip download): {' '.join(missing)}")
+    missing = [name for name in list_imports() - OPTIONAL if importlib.util.find_spec(name) is None]
+    if packages := sorted(PACKAGES.get(name, name) for name in missing):
+        sys.exit(f"error: install these, or bring their wheels (pip download): {' '.join(packages)}")
 
 
 def run_tests(processes: int, selection: list[str]) -> dict[str, Any]:
@@ -124,7 +129,7 @@ def main() -> None:
     args = flags.parse_args()
     require_packages()
     # The checkout is used as it is, so nothing has to be installed.
-    folders = [str(ROOT / name) for name in ("src", "tests", "benchmarks")]
+    folders = list(map(str, FOLDERS))
     sys.path[:0] = folders
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
     os.environ["HF_HUB_OFFLINE"] = "1"

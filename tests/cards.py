@@ -20,8 +20,9 @@ torch.distributed.init_process_group = lambda backend, **options: start_group("g
 
 # After the first two updates of a launch, a wait raises. Recording a graph for a new shape may wait.
 NO_WAITS = """
-import torch
+import torch, warnings
 from lockstep.engine.learner import Learner
+warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
 unwatched_update, updates = Learner.update, []
 def watched_update(self, step, batches):
     updates.append(step)

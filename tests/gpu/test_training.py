@@ -1,14 +1,17 @@
 """Every command through its CUDA branches."""
 
+import functools
 import json
 import tarfile
 
+import numpy as np
 import pytest
 import torch
 import yaml
 from cards import HAS_BF16, HAS_CARD, NO_WAITS, needs_bf16, needs_card, needs_cuda_build, run
-from jobs import assert_same_run, records, signal_at, weights
+from jobs import USUAL_VIEWS, assert_same_run, records, signal_at, weights
 from jobs import run as run_plainly
+from safetensors.torch import load_file
 
 pytestmark = needs_cuda_build
 AUGMENTED = {
@@ -130,6 +133,32 @@ def test_adahessian_resumes_exactly_on_attention(photos, tmp_path):
     flags = "--model test_vit --img-size 32 --epochs 1 --batch-size 24 --opt adahessian --workers 0 --no-report"
     flags = ["train.py", *flags.split(), "--data", photos]
     train_whole_and_in_parts(flags, tmp_path, stop_at=2)
+
+
+@pytest.mark.parametrize("size", ["--img-size 42", "--input-size 3 28 56"])
+def test_a_transformers_model_trains_its_positions_resumes_exactly_and_never_waits(photos, tmp_path, size):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=518)
+    transformers.Dinov2Model(config).save_pretrained(tmp_path / "dinov2")
+    transformers.BitImageProcessor(size={"shortest_edge": 256}).save_pretrained(tmp_path / "dinov2")
+    flags = f"--config finetune-best --lr 1e-4 --epochs 1 --batch-size 24 --workers 0 --no-report {size} {USUAL_VIEWS}"
+    flags = ["train.py", *flags.split(), "--mixed-precision", "fp16", "--model", tmp_path / "dinov2", "--data", photos]
+    train_whole_and_in_parts(flags, tmp_path, stop_at=2, prelude=NO_WAITS)
+    published = load_file(tmp_path / "dinov2/model.safetensors")["embeddings.position_embeddings"]
+    assert not torch.equal(weights(tmp_path / "whole")["model.dinov2.embeddings.position_embeddings"], published)
+    run("predict", "--checkpoint", tmp_path / "whole", photos / "val/red").ok()
+
+
+def test_a_card_embeds_and_reviews_labels_as_a_cpu_does(body, photos, tmp_path):
+    on_cpu = functools.partial(run_plainly, env={"ACCELERATE_USE_CPU": "true"})
+    for name, runner in (("cpu", on_cpu), ("card", run)):
+        flags = ["--model", body, "--cache-dir", tmp_path / name]
+        runner("embed", photos / "val", *flags, "--output", tmp_path / f"{name}.npy").ok()
+        runner("check", "--data", photos, *flags, "--labels", "--json", tmp_path / f"{name}.json").ok()
+    ours, theirs = (np.load(tmp_path / f"{name}.npy") for name in ("card", "cpu"))
+    assert np.allclose(ours, theirs, atol=1e-3)
+    ours, theirs = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("card", "cpu"))
+    assert ours == theirs
 
 
 def test_the_main_command_trains_on_cifar_10(shared, tmp_path):

@@ -1,5 +1,6 @@
 """Folders in transformers' format, against transformers' own processors and models."""
 
+import copy
 import json
 import shutil
 
@@ -78,6 +79,26 @@ def test_the_pixels_and_features_are_the_librarys_own(kind, tmp_path):
     with torch.no_grad():
         assert torch.allclose(network(expected), network.get_classifier()(features_of(expected)), atol=1e-5)
         assert network(torch.zeros(1, 3, 48, 24)).shape == (1, 3)
+
+
+@pytest.mark.parametrize("kind", ["dinov2", "vit", "clip"])
+@pytest.mark.parametrize("size", [(48, 24), (16, 16)])
+def test_positions_are_resampled_as_the_library_does_with_no_bicubic_backward_pass(kind, size, tmp_path):
+    saved(kind, tmp_path)
+    network = build_classifier(find_architecture(str(tmp_path)), 3, pretrained=True).double()
+    theirs = copy.deepcopy(network)
+    for module in theirs.modules():
+        vars(module).pop("interpolate_pos_encoding", None)
+    pixels = torch.randn(2, 3, *size, dtype=torch.float64)
+    found = []
+    for each in (network, theirs):
+        (positions,) = [value for name, value in each.named_parameters() if "position_embedding" in name]
+        with torch.profiler.profile() as profile:
+            (logits := each(pixels)).sum().backward()
+        is_bicubic = any(event.name == "UpsampleBicubic2DBackward0" for event in profile.events())
+        assert is_bicubic == (each is theirs)
+        found.append((logits, positions.grad))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-6)
 
 
 def test_a_published_head_is_kept(tmp_path):

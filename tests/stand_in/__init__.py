@@ -40,6 +40,11 @@ def _record_stream(tensor, stream):
     assert tensor.is_cuda, "record_stream on a CPU tensor"
 
 
+def _set_sync_debug_mode(mode):
+    torch._C._cuda_set_sync_debug_mode(0)  # for its warning
+    tensors.state.sync_debug_mode = mode
+
+
 def _install_card(capability, memory_bytes):
     cuda = torch.cuda
     # Classes, since libraries write `torch.cuda.Stream | None`.
@@ -65,7 +70,7 @@ def _install_card(capability, memory_bytes):
     cuda.is_bf16_supported = lambda including_emulation=True: including_emulation or capability >= (8, 0)
     cuda.synchronize = lambda *args: tensors.wait("synchronize")
     cuda.get_sync_debug_mode = lambda: tensors.state.sync_debug_mode
-    cuda.set_sync_debug_mode = lambda mode: setattr(tensors.state, "sync_debug_mode", mode)
+    cuda.set_sync_debug_mode = _set_sync_debug_mode
     cuda.CUDAGraph = graphs.Graph
     cuda.graph = graphs.recording
     cuda.graph_pool_handle = object

@@ -73,7 +73,7 @@ class Generator(torch.Generator):
         return super().__new__(cls)
 
     def __init__(self, device="cpu"):
-        self._device = GPU if torch.device(device).type == "cuda" else CPU
+        self._device = torch.device(device)  # "cuda" stays without an index, and so differs from a tensor's device
 
     device = property(lambda self: self._device)
 
@@ -112,6 +112,11 @@ def _check_call_on_card(name, args, kwargs):
         raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu! ({name})")
 
 
+def _refuse_if_deterministic(gradient):
+    if torch.are_deterministic_algorithms_enabled():
+        raise RuntimeError("upsample_bicubic2d_backward_out_cuda does not have a deterministic implementation")
+
+
 class Mode(TorchFunctionMode):
     def __torch_function__(self, function, _, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -146,4 +151,6 @@ class Mode(TorchFunctionMode):
             raise RuntimeError(f"Expected the generator to be on the tensor's device, but found {generator.device}")
         with drawing_on_card() if there and name in _DRAWS else contextlib.nullcontext():
             result = function(*args, **kwargs)
+        if there and name == "interpolate" and kwargs.get("mode") == "bicubic" and result.requires_grad:
+            result.register_hook(_refuse_if_deterministic)
         return _tagged(result) if there else result

@@ -210,7 +210,7 @@ def create_optimizer(
         _scale_head(optimizer, own, settings.head_lr_scale or 1)
     if isinstance(getattr(optimizer, "generator", None), torch.Generator):
         # AdaHessian would replace one that is on another device, in its first step, and so lose that step's seed.
-        optimizer.generator = torch.Generator(device)
+        optimizer.generator = torch.Generator(next(network.parameters()).device)  # `device` may lack the index
     return optimizer
 
 

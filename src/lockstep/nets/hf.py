@@ -1,6 +1,7 @@
 """Models of the transformers library, which is an extra, in the shape of timm's. No code from a repository is run."""
 
 import contextlib
+import functools
 import inspect
 import json
 import math
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from PIL.Image import Resampling
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from lockstep.support.errors import UsageError, brief, missing_extra, some
 
@@ -88,6 +90,32 @@ def _load_pretrained(kind: Any, source: str, config: Any) -> tuple[nn.Module, li
     return model, sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
 
 
+class _ResamplingByProducts(TorchFunctionMode):
+    """Bicubic resampling as two matrix products, since its own backward pass has no deterministic kernel on CUDA.
+
+    The weights keep their published grid, so one model still serves any size.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = dict(kwargs or {})
+        if function is not nn.functional.interpolate or options["mode"] != "bicubic" or not args[0].requires_grad:
+            return function(*args, **options)
+        grid, size = args[0], options.pop("size")
+
+        def resample_identity(old: int, new: int) -> torch.Tensor:
+            identity = torch.eye(old, dtype=grid.dtype, device=grid.device)
+            return function(identity[None, None], size=(new, old), **options)[0, 0]
+
+        rows, columns = map(resample_identity, grid.shape[2:], size)
+        with torch.autocast(grid.device.type, enabled=False):
+            return (rows @ grid @ columns.T).contiguous(memory_format=torch.channels_last)
+
+
+def _resample_positions(embeddings: Any, *inputs: Any, **options: Any) -> torch.Tensor:
+    with _ResamplingByProducts():
+        return type(embeddings).interpolate_pos_encoding(embeddings, *inputs, **options)
+
+
 class TransformersNet(nn.Module):
     def __init__(
         self,
@@ -122,6 +150,9 @@ class TransformersNet(nn.Module):
         self._is_grey = in_chans == 1 and getattr(own, "num_channels", 3) == 3
         resamples = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self._arguments = {"interpolate_pos_encoding": True} if resamples else {}
+        for module in self.model.modules():
+            if hasattr(type(module), "interpolate_pos_encoding"):
+                module.interpolate_pos_encoding = functools.partial(_resample_positions, module)
         self.head = nn.Linear(own.hidden_size, num_classes) if is_tower else None
         self._refuse_new_body(new, source)
         if is_tower:
