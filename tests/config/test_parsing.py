@@ -6,6 +6,7 @@ from jobs import ROOT, shell
 
 from lockstep.config.aliases import ALIASES, EXPANSIONS, REPLACED
 from lockstep.config.checks import check_training, idle_settings, literal_arguments, parse_duration
+from lockstep.config.commands import PredictSettings
 from lockstep.config.parsing import parse_flags, parse_mapping
 from lockstep.config.recipe import apply_recipe
 from lockstep.config.settings import TrainSettings
@@ -14,6 +15,25 @@ from lockstep.support.errors import UsageError
 
 def parse(line):
     return apply_recipe(TrainSettings, parse_flags(TrainSettings, line.split(), "train"))
+
+
+@pytest.mark.parametrize("flags", ["--split val", "--mean 0.5 0.5 0.5", "--checkpoint a"])
+def test_two_dashes_end_a_flags_values(flags, trained):
+    given = parse_flags(PredictSettings, ["first.jpg", *flags.split(), "--", str(trained)], "predict")
+    assert given == parse_flags(PredictSettings, ["first.jpg", str(trained), *flags.split()], "predict")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--log-with wandb tensorbord", "and got 'tensorbord'"),
+        ("--clip-mode nrom", "takes norm, value or agc,"),
+        ("--epochs --epochs 2", "--epochs takes INT, and got nothing"),
+    ],
+)
+def test_a_wrong_value_is_named(line, words):
+    with pytest.raises(UsageError, match=words):
+        parse(line)
 
 
 def test_only_what_was_given_is_returned():

@@ -101,7 +101,7 @@ def test_a_keyword_means_what_its_flag_does(name, value, typed):
     [
         ({"epochs": True}, "--epochs takes INT, and got True"),
         ({"scale": 0.5}, "--scale takes [FLOAT, FLOAT], and got 0.5"),
-        ({"crop": "random"}, "--crop takes resized or pad or center, and got 'random'"),
+        ({"crop": "random"}, "--crop takes resized, pad or center, and got 'random'"),
         ({"opt": ["sgd", "adam"]}, "--opt takes STR"),
     ],
 )

@@ -134,7 +134,7 @@ class FitKeywords(TypedDict, total=False):
     val_fraction: float | None
     """Validate on this share of each class of the training images. Default: 0.1 if there is no split."""
     holdout: Literal["groups", "hash", "shuffle"] | None
-    """How a run cut its holdout. A new one cuts by groups."""
+    """How a stored run cut its holdout, so that its config.yaml repeats it. Without it, a run cuts by groups."""
     holdout_parts: str | None
     """Each image's side or fold, as a run cut them. It holds only for the same images and flags."""
     holdout_seed: int | None

@@ -115,7 +115,7 @@ def _describe_type(kind: Any) -> str:
         return " or ".join(_describe_type(one) for one in alternatives if one is not NoneType)
     parts = typing.get_args(kind)
     if typing.get_origin(kind) is typing.Literal:
-        return " or ".join(parts)
+        return " or ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
     if typing.get_origin(kind) is not tuple:
         return kind.__name__.upper()
     if parts[-1] is Ellipsis:
@@ -158,12 +158,15 @@ def _convert(value: Any, setting: Setting) -> Any:
         if isinstance(typed, str) and str in _alternatives(setting.kind):
             return typed  # pydantic would refuse a file's name that is not UTF-8
         return _adapter(setting.kind).validate_python(typed)
-    except ValueError:
+    except ValueError as error:
         if setting.is_switch:
             raise UsageError(f"{setting.name} is {short_repr(value)}. Write true or false.") from None
-        got = (
-            "nothing" if value == [] else short_repr(value[0] if isinstance(value, list) and len(value) == 1 else value)
-        )
+        faults = [fault["input"] for fault in getattr(error, "errors", list)() if fault["type"] == "literal_error"]
+        if setting.takes_several and faults:
+            value = faults[0]
+        elif isinstance(value, list) and len(value) == 1:
+            value = value[0]
+        got = "nothing" if value == [] else short_repr(value)
         raise UsageError(f"{setting.spelling} takes {_describe_type(setting.kind)}, and got {got}.") from None
 
 
@@ -267,14 +270,17 @@ def _print_help(command_settings: type, command: str) -> None:
 
 
 def _group_by_flag(tokens: Sequence[str], known: Mapping[str, Setting]) -> list[tuple[str, list[str]]]:
-    """Each flag with the words that follow it. Those before any flag come first, under no name."""
-    groups: list[tuple[str, list[str]]] = [("", [])]
+    """Each flag with the words that follow it. Those before any flag, or after `--`, are under no name."""
+    words: list[str] = []
+    groups = [("", words)]
     for token in tokens:
         name, equals, value = token.partition("=")
         if name in known:
-            groups.append((name, [value] if equals else []))
-        elif token != "--":
-            groups[-1][1].append(token)
+            groups.append((name, words := [value] if equals else []))
+        elif token == "--":
+            groups.append(("", words := []))
+        else:
+            words.append(token)
     return groups
 
 
@@ -300,12 +306,17 @@ def _gather_words(
     tasks = [word for name, words in groups if name == "--task" for word in words[:1]]
     adds_up = any(TASK_KINDS[task].has_several_columns for task in tasks[-1:] if task in TASK_KINDS)
     by_name: dict[str, list[str]] = {}
-    others = list(groups[0][1])
-    for name, words in groups[1:]:
+    others: list[str] = []
+    for name, words in groups:
+        if not name:
+            others += words
+            continue
         setting = known[name]
         count = _count_values(setting, words, takes_paths=takes_paths)
         own = words[:count] or ([str(name == flag(setting.name))] if setting.is_switch else [])
         others += words[count:]
+        if by_name.get(setting.name) == [] and not setting.takes_several:
+            continue  # its value was missing, which a repeat must not hide
         if setting.name in by_name and Mark.ROW in setting.marks and not takes_paths:
             if adds_up:
                 own = list(dict.fromkeys([*by_name[setting.name], *own]))

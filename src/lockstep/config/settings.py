@@ -231,7 +231,7 @@ class SplitSettings:
     ] = None
     """Validate on this share of each class of the training images. Default: 0.1 if there is no split."""
     holdout: Annotated[Literal["groups", "hash", "shuffle"] | None, Suppress] = None
-    """How a run cut its holdout. A new one cuts by groups."""
+    """How a stored run cut its holdout, so that its config.yaml repeats it. Without it, a run cuts by groups."""
     holdout_parts: Annotated[str | None, Suppress, Mark.FREE_TEXT] = None
     """Each image's side or fold, as a run cut them. It holds only for the same images and flags."""
     holdout_seed: Annotated[int | None, SEEDS] = None

@@ -246,9 +246,8 @@ def judge_run(
 ) -> list[str]:
     """`trained` is the last training record up to the served model's step."""
     lines = explain_marks(vars(served))
-    lines += judge_score(
-        watched, served.scores, outputs, remedy="Add images, or score all of them with --folds 5 and no --val-data."
-    )
+    remedy = "Add images, or give --folds 5, which scores the training images, in place of any validation source."
+    lines += judge_score(watched, served.scores, outputs, remedy=remedy)
     if finished and finished.step != served.step:
         which = f"Epoch {served.epoch}" if served.step else "The model that training started from"
         scores = " against ".join(watched.spell(each.scores[watched.name]) for each in (served, finished))

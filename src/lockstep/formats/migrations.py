@@ -1,6 +1,7 @@
-"""Upgrades what an earlier version stored to what this one would have. No other module knows what those wrote.
+"""Upgrades what an earlier version stored to what this one would have. No other module reads what those wrote.
 
 Each function takes a file's content as it was read, and leaves that of today's format as it is. Nothing is written.
+What a file never recorded stays marked as unknown. The cuts of stored holdouts are in `data/holdout.py`.
 `tests/stored` has a folder of each kind and format.
 """
 
@@ -111,6 +112,11 @@ def upgrade_plan(plan: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(plan.get("settings"), dict):
         return dict(plan)
     return {"choices": {"holdout": "hash"}, **plan, "settings": drop_retired(plan["settings"])}
+
+
+def upgrade_shard_info(info: Mapping[str, Any]) -> dict[str, Any]:
+    """For the _info.json of `lockstep pack`. Shards of format 1 lack only their images' names, which are optional."""
+    return {**info, "format_version": 2} if info.get("format_version", 1) == 1 else dict(info)
 
 
 def upgrade_history(config: Mapping[str, Any]) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:

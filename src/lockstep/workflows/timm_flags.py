@@ -29,7 +29,7 @@ class TimmFlag:
     kind: type  # of each value; bool for a switch, and dict for KEY=VALUE pairs
     default: Any
     count: int | str | None = None  # argparse's nargs
-    fate: Fate | None = None  # None where a rule of `conversion.py` decides
+    fate: Fate | None = None  # None where a rule of `timm_conversion.py` decides
     why: str = ""
 
 

@@ -140,8 +140,8 @@ class Roles:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Head:
-    """The top of a table. It finds the column of one class an image, and `heads.py` those of other labels."""
+class TableHead:
+    """The top of a table. It finds the column of one class an image, and its subclasses those of other labels."""
 
     source: str
     names: Sequence[str]
@@ -296,7 +296,7 @@ class Head:
         )
 
 
-class _SeveralColumns(Head):
+class _SeveralColumns(TableHead):
     def _detect(self, possible: Sequence[int], splits: Sequence[int]) -> list[int]:
         raise NotImplementedError
 
@@ -382,5 +382,5 @@ class _NumberHead(_SeveralColumns):
         return [] if found is None else [found]
 
 
-def head_type(kind: LabelKind) -> type[Head]:
-    return {"class": Head, "tags": _TagHead, "numbers": _NumberHead}[kind.holds]
+def head_type(kind: LabelKind) -> type[TableHead]:
+    return {"class": TableHead, "tags": _TagHead, "numbers": _NumberHead}[kind.holds]

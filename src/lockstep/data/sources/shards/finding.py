@@ -18,6 +18,7 @@ from lockstep.data.decode import has_image_extension
 from lockstep.data.samples import WHOLE
 from lockstep.data.sources.shards.index import compression_error, is_hidden, label_kind, sample_keys
 from lockstep.data.sources.split_names import names_a_split, split_word
+from lockstep.formats.migrations import upgrade_shard_info
 from lockstep.storage.remote import describe, with_retries
 from lockstep.storage.shard_cache import Place, PlacedFile
 from lockstep.support.console import log
@@ -25,7 +26,7 @@ from lockstep.support.errors import LockstepError, UsageError, brief, some
 from lockstep.support.files import is_url, require_version
 
 INFO = "_info.json"
-FORMAT_VERSION = 2  # of what `lockstep pack` writes; 1 has no NAME_KEYS
+FORMAT_VERSION = 2  # of what `lockstep pack` writes
 NAME_KEYS = ("lockstep_folder", "lockstep_path")  # in a sample's .json
 MOST_SHARDS = 1_000_000
 _TARS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".tar.zst")
@@ -66,7 +67,8 @@ def _info(place: Place, path: str) -> dict[str, Any]:
     except (ValueError, TypeError, RecursionError) as error:
         log.warning(f"{path} is not a JSON object, so it is not read as a list of shards: {brief(error)}.")
         return {}
-    if "lockstep_classes" in info and info.get("format_version", 1) != 1:
+    if "lockstep_classes" in info:
+        info = upgrade_shard_info(info)
         require_version(info["format_version"], FORMAT_VERSION, path)
     return info
 
