@@ -4,6 +4,10 @@ import contextlib
 import gc
 import importlib
 
+from torch import nn
+
+from lockstep.engine.hardware.precision import use_fused_kernels
+
 MODULES = """
 lockstep.train lockstep.evaluate lockstep.predict lockstep.api lockstep.engine.session
 lockstep.tasks.images.setup lockstep.tasks.images.use.inference lockstep.tasks.images.objectives.single_label
@@ -17,4 +21,6 @@ onnxscript.function_libs.torch_lib.ops optuna jobs
 for name in MODULES.split():
     with contextlib.suppress(ImportError):  # `make gpu-check` runs without the extras
         importlib.import_module(name)
+with contextlib.suppress(ImportError):
+    use_fused_kernels(nn.Identity(), "no")  # loads them
 gc.freeze()  # or a job's first full collection would copy every page that it shares

@@ -52,10 +52,10 @@ def test_a_malformed_config_names_the_layer_and_field(field, value):
 
 def test_drop_connect_grows_with_depth():
     network = TfNas(EXAMPLE, 10, drop_path_rate=0.2)
-    assert [network.second_stem.drop_connect.drop_prob, network.stage5[1].drop_connect.drop_prob] == pytest.approx(
+    assert [network.second_stem.drop_path.drop_prob, network.stage5[1].drop_path.drop_prob] == pytest.approx(
         [0.02, 0.18]
     )
-    assert network.stage1[0].drop_connect is None
+    assert network.stage1[0].drop_path is None
 
 
 def test_order_shuffle_and_norms_without_statistics():

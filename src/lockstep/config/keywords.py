@@ -351,6 +351,8 @@ class FitKeywords(TypedDict, total=False):
     """The short side that cached images are shrunk to. Default: twice --img-size."""
     channels_last: bool | None
     """Keep convolutions in channels-last memory order."""
+    fused_kernels: bool | None
+    """On a CPU, run BatchNorm, activations, depthwise convolutions and squeeze-and-excite in Lockstep's own kernels."""
     compile: bool | None
     """Run the network through torch.compile; with CUDA graphs on one GPU, the loss too."""
     cuda_graphs: bool | None

@@ -528,6 +528,8 @@ class HardwareSettings:
     """The short side that cached images are shrunk to. Default: twice --img-size."""
     channels_last: bool = True
     """Keep convolutions in channels-last memory order."""
+    fused_kernels: Annotated[bool, OnResume.HARDWARE] = True
+    """On a CPU, run BatchNorm, activations, depthwise convolutions and squeeze-and-excite in Lockstep's own kernels."""
     compile: Annotated[bool, OnResume.FREE] = False
     """Run the network through torch.compile; with CUDA graphs on one GPU, the loss too."""
     cuda_graphs: Annotated[bool, OnResume.FREE] = False

@@ -23,7 +23,7 @@ from lockstep.engine.saving.resume import choose_output
 from lockstep.engine.saving.run_folder import RunFolder
 from lockstep.engine.schedule import Plan
 from lockstep.engine.scoring import Scoring, try_reading
-from lockstep.engine.session import Outcome, Request, gather_settings, log_summary, plan_run, prepare_frozen
+from lockstep.engine.session import Outcome, Request, gather_settings, log_summary, plan_run, prepare_networks
 from lockstep.support.console import duration, log
 from lockstep.support.errors import UsageError
 
@@ -90,7 +90,7 @@ def dry_run(request: Request) -> Outcome:
         asked = gather_settings(given, None, folder=folder, runtime=runtime)
         task, _, settings, plan = plan_run(asked, request.create_task, runtime, resuming=False)
         with training_kernels(runtime.device, settings.deterministic):
-            prepare_frozen(task, settings, runtime)
+            prepare_networks(task, settings, runtime)
             runtime.ranks.on_main(lambda: try_reading(task.val_data, settings.max_unreadable))
             with computing_on(runtime.device, settings.threads), runtime.ranks.failing_together():
                 learner = Learner(task, settings, plan=plan, runtime=runtime, stop=StopRequest(runtime.ranks, None))

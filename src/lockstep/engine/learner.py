@@ -22,7 +22,7 @@ from lockstep.config.settings import OptimizerSettings, Resolved
 from lockstep.data.draws import Stream, seeds
 from lockstep.engine.hardware.graphs import Buffers, Graphed, compile_static, on_stream
 from lockstep.engine.hardware.precision import tune_for_training, twice_differentiable
-from lockstep.engine.hardware.runtime import Runtime
+from lockstep.engine.hardware.runtime import Runtime, flushing_denormals
 from lockstep.engine.hardware.stopping import Stopped, StopRequest
 from lockstep.engine.optimization import create_optimizer, freeze, needs_second_derivatives, refusals_explained
 from lockstep.engine.protocol import Batch, Forward, Inputs, Task, Version
@@ -151,6 +151,7 @@ class Learner:
         self._ranks = runtime.ranks
         self._device = runtime.device
         self._network_remedy = smaller_network(settings)
+        self._arithmetic = flushing_denormals if self._device.type == "cpu" else contextlib.nullcontext
         self._second_order = needs_second_derivatives(settings.opt)
         if self._second_order and (plan.processes > 1 or settings.mixed_precision == "fp16" or settings.compile):
             raise UsageError(
@@ -237,7 +238,7 @@ class Learner:
             batch = next(batches)
             self._reseed(step, number)
             inputs = self._task.inputs(batch)
-            with self.accelerator.accumulate(self._model), on_stream(self._stream):
+            with self.accelerator.accumulate(self._model), on_stream(self._stream), self._arithmetic():
                 values = self._loss(inputs)
                 with self._stop.voting(starts_update=number == 0):
                     self.accelerator.backward(values["loss"], create_graph=self._second_order)

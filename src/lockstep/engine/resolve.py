@@ -14,6 +14,7 @@ from torchvision.ops import DeformConv2d
 from lockstep.config.checks import idle_settings
 from lockstep.config.memory import require_memory, require_room_for_padding, smaller_network
 from lockstep.config.settings import OptimizerSettings, Precision, Resolved, TrainSettings
+from lockstep.engine.hardware.fused.blocks import gains_from_fusing
 from lockstep.engine.hardware.precision import fastest_precision
 from lockstep.engine.hardware.runtime import Runtime
 from lockstep.engine.optimization import choose_rates, freeze, needs_second_derivatives
@@ -194,10 +195,16 @@ def split_batch(
 Rehearse = Callable[[], Rehearsal | None]
 
 
-def _precision(asked: TrainSettings, task: Task, runtime: Runtime) -> Precision:
+def _fuses(asked: TrainSettings, network: nn.Module, device: torch.device) -> bool:
+    if device.type != "cpu" or asked.compile or needs_second_derivatives(asked.opt):
+        return False
+    return asked.fused_kernels and asked.channels_last and gains_from_fusing(network)
+
+
+def _precision(asked: TrainSettings, task: Task, runtime: Runtime, *, is_fused: bool) -> Precision:
     if asked.mixed_precision != "auto":
         return asked.mixed_precision
-    return fastest_precision(task.network, task.image_size, runtime.device)
+    return fastest_precision(task.network, task.image_size, runtime.device, fused=is_fused)
 
 
 def _limits(asked: TrainSettings, task: Task, runtime: Runtime, *, rehearsal: Rehearse, precision: str) -> Limits:
@@ -262,7 +269,8 @@ def _require_room(settings: Resolved, task: Task, runtime: Runtime) -> None:
 
 def resolve(asked: TrainSettings, task: Task, runtime: Runtime) -> Resolved:
     rehearsal = functools.cache(lambda: rehearse(task, asked.freeze))
-    precision = runtime.ranks.broadcast(_precision(asked, task, runtime))
+    is_fused = all(runtime.ranks.gather(_fuses(asked, task.network, runtime.device)))
+    precision = runtime.ranks.broadcast(_precision(asked, task, runtime, is_fused=is_fused))
     limits = _limits(asked, task, runtime, rehearsal=rehearsal, precision=precision)
     samples = len(task.train_data)
     split = split_batch(asked.batch_size, asked.grad_accum_steps, needs=task.needs, samples=samples, limits=limits)
@@ -271,6 +279,7 @@ def resolve(asked: TrainSettings, task: Task, runtime: Runtime) -> Resolved:
     choices = _from_hardware(asked, task, runtime) | {
         "task": asked.task_name,
         "mixed_precision": precision,
+        "fused_kernels": is_fused,
         "batch_size": split.batch_size,
         "grad_accum_steps": split.passes,
         "lr": rates.lr,

@@ -14,7 +14,9 @@ from torch import nn
 from lockstep.config.commands import InferenceSettings
 from lockstep.config.memory import is_out_of_memory
 from lockstep.config.settings import Resolved
-from lockstep.engine.hardware.precision import read_requested_precision
+from lockstep.engine.hardware.attention import tune_transformers
+from lockstep.engine.hardware.fused.blocks import gains_from_fusing
+from lockstep.engine.hardware.precision import read_requested_precision, use_fused_kernels
 from lockstep.engine.hardware.runtime import Runtime, computing_on
 from lockstep.engine.hardware.stopping import StopRequest
 from lockstep.engine.loading import Loader
@@ -32,6 +34,7 @@ _MOST_BAD_TRAINING_SHARE = 0.01
 _TRIED_FIRST = 128
 _READ_AT_ONCE = 16
 
+_LEAST_PIXELS_TO_FUSE = 2**23  # fewer do not repay the half second of loading the kernels
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 FORMAT_VERSION = 1
@@ -271,7 +274,8 @@ class TaskScoring:
     def _path(self, key: str) -> Path:
         """Its name covers all that decides the last bits, so a run is the same whether it finds the file or not."""
         settings = self._settings
-        kernels = (self._runtime.signature, torch.__version__, settings.deterministic, settings.channels_last)
+        switches = (settings.deterministic, settings.channels_last, settings.fused_kernels)
+        kernels = (self._runtime.signature, torch.__version__, *switches)
         identity = ascii((FORMAT_VERSION, key, kernels, settings.threads, settings.val_batch_size))
         return arrays_entry(settings.cache_dir, "features", identity)
 
@@ -309,6 +313,11 @@ class Inference(Runner):
             workers = runtime.default_workers(light_loading=len(scorer.val_data) <= batch_size)
         with computing_on(self.device, threads=self._settings.threads or runtime.default_threads(workers)):
             to_channels_last(scorer.network.to(self.device).eval())
+            if self.device.type == "cpu":
+                tune_transformers(scorer.network)
+                is_much_work = len(scorer.val_data) * scorer.image_size**2 >= _LEAST_PIXELS_TO_FUSE
+                if self._settings.fused_kernels and is_much_work and gains_from_fusing(scorer.network):
+                    use_fused_kernels(scorer.network, precision)
             scoring = Scoring(scorer, runtime, batch_size=batch_size, workers=workers, precision=precision)
             with contextlib.closing(scoring):
                 yield scoring

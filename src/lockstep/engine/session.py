@@ -16,7 +16,13 @@ from lockstep.config.objects import Callback
 from lockstep.config.recipe import apply_recipe
 from lockstep.config.settings import DEFAULT_TASK, WSD_DECAY_SHARE, Resolved, TrainSettings
 from lockstep.config.task_kinds import task_kind
-from lockstep.engine.hardware.precision import precision_name, read_requested_precision, training_kernels
+from lockstep.engine.hardware.attention import tune_transformers
+from lockstep.engine.hardware.precision import (
+    precision_name,
+    read_requested_precision,
+    training_kernels,
+    use_fused_kernels,
+)
 from lockstep.engine.hardware.ranks import Ranks
 from lockstep.engine.hardware.runtime import Runtime, computing_on, join_processes
 from lockstep.engine.hardware.stopping import StopRequest, stopping_time
@@ -162,7 +168,11 @@ def _copy_from_main(network: torch.nn.Module, ranks: Ranks) -> None:
             own[name].copy_(value)
 
 
-def prepare_frozen(task: Task, settings: Resolved, runtime: Runtime) -> None:
+def prepare_networks(task: Task, settings: Resolved, runtime: Runtime) -> None:
+    if runtime.device.type == "cpu" and not settings.compile:
+        tune_transformers(task.network)
+    if settings.fused_kernels:
+        use_fused_kernels(task.network, settings.mixed_precision)
     for module in task.frozen:
         module.to(runtime.device).eval().requires_grad_(False)
     task.prepare(TaskScoring(settings, runtime))
@@ -183,8 +193,9 @@ def log_summary(task: Task, settings: Resolved, *, plan: Plan, runtime: Runtime,
     length = f"{plan.epochs} epochs of {plan.steps_per_epoch} updates"
     head = f" and {settings.head_lr_scale:g} times that in the head" if settings.head_lr_scale not in (None, 1) else ""
     statistics = ", BatchNorm's statistics frozen" if settings.freeze_bn else ""
+    aids = {"CUDA graphs": settings.cuda_graphs, "fused kernels": settings.fused_kernels}
     lines = {
-        "device": runtime.device_name + (", with CUDA graphs" if settings.cuda_graphs else ""),
+        "device": ", with ".join([runtime.device_name, *(name for name, is_used in aids.items() if is_used)]),
         "processes": f"{plan.processes}, each with {settings.threads} threads and {settings.workers} loader workers",
         "precision": precision_name(settings.mixed_precision, runtime.device),
         **task.summary,
@@ -245,7 +256,7 @@ def run_in(runtime: Runtime, request: Request) -> Outcome:
         parameters = parameters_digest(task.network)  # before --freeze, as `check_continuity` sees it
 
         stack.enter_context(training_kernels(runtime.device, settings.deterministic))
-        prepare_frozen(task, settings, runtime)
+        prepare_networks(task, settings, runtime)
         if resumed is None:
             initialize(task, settings, runtime)
 

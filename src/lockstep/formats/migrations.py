@@ -39,8 +39,8 @@ _KEYS_OF_A_RUN = (b"\nthreads:", b"\nval_batch_size:")
 
 
 _RETIRED_SETTINGS = ("reading", "arithmetic")
-# What a run of format 1 did, before these were settings. Only its classifiers take the second group.
-_FORMER_VALUES = {"max_unreadable": 1.0}
+# What a run did, before these were settings. Only its classifiers take the second group.
+_FORMER_VALUES = {"max_unreadable": 1.0, "fused_kernels": False}
 _FORMER_VALUES_OF_CLASSIFIERS = {"head_fit": False, "holdout": "shuffle", "re_noise": "image"}
 _MAY_BE_BLANK = ("note", "label_separator")
 _FIRST_METRICS = {

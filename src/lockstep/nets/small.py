@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from timm.layers import DropPath
+from timm.layers import BatchNormAct2d, DropPath
 from torch import nn
 from torch.nn import functional
 
@@ -18,18 +18,18 @@ def _conv(in_width: int, width: int, size: int = 3, stride: int = 1) -> nn.Conv2
 class _PreActBlock(nn.Module):
     def __init__(self, in_width: int, width: int, *, stride: int, activates_shortcut: bool, drop_path: float) -> None:
         super().__init__()
-        self.bn1 = nn.BatchNorm2d(in_width)
+        self.bn1 = BatchNormAct2d(in_width)
         self.conv1 = _conv(in_width, width, stride=stride)
-        self.bn2 = nn.BatchNorm2d(width)
+        self.bn2 = BatchNormAct2d(width)
         self.conv2 = _conv(width, width)
         self.shortcut = _conv(in_width, width, size=1, stride=stride) if in_width != width else nn.Identity()
         self.activates_shortcut = activates_shortcut
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        activated = functional.relu(self.bn1(x), inplace=True)
+        activated = self.bn1(x)
         branch = self.conv1(activated)
-        branch = self.conv2(functional.relu(self.bn2(branch), inplace=True))
+        branch = self.conv2(self.bn2(branch))
         shortcut_input = activated if self.activates_shortcut else x
         return self.drop_path(branch) + self.shortcut(shortcut_input)
 
@@ -67,7 +67,7 @@ class PreActResNet(nn.Module):
             layers.append(block)
             in_width = width
         self.blocks = nn.Sequential(*layers)
-        self.norm = nn.BatchNorm2d(in_width)
+        self.norm = BatchNormAct2d(in_width)
         self.drop = nn.Dropout(drop_rate)
         self.fc = nn.Linear(in_width, num_classes)
         for module in self.modules():
@@ -76,7 +76,7 @@ class PreActResNet(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.blocks(self.stem(x))
-        features = functional.relu(self.norm(x)).mean((2, 3))
+        features = self.norm(x).mean((2, 3))
         return self.fc(self.drop(features))
 
 

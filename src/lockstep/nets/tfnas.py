@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from timm.layers import DropPath
+from timm.models._efficientnet_blocks import SqueezeExcite
 from torch import nn
 
 from lockstep.support.errors import UsageError, suggestion
@@ -263,6 +264,8 @@ def _build_ordered_layer(layer: Config) -> nn.Sequential:
 
 
 class _InvertedBlock(nn.Module):
+    CHAIN = "inverted_bottleneck depth_conv squeeze_excite point_linear"  # for the fused kernels, as `forward` has it
+
     def __init__(self, layer: Config, drop_connect: float) -> None:
         super().__init__()
         in_width = layer["in_channels"]
@@ -284,24 +287,20 @@ class _InvertedBlock(nn.Module):
         self.depth_conv = _build_sequential(conv=depthwise, bn=_norm(layer, middle), act=activation())
         self.squeeze_excite = None
         if squeezed := layer["se_channels"]:
-            self.squeeze_excite = _build_sequential(
-                conv_reduce=nn.Conv2d(middle, squeezed, 1, groups=groups),
-                act=activation(),
-                conv_expand=nn.Conv2d(squeezed, middle, 1, groups=groups),
-            )
+            self.squeeze_excite = SqueezeExcite(middle, act_layer=activation, rd_channels=squeezed, device="meta")
+            self.squeeze_excite.conv_reduce = nn.Conv2d(middle, squeezed, 1, groups=groups)  # timm's have no groups
+            self.squeeze_excite.conv_expand = nn.Conv2d(squeezed, middle, 1, groups=groups)
         project = nn.Conv2d(middle, width, 1, groups=groups, bias=bias)
         self.point_linear = _build_sequential(conv=project, bn=_norm(layer, width), shuffle=_shuffle(layer))
-        is_residual = layer["stride"] == 1 and in_width == width
-        self.drop_connect = DropPath(drop_connect) if is_residual else None
+        self.has_skip = layer["stride"] == 1 and in_width == width
+        self.drop_path = DropPath(drop_connect) if self.has_skip else None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = self.depth_conv(self.inverted_bottleneck(x))
         if self.squeeze_excite is not None:
-            y = y * self.squeeze_excite(y.mean((2, 3), keepdim=True)).sigmoid()
+            y = self.squeeze_excite(y)
         y = self.point_linear(y)
-        if self.drop_connect is None:  # the block changes the shape, so it has no shortcut
-            return y
-        return x + self.drop_connect(y)
+        return y if self.drop_path is None else self.drop_path(y) + x
 
 
 def _build_layer(layer: Config, drop_connect: float = 0.0) -> nn.Module:

@@ -190,7 +190,7 @@ def read_requested_precision(flag: str, device: torch.device) -> Precision | Lit
     return cast(Precision | Literal["auto"], precision)
 
 
-def fastest_precision(network: nn.Module, image_size: int, device: torch.device) -> Precision:
+def fastest_precision(network: nn.Module, image_size: int, device: torch.device, *, fused: bool = False) -> Precision:
     if device.type == "cuda":
         if _gpu_has_bf16():
             return "bf16"
@@ -198,7 +198,7 @@ def fastest_precision(network: nn.Module, image_size: int, device: torch.device)
         return "fp16" if has_tensor_cores else "no"
     if device.type != "cpu" or not cpu_has_bf16():
         return "no"
-    if _depthwise_convolutions(network) and image_size < _LEAST_SIZE_FOR_DEPTHWISE_BF16:
+    if not fused and _depthwise_convolutions(network) and image_size < _LEAST_SIZE_FOR_DEPTHWISE_BF16:
         return "no"
     return "bf16"
 
@@ -218,7 +218,7 @@ def tune_for_training(network: nn.Module, precision: str, device: torch.device) 
     """On a CPU, the bf16 backward pass of a depthwise convolution is several times slower than fp32's."""
     if device.type == "cpu" and precision == "bf16":
         for convolution in _depthwise_convolutions(network):
-            convolution.forward = _InFloat32(convolution)  # type: ignore[method-assign, assignment]
+            vars(convolution).setdefault("forward", _InFloat32(convolution))  # a fused one has its own
     guard_narrow_convolutions(network, device)
 
 
@@ -269,3 +269,10 @@ def training_kernels(device: torch.device, deterministic: bool) -> Iterator[None
         ) from None
     finally:
         torch.use_deterministic_algorithms(before)
+
+
+def use_fused_kernels(network: nn.Module, precision: str) -> None:
+    """Numba is imported only here, and so never for a GPU."""
+    from lockstep.engine.hardware.fused.operations import fuse
+
+    fuse(network, precision)

@@ -36,6 +36,7 @@ _FOR_OLDER_CARDS = f"{_INSTALL} --index-url https://download.pytorch.org/whl/cu1
 _FOLDER = "/dev/shm"
 _USABLE_SHARE = 0.8  # NCCL and the workers' locks live there too
 
+_FENV_BYTES = 64  # enough for C's floating-point environment
 _INTERVAL_S = 0.5
 _TOLERATED_CORES = 0.3  # a desktop's background, and the error of measuring
 
@@ -254,6 +255,25 @@ def keep_freed_memory() -> None:
 def release_freed_memory() -> None:
     """Before work that would otherwise come on top of what training has kept."""
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
+@contextlib.contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """Takes floats under 1e-38 for zero: some CPUs compute them many times slower. torch's switch sets one thread."""
+    start_team = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if start_team is None:
+        yield
+        return
+    c = ctypes.CDLL(None)
+    before, flushing = (ctypes.create_string_buffer(_FENV_BYTES) for _ in range(2))
+    c.fegetenv(before)
+    try:
+        torch.set_flush_denormal(True)
+        c.fegetenv(flushing)
+        start_team(c.fesetenv, flushing, torch.get_num_threads(), 0)
+        yield
+    finally:
+        start_team(c.fesetenv, before, torch.get_num_threads(), 0)
 
 
 @contextlib.contextmanager
