@@ -113,7 +113,7 @@ def photos(tmp_path_factory):
 def quick(photos):
     """train.py, for two epochs of four updates of a small network with BatchNorm, dropout and drop-path."""
     flags = "--model test_efficientnet --img-size 32 --epochs 2 --batch-size 24 --drop 0.2 --drop-path 0.1"
-    flags += f" {USUAL_VIEWS} --log-interval 3 --threads 1 --no-report"
+    flags += f" {USUAL_VIEWS} --log-interval 3 --threads 1 --no-report --keep-checkpoints 2"
     return ["train.py", *flags.split(), "--data", photos]
 
 

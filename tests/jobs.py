@@ -20,9 +20,6 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from lockstep.data.sampler import GROUP
-from lockstep.tasks.images import gallery
-
 ROOT = Path(__file__).resolve().parents[1]
 TIMEOUT_S = 300
 TIMINGS = ("images_per_s", "data_wait", "seconds")
@@ -62,8 +59,6 @@ def _child(argv, environment, prelude, folder, cwd):
     os.environ.update(environment)
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
-    if "--no-report" in argv and not {"--report", "--log-images"} & set(argv):
-        gallery._SHOWN = GROUP  # nobody looks at these pictures, and their heat maps take a fifth of a short run
     exec(prelude, {})
     if argv[0].endswith(".py"):
         sys.argv = argv

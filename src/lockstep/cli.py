@@ -1,6 +1,8 @@
 """The `lockstep` command, and the exit codes that every script shares."""
 
+import atexit
 import errno
+import gc
 import io
 import os
 import signal
@@ -48,6 +50,9 @@ def _after_last_output(code: int) -> int:
 def run_command(command: Callable[[Sequence[str]], int], argv: Sequence[str] | None) -> NoReturn:
     # DDP otherwise warns on every launch about a setting that exact resume depends on.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # Importing torch makes a million objects that never die. Full collections would walk them again and again.
+    gc.set_threshold(10_000, 10, 100)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names in any script, under any locale
     if argv is None:

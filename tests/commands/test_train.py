@@ -12,7 +12,19 @@ import psutil
 import pytest
 import torch
 import yaml
-from jobs import ROOT, assert_same_run, free_port, launch, records, run, saved_steps, shell, weights
+from jobs import (
+    ROOT,
+    USUAL_VIEWS,
+    assert_same_run,
+    free_port,
+    launch,
+    records,
+    run,
+    saved_steps,
+    shell,
+    signal_at,
+    weights,
+)
 
 from lockstep.engine.hardware import precision
 
@@ -301,3 +313,19 @@ def test_an_installed_copy_runs_the_demo(tmp_path, source):
         command = [python, "-m", "accelerate.commands.launch", "-m", "lockstep.train"]
     assert "handwritten digits" in shell(*command, *short, cwd=tmp_path).ok().out
     assert list(tmp_path.glob("runs/*/report.html"))
+
+
+def test_a_finished_run_keeps_one_checkpoint_and_stores_equal_weights_once(photos, tmp_path):
+    flags = f"--model test_resnet --img-size 32 --batch-size 50 --threads 1 --no-report --resume auto {USUAL_VIEWS}"
+    command = ["train.py", *flags.split(), "--val-interval", "9", "--data", photos, "--output", tmp_path]
+    assert run(*command, "--epochs", "3", prelude=signal_at(5)).code == 143
+    assert saved_steps(tmp_path) == [4, 5]
+    run(*command).ok()
+    assert saved_steps(tmp_path) == [6]
+    files = {}
+    for file in tmp_path.rglob("*model.safetensors"):
+        files.setdefault(file.stat().st_ino, set()).add(file.parent.name)
+    assert sorted(map(sorted, files.values())) == [["best", "last"], ["step-00000006"]]
+    served = (tmp_path / "best/model.safetensors").read_bytes()
+    assert run(*command, "--epochs", "4").ok() and saved_steps(tmp_path) == [8]
+    assert (tmp_path / "last/model.safetensors").read_bytes() != served

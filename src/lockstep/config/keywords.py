@@ -368,7 +368,7 @@ class FitKeywords(TypedDict, total=False):
     checkpoint_steps: int | None
     """Also save every N updates."""
     keep_checkpoints: int | None
-    """How many checkpoints to keep. 0 keeps all."""
+    """How many checkpoints to keep. 0 keeps all. Default: two, and the last one alone when the run has finished."""
     keep_policy: Literal["latest", "best"] | None
     """Keep the latest ones, or the best-scoring ones and the newest."""
     upload_to: str | None

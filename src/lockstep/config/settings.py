@@ -550,8 +550,8 @@ class CheckpointSettings:
     """Save every N epochs, and after the last."""
     checkpoint_steps: Annotated[int, NOT_NEGATIVE, OnResume.FREE] = 0
     """Also save every N updates."""
-    keep_checkpoints: Annotated[int, NOT_NEGATIVE, OnResume.FREE] = 2
-    """How many checkpoints to keep. 0 keeps all."""
+    keep_checkpoints: Annotated[int | None, NOT_NEGATIVE, OnResume.FREE] = None
+    """How many checkpoints to keep. 0 keeps all. Default: two, and the last one alone when the run has finished."""
     keep_policy: Annotated[Literal["latest", "best"], OnResume.FREE] = "latest"
     """Keep the latest ones, or the best-scoring ones and the newest."""
     upload_to: Annotated[str | None, OnResume.THIS_RUN] = None

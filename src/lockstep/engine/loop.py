@@ -347,7 +347,7 @@ class Trainer:
         with self._spending("saving"):
             self._require_finite_weights()
             write = functools.partial(self.learner.save, buffers=self.learner.all_buffers())
-            self.recorder.save_checkpoint(write, self.state)
+            self.recorder.save_checkpoint(write, self.state, is_complete=self.is_complete)
         self._saved_position = self._position
 
     def _load_saved_network(self, which: str) -> nn.Module:
@@ -415,7 +415,7 @@ class Trainer:
         release_freed_memory()
         network = self._load_saved_network(which)
         with self._spending("validation"):
-            self.task.conclude(network, served, TaskScoring(self.settings, self.runtime, self.stop))
+            self.task.conclude(network, served, scored.outputs, TaskScoring(self.settings, self.runtime, self.stop))
         names = ["last", "best"] if which == "last" else ["best"]
         self.recorder.save_models(names, portable_state(network.state_dict()), served)
         self.folder.check(wait=True)

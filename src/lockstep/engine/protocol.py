@@ -261,8 +261,8 @@ class Task(Scorer, Protocol):
         """For a task that takes folds: a validation's outputs with "indices" that count all folds, and their paths."""
         return outputs, []
 
-    def conclude(self, network: nn.Module, best: Validation, score: Score) -> None:
-        """Once training has ended, with a network that has the served weights, which are then saved again."""
+    def conclude(self, network: nn.Module, best: Validation, outputs: Outputs, score: Score) -> None:
+        """Once training has ended, with the served weights and their validation. They are then saved again."""
         return None
 
     def save(self, folder: Path, state: Mapping[str, torch.Tensor], validation: Validation) -> None:

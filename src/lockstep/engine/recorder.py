@@ -263,7 +263,7 @@ class Recorder:
         if mirror is None:
             yield
             return
-        with mirror.running(self._settings.keep_checkpoints, self._settings.keep_policy, first_step=step):
+        with mirror.running(self._count_kept(is_complete=False), self._settings.keep_policy, first_step=step):
             yield
         if mirror.error:
             failure = f"The upload to {mirror.url} failed: {mirror.error}. The run is whole in {self.folder.path}"
@@ -324,7 +324,12 @@ class Recorder:
             for name in names:
                 self.folder.save_model(name, functools.partial(self._task.save, state=weights, validation=validation))
 
-    def save_checkpoint(self, write: Callable[[Path], None], state: RunState) -> None:
+    def _count_kept(self, is_complete: bool) -> int:
+        if self._settings.keep_checkpoints is not None:
+            return self._settings.keep_checkpoints
+        return 1 if is_complete and self._settings.keep_policy == "latest" else 2
+
+    def save_checkpoint(self, write: Callable[[Path], None], state: RunState, *, is_complete: bool) -> None:
         if not self._ranks.is_main:
             return
         # Signed, so that pruning keeps the largest whatever the metric.
@@ -333,7 +338,7 @@ class Recorder:
             write,
             self._provenance.to_json() | {"progress": dataclasses.asdict(state)},
             score=score,
-            keep=self._settings.keep_checkpoints,
+            keep=self._count_kept(is_complete),
             policy=self._settings.keep_policy,
         )
 

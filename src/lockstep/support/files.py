@@ -267,6 +267,15 @@ def is_url(location: object) -> bool:
     return "://" in str(location)
 
 
+def store_once(file: Path, other: Path) -> None:
+    """Makes `file` a hard link to `other`, if they are equal and the file system has such links."""
+    link = file.with_name(f"{file.name}.link")
+    with contextlib.suppress(OSError):
+        if not other.is_symlink() and file.stat().st_size == other.stat().st_size and sha256(file) == sha256(other):
+            link.hardlink_to(other)
+            link.replace(file)
+
+
 def list_bundled(folder: str) -> dict[str, Path]:
     """The files of a bundled folder, by name without the extension."""
     package = Path(__file__).resolve().parents[1]

@@ -35,6 +35,7 @@ from lockstep.formats.ownership import (
     RUN_CONFIG,
     TENSORBOARD,
     TOP,
+    WEIGHTS,
     Record,
     is_run_folder,
     json_object,
@@ -48,6 +49,7 @@ from lockstep.support.files import (
     fresh_folder,
     read_json,
     require_version,
+    store_once,
     write_bytes,
     write_json,
     writing,
@@ -275,6 +277,9 @@ class RunFolder:
         def job() -> None:
             with self.files.replacing(self.path / name) as folder:
                 write(folder)
+                for other in set(MODEL_FOLDERS) - {name}:
+                    if self.files.record.has(other, WEIGHTS):
+                        store_once(folder / WEIGHTS, self.path / other / WEIGHTS)
             # TF-NAS's tools look for it beside the log.
             if self.files.record.has(name, LAYERS) and self.files.may_write(LAYERS):
                 self.files.take(LAYERS)
@@ -299,6 +304,8 @@ class RunFolder:
         def job() -> None:
             with _remove_on_failure(partial):
                 self._copy_best(partial)
+                # Never with best/ or last/, which a user may write over.
+                store_once(partial / f"{BEST_PREFIX}{WEIGHTS}", partial / WEIGHTS)
                 checkpoints.seal(partial, step=step, score=score)
                 self.files.publish(partial, final)
             self._prune(keep, policy)

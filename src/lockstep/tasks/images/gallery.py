@@ -98,25 +98,32 @@ class Gallery:
         shown = self._validation_pixels(self.val.samples.spread(_SHOWN))
         return {"train/images": grid(list(self._augment(epoch))), "val/images": grid(list(shown))}
 
-    def _heat_map(self, pixels: np.ndarray, network: nn.Module) -> dict[str, str]:
-        images = on_device(pixels[None], next(network.parameters()).device)
+    def _draw_heat(self, pixels: Sequence[np.ndarray], network: nn.Module) -> list[str]:
+        """A picture for each, or none at all."""
+        images = on_device(np.stack(pixels), next(network.parameters()).device)
         try:
-            heat = heat_of(self.model, network, images)
+            maps = heat_of(self.model, network, images)
         except RuntimeError:  # as of an RNN under cuDNN, which has no gradient in evaluation; the run is whole without
-            return {}
-        return {} if heat is None else {"heat_map": thumbnail(overlaid(pixels, heat[0].cpu().numpy()))}
+            return []
+        return [] if maps is None else list(map(thumbnail, map(overlaid, pixels, maps.cpu().numpy())))
 
     def for_report(self, outputs: Outputs, network: nn.Module | None) -> dict[str, Any]:
         """`network` has the weights that gave `outputs`, for the heat maps."""
         presenter = self.model.presenter
+        pixels = {
+            row: image
+            for row in presenter.worst_rows(outputs)[:_SHOWN]
+            for image in self._validation_pixels(outputs["indices"][[row]])
+        }
         mistakes = [
             {
                 "image": thumbnail(image),
-                **({} if network is None else self._heat_map(image, network)),
                 "path": self.val.samples.name(int(outputs["indices"][row])),
                 **presenter.mistake(outputs, row),
             }
-            for row in presenter.worst_rows(outputs)[:_SHOWN]
-            for image in self._validation_pixels(outputs["indices"][[row]])
+            for row, image in pixels.items()
         ]
+        if network is not None and pixels:
+            for mistake, picture in zip(mistakes, self._draw_heat(list(pixels.values()), network), strict=False):
+                mistake["heat_map"] = picture
         return {"mistakes": mistakes, "augmented": [thumbnail(image) for image in self._augment(epoch=0)]}

@@ -424,6 +424,7 @@ def create_task(asked: TrainSettings, *, on_gpu: bool, resuming: bool, objects: 
         training_loss=training_loss,
         own_loss=own_loss,
         own_metrics=added_metrics,
+        draws_heat_maps=asked.report or asked.log_images,
         starts_untrained=own_copy is None and not defaults.fine_tunes(asked),
         starts_as_a_model=tuning.starts_as_a_model,
         shared_samples=[data.source.train_split.samples, *([data.val] if asked.fold is None else [])],

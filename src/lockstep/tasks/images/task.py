@@ -66,7 +66,10 @@ _KEYS_OF_RECORDS = (
 
 _PIXELS_TO_INITIALIZE_FROM = 2**20
 _STREAMED_FOR_EACH_FAMILIAR = 20
-_FEWEST_FAMILIAR = 20
+_FEWEST_STREAMED = 20
+_SEEN_FOR_EACH_FAMILIAR = 8  # samples in training, which each cost three times as much
+_FEWEST_FAMILIAR = 64
+_FEATURES = "features"
 _USE_WITH_TIMM = """```python
 import timm
 
@@ -168,6 +171,7 @@ class ImageTask(Task):
     training_loss: TrainingLoss
     own_loss: OwnLoss | None  # is also inside `training_loss`
     own_metrics: Sequence[Metric]
+    draws_heat_maps: bool
     starts_untrained: bool
     starts_as_a_model: bool = dataclasses.field()
     head_fit: HeadFit | None
@@ -186,6 +190,7 @@ class ImageTask(Task):
         self.marks = self.history.record.marks
         self._probed: dict[str, Outputs] = {}  # each split's features, where no training changes them
         self._gallery = Gallery(self.model, self.train_data, self.val_data, self.needs.pass_multiple)
+        self._keeps_features = self.model.has_features and len(self.val_data) <= MOST_VALIDATION_IMAGES
         self._best_network: nn.Module | None = None
         self._familiar: dict[int, bytes] = {}  # by the step of the weights
         self.frozen = self.own_loss.modules if self.own_loss else ()
@@ -274,16 +279,20 @@ class ImageTask(Task):
         targets = torch.zeros(count, len(self.model.objective.classes), device=device)
         return self.training_loss(network, views, targets)["loss"]
 
-    def _logits(self, network: Forward, batch: Batch) -> torch.Tensor:
+    def _logits(self, network: Forward, batch: Batch) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """With the features, if `conclude` will want them all."""
         features = rows_of(self._probed.get("validation"), batch["indices"])
-        if features is None or not isinstance(network, nn.Module):
-            return self.model.logits(network, batch["images"])
-        return self.model.head.outputs(network, on_device(features, batch["images"].device))
+        if features is not None and isinstance(network, nn.Module):
+            return self.model.head.outputs(network, on_device(features, batch["images"].device)), {}
+        if not self._keeps_features:
+            return self.model.logits(network, batch["images"]), {}
+        logits, heard = self.model.logits_and_features(network, batch["images"])
+        return logits, {_FEATURES: heard}
 
     def score(self, network: Forward, batch: Batch) -> dict[str, torch.Tensor]:
         objective = self.model.objective
-        logits = self._logits(network, batch)
-        outputs = objective.per_sample(logits, batch["labels"])
+        logits, outputs = self._logits(network, batch)
+        outputs |= objective.per_sample(logits, batch["labels"])
         if self.own_loss:  # each sample is given its batch's mean
             outputs["loss"] = self.own_loss(logits, objective.targets(batch["labels"])).repeat(len(logits))
         if self.own_metrics:
@@ -305,24 +314,33 @@ class ImageTask(Task):
     def held_out(self, outputs: Outputs) -> tuple[Outputs, list[str]]:
         samples = self.val_data.samples
         indices = outputs["indices"]
-        return outputs | {"indices": samples.rows[indices]}, [samples.name(index) for index in indices]
+        kept = {name: values for name, values in outputs.items() if name != _FEATURES}
+        return kept | {"indices": samples.rows[indices]}, [samples.name(index) for index in indices]
 
-    def conclude(self, network: nn.Module, best: Validation, score: Score) -> None:
+    def _count_familiar(self, images: EvalImages, most: int) -> int:
+        if images.samples.store.is_streamed:  # they are fetched once more for this
+            return min(most, max(len(images) // _STREAMED_FOR_EACH_FAMILIAR, _FEWEST_STREAMED))
+        return most
+
+    def conclude(self, network: nn.Module, best: Validation, outputs: Outputs, score: Score) -> None:
         self._best_network = network
         model = dataclasses.replace(self.model, network=network)
-        if not model.has_features:
+        if not self.model.has_features:
             return
 
-        def features(split: str, images: EvalImages, most: int) -> np.ndarray:
-            if images.samples.store.is_streamed:  # they are fetched once more for this
-                most = min(most, max(len(images) // _STREAMED_FOR_EACH_FAMILIAR, _FEWEST_FAMILIAR))
-            chosen = at_most(images, most)
-            if split in self._probed:
-                return self._probed[split]["features"][np.isin(self._probed[split]["indices"], chosen)]
-            return features_of(model, images, chosen, score=score, title=f"{split} features", body=None)["features"]
+        def features(images: EvalImages, known: Outputs | None, most: int, title: str) -> np.ndarray:
+            if known is not None:
+                return known[_FEATURES][np.isin(known["indices"], at_most(images, most))]
+            chosen = at_most(images, self._count_familiar(images, most))
+            return features_of(model, images, chosen, score=score, title=title, body=None)[_FEATURES]
 
-        trained = features("training", self.unaugmented_images, MOST_TRAINING_IMAGES)
-        held = features("validation", self.val_data, MOST_VALIDATION_IMAGES)
+        most = MOST_TRAINING_IMAGES
+        if not self._probed:  # a short run must not spend its time here
+            seen = self.train_data.epochs * len(self.train_data)
+            most = min(most, max(seen // _SEEN_FOR_EACH_FAMILIAR, _FEWEST_FAMILIAR, 2 * len(model.objective.names)))
+        trained = features(self.unaugmented_images, self._probed.get("training"), most, "training features")
+        known = outputs if _FEATURES in outputs else self._probed.get("validation")
+        held = features(self.val_data, known, MOST_VALIDATION_IMAGES, "validation features")
         self._familiar = {best.step: Familiar.of(trained, held).to_bytes()}
 
     def _card(self, validation: Validation) -> str:
@@ -386,5 +404,5 @@ class ImageTask(Task):
             **self.model.presenter.details(outputs),
             **self.model.presenter.for_plots(outputs),
             "classes": objective.names,
-            **self._gallery.for_report(outputs, self._best_network),
+            **self._gallery.for_report(outputs, self._best_network if self.draws_heat_maps else None),
         }

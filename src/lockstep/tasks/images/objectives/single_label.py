@@ -95,10 +95,9 @@ def answers_in_a_mean(counts: np.ndarray) -> float:
 def compute_detailed_metrics(
     labels: np.ndarray, predictions: np.ndarray, confidences: np.ndarray, names: list[str]
 ) -> dict[str, Any]:
-    from sklearn.metrics import precision_recall_fscore_support
-
     seen = np.union1d(labels, predictions)
-    precision, recall, f1, support = precision_recall_fscore_support(labels, predictions, labels=seen, zero_division=0)
+    hits, said, support = (counts[seen] for counts in _by_class(labels, predictions))
+    precision, recall, f1 = hits / said.clip(1), hits / support.clip(1), 2 * hits / (said + support)
     # Kept as (true, predicted, count) rows: a dense matrix of 20,000 classes would take gigabytes.
     pairs, counts = np.unique(np.stack([labels, predictions], axis=1), axis=0, return_counts=True)
     return {
