@@ -9,6 +9,7 @@ from pathlib import Path
 from jobs import Result
 
 TINY = "--model test_resnet --img-size 32 --batch-size 8 --max-samples 8 --workers 0 --threads 1 --mixed-precision no"
+TINY += " --keep-checkpoints 2"
 
 
 def command(name, *argv):

@@ -78,7 +78,7 @@ class InferenceSettings:
     threads: Annotated[int | None, THREAD_COUNTS] = None
     """Compute threads for each process. Default: from the cores."""
     fused_kernels: bool = True
-    """On a CPU, use Lockstep's own kernels, if there are enough images to repay loading them."""
+    """On a CPU, use Lockstep's own kernels: to evaluate, and else for enough images to repay loading them."""
     detector_cache_gb: Annotated[float, AMOUNT] = GroundingSettings.detector_cache_gb
     """Grounding: disk budget for the detector's outputs, for each split. 0 stores none."""
 

@@ -316,7 +316,8 @@ class Inference(Runner):
             if self.device.type == "cpu":
                 tune_transformers(scorer.network)
                 is_much_work = len(scorer.val_data) * scorer.image_size**2 >= _LEAST_PIXELS_TO_FUSE
-                if self._settings.fused_kernels and is_much_work and gains_from_fusing(scorer.network):
+                wants_them = is_much_work or bool(scorer.metrics)  # a score must be training's, even among near ties
+                if self._settings.fused_kernels and wants_them and gains_from_fusing(scorer.network):
                     use_fused_kernels(scorer.network, precision)
             scoring = Scoring(scorer, runtime, batch_size=batch_size, workers=workers, precision=precision)
             with contextlib.closing(scoring):

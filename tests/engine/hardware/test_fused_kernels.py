@@ -264,15 +264,17 @@ def test_a_kill_changes_no_bit(quick, tmp_path, processes, flags):
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
-def test_evaluate_uses_them_for_many_pixels_and_gives_the_logged_score(trained, photos, tmp_path):
+def test_evaluate_uses_them_and_predict_does_for_many_pixels(trained, photos, tmp_path):
     counting = """
 import lockstep.engine.scoring as scoring
 scoring._LEAST_PIXELS_TO_FUSE = 100 * 32**2
 use = scoring.use_fused_kernels
-scoring.use_fused_kernels = lambda *given: print("Fusing") or use(*given)
+scoring.use_fused_kernels = lambda *given: print("Fusing", flush=True) or use(*given)
 """
+    for source, is_many in (("val", True), ("val/red", False)):
+        out = run("predict", "--checkpoint", trained, photos / source, prelude=counting).ok().out
+        assert ("Fusing" in out) == is_many
     command = ["evaluate", "--checkpoint", trained / "last", "--data", photos, "--json", tmp_path / "j"]
-    assert "Fusing" not in run(*command, "--max-samples", "99", prelude=counting).ok().out
     found = []
     for flags in ([], ["--no-fused-kernels"]):
         assert ("Fusing" in run(*command, *flags, prelude=counting).ok().out) == (not flags)

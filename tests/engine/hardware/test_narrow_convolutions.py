@@ -164,6 +164,7 @@ def test_the_stored_run_continues_under_avx2(tmp_path):
 def test_a_narrow_network_resumes_exactly_under_avx2_on_two_processes(tmp_path):
     flags = "--model preact_resnet20 --model-kwargs blocks=1 base_width=2 --max-samples 64 --batch-size 16 --epochs 2"
     command = ["train.py", *flags.split(), "--mixed-precision", "no", "--threads", "1", "--no-report"]
+    command += ["--keep-checkpoints", "2"]
     output = run(*command, "--output", tmp_path / "whole", processes=2, env=AVX2).ok().out
     assert strided_gradients(output) == {("avx2", 8)}
     halfway = tmp_path / "whole/checkpoints/step-00000004"

@@ -16,6 +16,7 @@ RECIPE = {
     "smoothing": 0.2,
     "clip_grad": 5,
     "threads": 1,
+    "keep_checkpoints": 2,
     "report": False,
 }
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lockstep.engine.hardware.fused.blocks import is_observed
+from lockstep.engine.hardware.fused.blocks import is_observed, is_untouched
 from lockstep.engine.hardware.precision import cpu_has_bf16
 
 _MOST_TOKENS = 300  # the scores of all pairs are kept for the backward pass, and must fit the caches
@@ -68,5 +68,5 @@ def tune_transformers(network: nn.Module) -> None:
             forward = _run_linear
         elif chooses_attention and type(module).__name__.endswith("Attention"):
             forward = _run_attention
-        if forward:
-            vars(module).setdefault("forward", functools.partial(forward, module))
+        if forward and is_untouched(module):
+            module.forward = functools.partial(forward, module)

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from lockstep.config.settings import Precision
+from lockstep.engine.hardware.fused.blocks import is_untouched
 from lockstep.support.errors import UsageError
 from lockstep.support.global_state import autotuning, tf32
 
@@ -217,8 +218,8 @@ class _InFloat32:
 def tune_for_training(network: nn.Module, precision: str, device: torch.device) -> None:
     """On a CPU, the bf16 backward pass of a depthwise convolution is several times slower than fp32's."""
     if device.type == "cpu" and precision == "bf16":
-        for convolution in _depthwise_convolutions(network):
-            vars(convolution).setdefault("forward", _InFloat32(convolution))  # a fused one has its own
+        for convolution in filter(is_untouched, _depthwise_convolutions(network)):  # a fused one needs no help
+            convolution.forward = _InFloat32(convolution)  # type: ignore[method-assign, assignment]
     guard_narrow_convolutions(network, device)
 
 

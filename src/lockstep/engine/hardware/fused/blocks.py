@@ -28,12 +28,12 @@ _CHAINS = {
 }
 
 
-def _is_untouched(module: nn.Module) -> bool:
+def is_untouched(module: nn.Module) -> bool:
     return "forward" not in vars(module)
 
 
 def _is_norm(module: Any) -> bool:
-    if type(module) not in (nn.BatchNorm2d, BatchNormAct2d) or not _is_untouched(module):
+    if type(module) not in (nn.BatchNorm2d, BatchNormAct2d) or not is_untouched(module):
         return False
     is_usual = module.affine and module.bias is not None and module.track_running_stats and module.momentum is not None
     drops = type(getattr(module, "drop", nn.Identity())) is not nn.Identity
@@ -41,11 +41,11 @@ def _is_norm(module: Any) -> bool:
 
 
 def _is_activation(module: Any) -> bool:
-    return type(module) in ACTIVATIONS and getattr(module, "approximate", "none") == "none" and _is_untouched(module)
+    return type(module) in ACTIVATIONS and getattr(module, "approximate", "none") == "none" and is_untouched(module)
 
 
 def _is_convolution(module: Any) -> bool:
-    if type(module) not in (nn.Conv2d, Conv2dSame) or not _is_untouched(module):
+    if type(module) not in (nn.Conv2d, Conv2dSame) or not is_untouched(module):
         return False
     return module.dilation == (1, 1) and module.padding_mode == "zeros" and not isinstance(module.padding, str)
 
@@ -58,7 +58,7 @@ def _is_depthwise(module: Any) -> bool:
 
 
 def _is_excitation(module: Any) -> bool:
-    if type(module) is not timm_blocks.SqueezeExcite or not all(map(_is_untouched, module.modules())):
+    if type(module) is not timm_blocks.SqueezeExcite or not all(map(is_untouched, module.modules())):
         return False
     are_products = all(
         _is_convolution(each)
@@ -81,12 +81,12 @@ def _list_children(module: nn.Module) -> list[nn.Module] | None:
 
 def _unfold(module: nn.Module, bypassed: list[nn.Module], *, is_block: bool = False) -> Iterator[nn.Module]:
     """Its layers in order. A block's plain containers are opened, and added to `bypassed`."""
-    children = _list_children(module) if _is_untouched(module) else None
+    children = _list_children(module) if is_untouched(module) else None
     if _is_norm(module) and isinstance(module, BatchNormAct2d):
         bypassed.append(module.drop)
         yield module
         yield from _unfold(module.act, bypassed)
-    elif type(module) is nn.Identity and _is_untouched(module):
+    elif type(module) is nn.Identity and is_untouched(module):
         bypassed.append(module)
     elif children is not None and (is_block or type(module) in (nn.Sequential, ConvNormAct)):
         bypassed.append(module)

@@ -126,7 +126,8 @@ class _Fusion:
             x = nn.BatchNorm2d.forward(norm, x)
         if self.activation is not None:
             x = self.activation(x)
-        with torch.autocast("cpu", torch.bfloat16, enabled=x.dtype == torch.bfloat16):  # which a backward pass lacks
+        is_half = x.dtype in (torch.bfloat16, torch.float16)
+        with torch.autocast("cpu", x.dtype if is_half else None, enabled=is_half):  # which a backward pass lacks
             if self.convolution:
                 return type(self.convolution).forward(self.convolution, x)
             return self.excitation(x) if self.excitation else x
