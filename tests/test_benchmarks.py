@@ -10,7 +10,7 @@ CASES = {
     "loader_speed --cases raw_cache --repeats 1 --seconds 0.1": {"raw_cache", "raw_cache_vs_torchvision"},
     "loader_speed --cases shards --repeats 1 --seconds 0.1": {"shards", "shards_vs_files"},
     "shard_index --shards 1 --repeats 1": {"shard_index_growth"},
-    "predict_speed --repeats 1 --images 4 --no-memory": {"predict"},
+    "predict_speed --repeats 1 --images 4 --no-memory": {"predict", "predict_vs_tuned"},
 }
 
 
