@@ -22,5 +22,5 @@ for name in MODULES.split():
     with contextlib.suppress(ImportError):  # `make gpu-check` runs without the extras
         importlib.import_module(name)
 with contextlib.suppress(ImportError):
-    use_fused_kernels(nn.Identity(), "no")  # loads them
+    use_fused_kernels(nn.Identity(), "bf16")  # loads them
 gc.freeze()  # or a job's first full collection would copy every page that it shares

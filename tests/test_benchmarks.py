@@ -23,3 +23,11 @@ def test_a_benchmark_writes_one_flat_object(line, imagenet, tmp_path):
     figures = json.loads((tmp_path / "j").read_text())
     assert CASES[line] <= figures.keys()
     assert all(isinstance(value, int | float) and value > 0 for value in figures.values())
+
+
+def test_the_peer_of_the_whole_command_trains_validates_and_saves(photos, tmp_path):
+    for name, split in (("train", "train"), ("validation", "val")):
+        (tmp_path / name).symlink_to(photos / split)
+    flags = "--model test_resnet --img-size 32 --num-classes 3 --batch-size 50 --epochs 2 --workers 0 --channels-last"
+    run("benchmarks/plain_timm.py", *flags.split(), "--data-dir", tmp_path, "--output", tmp_path / "run").ok()
+    assert {"checkpoint-1.pth.tar", "model_best.pth.tar"} <= {file.name for file in (tmp_path / "run").iterdir()}

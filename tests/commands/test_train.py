@@ -183,7 +183,7 @@ def test_precision_follows_model_and_device(monkeypatch):
     monkeypatch.setattr(precision, "cpu_has_bf16", lambda: True)
     cases = [(dense, 32), (depthwise, 32), (depthwise, 224)]
     assert [precision.fastest_precision(*case, cpu) for case in cases] == ["bf16", "no", "bf16"]
-    assert precision.fastest_precision(*cases[1], cpu, fused=True) == "bf16"
+    assert [precision.fastest_precision(cases[1][0], side, cpu, fused=True) for side in (32, 64)] == ["no", "bf16"]
     monkeypatch.setattr(precision, "cpu_has_bf16", lambda: False)
     assert precision.fastest_precision(dense, 224, cpu) == "no"
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")

@@ -27,6 +27,7 @@ _DEFAULTS = {"bias": None, "stride": 1, "padding": 0, "groups": 1}
 
 # Below this image size, the casts around fp32 depthwise convolutions cost more than bf16 saves.
 _LEAST_SIZE_FOR_DEPTHWISE_BF16 = 96
+_LEAST_SIZE_FOR_FUSED_BF16 = 64  # the fused kernels need no casts, but gain little from bf16 on smaller images
 
 
 # Keeps narrow strided 1x1 convolutions out of a oneDNN kernel that writes past its buffer. For the weight gradient of
@@ -199,7 +200,8 @@ def fastest_precision(network: nn.Module, image_size: int, device: torch.device,
         return "fp16" if has_tensor_cores else "no"
     if device.type != "cpu" or not cpu_has_bf16():
         return "no"
-    if not fused and _depthwise_convolutions(network) and image_size < _LEAST_SIZE_FOR_DEPTHWISE_BF16:
+    least_size = _LEAST_SIZE_FOR_FUSED_BF16 if fused else _LEAST_SIZE_FOR_DEPTHWISE_BF16
+    if _depthwise_convolutions(network) and image_size < least_size:
         return "no"
     return "bf16"
 
