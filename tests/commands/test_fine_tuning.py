@@ -51,7 +51,7 @@ def strength_in(log):
 def test_a_probe_is_scikit_learns_model_on_timms_features_and_a_second_computes_none(body, photos, tmp_path):
     shutil.copytree(photos, tmp_path / "photos")
     flags = ["train.py", "--config", "probe", "--model", body, "--data", tmp_path / "photos", "--threads", "1"]
-    flags += ["--cache-size", "128"]  # which leaves the images as they are
+    flags += ["--mixed-precision", "no", "--cache-size", "128"]  # which leaves the images as they are
     first = run(*flags, "--output", tmp_path / "first").ok().out
     assert changed(tmp_path / "first", body) == {"fc.weight", "fc.bias"}
     assert (tmp_path / "first/report.html").is_file()
@@ -76,6 +76,10 @@ def test_a_probe_is_scikit_learns_model_on_timms_features_and_a_second_computes_
     shutil.copy(photos / "val/red/2.png", tmp_path / "photos/train/red/2.png")
     edited = run(*flags, "--no-report", "--output", tmp_path / "edited").ok().out
     assert "validation features are in the cache" in edited and "training features are in" not in edited
+    quick = run(*flags, "--mixed-precision", "bf16", "--no-report", "--output", tmp_path / "quick").ok().out
+    assert "validation features are in the cache" in quick and "training features are in" not in quick
+    exact, rough = (weights(tmp_path / name)["fc.weight"] for name in ("edited", "quick"))
+    assert 0 < (rough - exact).norm() < 0.2 * exact.norm()
 
 
 @pytest.mark.parametrize("task", ["multilabel", "regression"])

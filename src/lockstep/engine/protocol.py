@@ -178,10 +178,13 @@ class Scorer(Protocol):
 
 
 class Score(Protocol):
-    def __call__(self, scorer: Scorer, title: str = "initializing", key: str | None = None) -> Outputs:
+    def __call__(
+        self, scorer: Scorer, title: str = "initializing", key: str | None = None, *, for_training: bool = False
+    ) -> Outputs:
         """Moves the scorer's network to the device, and runs it over the scorer's data with every process's help.
 
-        Outputs with a `key`, which must cover all that they depend on, are cached.
+        Outputs with a `key`, which must cover all that they depend on, are cached. Those `for_training` decide no
+        score, so they are computed in bf16 if training is.
         """
 
 

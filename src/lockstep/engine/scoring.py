@@ -259,35 +259,40 @@ class TaskScoring:
         self._settings = settings
         self._runtime = runtime
 
-    def _compute(self, scorer: Scorer, title: str) -> Outputs:
+    def _compute(self, scorer: Scorer, title: str, precision: str) -> Outputs:
         settings = self._settings
         runtime = self._runtime
         network = scorer.network.to(runtime.device).eval()
         if settings.channels_last:
             to_channels_last(network)
-        scoring = Scoring(scorer, runtime, batch_size=settings.val_batch_size, workers=settings.workers)
+        scoring = Scoring(
+            scorer, runtime, batch_size=settings.val_batch_size, workers=settings.workers, precision=precision
+        )
         # Within the loop, which alone can be stopped, the threads are set already.
         computing = contextlib.nullcontext() if self._stop else computing_on(runtime.device, settings.threads)
         with contextlib.closing(scoring), computing:
             return scoring.run(network, title, self._stop).outputs
 
-    def _path(self, key: str) -> Path:
+    def _path(self, key: str, precision: str) -> Path:
         """Its name covers all that decides the last bits, so a run is the same whether it finds the file or not."""
         settings = self._settings
-        switches = (settings.deterministic, settings.channels_last, settings.fused_kernels)
+        switches = (precision, settings.deterministic, settings.channels_last, settings.fused_kernels)
         kernels = (self._runtime.signature, torch.__version__, *switches)
         identity = ascii((FORMAT_VERSION, key, kernels, settings.threads, settings.val_batch_size))
         return arrays_entry(settings.cache_dir, "features", identity)
 
-    def __call__(self, scorer: Scorer, title: str = "initializing", key: str | None = None) -> Outputs:
+    def __call__(
+        self, scorer: Scorer, title: str = "initializing", key: str | None = None, *, for_training: bool = False
+    ) -> Outputs:
+        precision = "bf16" if for_training and self._settings.mixed_precision == "bf16" else "no"
         if key is None:
-            return self._compute(scorer, title)
+            return self._compute(scorer, title, precision)
         ranks = self._runtime.ranks
-        if outputs := ranks.on_main(lambda: read_arrays(self._path(key))):
+        if outputs := ranks.on_main(lambda: read_arrays(self._path(key, precision))):
             log.info(f"The {title} are in the cache.")
             return outputs
-        computed = self._compute(scorer, title)
-        ranks.on_main(lambda: write_arrays(self._path(key), computed))
+        computed = self._compute(scorer, title, precision)
+        ranks.on_main(lambda: write_arrays(self._path(key, precision), computed))
         return computed
 
 

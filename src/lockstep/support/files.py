@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import filecmp
 import hashlib
 import json
 import os
@@ -271,7 +272,7 @@ def store_once(file: Path, other: Path) -> None:
     """Makes `file` a hard link to `other`, if they are equal and the file system has such links."""
     link = file.with_name(f"{file.name}.link")
     with contextlib.suppress(OSError):
-        if not other.is_symlink() and file.stat().st_size == other.stat().st_size and sha256(file) == sha256(other):
+        if not other.is_symlink() and filecmp.cmp(file, other, shallow=False):
             link.hardlink_to(other)
             link.replace(file)
 

@@ -1,5 +1,6 @@
 """Tensors on their way to or from a device, in as few copies as can be."""
 
+import ctypes
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -87,3 +88,9 @@ def to_channels_last(network: nn.Module) -> None:
 def constant(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
     """In float64, sent to the device once."""
     return on_device(torch.tensor(values, dtype=torch.float64), device)
+
+
+@functools.cache
+def find_openmp(symbol: str = "GOMP_parallel") -> Any:
+    """A C function of torch's GNU OpenMP, or None. Looked up through torch, since scikit-learn brings its own."""
+    return getattr(ctypes.CDLL(torch._C.__file__), symbol, None)

@@ -29,6 +29,7 @@ from lockstep.support.console import log
 from lockstep.support.errors import UsageError, brief
 from lockstep.support.global_state import device_generators_kept
 from lockstep.support.machine import total_memory, usable_cores
+from lockstep.support.tensors import find_openmp
 
 _INSTALL = "pip install --force-reinstall torch torchvision"
 _FOR_OLDER_CARDS = f"{_INSTALL} --index-url https://download.pytorch.org/whl/cu126"
@@ -155,8 +156,7 @@ def _crowding(threads: int, leaving: threading.Event) -> Iterator[bool]:
 
 def _hold_sleeping_team(crowding: Iterator[bool]) -> None:
     """Until the machine is idle again. OpenMP keeps a team for as long as the thread that started it lives."""
-    # Looked up through torch, since scikit-learn brings an OpenMP of its own.
-    start_team = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    start_team = find_openmp()
     harmless_work = ctypes.CDLL(None).getpid
     more_threads_than_cores = len(os.sched_getaffinity(0)) + 1
     start_team(harmless_work, None, more_threads_than_cores, 0)  # C takes: function, its argument, threads, flags
@@ -177,7 +177,7 @@ def _watch(crowding: Iterator[bool]) -> None:
 def sharing_cores(threads: int) -> Iterator[None]:
     """A user's own choice of how OpenMP waits is left alone."""
     is_chosen = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
-    if threads == 1 or is_chosen or sys.platform != "linux" or not torch.backends.openmp.is_available():
+    if threads == 1 or is_chosen or sys.platform != "linux" or find_openmp() is None:
         yield
         return
     leaving = threading.Event()
@@ -260,7 +260,7 @@ def release_freed_memory() -> None:
 @contextlib.contextmanager
 def flushing_denormals() -> Iterator[None]:
     """Takes floats under 1e-38 for zero: some CPUs compute them many times slower. torch's switch sets one thread."""
-    start_team = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    start_team = find_openmp()
     if start_team is None:
         yield
         return

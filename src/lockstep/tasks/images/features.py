@@ -1,5 +1,6 @@
 """The features of images, which are what a head is given: fitting a head to them, and telling an unfamiliar image."""
 
+import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -184,7 +185,8 @@ class HeadFit:
         """Returns the features."""
         model = self.model
         assert model.objective.linear_fits
-        outputs = features_of(model, self.train, self.chosen, score=score, title="training features", body=self.body)
+        quickly = functools.partial(score, for_training=True)
+        outputs = features_of(model, self.train, self.chosen, score=quickly, title="training features", body=self.body)
         samples = self.train.samples.take(outputs["indices"])
         weights = np.ones(len(samples)) if self.class_weights is None else self.class_weights[samples.labels]
         examples = examples_of(model.objective, samples, outputs["features"], weights)

@@ -85,7 +85,7 @@ class ImageModel:
         """`network` is this model's, a copy of it, or a function that calls this model's."""
         with self.head.listening(network if isinstance(network, nn.Module) else self.network) as heard:
             logits = self.logits(network, images)
-        return logits, torch.stack(heard).mean(0)
+        return logits, torch.stack(heard).float().mean(0)
 
 
 class OnImages(Scorer):

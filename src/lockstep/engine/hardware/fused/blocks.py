@@ -3,7 +3,6 @@
 Types must match exactly, since a subclass may compute anything.
 """
 
-import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,8 @@ from timm.layers import BatchNormAct2d, Conv2dSame, ConvNormAct
 from timm.models import _efficientnet_blocks as timm_blocks
 from torch import nn
 from torch.nn.modules import module as torch_modules
+
+from lockstep.support.tensors import find_openmp
 
 _LEAST_CHANNELS = 16  # one vector
 ACTIVATIONS = {nn.ReLU: "RELU", nn.ReLU6: "RELU6", nn.Hardswish: "HARDSWISH", nn.SiLU: "SILU", nn.GELU: "GELU"}
@@ -141,7 +142,7 @@ def gains_from_fusing(network: nn.Module) -> bool:
     runs = [step for block in find_blocks(network) for step in block.steps if isinstance(step, Run)]
     activated = {run.norm for run in runs if run.activation}
     is_worthwhile = any(run.convolution for run in runs) or 2 * len(activated) > sum(map(_is_norm, network.modules()))
-    return is_worthwhile and hasattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel")
+    return is_worthwhile and find_openmp() is not None
 
 
 def is_observed(modules: Sequence[nn.Module]) -> bool:

@@ -22,6 +22,7 @@ from numba.core import cgutils, event
 from numba.extending import intrinsic
 
 from lockstep.support.console import log
+from lockstep.support.tensors import find_openmp
 
 # A kernel's annotations give its signature, with one type for each precision.
 Activations = Annotated[np.ndarray, {torch.float32: types.float32[::1], torch.bfloat16: types.uint16[::1]}]
@@ -39,8 +40,7 @@ _launchers: dict[str, Any] = {}
 _WORD = ir.IntType(32)
 
 for _symbol in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"):
-    _function = getattr(ctypes.CDLL(torch._C.__file__), _symbol)
-    binding.add_symbol(f"torch_{_symbol}", ctypes.cast(_function, ctypes.c_void_p).value)
+    binding.add_symbol(f"torch_{_symbol}", ctypes.cast(find_openmp(_symbol), ctypes.c_void_p).value)
 
 
 def _call_openmp(builder: ir.IRBuilder, symbol: str, returned: ir.Type, *values: ir.Value) -> ir.Value:
