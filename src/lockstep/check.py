@@ -119,10 +119,10 @@ def _print_verdict(faults: int, not_examined: list[str]) -> None:
 
 
 def _only_labelled(splits: dict[str, "Samples"]) -> dict[str, "Samples"]:
-    labelled = {name: samples for name, samples in splits.items() if len(samples) and not samples.lacks_label.any()}
+    labelled = {name: samples for name, samples in splits.items() if not samples.lacks_label.all()}
     for name in splits.keys() - labelled.keys():
         log.warning(f"The split {name} has images with no label, and is not checked.")
-    return labelled
+    return {name: part.without(part.lacks_label, "images with no label", warns=True) for name, part in labelled.items()}
 
 
 def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:

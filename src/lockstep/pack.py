@@ -41,7 +41,7 @@ def _splits(settings: PackSettings) -> dict[str, "Samples"]:
     for name in settings.split or source:
         samples = load_split(source, name, flag="--split", location=settings.data)
         if not len(samples) or not samples.lacks_label.all():  # a test split may have no labels at all
-            require_labels(samples)
+            samples = require_labels(samples)
             if kind.holds == "class" and name.lower() in (*TRAIN_NAMES, WHOLE):
                 training_classes(samples, None, None, fewest=1)  # a shard's classes are past doubting
         splits["train" if name == WHOLE else name] = samples

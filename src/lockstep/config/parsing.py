@@ -302,7 +302,7 @@ def _count_values(setting: Setting, words: Sequence[str], *, takes_paths: bool) 
 def _gather_words(
     groups: Sequence[tuple[str, list[str]]], known: Mapping[str, Setting], *, takes_paths: bool
 ) -> tuple[dict[str, list[str]], list[str]]:
-    """The words of each setting, and those of none. The last flag counts, but columns of labels may add up."""
+    """The words of each setting, and those of none. The last flag counts, but a row's values add up."""
     tasks = [word for name, words in groups if name == "--task" for word in words[:1]]
     adds_up = any(TASK_KINDS[task].has_several_columns for task in tasks[-1:] if task in TASK_KINDS)
     by_name: dict[str, list[str]] = {}
@@ -317,10 +317,10 @@ def _gather_words(
         others += words[count:]
         if by_name.get(setting.name) == [] and not setting.takes_several:
             continue  # its value was missing, which a repeat must not hide
-        if setting.name in by_name and Mark.ROW in setting.marks and not takes_paths:
-            if adds_up:
+        if setting.name in by_name and Mark.ROW in setting.marks:
+            if adds_up or setting.name != "label_column":
                 own = list(dict.fromkeys([*by_name[setting.name], *own]))
-            else:
+            elif not takes_paths:
                 log.warning(f"{name} is given twice, and the last one counts. For several columns, write {name} A B.")
         elif setting.name in by_name and setting.name == _CHECKPOINT:
             log.warning(f"{name} is given twice, and the last one counts. To average, write {name} A B.")

@@ -172,6 +172,8 @@ class SourceSettings:
     """The column or columns with the labels, by header or by position from 1; or 'one-hot'. Default: detected."""
     label_separator: Annotated[str | None, Mark.FREE_TEXT] = None
     """What stands between the labels in one cell, such as ';' or 'space'; or 'none'. Default: detected."""
+    label_values: Annotated[str | None, Mark.ROW] = None
+    """What cells mean, as in 'unknown=-1,unsure absent=blank present=seen'."""
     group_column: str | None = None
     """The column whose rows stay on one side of holdouts and folds. Default: detected. 'none' joins no images."""
     fold_column: str | None = None

@@ -34,10 +34,11 @@ def _list_class_counts(samples: Samples, counts: np.ndarray) -> str:
 
 
 def target_ranges(samples: Samples) -> dict[str, dict[str, float]]:
-    columns = samples.labels[~samples.lacks_label].T
+    columns = [column[~np.isnan(column)] for column in samples.labels.T]
     return {
         name: {"least": float(column.min()), "mean": float(column.mean()), "most": float(column.max())}
         for name, column in zip(samples.classes, columns, strict=True)
+        if len(column)
     }
 
 
@@ -55,6 +56,9 @@ def _log_labels(samples: Samples) -> None:
         log.info(f"  labels    {_list_class_counts(samples, counts)}; {each}")
     elif counts is not None:
         log.info(f"  classes   {_list_class_counts(samples, counts)}")
+    if unknown := samples.unknown_cells:
+        cells = len(samples) * len(samples.classes)
+        log.info(f"  unknown   {unknown:,} of {cells:,} cells, which add nothing to the loss or the scores")
 
 
 def log_understanding(splits: Mapping[str, Samples], unused: Iterable[str] = ()) -> None:

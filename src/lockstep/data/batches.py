@@ -150,13 +150,14 @@ class TrainImages:
     cache: ImageCache | None
     preprocessing: Preprocessing
     augment: Augmentation
-    targets_of: Callable[[torch.Tensor], torch.Tensor]  # labels, as rows that can be mixed by their shares
+    targets_of: Callable[[torch.Tensor], torch.Tensor]  # labels, as rows that can be mixed; NaN where unknown
     seed: int
     epochs: int
     epoch_repeats: float = 1.0  # an `epoch` that is given to a method counts rounds through the data
     on_gpu: bool = False
     crop_mode: str = "center"  # of training, which a model's own way to validate does not change
     order: Order | None = None
+    has_unknown: bool = False  # among the targets
     labelled: Samples | None = None  # those of `samples` that have labels, unless all have
 
     def __len__(self) -> int:

@@ -308,13 +308,21 @@ def _one_image_a_tag(samples: Samples, tags: np.ndarray) -> Samples:
 def match_tags(samples: Samples, classes: list[str], owner: str, ids: Sequence[str] | None = None) -> Samples:
     """`samples` with a column for each of `classes`."""
     rows, tags = samples.kind.memberships(samples.labels)
-    places = np.zeros(len(samples.classes), np.int64)
+    place_of = {name: place for place, name in enumerate(classes)}
+    places = np.array([place_of.get(name, -1) for name in samples.classes], np.int64)
     reading = samples.reading
     if len(present := np.unique(tags)):
         matched = match_classes(_one_image_a_tag(samples, present), classes, owner, ids)
         reading = matched.reading
         places[present] = matched.labels
+    unknown_rows, unknown_tags = TagRows(samples.labels).unknown_pairs()
+    if samples.numbered and len(present):  # one that no image has is shifted as the others are
+        numbers = np.array(list(map(int, samples.classes)))
+        if not np.ptp(shifts := places[present] - numbers[present]):
+            places = numbers + shifts[0]
+    has_place = (places[unknown_tags] >= 0) & (places[unknown_tags] < len(classes))
     labels: Any = TagRows.of_pairs(rows, places[tags], (len(samples), len(classes)))
+    labels = labels.with_unknown(unknown_rows[has_place], places[unknown_tags][has_place])
     return dataclasses.replace(samples, labels=labels, classes=classes, numbered=False, reading=reading)
 
 

@@ -61,28 +61,6 @@ def _same_files(parts: Sequence[Samples]) -> np.ndarray:
     return identity.equal_pairs(paths)
 
 
-def _exact_hashes(samples: Samples) -> np.ndarray:
-    """A deep image in memory has the content of its clipped bytes, which other images may share."""
-    hashes = identity.content_hashes(samples)
-    for index in () if samples.store.can_be_cached else identity.find_repeats(hashes):
-        hashes[index] = xxhash.xxh3_64_intdigest(bytes(samples.read(index)))
-    return hashes
-
-
-def _same_bytes(parts: Sequence[Samples]) -> np.ndarray:
-    """Only files of equal size need be read."""
-    may_be = np.ones(sum(map(len, parts)), bool)
-    if all(isinstance(samples.store, FileStore) for samples in parts):
-        sizes = np.concatenate([identity.file_sizes(samples) for samples in parts])
-        may_be = np.isin(np.arange(len(sizes)), identity.find_repeats(sizes))
-    hashes = np.zeros(len(may_be), np.uint64)
-    by_part = np.split(may_be, np.cumsum([len(samples) for samples in parts[:-1]], dtype=int))
-    hashes[may_be] = np.concatenate(
-        [_exact_hashes(samples.take(own)) for samples, own in zip(parts, by_part, strict=True)]
-    )
-    return identity.equal_pairs(hashes)
-
-
 def _can_compare(parts: Sequence[Samples]) -> bool:
     return sum(map(len, parts)) <= MOST_COMPARED and not any(samples.store.is_streamed for samples in parts)
 
@@ -90,8 +68,8 @@ def _can_compare(parts: Sequence[Samples]) -> bool:
 def _compare(parts: Sequence[Samples]) -> dict[str, np.ndarray]:
     if not _can_compare(parts):
         # Across a given split, `overlap.find_shared_images` compares the bytes of a large set for less.
-        return NO_LINKS | {"bytes": _same_bytes(parts) if len(parts) == 1 else NO_LINKS["copies"]}
-    same_bytes = _same_bytes(parts)
+        return NO_LINKS | {"bytes": identity.find_same_bytes(parts) if len(parts) == 1 else NO_LINKS["copies"]}
+    same_bytes = identity.find_same_bytes(parts)
     # In the order of their names, and each file once, so that any layout of one set gives the same groups.
     order = np.argsort(np.concatenate([identity.image_keys(samples) for samples in parts]), kind="stable")
     _, firsts = np.unique(components(len(order), same_bytes)[order], return_index=True)

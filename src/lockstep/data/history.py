@@ -38,6 +38,7 @@ READING_OPTIONS = (
     "image_column",
     "label_column",
     "label_separator",
+    "label_values",
     "split_column",
     "group_column",
     "fold_column",

@@ -184,6 +184,28 @@ def equal_pairs(hashes: np.ndarray) -> np.ndarray:
     return np.stack([repeats[:-1], repeats[1:]], axis=1)[np.diff(hashes[repeats]) == 0]
 
 
+def _exact_hashes(samples: Samples) -> np.ndarray:
+    """A deep image in memory has the content of its clipped bytes, which other images may share."""
+    hashes = content_hashes(samples)
+    for index in () if samples.store.can_be_cached else find_repeats(hashes):
+        hashes[index] = xxhash.xxh3_64_intdigest(bytes(samples.read(index)))
+    return hashes
+
+
+def find_same_bytes(parts: Sequence[Samples]) -> np.ndarray:
+    """As `equal_pairs`, of `parts` end to end. Only files of equal size need be read."""
+    may_be = np.ones(sum(map(len, parts)), bool)
+    if all(isinstance(samples.store, FileStore) for samples in parts):
+        sizes = np.concatenate([file_sizes(samples) for samples in parts])
+        may_be = np.isin(np.arange(len(sizes)), find_repeats(sizes))
+    hashes = np.zeros(len(may_be), np.uint64)
+    by_part = np.split(may_be, np.cumsum([len(samples) for samples in parts[:-1]], dtype=int))
+    hashes[may_be] = np.concatenate(
+        [_exact_hashes(samples.take(own)) for samples, own in zip(parts, by_part, strict=True)]
+    )
+    return equal_pairs(hashes)
+
+
 def _digest_contents(splits: Sequence[Samples]) -> str:
     """A hash of every image, unless reading them all would hold up the start."""
     if not all(map(is_cheap_to_read, splits)):

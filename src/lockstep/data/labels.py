@@ -1,14 +1,18 @@
 """How the text in a label column becomes the array that `Samples` holds, and when it probably names no classes."""
 
+import shlex
 import dataclasses
+import functools
+import json
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
 
+from lockstep.config.parsing import split_row
 from lockstep.config.settings import SourceSettings
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some
@@ -40,7 +44,13 @@ _LIST = re.compile(r"[\[{](.*[,'\"].*|[0-9\s.]*)[\]}]|\(.*,.*\)|.+\|.+", re.DOTA
 _BETWEEN_WORDS = re.compile(r"(?<=\w)[\s_-]+(?=\w)")
 _JOINTS = re.compile(r"\s*[,;+/&]\s*|\s+")
 
-UNLABELLED = -1
+_BRACKETED = re.compile(r"\[([^\[\]]*)\]|\{([^{}]*)\}|\(([^()]*[,'\"][^()]*|)\)", re.DOTALL)
+_QUOTED = re.compile(r"'([^']*)'|\"([^\"]*)\"")
+_LISTED_NUMBERS = re.compile(r"[-0-9.,;\s]*")
+
+UNLABELLED = -1  # in place of a class, or of a tag's 0 or 1
+UNKNOWN_CELL = "\x15"  # unlike a blank one, it is unknown whatever the other cells hold
+_MEANINGS = {"present": "1", "absent": "0", "unknown": UNKNOWN_CELL}
 CELL_JOINT = "\x1f"  # between the cells of a row's label columns, in its spelling
 
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
@@ -76,6 +86,63 @@ def truth(text: str) -> bool | None:
 def is_missing(cell: str) -> bool:
     """Of an id or a fold: whether it is empty, or is what spreadsheets, pandas and people write for nothing."""
     return _BLANK_CELL.fullmatch(cell.strip()) is not None
+
+
+def _json_items(value: Any) -> list[str] | None:
+    if isinstance(value, dict) and len(value) == 1 and isinstance(inner := next(iter(value.values())), list):
+        value = inner  # as in Label Studio's {"choices": [...]}
+    if isinstance(value, dict) and all(answer in (0, 1) for answer in value.values()):
+        return [name for name, answer in value.items() if answer]
+    if isinstance(value, list) and all(item is None or isinstance(item, str | int | float) for item in value):
+        return ["" if item is None else str(int(item) if isinstance(item, bool) else item) for item in value]
+    return None
+
+
+def list_items(cell: str) -> list[str] | None:
+    """Of a cell that holds a list as JSON, Python or NumPy writes one. None for any other."""
+    if not cell.startswith(("[", "{", "(")):
+        return [] if cell == "set()" else None
+    try:
+        return _json_items(json.loads(cell))
+    except (ValueError, RecursionError):
+        match = _BRACKETED.fullmatch(cell)
+    if match is None:
+        return None
+    inside = "".join(match.groups(""))
+    if inside.lstrip().startswith(("'", '"', "np.str_(")):
+        return [single or double for single, double in _QUOTED.findall(inside)]
+    if _LISTED_NUMBERS.fullmatch(inside):
+        return [number.rstrip(".") for number in re.split(r"[,;\s]+", inside) if number]
+    return inside.split(",")
+
+
+def _value_key(cell: str) -> str:
+    number = whole_number(cell)
+    return cell.casefold() if number is None else str(number)
+
+
+@functools.cache
+def _read_meanings(label_values: str) -> dict[str, str]:
+    """By the key of a cell, what stands for it."""
+    meanings = {}
+    meaning = ""
+    for item in ",".join(split_row(label_values)).split(","):
+        word, equals, value = (part.strip() for part in item.rpartition("="))
+        meaning = word if equals else meaning
+        if meaning not in _MEANINGS:
+            raise UsageError(
+                f"--label-values takes present=, absent= and unknown=, each with the cells that mean it, and got "
+                f"{item!r}. Write, say, --label-values unknown=-1,unsure absent=blank."
+            )
+        key = _value_key("" if value == "blank" else value)
+        if meanings.setdefault(key, _MEANINGS[meaning]) != _MEANINGS[meaning]:
+            raise UsageError(f"--label-values gives {value!r} two meanings. Keep one.")
+    return meanings
+
+
+def translate(cell: str, options: SourceSettings) -> str:
+    """As 1, 0 or UNKNOWN_CELL, if --label-values says what it means."""
+    return _read_meanings(options.label_values).get(_value_key(cell), cell) if options.label_values else cell
 
 
 def _plain_name(name: str) -> str:
@@ -133,16 +200,21 @@ def _several_labels(texts: Sequence[str]) -> int | None:
     return None
 
 
-def doubt_of_missing(texts: Sequence[str], where: Where, remedy: str) -> str | None:
+def as_unknown(*cells: str) -> str:
+    """The remedy for cells that may mark a missing value."""
+    return f"give --label-values {shlex.quote('unknown=' + ','.join(cells))}"
+
+
+def doubt_of_missing(texts: Sequence[str], where: Where) -> str | None:
     if (index := _missing_mark(texts)) is not None:
         return (
-            f"{where(index)}: the label {texts[index]!r} looks like the mark of a missing value. {remedy}, or "
-            f"{LITERALLY}."
+            f"{where(index)}: the label {texts[index]!r} looks like the mark of a missing value. If it is, "
+            f"{as_unknown(texts[index])}. Otherwise {LITERALLY}."
         )
     for index, text in enumerate(texts):
         if text.lower() in _PLACEHOLDERS:
             log.warning(
-                f"{where(index)}: the label {text!r} is a class. If it marks a missing label, remove such rows."
+                f"{where(index)}: the label {text!r} is a class. If it marks a missing label, {as_unknown(text)}."
             )
     return None
 
@@ -157,7 +229,7 @@ def doubt_of_names(texts: Sequence[str], where: Where, *, is_insisted: bool) -> 
     for index, text in enumerate(texts):
         if "\n" in text:
             return f"{where(index)}: the label {text[:80]!r} spans lines. Mend it, or the quote that it starts with."
-    return doubt_of_missing(texts, where, "Label or remove such rows")
+    return doubt_of_missing(texts, where)
 
 
 def may_be_measured(header: str, largest: int) -> bool:
@@ -184,6 +256,7 @@ class Interpreted:
     classes: list[str]  # a name for each output of the network
     numbered: bool = False  # the source gave class indices, and not names
     facts: tuple[str, ...] = ()  # for the source's reading
+    has_minus_one: bool = False  # which was taken for no label, and may be a class
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,11 +300,11 @@ class LabelKind(Protocol):
         return None
 
     def missing(self, labels: np.ndarray) -> np.ndarray:
-        """Which rows have no label."""
+        """Which rows have no label at all."""
 
-    def gaps(self, labels: np.ndarray) -> np.ndarray:
-        """Which outputs have an empty cell in a row that fills another."""
-        return np.zeros(0, bool)
+    def count_unknown(self, labels: np.ndarray) -> int:
+        """The cells that are unknown, where an image has one for each output."""
+        return 0
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
         """A small whole number a row. A holdout or a subset keeps the share of each."""
@@ -294,15 +367,15 @@ def _check_names(texts: list[str], named: list[int], where: Where, *, is_insiste
             remedy = _remedy_for_numbers([texts[index] for index in numbers])
         else:
             index = marks[0]
-            remedy = f"Give each image one class, or {LITERALLY}."
+            remedy = f"If it marks a missing value, {as_unknown(texts[index])}. Otherwise {LITERALLY}."
         raise UsageError(
             f"{where(index)}: the label {texts[index]!r} is neither one whole number nor a class name. {remedy}"
         )
     for index in named:
         if _NO_VALUE.fullmatch(texts[index]):
             raise UsageError(
-                f"{where(index)}: the label {texts[index]!r} marks a missing value. Label or remove the row, or "
-                f"{LITERALLY}."
+                f"{where(index)}: the label {texts[index]!r} marks a missing value. To leave such rows out, "
+                f"{as_unknown(texts[index])}. Otherwise {LITERALLY}."
             )
 
 
@@ -325,8 +398,15 @@ class ClassLabels(NamedLabels):
     def _are_known(self, spellings: Sequence[str]) -> bool:
         return bool(self.known) and {"", *self.known}.issuperset(spellings)
 
+    def _read_cell(self, cell: str) -> str:
+        """Annotation tools write a list even for one class."""
+        items = None if self.is_literal or cell in self.known or cell[:1] == "(" else list_items(cell)
+        if items is not None and len(items) <= 1 and (not items or '"' in cell or "'" in cell or items[0].isdecimal()):
+            cell = "".join(items)
+        return translate(cell, self.source.options).replace(UNKNOWN_CELL, "")
+
     def interpret(self, spellings: list[str], where: Where) -> Interpreted:
-        texts = [unicodedata.normalize("NFC", text) for text in spellings]
+        texts = [unicodedata.normalize("NFC", self._read_cell(text)) for text in spellings]
         if self.is_literal:
             return _as_classes(texts, numbered=False)
         numbers = [whole_number(text) for text in texts]
@@ -334,9 +414,13 @@ class ClassLabels(NamedLabels):
             if not self._are_known(texts):
                 _check_names(texts, named, where, is_insisted=self.is_insisted)
             return _as_classes(texts, numbered=False)
-        return _as_classes(["" if number in (None, UNLABELLED) else str(number) for number in numbers], numbered=True)
+        if set(numbers) - {None} == {-1, 1} or "-1" in self.known:  # a no and a yes
+            return _as_classes(["" if number is None else str(number) for number in numbers], numbered=False)
+        indices = ["" if number in (None, UNLABELLED) else str(number) for number in numbers]
+        return dataclasses.replace(_as_classes(indices, numbered=True), has_minus_one=UNLABELLED in numbers)
 
     def doubt(self, spellings: list[str], where: Where, header: str) -> str | None:
+        spellings = list(map(self._read_cell, spellings))
         if self.is_literal or self._are_known(spellings):
             return None
         if all(whole_number(text) is not None for text in spellings if text):

@@ -190,7 +190,7 @@ def _comparable_labels(parts: Sequence[Samples]) -> np.ndarray:
 def _are_alike(labels: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     if labels.ndim == 1:
         return labels[first] == labels[second]
-    return (np.abs(labels[first] - labels[second]) <= _ALIKE_NUMBERS * labels.std(0)).all(-1)
+    return ~(np.abs(labels[first] - labels[second]) > _ALIKE_NUMBERS * np.nanstd(labels, axis=0)).any(-1)
 
 
 def _layout_rank(looks: _Looks, labels: np.ndarray, pairs: np.ndarray) -> float:

@@ -1,4 +1,4 @@
-"""Labels that are measurements. They are held as a row of float64 an image, with NaN for an empty cell."""
+"""Labels that are measurements. They are held as a row of float64 an image, with NaN for an unknown one."""
 
 import math
 import re
@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lockstep.data.labels import CELL_JOINT, Interpreted, NamedLabels, Where
-from lockstep.data.tags import list_items
+from lockstep.data.labels import CELL_JOINT, UNKNOWN_CELL, Interpreted, NamedLabels, Where, as_unknown, list_items, translate
 from lockstep.support.errors import UsageError
 
 UNNAMED = "value"
@@ -52,7 +51,8 @@ def _numbers(cells: Sequence[str], where: Callable[[int], str], *, prefers_comma
     for index, (point, comma) in enumerate(readings):
         if point is None and comma is None:
             raise UsageError(
-                f"{where(index)} holds {cells[index][:40]!r}, which is not a number. Mend or remove the row."
+                f"{where(index)} holds {cells[index][:40]!r}, which is not a number. Mend the row. If it marks a "
+                f"missing value, {as_unknown(cells[index][:40])}."
             )
         if point is None or comma is None or point == comma or math.isnan(point):
             values.append(comma if point is None else point)
@@ -89,6 +89,7 @@ class NumberLabels(NamedLabels):
 
     def interpret(self, spellings: list[str], where: Where) -> Interpreted:
         rows = [list_items(spelling) or spelling.split(CELL_JOINT) for spelling in spellings]
+        rows = [[translate(cell, self.source.options).replace(UNKNOWN_CELL, "") for cell in row] for row in rows]
         width = max(map(len, rows), default=1)
         for index, row in enumerate(rows):
             if len(row) < width and any(row):
@@ -105,11 +106,10 @@ class NumberLabels(NamedLabels):
         return Interpreted(np.ascontiguousarray(np.array(columns, np.float64).T), names)
 
     def missing(self, labels: np.ndarray) -> np.ndarray:
-        return np.asarray(np.isnan(labels).any(axis=1))
+        return np.asarray(np.isnan(labels).all(axis=1))
 
-    def gaps(self, labels: np.ndarray) -> np.ndarray:
-        is_empty = np.isnan(labels)
-        return np.asarray(is_empty[~is_empty.all(axis=1)].any(axis=0))
+    def count_unknown(self, labels: np.ndarray) -> int:
+        return int(np.isnan(labels).sum())
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
         return _bins(labels[:, 0])

@@ -65,7 +65,7 @@ class Coder:
 
 
 class TagRows:
-    """Stands in for an int8 array of 0 and 1, with a row an image. NumPy makes it that array when it needs one."""
+    """Stands in for an int8 array of 0, 1 and UNLABELLED, with a row an image. NumPy makes it that array if need be."""
 
     ndim = 2
 
@@ -112,6 +112,17 @@ class TagRows:
         """Of the ones."""
         return np.bincount(self.pairs()[1 - axis], minlength=self.shape[1 - axis])
 
+    def unknown_pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        rows, tags, values = self.cells()
+        return rows[values < 0], tags[values < 0]
+
+    def count_unknown(self, axis: int) -> np.ndarray:
+        return np.bincount(self.unknown_pairs()[1 - axis], minlength=self.shape[1 - axis])
+
+    def with_unknown(self, rows: np.ndarray, tags: np.ndarray) -> "TagRows":
+        """Those cells are 0 so far."""
+        return TagRows(self.table - TagRows.of_pairs(rows, tags, self.shape).table) if len(rows) else self
+
     def any(self, axis: int) -> np.ndarray:
         return self.sum(axis) > 0
 
@@ -150,6 +161,7 @@ class Reading:
     label_header: str = ""  # of the label column, if neither that header nor the user says that it holds classes
     label_ids: tuple[str, ...] | None = None  # the number that stood for each class, unless that was its index
     columns: tuple[str, ...] = ()  # the headers of a table
+    has_minus_one: bool = False  # as `Interpreted` has it
     is_cut: bool = False  # Lockstep cut it from the other split, in a way that may leave a class on one side
 
     def with_facts(self, *facts: str) -> "Reading":
@@ -400,8 +412,20 @@ class Samples:
     def lacks_label(self) -> np.ndarray:
         return self.kind.missing(self.labels)
 
+    @property
+    def unknown_cells(self) -> int:
+        return self.kind.count_unknown(self.labels)
+
     def take(self, indices: np.ndarray) -> "Samples":
         return dataclasses.replace(self, rows=self.rows[indices], labels=self.labels[indices])
+
+    def without(self, is_left_out: np.ndarray, what: str, *, warns: bool = False) -> "Samples":
+        """`what` follows their count, as in `LeftOut`."""
+        if not is_left_out.any():
+            return self
+        example = self.store.where(int(self.rows[is_left_out.argmax()]))
+        left_out = LeftOut(int(is_left_out.sum()), f"{what}, such as {example}", warns)
+        return dataclasses.replace(self.take(np.flatnonzero(~is_left_out)), reading=self.reading.leaving_out(left_out))
 
     def joined(self, other: "Samples") -> "Samples":
         """`other` is of the same store and classes."""

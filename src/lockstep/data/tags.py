@@ -1,5 +1,6 @@
 """Labels of which an image has any number. They are held as `TagRows`."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -16,12 +17,16 @@ from lockstep.data.labels import (
     BLANKS,
     CELL_JOINT,
     LITERALLY,
+    UNKNOWN_CELL,
     UNLABELLED,
+    list_items,
     Interpreted,
     NamedLabels,
     Where,
     doubt_of_missing,
+    as_unknown,
     header_key,
+    translate,
     natural_order,
     truth,
     whole_number,
@@ -29,59 +34,38 @@ from lockstep.data.labels import (
 from lockstep.data.samples import TagRows, doubt
 from lockstep.support.errors import UsageError, some
 
-TAG_HEADERS = ("labels", "tags", "label", "tag", "classes", "categories", "attributes", "targets", "target", "class")
+TAG_HEADERS: tuple[str, ...] = ("labels", "tags", "label", "tag", "classes", "categories", "attributes", "targets", "target", "class")
+TAG_HEADERS += ("labelname", "choices", "choice")
 SPACE = " "
-_GAP = -2  # an empty cell, in a row that has an answer in another
+_ENOUGH_POSITIVES = 8  # to tell that a label is never marked absent
 _MARKS = {",": "commas", ";": "semicolons", "|": "bars"}
 _NAMED_SEPARATORS = {"space": SPACE, "comma": ",", "semicolon": ";", "bar": "|", "tab": "\t", "none": ""}
-_BRACKETED = re.compile(r"\[([^\[\]]*)\]|\{([^{}]*)\}|\(([^()]*[,'\"][^()]*|)\)", re.DOTALL)
-_QUOTED = re.compile(r"'([^']*)'|\"([^\"]*)\"")
-_NUMBERS = re.compile(r"[-0-9.,;\s]*")
-_TYPED_ANSWERS = {"y": True, "t": True, "x": True, "n": False, "f": False, "-1": False}
+_TYPED_ANSWERS = {"y": True, "t": True, "x": True, "n": False, "f": False}
 _OTHER_JOINTS = re.compile(r"\s*[/+&]\s*|\s+")
 _WORD = re.compile(r"[^\W\d]{2,}")
 _FRACTION = re.compile(r"[-+]?[0-9]*\.[0-9]+")
 
 
-def _json_items(value: Any) -> list[str] | None:
-    if isinstance(value, dict) and all(answer in (0, 1) for answer in value.values()):
-        return [name for name, answer in value.items() if answer]
-    if isinstance(value, list) and all(isinstance(item, str | int | float) for item in value):
-        return [str(int(item) if isinstance(item, bool) else item) for item in value]
-    return None
-
-
-def list_items(cell: str) -> list[str] | None:
-    """Of a cell that holds a list as JSON, Python or NumPy writes one. None for any other."""
-    if not cell.startswith(("[", "{", "(")):
-        return [] if cell == "set()" else None
-    try:
-        return _json_items(json.loads(cell))
-    except (ValueError, RecursionError):
-        match = _BRACKETED.fullmatch(cell)
-    if match is None:
-        return None
-    inside = "".join(match.groups(""))
-    if inside.lstrip().startswith(("'", '"', "np.str_(")):
-        return [single or double for single, double in _QUOTED.findall(inside)]
-    if _NUMBERS.fullmatch(inside):
-        return [number.rstrip(".") for number in re.split(r"[,;\s]+", inside) if number]
-    return inside.split(",")
-
-
 def _answer(cell: str) -> bool | None:
-    return _TYPED_ANSWERS.get(cell.lower(), truth(cell or "0"))
+    return False if whole_number(cell) == -1 else _TYPED_ANSWERS.get(cell.lower(), truth(cell or "0"))
 
 
 def are_answers(cells: Sequence[str]) -> bool:
     """Whether these are mostly yes and no. A stray word, such as n/a, is refused later with its line."""
-    return 2 * sum(_answer(cell) is None for cell in cells) < len(cells)
+    return 2 * sum(_answer(cell) is None and cell != UNKNOWN_CELL for cell in cells) < len(cells)
 
 
 def _are_vectors(rows: Sequence[Sequence[str]]) -> bool:
     """[0, 1, 0] gives an answer for each label, where [1] and [0, 2] list indices."""
     lengths = {len(row) for row in rows if row}
-    return len(lengths) == 1 and lengths != {1} and all(whole_number(item) in (0, 1) for row in rows for item in row)
+    are_signs = all(item in ("", UNKNOWN_CELL) or whole_number(item) in (-1, 0, 1) for row in rows for item in row)
+    return len(lengths) == 1 and lengths != {1} and are_signs
+
+
+def never_absent(labels: TagRows) -> np.ndarray:
+    """Which labels are only ever present or unknown. A model would learn to give them to every image."""
+    positives, unknown = labels.sum(axis=0), labels.count_unknown(axis=0)
+    return (positives >= _ENOUGH_POSITIVES) & (unknown > 0) & (positives + unknown == len(labels))
 
 
 def _likely_names(cells: Sequence[str]) -> list[str]:
@@ -104,7 +88,7 @@ def _likely_names(cells: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class TagLabels(NamedLabels):
-    """A row of negative numbers lacks answers, as in a test split."""
+    """Each is 1, 0, or UNLABELLED where it is unknown."""
 
     holds = "tags"
 
@@ -148,7 +132,7 @@ class TagLabels(NamedLabels):
             for name in row:
                 first_row.setdefault(name, index)
         names = [name for name in first_row if name not in self.known]
-        if message := doubt_of_missing(names, lambda index: where(first_row[names[index]]), "Leave the cell empty"):
+        if message := doubt_of_missing(names, lambda index: where(first_row[names[index]])):
             raise UsageError(message)
         for name in names:
             if _FRACTION.fullmatch(name) and whole_number(name) is None:
@@ -178,6 +162,9 @@ class TagLabels(NamedLabels):
     def _has_separator(self) -> bool:
         return self.source.options.label_separator is not None
 
+    def _translate(self, cells: Sequence[str]) -> list[str]:
+        return [translate(cell, self.source.options) for cell in cells]
+
     def _matrix(self, rows: Sequence[Sequence[str]], classes: Sequence[str]) -> Any:
         place_of = {name: place for place, name in enumerate(classes)}
         return TagRows.of_lists([[place_of[name] for name in row] for row in rows], len(classes))
@@ -188,10 +175,13 @@ class TagLabels(NamedLabels):
         separator = self._find_separator(list(plain), lambda cell: where(plain[cell]))
         rows = [[name for cell in cells for name in self._divide(cell, separator)] for cells in cells_by_row]
         facts = (f"labels divided at {_MARKS.get(separator, 'spaces' if separator == SPACE else repr(separator))}",)
-        if not self.source.declared and _are_vectors(rows):
-            answers = [[str(place) for place, item in enumerate(row) if whole_number(item)] for row in rows]
-            classes = [str(place) for place in range(max(map(len, rows)))]
-            return Interpreted(self._matrix(answers, classes), classes, True, ("a 0 or 1 for each label, by index",))
+        vectors = [self._translate(list_items(cell) or row) for cell, row in zip(spellings, rows, strict=True)]
+        if not self.source.declared and _are_vectors(vectors):
+            width = max(map(len, vectors))
+            found = self._from_answers([row or [""] * width for row in vectors], [""] * width, where)
+            return dataclasses.replace(found, facts=("a 0 or 1 for each label, by index",))
+        is_unknown = [set(self._translate(cells)) == {UNKNOWN_CELL} for cells in cells_by_row]
+        rows = [[name for name in row if self._translate([name]) != [UNKNOWN_CELL]] for row in rows]
         are_indices = not (self.is_literal or self.source.declared) and all(
             whole_number(name) is not None for row in rows for name in row
         )
@@ -202,54 +192,58 @@ class TagLabels(NamedLabels):
         if separator == SPACE:
             self._doubt_spaces(list(plain), lambda cell: where(plain[cell]))
         classes = list(self.source.declared) or sorted({name for row in rows for name in row}, key=natural_order)
-        return Interpreted(self._matrix(rows, classes), classes, are_indices, facts if separator else ())
+        labels = self._matrix(rows, classes)
+        unknown = np.flatnonzero(is_unknown)
+        labels = labels.with_unknown(np.repeat(unknown, len(classes)), np.tile(np.arange(len(classes)), len(unknown)))
+        return Interpreted(labels, classes, are_indices, facts if separator else ())
 
-    def _from_answers(self, rows: list[list[str]], where: Where) -> Interpreted:
-        headers = [unicodedata.normalize("NFC", header) for header in self.source.headers]
+    def _from_answers(self, rows: list[list[str]], headers: Sequence[str], where: Where) -> Interpreted:
         numbered = not any(headers)
-        classes = [str(place) for place in range(len(headers))] if numbered else headers
+        classes = [str(place) if numbered else unicodedata.normalize("NFC", name) for place, name in enumerate(headers)]
         if "" in classes or len(set(classes)) < len(classes):
             raise UsageError(f"{where(0)}: each column of 0 and 1 needs a header of its own, to name its label.")
-        written = {cell for row in rows for cell in row}
-        says_no = {cell for cell in written if cell and _answer(cell) is False}
-        wrong = {cell for cell in written if _answer(cell) is None}
-        if "-1" in says_no and len(says_no) > 1:  # alone it is a no, as in CelebA; beside 0 it means unsure
-            wrong.add("-1")
-        for index, row in enumerate(rows if wrong else ()):
-            for name, cell in zip(classes, row, strict=True):
-                if cell in wrong:
-                    raise UsageError(f"{where(index)}: the column {name} holds {cell[:40]!r}. Write 0 or 1.")
-        answer = functools.cache(_answer)
-        labels = np.array([[answer(cell) for cell in row] for row in rows], np.int8)
-        if says_no:  # then an empty cell is no answer
-            for index, row in enumerate(rows):
-                if "" in row:
-                    labels[index] = [UNLABELLED if cell else _GAP for cell in row] if any(row) else UNLABELLED
+        answers = {cell: _answer(cell) for cell in {cell for row in rows for cell in row}}
+        says_no = {cell for cell, answer in answers.items() if cell and answer is False}
+        minus_ones = {cell for cell in says_no if whole_number(cell) == -1}
+        unclear = {cell for cell, answer in answers.items() if answer is None and cell != UNKNOWN_CELL}
+        if says_no > minus_ones:  # alone, -1 is a no; beside 0 it may mean unsure
+            unclear |= minus_ones
+        unknown = {UNKNOWN_CELL, *unclear, *([""] if says_no else [])}  # where nothing says no, a blank does
+        values = {cell: UNLABELLED if cell in unknown else answer for cell, answer in answers.items()}
         order = sorted(range(len(classes)), key=lambda place: natural_order(classes[place]))
-        table: Any = TagRows(labels[:, order])
-        return Interpreted(table, [classes[place] for place in order], numbered)
+        labels: Any = TagRows(np.array([[values[cell] for cell in row] for row in rows], np.int8)[:, order])
+        for index, row in enumerate(rows if unclear else ()):
+            for name, cell in zip(classes, row, strict=True):
+                if cell in unclear:
+                    blanks = " absent=blank" if "" in answers and never_absent(labels).any() else ""
+                    raise UsageError(
+                        f"{where(index)}: the column {name} holds {cell[:40]!r}. Write 0 or 1, or say which cells are "
+                        "present=, absent= or unknown=. To leave these out of the loss and the scores, "
+                        f"{as_unknown(*sorted(unclear)[:8])}{blanks}."
+                    )
+        return Interpreted(labels, [classes[place] for place in order], numbered)
 
     def interpret(self, spellings: list[str], where: Where) -> Interpreted:
         headers = self.source.headers
-        rows = [spelling.split(CELL_JOINT) for spelling in spellings]
-        cells = [cell for row in rows for cell in row if cell]
+        written = [spelling.split(CELL_JOINT) for spelling in spellings]
+        rows = list(map(self._translate, written))
+        cells = [cell for row in rows for cell in row if cell not in ("", UNKNOWN_CELL)]
         if len(headers) > 1:
             has_answers = not cells or are_answers(cells)
         else:  # a lone column such as has_crack
             is_named_for_label = bool(self.source.header) and header_key(self.source.header) not in TAG_HEADERS
-            has_answers = is_named_for_label and bool(cells) and None not in map(truth, cells)
+            has_answers = is_named_for_label and bool(cells) and None not in map(_answer, cells)
         # Columns that say present and absent repeat a word within a row, which slots for names never do.
-        has_answers |= len(set(cells)) <= 2 and any(len(set(filter(None, row))) < sum(map(bool, row)) for row in rows)
-        return self._from_answers(rows, where) if has_answers else self._from_names(spellings, where)
+        has_answers |= len(set(cells)) <= 2 and any(len(set(filter(None, row))) < sum(map(bool, row)) for row in written)
+        return self._from_answers(rows, headers, where) if has_answers else self._from_names(spellings, where)
 
     def missing(self, labels: np.ndarray) -> np.ndarray:
         """An image may have no label. If none has one, the set is unlabelled."""
-        rows, _, values = TagRows(labels).cells()
-        return np.isin(np.arange(len(labels)), rows[values < 0]) | (not (values > 0).any())
+        rows = TagRows(labels)
+        return (rows.count_unknown(axis=1) == rows.shape[1]) | (not rows.any(axis=0).any())
 
-    def gaps(self, labels: np.ndarray) -> np.ndarray:
-        _, tags, values = TagRows(labels).cells()
-        return np.isin(np.arange(labels.shape[1]), tags[values == _GAP])
+    def count_unknown(self, labels: np.ndarray) -> int:
+        return int(TagRows(labels).count_unknown(axis=0).sum())
 
     def _by_rarity(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As `memberships`, with the labels numbered from the rarest."""

@@ -208,7 +208,8 @@ class Scoring:
 
     def _require_finite(self, outputs: Outputs | None) -> None:
         """Every comparison with NaN is false, so a broken network could otherwise score as a perfect one."""
-        if any(values.dtype.kind == "f" and not np.isfinite(values).all() for values in (outputs or {}).values()):
+        computed = [values for name, values in (outputs or {}).items() if name != "label"]  # a label may be unknown
+        if any(values.dtype.kind == "f" and not np.isfinite(values).all() for values in computed):
             raise NonFiniteOutputs(
                 "The model's outputs are not finite. Check its weights, or try --mixed-precision no."
             )

@@ -245,9 +245,14 @@ def _views_of_splits(data: TrainImages, batch: Batch) -> list[torch.Tensor]:
 
 
 def network_inputs(data: TrainImages, batch: Batch) -> tuple[list[torch.Tensor], torch.Tensor]:
-    """The views to pass through the network (several with splits or dual cutout), and the unsmoothed targets."""
+    """The views to pass through the network (several with splits or dual cutout), and the unsmoothed targets.
+
+    If any may be unknown, those are 0, and as many columns follow that say which. Mixing makes shares of both.
+    """
     augment = data.augment
     targets = data.targets_of(batch["labels"])
+    if data.has_unknown:
+        targets = torch.cat([targets.nan_to_num(0), targets.isnan().float()], dim=1)
     if augment.aug_splits:
         return _views_of_splits(data, batch), targets
     place = {"seed": data.seed, "epoch": batch["epoch"], "positions": batch["positions"]}  # what every draw depends on

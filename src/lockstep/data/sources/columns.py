@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from lockstep.config.parsing import split_row
 from lockstep.config.settings import SourceSettings
 from lockstep.data.ids import NO_GROUPS, judge_column
-from lockstep.data.labels import CELL_JOINT, CLASS_LABELS, LabelKind, LabelSource, header_key, truth, whole_number
+from lockstep.data.labels import CELL_JOINT, UNKNOWN_CELL, CLASS_LABELS, LabelKind, LabelSource, header_key, list_items, translate, truth, whole_number
 from lockstep.data.numbers import is_number
 from lockstep.data.samples import Coded, Reading, Store, doubt
 from lockstep.data.sources.split_names import IGNORED, PLAIN_HEADERS, looks_for_splits, may_be_splits
-from lockstep.data.tags import TAG_HEADERS, are_answers, list_items
+from lockstep.data.tags import TAG_HEADERS, are_answers
 from lockstep.support.errors import UsageError, some, suggestion
 
 IMAGE_HEADERS = ("image", "img", "path", "imagepath", "imgpath", "filepath", "filename", "file", "imagename", "imageid")
 # The first two win over the rest, as in CIFAR-100's fine_label beside coarse_label.
-LABEL_HEADERS = ("label", "finelabel", "labels", "class", "classname", "classid", "category", "target", "y")
+LABEL_HEADERS: tuple[str, ...] = ("label", "finelabel", "labels", "class", "classname", "classid", "category", "target", "y")
+LABEL_HEADERS += ("choices", "choice")
 NO_COLUMN = ""  # in place of a column's name, says that none is needed
 NO_CELLS = "[]"  # stands for the top of a column that cannot be read as text
 ONE_HOT = "one-hot"  # as --label-column
@@ -25,6 +26,11 @@ _CLASS_HEADER_ENDS = ("id", "idx", "index", "label", "class", "code")
 _MOST_LISTED = 12
 
 _TARGET_HEADERS = ("target", "label", "score", "value", "targets", "labels")
+
+
+def says_confidence(header: str) -> bool:
+    """Of a column that may say, in a table with a row for each image and label, whether the image has the label."""
+    return header_key(header) in ("confidence", "conf", "probability", "prob", "present", "presence", "ispresent")
 
 
 def listing(names: Sequence[str], columns: Sequence[int]) -> str:
@@ -60,6 +66,15 @@ def find_column(
     return possible[0] if possible else None
 
 
+def _as_tags(columns: Sequence[Sequence[str]]) -> str:
+    """The flags that read columns of answers, with those that their -1s and blanks would be stopped for."""
+    answers = [{whole_number(cell) if cell else "" for cell in cells} for cells in columns]
+    unsure = ["unknown=-1"] if any({-1, 0} <= own for own in answers) else []
+    ticks = ["absent=blank"] if {"", 1} in answers and any(0 in own for own in answers) else []
+    values = ["--label-values", *unsure, *ticks] if unsure or ticks else []
+    return " ".join(["--task multilabel --label-column", ONE_HOT, *values])
+
+
 @dataclass(frozen=True, kw_only=True)
 class Roles:
     names: Sequence[str]  # of all columns; empty for one with no header
@@ -69,7 +84,8 @@ class Roles:
     group: int | None
     fold: int | None
     ids: Sequence[int]  # those that may turn out to hold groups
-    others: Sequence[int]  # those that are kept for a command to show, the ids among them
+    confidences: Sequence[int]  # those that may turn out to say whether a row's label is present
+    others: Sequence[int]  # those that are kept for a command to show, the last two kinds among them
     splits: Sequence[int]  # those that may turn out to hold splits
     is_vouched: bool  # the user, a header or a type says that the labels are classes
 
@@ -113,7 +129,7 @@ class Roles:
         for what, column in (("groups", self.group), ("folds", self.fold)):
             if column is not None:
                 facts.append(f"{what} in the column {self.title(column)}")
-        used = {self.image, *self.labels, *self.splits, *self.ids, self.group, self.fold}
+        used = {self.image, *self.labels, *self.splits, *self.ids, *self.confidences, self.group, self.fold}
         if self.labels and (others := [index for index, name in enumerate(self.names) if name and index not in used]):
             facts.append(f"no use for {listing(self.names, others)}")
         return facts
@@ -152,6 +168,9 @@ class TableHead:
 
     def key(self, column: int) -> str:
         return header_key(self.names[column])
+
+    def _read_cells(self, column: int) -> list[str]:
+        return [translate(cell, self.options) for cell in self.cells[column]]
 
     def _says_label(self, column: int) -> bool:
         return column in self.declared or self.key(column) in LABEL_HEADERS
@@ -230,11 +249,20 @@ class TableHead:
                 f"({listing(self.names, sorted([label, *rivals]))}). Name one with --label-column.",
             )
 
+    def _suggest_tags(self, possible: Sequence[int]) -> str:
+        answers = [column for column in possible if self.names[column] and are_answers(self.cells[column])]
+        if len(answers) < 3 or self.options.label_column:
+            return ""
+        return f" For all its columns of 0 and 1, give {_as_tags([self.cells[column] for column in answers])}."
+
     def _label_column(self, possible: Sequence[int], splits: Sequence[int]) -> int | None:
         others = [column for column in possible if column not in splits]
         likely = [column for column in others if self._says_label(column)]
         telling = [column for column in others if not self.numbers_rows(column)]
-        label = self.find(self.options.label_column, LABEL_HEADERS, likely or telling or others, "--label-column")
+        try:
+            label = self.find(self.options.label_column, LABEL_HEADERS, likely or telling or others, "--label-column")
+        except UsageError as error:
+            raise UsageError(f"{error}{self._suggest_tags(telling)}") from None
         if label is not None and self.options.label_column is None:
             self._doubt_y(label, telling)
         return label
@@ -282,9 +310,12 @@ class TableHead:
         others = [column for column, cells in enumerate(self.cells) if column != image and list(cells) != [NO_CELLS]]
         ids = [column for column in others if judge_column(self.names[column], self.cells[column]) is not None]
         ids = [column for column in ids if column not in (*labels, *splits, fold) and not self.options.group_column]
+        unused = [column for column in others if column not in labels]
+        confidences = [column for column in unused if self.kind.holds == "tags" and says_confidence(self.names[column])]
         return Roles(
             ids=ids,
-            others=[column for column in others if column not in labels] if self.options.keeps_every_column else ids,
+            confidences=confidences,
+            others=unused if self.options.keeps_every_column else [*ids, *confidences],
             names=self.names,
             image=image,
             labels=labels,
@@ -329,7 +360,7 @@ class _TagHead(_SeveralColumns):
     def _answer_columns(self, possible: Sequence[int], splits: Sequence[int]) -> list[int]:
         # Beside aeroplane and bicycle, a column called train is a label. One called is_train never is.
         others = [column for column in splits if self.key(column) != "train"]
-        found = [column for column in self._telling(possible, others) if are_answers(self.cells[column])]
+        found = [column for column in self._telling(possible, others) if are_answers(self._read_cells(column))]
         if any("" in self.cells[column] for column in found):  # a rare label's column may then be empty at the top
             found += [column for column, name in enumerate(self.names) if name and not any(self.cells[column])]
         return sorted(set(found))
@@ -351,8 +382,8 @@ class _TagHead(_SeveralColumns):
         elif len(answers) > 1 and others:
             raise UsageError(
                 f"The labels of {self.source} may be its columns of 0 and 1 ({listing(self.names, answers)}) or "
-                f"another ({listing(self.names, others)}). Give --label-column {ONE_HOT} for all of the first, or name "
-                "the columns."
+                f"another ({listing(self.names, others)}). Name the columns with --label-column. For all of the first, "
+                f"give {_as_tags([self.cells[column] for column in answers])}."
             )
         elif len(answers) > 1:
             return answers
@@ -364,7 +395,8 @@ class _TagHead(_SeveralColumns):
 class _NumberHead(_SeveralColumns):
     def _holds_numbers(self, column: int) -> bool:
         """A stray word is refused later with its line."""
-        items = [item for cell in self.cells[column] for item in list_items(cell) or [cell] if item]
+        items = [item for cell in self._read_cells(column) for item in list_items(cell) or [cell]]
+        items = [item for item in items if item not in ("", UNKNOWN_CELL)]
         return 2 * sum(map(is_number, items)) > len(items)
 
     def _detect(self, possible: Sequence[int], splits: Sequence[int]) -> list[int]:

@@ -1,5 +1,7 @@
 """Gives a source's images their labels, of whatever kind the task takes, and finds its splits by name."""
 
+from lockstep.data.sources.repeats import join_repeats
+from lockstep.data.tags import never_absent
 import dataclasses
 import functools
 import json
@@ -10,7 +12,7 @@ import numpy as np
 
 from lockstep.config.settings import VAL_NAMES, SourceSettings
 from lockstep.data import identity
-from lockstep.data.labels import LITERALLY, LabelKind, LabelSource, Where, look_alikes
+from lockstep.data.labels import LITERALLY, LabelKind, LabelSource, Where, as_unknown, look_alikes, translate
 from lockstep.data.samples import (
     NOTHING_TO_SAY,
     Coded,
@@ -45,7 +47,8 @@ def label_samples(
     if message := kind.doubt(labels.spellings, where, source.header):
         doubt(message)
     samples = Samples.coded(store, labels.codes, interpreted=interpreted, kind=kind)
-    return dataclasses.replace(samples, reading=reading.with_facts(*interpreted.facts))
+    reading = dataclasses.replace(reading.with_facts(*interpreted.facts), has_minus_one=interpreted.has_minus_one)
+    return dataclasses.replace(samples, reading=reading)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,27 +105,11 @@ def _from_classes(samples: Samples, kind: LabelKind, source: LabelSource) -> Sam
     )
 
 
-def _one_row_an_image(samples: Samples) -> Samples:
-    """A table of tags may give each tag a row of its own."""
-    paths = identity.path_hashes(samples) if isinstance(samples.store, FileStore) else None
-    if paths is None or not len(identity.find_repeats(paths)):
-        return samples
-    _, firsts, image_of_row = np.unique(paths, return_index=True, return_inverse=True)
-    rows, tags = samples.kind.memberships(samples.labels)
-    owners = firsts[image_of_row]
-    merged = TagRows.of_pairs(owners[rows], tags, samples.labels.shape)
-    # An image has no answers only if none of its rows has.
-    is_unanswered = np.bincount(owners, weights=~samples.lacks_label, minlength=len(samples)) == 0
-    labels = join_rows(merged, samples.labels)[np.arange(len(samples)) + len(samples) * is_unanswered]
-    reading = samples.reading.with_facts(f"{len(samples) - len(firsts):,} rows add labels to an earlier row's image")
-    return dataclasses.replace(samples, labels=labels, reading=reading).take(np.sort(firsts))
-
-
 def as_kind(samples: Samples, kind: LabelKind, source: LabelSource) -> Samples:
     """What every split goes through last."""
     if samples.kind.holds != kind.holds and not samples.lacks_label.all():
         samples = _from_classes(samples, kind, source)
-    return _one_row_an_image(samples) if samples.kind.holds == "tags" else samples
+    return join_repeats(samples, source.options) if samples.kind.holds == "tags" else samples
 
 
 def _doubt_look_alikes(samples: Samples, options: SourceSettings, kind: LabelKind) -> None:
@@ -136,20 +123,20 @@ def _doubt_look_alikes(samples: Samples, options: SourceSettings, kind: LabelKin
         )
 
 
-def _doubt_empty_columns(samples: Samples) -> None:
-    """With a gap in every row, a split would pass for unlabelled, and lose the labels that it has."""
-    empty = [samples.classes[place] for place in np.flatnonzero(samples.kind.gaps(samples.labels))]
-    if empty and samples.lacks_label.all():
+def _doubt_blanks(samples: Samples, options: SourceSettings) -> None:
+    if samples.kind.holds != "tags" or translate("", options):
+        return
+    if ticked := [samples.classes[place] for place in np.flatnonzero(never_absent(TagRows(samples.labels)))]:
         doubt(
-            f"The label column {some(empty)} of {samples.store.location} is empty where another is filled, so no row "
-            "has all its labels. Fill it in, or name only the other columns with --label-column."
+            f"In {samples.store.location}, {some(ticked)} is only ever present or blank, so every image would get it. "
+            "If a blank means absent, give --label-values absent=blank. If not, give --label-values unknown=blank."
         )
 
 
 def _load_under(options: SourceSettings, kind: LabelKind, load: Callable[[], Samples]) -> Samples:
     samples = as_kind(load(), kind, LabelSource(options=options))
     _doubt_look_alikes(samples, options, kind)
-    _doubt_empty_columns(samples)
+    _doubt_blanks(samples, options)
     reading = dataclasses.replace(samples.reading, first_label=options.first_label)
     return dataclasses.replace(samples, reading=reading)
 
@@ -178,6 +165,7 @@ def load_split(splits: Splits, name: str, *, flag: str, location: str) -> Sample
 
 
 def require_labels(samples: Samples) -> Samples:
+    """Those that have any. The others are counted."""
     location = samples.store.location
     if not len(samples):
         passed_over = "".join(f", only {part}" for part in samples.reading.left_out if part.warns)
@@ -190,14 +178,12 @@ def require_labels(samples: Samples) -> Samples:
             f"{location} has no labels. Put its images in one folder a class, or add a label to each row. "
             f"{samples.reading.hint}".rstrip()
         )
-    if len(missing):
-        lack = "no label" if samples.kind.holds == "class" else "an empty label cell"
-        example = samples.store.where(int(samples.rows[missing[0]]))
-        raise UsageError(
-            f"{len(missing):,} images of {location} have {lack}, such as {example}. "
-            f"Label them or remove them. {samples.reading.hint}".rstrip()
+    if len(missing) and samples.reading.has_minus_one:
+        doubt(
+            f"{location} has the label -1, which may mark an image with no label, or be a class. To leave such images "
+            f"out, {as_unknown('-1')}. Otherwise {LITERALLY}."
         )
-    return samples
+    return samples.without(samples.lacks_label, "images with no label", warns=True)
 
 
 def validation_split(splits: Splits, names: Sequence[str] = VAL_NAMES) -> Samples | None:

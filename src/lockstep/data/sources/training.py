@@ -193,7 +193,8 @@ def open_training_split(
             "column gave these and holds no splits, give --split-column none."
         )
     train_split = _load_named(splits, train_name, flag="--train-split", location=location)
-    _require_columns(require_labels(train_split.samples), source)
+    train_split = NamedSplit(train_split.name, require_labels(train_split.samples))
+    _require_columns(train_split.samples, source)
     return train_split, splits
 
 
@@ -235,6 +236,7 @@ def open_training_data(
     holdout_parts = None
     if val_split:
         val = require_labels(val_split.samples)
+        val_split = NamedSplit(val_split.name, val)
         refuse_unclear_numbers(val, train, named_by_caller=objects.data is not None)
         refuse_unclear_numbers(train, val, named_by_caller=objects.val_data is not None)
     else:

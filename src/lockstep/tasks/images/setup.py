@@ -234,6 +234,7 @@ def _load_images(
         epochs=epochs,
         epoch_repeats=asked.epoch_repeats or 1.0,
         on_gpu=on_gpu,
+        has_unknown=train.unknown_cells > 0,
         crop_mode=asked.crop_mode or "center",
         order=create_order(asked, train, block=shard_block, rounds=epochs * (asked.epoch_repeats or 1)),
     )
@@ -403,6 +404,11 @@ def create_task(asked: TrainSettings, *, on_gpu: bool, resuming: bool, objects: 
     architecture = configure_architecture(architecture, asked, preprocessing.size, resuming=resuming)
     model = _build_model(asked, data, architecture, preprocessing=preprocessing, own_copy=own_copy, resuming=resuming)
     is_mixed = asked.mixes or bool(asked.unlabelled)
+    if (objects.loss or objects.metrics) and (unknown := data.train.unknown_cells + data.val.unknown_cells):
+        raise UsageError(
+            f"{unknown:,} labels are unknown, and your own loss= or metrics= would take them for answers. Remove "
+            "those, or fill the cells in. If a blank means absent, give label_values='absent=blank'."
+        )
     own_loss = _own_loss(objects.loss, data.objective, train=data.train, is_mixed=is_mixed, on_gpu=on_gpu)
     training_loss = data.objective.training_loss(asked, data.train, own_loss)
     added_metrics = own_metrics(objects.metrics, data.objective.metrics)

@@ -57,7 +57,6 @@ from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.network import without_split_norms
 from lockstep.tasks.images.objectives.base import Objective, TrainingLoss
 from lockstep.tasks.images.teacher import Teacher
-from lockstep.tasks.images.training_data import complete_targets
 
 _KEYS_OF_RECORDS = (
     *("split", "step", "epoch", "lr", "images_per_s", "data_wait"),
@@ -257,7 +256,8 @@ class ImageTask(Task):
             return {"views": views, "targets": targets}
         taught = self.teacher.logits(views[0])
         if len(self.train_data) > len(self.unaugmented_images):
-            targets = complete_targets(targets, self.model.objective.targets_from_teacher(taught))
+            known, unknown_shares = targets.chunk(2, dim=1)
+            targets = known + unknown_shares * self.model.objective.targets_from_teacher(taught)
         return {"views": views, "targets": targets, "taught": taught}
 
     def loss(self, network: Forward, inputs: Inputs, gather: Gather) -> dict[str, torch.Tensor]:

@@ -250,16 +250,9 @@ class _Chained(Store):
         return xxhash.xxh3_128_hexdigest("".join(part.fingerprint for part in self._parts).encode()), ""
 
 
-def _targets_and_share(rows: torch.Tensor, *, targets_of: Callable[..., torch.Tensor], is_flat: bool) -> torch.Tensor:
-    """The last column says how much of an image is unlabelled, and so is mixed as the targets are."""
-    share = rows[:, -1:].float()
-    targets = targets_of(rows[:, 0] if is_flat else rows[:, :-1])
-    return torch.cat([targets * (1 - share), share], dim=1)
-
-
-def complete_targets(targets: torch.Tensor, taught: torch.Tensor) -> torch.Tensor:
-    """Of those of `add_unlabelled`. `taught` has the teacher's answers, as targets."""
-    return targets[:, :-1] + targets[:, -1:] * taught
+def _targets_unless_marked(rows: torch.Tensor, *, targets_of: Callable[..., torch.Tensor], is_flat: bool) -> torch.Tensor:
+    """The last column marks the unlabelled images."""
+    return targets_of(rows[:, 0] if is_flat else rows[:, :-1]).where(rows[:, -1:] == 0, torch.nan)
 
 
 def add_unlabelled(images: TrainImages, asked: TrainSettings, *, caches: Caches, val: Samples) -> TrainImages:
@@ -288,7 +281,8 @@ def add_unlabelled(images: TrainImages, asked: TrainSettings, *, caches: Caches,
         samples=Samples(store, np.arange(count, dtype=np.int32), labels=rows, classes=labelled.classes),
         cache=None,
         labelled=labelled,
+        has_unknown=True,
         targets_of=functools.partial(
-            _targets_and_share, targets_of=images.targets_of, is_flat=labelled.labels.ndim == 1
+            _targets_unless_marked, targets_of=images.targets_of, is_flat=labelled.labels.ndim == 1
         ),
     )

@@ -206,6 +206,8 @@ def choose_views(
     if own_groups.max() < _FOLDS:
         own_groups = np.arange(len(tried))
     targets = objective.targets(label_tensor(tried.labels)).numpy()
+    usual = np.nansum(targets, 0) / np.maximum((~np.isnan(targets)).sum(0), 1)
+    targets = np.where(np.isnan(targets), usual.astype(targets.dtype), targets)
     commonest = np.argsort(-targets.var(0), kind="stable")[:_MOST_OUTPUTS]
     probe = _Probe(targets[:, commonest].astype(np.float64), own_groups)
     whole, centre = thumbnails.swapaxes(0, 1)

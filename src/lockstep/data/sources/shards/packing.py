@@ -5,6 +5,7 @@ import errno
 import functools
 import io
 import json
+import math
 import os
 import re
 import tarfile
@@ -168,7 +169,7 @@ def _origins(samples: Samples, source: str) -> Callable[[int], tuple[str, str]]:
 
 
 def _labels(
-    samples: Samples, index: int, *, numbers: Mapping[str, int] | None, settings: PackSettings
+    samples: Samples, index: int, *, numbers: Mapping[str, int] | None, settings: PackSettings, has_unknown: bool
 ) -> tuple[Members, dict[str, Any]]:
     """And the fields of its .json. `numbers` has the index of each class, unless classes are numbers already."""
     members = {}
@@ -181,11 +182,14 @@ def _labels(
         name = samples.classes[label]
         members["cls"] = (name if numbers is None else str(numbers[name])).encode()
         fields |= {key: name} if key else {}
+    elif samples.kind.holds == "tags" and has_unknown:
+        fields |= {name: None if cell < 0 else cell for name, cell in zip(samples.classes, label.tolist(), strict=True)}
     elif samples.kind.holds == "tags":
         names = [samples.classes[place] for place in np.flatnonzero(label)]
         fields[key or "labels"] = list(map(int, names)) if samples.numbered else names
     else:
-        fields |= dict(zip(samples.classes, label.tolist(), strict=True))
+        values = [None if math.isnan(value) else value for value in label.tolist()]
+        fields |= dict(zip(samples.classes, values, strict=True))
     named = ((settings.group_column, samples.groups), (settings.fold_column, samples.folds))
     for column, coded in (*samples.columns.items(), *named):
         if column and coded:
@@ -205,7 +209,7 @@ def _write_split(
 ) -> dict[str, Any]:
     """Returns its part of _info.json."""
     has_labels = not samples.lacks_label.all()
-    labels = functools.partial(_labels, samples, numbers=numbers, settings=settings)
+    labels = functools.partial(_labels, samples, numbers=numbers, settings=settings, has_unknown=samples.unknown_cells > 0)
     origin_of = _origins(samples, str(settings.data))
 
     def members_of(index: int) -> tuple[int, Members]:

@@ -153,6 +153,8 @@ def _split(found: ShardSet, name: str, *, location: str, options: SourceSettings
     files = found.splits[name]
     if options.label_column is None and name in found.label_keys:
         options = dataclasses.replace(options, label_column=found.label_keys[name])
+    if options.label_values is None and kind.holds == "class" and not options.literal_labels:
+        options = dataclasses.replace(options, label_values="unknown=-1")  # as timm marks a sample to be skipped
     cache = None
     if files and not files[0].place.is_local:
         folder = cache_subfolder(options.cache_dir, "shards", "copies")

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -31,7 +31,8 @@ _OTHER_COLUMNS: tuple[str, ...] = (
     "true_labels",
     "correct",
 )
-_OTHER_COLUMNS += ("reason", "heat_map")
+_OTHER_COLUMNS += ("reason", "heat_map", "unknown_labels")
+_LEAST_SHARE = 1e-6
 
 
 # Of a batch's logits and its targets.
@@ -55,6 +56,24 @@ def column_names(names: Sequence[str], prefix: str, taken: Collection[str] = ())
 def shorten_floats(probabilities: np.ndarray) -> list[float]:
     """The shortest decimals that keep fp32 values apart. Rounding would make ties, which change a ranking's scores."""
     return [float(text) for text in probabilities.astype(np.float32).astype(str)]
+
+
+class Targets(NamedTuple):
+    values: torch.Tensor
+    known: torch.Tensor | None  # how much of each value, from 0 to 1. None if all are known
+
+    @classmethod
+    def of(cls, rows: torch.Tensor, width: int) -> "Targets":
+        """`rows` are from `network_inputs`. A mixed value is the mean of its known parts."""
+        if rows.shape[1] == width:
+            return cls(rows, None)
+        sums, unknown_shares = rows.chunk(2, dim=1)
+        known = (1 - unknown_shares).clamp(min=0)
+        return cls(sums / known.clamp(min=_LEAST_SHARE), known)
+
+    def weigh(self, losses: torch.Tensor) -> torch.Tensor:
+        """Of each output. An unknown one still counts in a mean, so that splitting a batch changes no gradient."""
+        return losses if self.known is None else losses * self.known
 
 
 class TrainingLoss(Protocol):
@@ -124,7 +143,7 @@ class Objective(Protocol):
         return None
 
     def targets(self, labels: torch.Tensor) -> torch.Tensor:
-        """One row of floats an image, with a column an output. Mixing images mixes these by the same shares."""
+        """One row of floats an image, with a column an output, and NaN for one that is unknown."""
 
     def targets_for_caller(self, targets: torch.Tensor, is_mixed: bool) -> torch.Tensor:
         """As a caller's own loss expects them."""

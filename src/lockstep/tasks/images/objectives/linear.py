@@ -81,6 +81,14 @@ def softmax_fits() -> Fitter:
     return fit
 
 
+def _keep_known(examples: Examples, column: np.ndarray) -> Examples:
+    return examples.take(np.flatnonzero(~np.isnan(column))) if np.isnan(column).any() else examples
+
+
+def _join(fits: Sequence[Linear]) -> Linear:
+    return Linear(np.concatenate([own.weight for own in fits]), np.concatenate([own.bias for own in fits]))
+
+
 def sigmoid_fits() -> Fitter:
     models: dict[int, Any] = collections.defaultdict(_logistic)
 
@@ -89,13 +97,14 @@ def sigmoid_fits() -> Fitter:
 
         def fit_of(tag: int) -> Linear:
             labels = columns[:, [tag]].toarray()[:, 0]
-            if np.ptp(labels):
-                return _fit_logistic(models[tag], examples, labels, strength)
+            known = _keep_known(examples, labels)
+            labels = labels[~np.isnan(labels)]
+            if 0 < labels.sum() < len(labels):
+                return _fit_logistic(models[tag], known, labels, strength)
             odds = (labels.sum() + 0.5) / (len(labels) - labels.sum() + 0.5)
             return Linear(np.zeros((1, examples.features.shape[1])), np.log([odds]))
 
-        each = list(map(fit_of, range(columns.shape[1])))
-        return Linear(np.concatenate([own.weight for own in each]), np.concatenate([own.bias for own in each]))
+        return _join(list(map(fit_of, range(columns.shape[1]))))
 
     return fit
 
@@ -106,6 +115,11 @@ def ridge_fits() -> Fitter:
     def fit(examples: Examples, strength: float) -> Linear:
         features = examples.features.astype(np.float64)
         targets = sparse.csr_array(examples.targets).toarray()
+        if np.isnan(targets).any():  # each target then has images of its own
+            each = [Examples(features, column[:, None], examples.weights) for column in targets.T]
+            return _join([fit(_keep_known(own, own.targets[:, 0]), strength) for own in each])
+        if not len(targets):
+            return Linear(np.zeros((1, features.shape[1])), np.zeros(1))
         model = Ridge(alpha=1 / strength).fit(features, targets, sample_weight=examples.weights)
         return Linear(model.coef_.reshape(targets.shape[1], -1), np.ravel(model.intercept_))
 

@@ -1,5 +1,6 @@
 """The training losses, on targets that mixing may have made shares of."""
 
+from lockstep.data.samples import TagRows
 import functools
 from collections.abc import Callable, Sequence
 
@@ -12,7 +13,7 @@ from lockstep.config.settings import LossSettings, TrainSettings
 from lockstep.engine.protocol import Forward
 from lockstep.support.errors import UsageError
 from lockstep.support.tensors import constant, on_device
-from lockstep.tasks.images.objectives.base import LossOfLogits, TrainingLoss, loss_over_views
+from lockstep.tasks.images.objectives.base import LossOfLogits, Targets, TrainingLoss, loss_over_views
 
 
 def _weights(given: Sequence[str]) -> torch.Tensor:
@@ -123,8 +124,9 @@ def positive_weights(given: Sequence[str], labels: np.ndarray) -> torch.Tensor |
     if not given:
         return None
     if list(given) == ["balanced"]:
-        positives = labels.sum(axis=0)
-        return torch.tensor((len(labels) - positives).clip(1) / positives.clip(1)).float()
+        positives = TagRows(labels).sum(axis=0)
+        negatives = len(labels) - positives - TagRows(labels).count_unknown(axis=0)
+        return torch.tensor(negatives.clip(1) / positives.clip(1)).float()
     weights = _weights(given)
     width = labels.shape[1]
     if len(weights) not in (1, width):
@@ -150,7 +152,7 @@ class TagLoss(TrainingLoss):
             disable_torch_grad_focal_loss=any(
                 0 < gamma < 1 for gamma in (settings.asl_gamma_neg, settings.asl_gamma_pos)
             ),
-            reduction="batchmean",
+            reduction="none",
         )
 
     def move_to(self, device: torch.device) -> None:
@@ -162,23 +164,25 @@ class TagLoss(TrainingLoss):
         if self._own_loss:
             return self._own_loss(logits, targets)
         smoothing = self._settings.smoothing
-        smoothed = targets * (1 - smoothing) + smoothing / 2
+        wanted = Targets.of(targets, logits.shape[1])
+        smoothed = wanted.values * (1 - smoothing) + smoothing / 2
         if self._settings.loss == "asl":
-            return self._asymmetric(logits, smoothed)
-        return _binary_loss(logits, smoothed, self._settings, pos_weight=self._weights)
+            return wanted.weigh(self._asymmetric(logits, smoothed)).sum() / len(logits)
+        return _binary_loss(logits, smoothed, self._settings, weight=wanted.known, pos_weight=self._weights)
 
     def __call__(self, network: Forward, views: list[torch.Tensor], targets: torch.Tensor) -> dict[str, torch.Tensor]:
         loss, _ = self._over_views(network, views, targets, of_logits=self._of_logits)
         return {"loss": loss}
 
 
-def number_losses(name: str, errors: torch.Tensor, deltas: torch.Tensor) -> torch.Tensor:
+def number_losses(name: str, logits: torch.Tensor, targets: Targets, deltas: torch.Tensor) -> torch.Tensor:
     """Each image's mean over its targets. torch's Huber loss takes one delta, and here each target has its own."""
+    errors = logits - targets.values
     sizes = errors.abs()
     if name == "huber":
         inner = sizes.minimum(deltas)
-        return (inner * (sizes - inner / 2)).mean(1)
-    return (sizes if name == "l1" else errors.square()).mean(1)
+        return targets.weigh(inner * (sizes - inner / 2)).mean(1)
+    return targets.weigh(sizes if name == "l1" else errors.square()).mean(1)
 
 
 class NumberLoss(TrainingLoss):
@@ -189,5 +193,6 @@ class NumberLoss(TrainingLoss):
 
     def __call__(self, network: Forward, views: list[torch.Tensor], targets: torch.Tensor) -> dict[str, torch.Tensor]:
         loss, logits = self._over_views(network, views, targets, of_logits=self._of_logits)
-        errors = (logits.detach() - targets).abs() * constant(self._std, targets.device)
-        return {"loss": loss, "mae": errors.mean().float()}
+        wanted = Targets.of(targets, logits.shape[1])
+        error = wanted.weigh((logits.detach() - wanted.values).abs() * constant(self._std, targets.device)).mean()
+        return {"loss": loss, "mae": (error if wanted.known is None else error / wanted.known.mean()).float()}

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from lockstep.config.settings import TrainSettings
 from lockstep.data.classes import match_tag_splits, match_tags
-from lockstep.data.samples import Samples
+from lockstep.data.samples import Samples, TagRows
 from lockstep.data.tags import TAG_LABELS
 from lockstep.engine.protocol import PERCENT, Metric, Outputs
 from lockstep.formats.delivery import Joined
@@ -50,15 +50,30 @@ def _average_precision(truth: np.ndarray, probabilities: np.ndarray) -> float:
     return float((found / said).mean()) if len(positives) else 0.0
 
 
+def _known_pairs(truth: np.ndarray, probabilities: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each label, whether the images have it for which that is known, and their probabilities."""
+    for own, said in zip(truth.T, probabilities.T, strict=True):
+        is_known = own >= 0
+        yield own[is_known] > 0, said[is_known]
+
+
+def _count_images(truth: np.ndarray) -> np.ndarray:
+    """That have each label."""
+    return (truth > 0).sum(axis=0)
+
+
+def _is_scored(truth: np.ndarray) -> np.ndarray:
+    """By label: some image has it. If all others are unknown, any answer would be perfect."""
+    return (truth > 0).any(axis=0) & ((truth == 0).any(axis=0) | (truth > 0).all(axis=0))
+
+
 def average_precisions(truth: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     """By label, in percent. A label with no image has 0."""
-    return 100 * np.array(
-        [_average_precision(own > 0, said) for own, said in zip(truth.T, probabilities.T, strict=True)]
-    )
+    return 100 * np.array([_average_precision(*pair) for pair in _known_pairs(truth, probabilities)])
 
 
 def _mean_of_present(values: np.ndarray, truth: np.ndarray) -> float:
-    present = truth.any(axis=0)
+    present = _is_scored(truth)
     return float(values[present].mean()) if present.any() else math.nan
 
 
@@ -68,8 +83,7 @@ def mean_average_precision(truth: np.ndarray, probabilities: np.ndarray) -> floa
 
 def auroc(truth: np.ndarray, probabilities: np.ndarray) -> float:
     """Over the labels that some images have and others lack."""
-    varying = np.flatnonzero(truth.any(axis=0) & ~truth.all(axis=0))
-    areas = [area_under_roc(truth[:, label] > 0, probabilities[:, label]) for label in varying]
+    areas = [area_under_roc(own, said) for own, said in _known_pairs(truth, probabilities) if 0 < own.sum() < len(own)]
     return 100 * float(np.mean(areas)) if areas else math.nan
 
 
@@ -79,7 +93,7 @@ def _f1(hits: np.ndarray, said: np.ndarray, present: np.ndarray) -> np.ndarray:
 
 def _tallies(truth: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """By label: the images that are rightly given it, all that are given it, and all that have it."""
-    return (chosen & (truth > 0)).sum(axis=0), chosen.sum(axis=0), truth.sum(axis=0)
+    return (chosen & (truth > 0)).sum(axis=0), (chosen & (truth >= 0)).sum(axis=0), _count_images(truth)
 
 
 def macro_f1(truth: np.ndarray, chosen: np.ndarray) -> float:
@@ -116,7 +130,7 @@ def _threshold(truth: np.ndarray, probabilities: np.ndarray) -> float:
 
 
 def fit_thresholds(truth: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    return np.array([_threshold(*pair) for pair in zip(truth.T, probabilities.T, strict=True)])
+    return np.array([_threshold(*pair) for pair in _known_pairs(truth, probabilities)])
 
 
 def cross_fitted_choices(truth: np.ndarray, probabilities: np.ndarray, folds: np.ndarray) -> np.ndarray:
@@ -146,7 +160,7 @@ def per_label(
         **_at(truth, probabilities >= HALF, ""),
         "threshold": thresholds,
         **_at(truth, chosen, "_fitted"),
-        "samples": truth.sum(axis=0),
+        "samples": _count_images(truth),
     }
     return [
         {"index": index, "label": name, **{key: values[index].item() for key, values in columns.items()}}
@@ -155,7 +169,7 @@ def per_label(
 
 
 def _answers(outputs: Outputs) -> float:
-    return answers_in_a_mean(outputs["label"].sum(axis=0))
+    return answers_in_a_mean(_count_images(outputs["label"]))
 
 
 def _of_probabilities(name: str, title: str, score: Callable[..., float], **more: Any) -> Metric:
@@ -197,7 +211,7 @@ class MultiLabel(Objective):
     @functools.cached_property
     def metrics(self) -> Sequence[Metric]:  # type: ignore[override]
         macro = _f1_metrics("macro", macro_f1, _answers)
-        micro = _f1_metrics("micro", micro_f1, lambda outputs: max(int(outputs["label"].sum()), 1))
+        micro = _f1_metrics("micro", micro_f1, lambda outputs: max(int(_count_images(outputs["label"]).sum()), 1))
         return [
             Metric.mean("loss", "Loss", higher_is_better=False),
             _of_probabilities("map", "mAP", mean_average_precision),
@@ -225,7 +239,7 @@ class MultiLabel(Objective):
         return {"thresholds": self.thresholds_for(outputs).tolist(), "labels_present": self.count_present(outputs)}
 
     def count_present(self, outputs: Outputs) -> int:
-        return int(outputs["label"].any(axis=0).sum())
+        return int(_is_scored(outputs["label"]).sum())
 
     def complete(self, outputs: Outputs) -> Outputs:
         truth, probabilities = outputs["label"], outputs["probabilities"]
@@ -234,7 +248,7 @@ class MultiLabel(Objective):
         return outputs | {"chosen": cross_fitted_choices(truth, probabilities, cross_fitting_folds(outputs))}
 
     def commonest_answers(self, labels: np.ndarray) -> np.ndarray:
-        return labels.mean(axis=0)
+        return _count_images(labels) / np.maximum((labels >= 0).sum(axis=0), 1)
 
     def restore(self, saved: Mapping[str, Any], origin: object) -> None:
         super().restore(saved, origin)
@@ -250,10 +264,12 @@ class MultiLabel(Objective):
     def start_head(self, head: nn.Linear, train: Samples) -> None:
         """At each label's frequency. From one half, the first updates would only push rare labels down."""
         if head.bias is not None:
-            head.bias.data = torch.tensor((train.labels.sum(axis=0) + 0.5) / (len(train) + 1)).logit().float()
+            labels = TagRows(train.labels)
+            known = len(labels) - labels.count_unknown(axis=0)
+            head.bias.data = torch.tensor((labels.sum(axis=0) + 0.5) / (known + 1)).logit().float()
 
     def targets(self, labels: torch.Tensor) -> torch.Tensor:
-        return labels.float()
+        return labels.float().where(labels >= 0, torch.nan)
 
     def training_loss(self, settings: TrainSettings, train: Samples, own_loss: LossOfLogits | None) -> TagLoss:
         return TagLoss(settings, train.labels, own_loss)
@@ -274,7 +290,7 @@ class MultiLabel(Objective):
 
     def per_sample(self, logits: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
         losses = functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")
-        return {"loss": losses.sum(1), "label": labels.to(torch.int8), **self.predictions(logits, top_k=1)}
+        return {"loss": (losses * (labels >= 0)).sum(1), "label": labels.to(torch.int8), **self.predictions(logits, top_k=1)}
 
     def predictions(self, logits: torch.Tensor, top_k: int) -> dict[str, torch.Tensor]:
         return {"probabilities": self.answers(logits)}
@@ -285,12 +301,14 @@ class MultiLabel(Objective):
 
 class TagPresenter(Presenter):
     objective: MultiLabel
+    _unknown_in: np.ndarray | None = None  # the labels that were last searched, since every row would ask again
+    _has_unknown = False
 
     def _describe_absent(self, present: int) -> str:
         return f"map and macro_f1 are over {present:,} of {len(self.names):,} labels"
 
     def verdict(self, outputs: Outputs) -> list[str]:
-        counts = outputs["label"].sum(axis=0)
+        counts = _count_images(outputs["label"])
         said = (outputs["probabilities"] >= self.objective.thresholds_for(outputs)).any(axis=0)
         lines = []
         if unsaid := self._named((counts >= 2) & ~said):
@@ -323,7 +341,10 @@ class TagPresenter(Presenter):
         return dict(zip(self._columns, shorten_floats(outputs["probabilities"][row]), strict=True))
 
     def true_cells(self, outputs: Outputs, row: int) -> dict[str, Any]:
-        return {"true_labels": self._named(outputs["label"][row])}
+        cells = {"true_labels": self._named(outputs["label"][row] > 0)}
+        if self._unknown_in is not outputs["label"]:
+            self._unknown_in, self._has_unknown = outputs["label"], bool((outputs["label"] < 0).any())
+        return cells | ({"unknown_labels": self._named(outputs["label"][row] < 0)} if self._has_unknown else {})
 
     def predicted_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
         cells = self.output_cells(outputs, row) if self.objective.writes_every_output else {}
@@ -361,7 +382,7 @@ class TagPresenter(Presenter):
         )
         return {
             "labels_present": self.objective.count_present(outputs),
-            "map_of_present": float(np.mean([row["ap"] for row in rows if row["samples"]] or [0])),
+            "map_of_present": float(np.nan_to_num(mean_average_precision(outputs["label"], outputs["probabilities"]))),
             "map_of_all": float(np.mean([row["ap"] for row in rows])),  # as scikit-learn and timm give it
             "per_label": rows,
         }
@@ -380,9 +401,10 @@ class TagPresenter(Presenter):
         print_table(columns, [[row[column] for column in columns] for row in cells])
 
     def worst_rows(self, outputs: Outputs) -> np.ndarray:
-        wrong = np.flatnonzero(((outputs["probabilities"] >= HALF) != outputs["label"]).any(axis=1))
+        wrong = np.flatnonzero(((outputs["probabilities"] < HALF) == outputs["label"]).any(axis=1))
         return wrong[np.argsort(-outputs["loss"][wrong], kind="stable")]
 
     def mistake(self, outputs: Outputs, row: int) -> dict[str, Any]:
-        said = self._named(outputs["probabilities"][row] >= HALF)
-        return {"true": ", ".join(self._named(outputs["label"][row])), "predicted": ", ".join(said)}
+        truth = outputs["label"][row]
+        said = self._named((outputs["probabilities"][row] >= HALF) & (truth >= 0))
+        return {"true": ", ".join(self._named(truth > 0)), "predicted": ", ".join(said)}

@@ -24,6 +24,7 @@ from lockstep.tasks.images.objectives.base import (
     LossOfLogits,
     Objective,
     Presenter,
+    Targets,
     column_names,
     read_numbers,
 )
@@ -71,9 +72,18 @@ SCORES: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
 }
 
 
+def _known_pairs(truth: np.ndarray, values: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each target, the true numbers that are known, and the model's for those images."""
+    return [(own[~np.isnan(own)], said[~np.isnan(own)]) for own, said in zip(truth.T, values.T, strict=True)]
+
+
+def _mean_of_known(values: np.ndarray, axis: int) -> np.ndarray:
+    return np.nansum(values, axis) / np.maximum((~np.isnan(values)).sum(axis), 1)
+
+
 def by_target(name: str, truth: np.ndarray, values: np.ndarray) -> list[float]:
     with warnings.catch_warnings(action="ignore"):  # a constant column gives NaN, which the engine reports
-        return [SCORES[name](*pair) for pair in zip(truth.T, values.T, strict=True)]
+        return [SCORES[name](*pair) if len(pair[0]) else math.nan for pair in _known_pairs(truth, values)]
 
 
 def per_target(truth: np.ndarray, values: np.ndarray, names: list[str]) -> list[dict[str, Any]]:
@@ -81,7 +91,7 @@ def per_target(truth: np.ndarray, values: np.ndarray, names: list[str]) -> list[
     for name in SCORES:
         for row, score in zip(rows, by_target(name, truth, values), strict=True):
             row[name] = score if math.isfinite(score) else None
-    for row, bias in zip(rows, (values - truth).mean(axis=0).tolist(), strict=True):
+    for row, bias in zip(rows, _mean_of_known(values - truth, axis=0).tolist(), strict=True):
         row["bias"] = bias
     return rows
 
@@ -91,14 +101,16 @@ def sample_points(truth: np.ndarray, values: np.ndarray, names: list[str]) -> li
     shown = names[:_MOST_PLOTTED]
     rows = np.linspace(0, len(truth) - 1, min(len(truth), _MOST_POINTS // len(shown))).astype(int)
     return [
-        {"target": name, "true": truth[rows, place].tolist(), "predicted": values[rows, place].tolist()}
-        for place, name in enumerate(shown)
+        {"target": name, "true": own.tolist(), "predicted": said.tolist()}
+        for name, (own, said) in zip(shown, _known_pairs(truth[rows], values[rows]), strict=False)
+        if len(own)
     ]
 
 
 def _metric(name: str, title: str, *, higher_is_better: bool, bounds: tuple[float, float]) -> Metric:
     def compute(outputs: Outputs) -> float:
-        return float(np.mean(by_target(name, outputs["label"], outputs["values"])))
+        is_scored = ~np.isnan(outputs["label"]).all(axis=0)
+        return float(np.mean(by_target(name, outputs["label"][:, is_scored], outputs["values"][:, is_scored])))
 
     return Metric(name, title, compute, higher_is_better=higher_is_better, bounds=bounds)
 
@@ -126,14 +138,16 @@ class Regression(Objective):
     @classmethod
     def for_training(cls, train: Samples, val: Samples, settings: TrainSettings) -> tuple[Self, Samples, Samples]:
         for name, column in zip(train.classes, train.labels.T, strict=True):
-            if not np.ptp(column):
+            known = np.unique(column[~np.isnan(column)])
+            if len(known) < 2:
+                what = f"has the {name} {known[0]:g}" if len(known) else f"lacks its {name}"
                 raise UsageError(
-                    f"Every training image of {train.store.location} has the {name} {column[0]:g}, so there is nothing "
-                    "to learn. Name other columns with --label-column."
+                    f"Every training image of {train.store.location} {what}, so there is nothing to learn. Name other "
+                    "columns with --label-column."
                 )
         objective = cls(train.classes, train.classes)
-        objective.mean = tuple(train.labels.mean(axis=0).tolist())
-        objective.std = tuple(train.labels.std(axis=0).tolist())
+        objective.mean = tuple(np.nanmean(train.labels, axis=0).tolist())
+        objective.std = tuple(np.nanstd(train.labels, axis=0).tolist())
         if settings.loss in _LOSSES:
             objective.loss_name = settings.loss
         objective.huber_delta = settings.huber_delta
@@ -159,7 +173,7 @@ class Regression(Objective):
         return {"eval_metric": "r2"} if len(self.classes) > 1 else {}
 
     def commonest_answers(self, labels: np.ndarray) -> np.ndarray:
-        return labels.mean(axis=0)
+        return _mean_of_known(labels, axis=0)
 
     def start_head(self, head: nn.Linear, train: Samples) -> None:
         """At the mean. A random head's errors would be the first thing that a pretrained body learns to undo."""
@@ -188,16 +202,17 @@ class Regression(Objective):
     def targets_for_caller(self, targets: torch.Tensor, is_mixed: bool) -> torch.Tensor:
         return self.outputs_for_caller(targets)
 
-    def _losses(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    def _losses(self, logits: torch.Tensor, targets: Targets) -> torch.Tensor:
         deltas = tuple(self.huber_delta / std if self.huber_delta else 1.0 for std in self.std)
-        return number_losses(self.loss_name, logits - targets, constant(deltas, logits.device).float())
+        return number_losses(self.loss_name, logits, targets, constant(deltas, logits.device).float())
 
     def training_loss(self, settings: TrainSettings, train: Samples, own_loss: LossOfLogits | None) -> NumberLoss:
-        of_logits = own_loss or (lambda logits, targets: self._losses(logits, targets).mean())
+        of_logits = own_loss or (lambda logits, targets: self._losses(logits, Targets.of(targets, len(self.std))).mean())
         return NumberLoss(settings, of_logits, self.std)
 
     def per_sample(self, logits: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {"loss": self._losses(logits, self.targets(labels)), "label": labels, "values": self.answers(logits)}
+        targets = Targets(self.targets(labels).nan_to_num(0), known=~labels.isnan())
+        return {"loss": self._losses(logits, targets), "label": labels, "values": self.answers(logits)}
 
     def predictions(self, logits: torch.Tensor, top_k: int) -> dict[str, torch.Tensor]:
         return {"values": self.answers(logits)}
@@ -218,7 +233,8 @@ class NumberPresenter(Presenter):
         return dict(zip(self._columns, map(round, outputs["values"][row].tolist(), decimals), strict=True))
 
     def true_cells(self, outputs: Outputs, row: int) -> dict[str, Any]:
-        return {f"true_{name}": value for name, value in zip(self.names, outputs["label"][row].tolist(), strict=True)}
+        values = [None if math.isnan(value) else value for value in outputs["label"][row].tolist()]
+        return {f"true_{name}": value for name, value in zip(self.names, values, strict=True)}
 
     def predicted_row(self, outputs: Outputs, row: int) -> dict[str, Any]:
         return self.output_cells(outputs, row)
@@ -251,11 +267,12 @@ class NumberPresenter(Presenter):
 
     def worst_rows(self, outputs: Outputs) -> np.ndarray:
         errors = np.abs(outputs["values"] - outputs["label"]) / self.objective.std
-        return np.argsort(-errors.mean(axis=1), kind="stable")
+        return np.argsort(-_mean_of_known(errors, axis=1), kind="stable")
 
     def mistake(self, outputs: Outputs, row: int) -> dict[str, Any]:
         def spelled(values: np.ndarray) -> str:
             decimals = (2 - math.floor(math.log10(std)) for std in self.objective.std)
-            return ", ".join(f"{value:.{max(count, 0)}f}" for value, count in zip(values, decimals, strict=True))
+            texts = [f"{value:.{max(count, 0)}f}" for value, count in zip(values, decimals, strict=True)]
+            return ", ".join(texts).replace("nan", "unknown")
 
         return {"true": spelled(outputs["label"][row]), "predicted": spelled(outputs["values"][row])}
