@@ -142,6 +142,8 @@ def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
         matched, splits["train"], splits["val"] = objective.for_training(data.train, data.val, asked)
     except UsageError as fault:  # training would stop here; a check goes on to find the rest
         class_faults.append(str(fault))
+    if not len(data.val):
+        class_faults.append(f"No class of {data.train.store.location} has two images to hold one out. Give --val-data.")
     unused = {name: load() for name, load in data.unused.items()}
     for name, samples in _only_labelled(unused).items():
         splits[f"{name} (unused)"] = samples

@@ -121,7 +121,7 @@ class EvaluateSettings(InferenceSettings, SourceSettings, ScoringSettings, CodeS
 
     @property
     def keeps_every_column(self) -> bool:
-        return bool(self.by or self.predictions)
+        return bool(self.by or self.predictions or self.split_table)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -165,13 +165,15 @@ class SourceSettings:
     data: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """Class folders, a list or table, Parquet or Arrow, shards, hf:NAME, torchvision:NAME, s3://..., or 'digits'."""
     image_root: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
-    """The folder that the paths in a list, table or annotation file start from. Default: the file's folder."""
+    """The folder that the images of a list, table or annotation file lie under. Default: the file's folder."""
     image_column: str | None = None
     """The column with the images or their paths. Default: detected."""
     label_column: Annotated[str | None, Mark.ROW] = None
     """The column or columns with the labels, by header or by position from 1; or 'one-hot'. Default: detected."""
     label_separator: Annotated[str | None, Mark.FREE_TEXT] = None
     """What stands between the labels in one cell, such as ';' or 'space'; or 'none'. Default: detected."""
+    label_pattern: str | None = None
+    """A regular expression whose group is the label in each file's name, such as '^([a-z]+)_' for cat_1.jpg."""
     label_values: Annotated[str | None, Mark.ROW] = None
     """What cells mean, as in 'unknown=-1,unsure absent=blank present=seen'."""
     group_column: str | None = None
@@ -180,6 +182,10 @@ class SourceSettings:
     """The column that assigns rows to folds, in place of --folds."""
     split_column: str | None = None
     """The column that assigns rows to splits, or 'none'. Default: detected."""
+    split_table: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
+    """A second table with each image's split, which shares a name or an id with --data."""
+    exclude: Annotated[str | None, Mark.ROW] = None
+    """Leave out the files and folders that match any of these globs, such as masks or '*_mask*'."""
     class_depth: Annotated[tuple[int, ...], Range(1, 16)] = ()
     """The depth of the folders that name the classes. Default: 1. With several, their names are joined."""
     first_label: Annotated[int | None, ZERO_TO_ONE] = None
@@ -200,7 +206,7 @@ class SourceSettings:
     @property
     def keeps_every_column(self) -> bool:
         """Of a table. Otherwise only those are read that decide labels, splits and groups."""
-        return False
+        return self.split_table is not None
 
     @property
     def uses_caches(self) -> bool:
@@ -214,11 +220,11 @@ class SplitSettings:
     val_data: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """A separate source to validate on."""
     train_list: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
-    """A file of 'path label' rows, in place of --data."""
+    """A file of 'path label' rows, in place of --data; or of names alone, which choose among its images."""
     train_root: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """The folder that the paths in --train-list start from."""
     val_list: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
-    """A file of 'path label' rows, in place of --val-data."""
+    """A file of 'path label' rows, in place of --val-data; or of names alone, which choose among those of --data."""
     val_root: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """The folder that the paths in --val-list start from."""
     train_split: str | None = None

@@ -212,6 +212,10 @@ def has_image_extension(name: str) -> bool:
     return bool(dot) and extension.lower() in EXTENSIONS
 
 
+def has_array_extension(name: str) -> bool:
+    return name[-4:].lower() in (".npy", ".npz")
+
+
 def looks_like_image(start: bytes) -> bool:
     is_webp = start[8:12] == b"WEBP"
     is_bmp = start[:2] == b"BM" and start[6:10] == bytes(4)  # text may begin with BM, but lacks the reserved zeros

@@ -5,6 +5,7 @@ What a file never recorded stays marked as unknown. The cuts of stored holdouts 
 `tests/stored` has a folder of each kind and format.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -55,6 +56,13 @@ _READING_ADVICE = (
     "table has a column such as is_valid, --layout classes if a folder also holds a table, or --label-column if "
     "several columns may be labels. A --class-map must have one name a line, and nothing else."
 )
+# Format 2 took folders for classes whatever lay beside them, and every row of a long table for a label that is present.
+_LAYOUT_SETTINGS = ("layout", "group_column", "label_values", "literal_labels")
+_LAYOUT_ADVICE = (
+    " Or it is now read in another way. For the reading that this run began with, give --layout classes if a folder "
+    "also holds a table, --group-column none if an image is in several class folders, --label-values present=0 if a "
+    "table has a confidence, --literal-labels if its classes are written as lists, or --image-root if it found masks."
+)
 
 
 def _is_blank(value: Any) -> bool:
@@ -94,11 +102,12 @@ def read_checkpoint(folder: Path) -> checkpoints.Resumed:
     upgraded = {"settings": upgrade_settings(state["settings"]), "given": drop_retired(state["given"])}
     provenance = checkpoints.Provenance.from_json(unrecorded | state | upgraded)
     was_read_as_format_1 = state["settings"].get("reading") == "legacy" or "max_unreadable" not in state["settings"]
-    if not was_read_as_format_1:
-        return checkpoints.Resumed(folder, provenance, state["progress"])
-    return checkpoints.Resumed(
-        folder, provenance, state["progress"], open_settings=_READING_SETTINGS, advice_on_data=_READING_ADVICE
-    )
+    resumed = functools.partial(checkpoints.Resumed, folder, provenance, state["progress"])
+    if was_read_as_format_1:
+        return resumed(open_settings=_READING_SETTINGS + _LAYOUT_SETTINGS, advice_on_data=_READING_ADVICE)
+    if "label_values" not in state["settings"]:
+        return resumed(open_settings=_LAYOUT_SETTINGS, advice_on_data=_LAYOUT_ADVICE)
+    return resumed()
 
 
 def upgrade_identity(identity: Mapping[str, Any], *, task: str, settings: Iterable[str]) -> dict[str, Any]:

@@ -1,5 +1,9 @@
 """Lists what a folder holds: images, with a folder's name as the label, or Parquet and Arrow files."""
 
+import fnmatch
+import functools
+from typing import NamedTuple
+from lockstep.config.parsing import split_row
 import dataclasses
 import itertools
 import os
@@ -13,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from lockstep.config.settings import TRAIN_NAMES, VAL_NAMES
-from lockstep.data.decode import has_image_extension, looks_like_image
+from lockstep.data.decode import has_array_extension, has_image_extension, looks_like_image
 from lockstep.data.labels import natural_order
 from lockstep.data.samples import WHOLE, FileStore, LeftOut, Reading, Samples, doubt
 from lockstep.data.sources.split_names import is_held_out, is_training, names_a_split
@@ -26,6 +30,8 @@ _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
 _NEVER_OPENED = (".txt", ".json", ".xml", ".csv", ".md", ".yaml", ".npy")
 # Nobody takes these for images, so they are counted with no warning.
 _NO_IMAGES = {"", ".txt", ".json", ".jsonl", ".xml", ".csv", ".tsv", ".md", ".yaml", ".yml", ".html", ".log", ".py"}
+
+_ARRAYS_FOR_EACH_PHOTO = 10
 
 SUFFIXES = (".parquet", ".arrow")
 _SPLIT_NAMES = (*TRAIN_NAMES, *VAL_NAMES, "dev", "eval", "holdout")
@@ -81,14 +87,40 @@ def is_image(entry: Entry) -> bool:
         return False
 
 
+def names_masks(folder: str) -> bool:
+    return re.search(r"mask|trimap|seg|annot|label|truth|\bgt", folder, re.IGNORECASE) is not None
+
+
 def lineage(folder: str) -> frozenset[str]:
     """The real paths of `folder` and of every folder that it is in."""
     real = Path(folder).resolve()
     return frozenset(map(str, (real, *real.parents)))
 
 
+@functools.cache
+def _compile_globs(globs: str) -> re.Pattern[str]:
+    return re.compile("|".join(fnmatch.translate(f"*/{glob.strip('/')}/*") for glob in split_row(globs)), re.IGNORECASE)
+
+
+class Exclusion(NamedTuple):
+    globs: str | None  # as --exclude has them
+    root: str  # whose own name they do not match
+
+    def covers(self, path: str) -> bool:
+        """Whether a glob matches its name, that of a folder above it, or several of those with their slashes."""
+        if not self.globs:
+            return False
+        return _compile_globs(self.globs).match(f"/{path.removeprefix(self.root).strip('/')}/") is not None
+
+
+_NO_EXCLUSION = Exclusion(None, "")
+
+
 class Walk:
-    def __init__(self) -> None:
+    def __init__(self, exclusion: Exclusion = _NO_EXCLUSION, *, takes_arrays: bool = False) -> None:
+        self._exclusion = exclusion
+        self._takes_arrays = takes_arrays
+        self._excluded = 0
         self._hidden = 0
         self._loops = 0
         self._by_extension: Counter[str] = Counter()
@@ -99,7 +131,9 @@ class Walk:
         for entry in _all_entries(folder):
             if _is_hidden(entry):
                 self._hidden += 1
-            elif is_folder(entry) or is_image(entry):
+            elif self._exclusion.covers(entry.path):
+                self._excluded += 1
+            elif is_folder(entry) or is_image(entry) or (self._takes_arrays and has_array_extension(entry.name)):
                 kept.append(entry)
             else:
                 self._by_extension[os.path.splitext(entry.name)[1].lower()] += 1
@@ -117,6 +151,10 @@ class Walk:
             else:
                 yield prefix + entry.name
 
+    def has_met_mostly_arrays(self, images: int) -> bool:
+        """Only then are they the images. Beside as many photos, they are features or depth maps."""
+        return self._by_extension[".npy"] + self._by_extension[".npz"] > _ARRAYS_FOR_EACH_PHOTO * images
+
     def _files(self, reason: str, *, may_be_images: bool) -> LeftOut:
         counts = [pair for pair in self._by_extension.most_common() if (pair[0] not in _NO_IMAGES) == may_be_images]
         listed = some([f"{count:,} {extension or 'with no extension'}" for extension, count in counts])
@@ -128,8 +166,18 @@ class Walk:
             self._files("in formats that are not read", may_be_images=True),
             self._files("that are not images", may_be_images=False),
             LeftOut(self._hidden, "hidden or system files and folders"),
+            LeftOut(self._excluded, "files and folders that --exclude names"),
             LeftOut(self._loops, "links to a folder above them"),
         ]
+
+
+def list_images(folder: str, exclusion: Exclusion) -> tuple[list[str], Walk]:
+    walk = Walk(exclusion)
+    paths = list(walk.images(folder))
+    if walk.has_met_mostly_arrays(len(paths)):
+        walk = Walk(exclusion, takes_arrays=True)
+        paths = list(walk.images(folder))
+    return paths, walk
 
 
 def data_files(path: Path) -> list[Path]:
@@ -184,26 +232,26 @@ def files_by_split(path: Path) -> dict[str, list[Path]]:
 
 
 def count_image_files(folder: Path, most: int) -> int:
-    return sum(1 for _ in itertools.islice(Walk().images(str(folder)), most))
+    return sum(1 for _ in itertools.islice(Walk(takes_arrays=True).images(str(folder)), most))
 
 
-def open_unlabelled_folder(folder: str) -> Samples:
+def open_unlabelled_folder(folder: str, exclusion: Exclusion = _NO_EXCLUSION) -> Samples:
     store = FileStore(root=folder, location=folder)
-    walk = Walk()
-    for path in walk.images(folder):
+    paths, walk = list_images(folder, exclusion)
+    for path in paths:
         store.append(path)
     return dataclasses.replace(Samples.unlabelled(store, len(store)), reading=Reading().leaving_out(*walk.left_out))
 
 
 class _ClassFolders:
-    def __init__(self, folder: str, depths: Sequence[int]) -> None:
+    def __init__(self, folder: str, depths: Sequence[int], walk: Walk) -> None:
         self.store = FileStore(root=folder, location=folder)
         self.labels = array("i")
         self.folders_of: dict[str, list[str]] = {}  # by class, in the order of the labels
         self.inner: dict[str, set[str]] = defaultdict(set)  # the folders with images in each class folder
         self._folder = folder
         self._depths = depths
-        self._walk = Walk()
+        self._walk = walk
         self._loose: list[str] = []
         self._empty: list[str] = []
         index_of: dict[str, int] = {}
@@ -260,7 +308,7 @@ def _question_nesting(found: _ClassFolders, folder: str, *, is_chosen: bool) -> 
             )
             return
     outer, inner = next(iter(nested.items()))
-    if not any(character.isdigit() for name in inner for character in name):
+    if not any(character.isdigit() for name in inner for character in name) and not any(map(names_masks, inner)):
         log.warning(
             f"The classes of {folder} are read at depth 1, so subfolders such as {some(inner, 3)} in {outer} are taken "
             "for subjects, and each is held out whole. If they are the classes, give --class-depth 2. If they are "
@@ -268,12 +316,14 @@ def _question_nesting(found: _ClassFolders, folder: str, *, is_chosen: bool) -> 
         )
 
 
-def class_folders(folder: str, depths: Sequence[int] = ()) -> Samples:
+def class_folders(folder: str, depths: Sequence[int], exclusion: Exclusion) -> Samples:
     """With no `depths`, the classes are the first level, and deeper ones are pointed out."""
-    found = _ClassFolders(folder, depths or (1,))
+    found = _ClassFolders(folder, depths or (1,), walk := Walk(exclusion))
+    if walk.has_met_mostly_arrays(len(found.store)):
+        found = _ClassFolders(folder, depths or (1,), Walk(exclusion, takes_arrays=True))
     classes = list(found.folders_of)
     if not classes or (len(classes) == 1 and classes[0].lower() in _NO_CLASSES):
-        samples = open_unlabelled_folder(folder)
+        samples = open_unlabelled_folder(folder, exclusion)
         hint = f"It has no folder of images at --class-depth {max(depths)}." if depths else ""
         return dataclasses.replace(samples, reading=dataclasses.replace(samples.reading, hint=hint))
     _question_nesting(found, folder, is_chosen=bool(depths))

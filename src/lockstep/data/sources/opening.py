@@ -1,5 +1,11 @@
 """Detects the kind of a source from its location or its name."""
 
+from lockstep.data.sources.folder_tables import list_files, says_splits
+from lockstep.data.sources.finding import sharing_indices
+from lockstep.data.sources.other_formats import describe_format
+from lockstep.data.sources.path_labels import label_by_folders
+from lockstep.data.sources.split_lists import split_by_table
+from lockstep.data.sources.split_names import IGNORED
 import contextlib
 import dataclasses
 import functools
@@ -16,11 +22,11 @@ from lockstep.data.decode import Picture, has_image_extension, looks_like_image
 from lockstep.data.in_memory import ImageLike, is_one_image, picture_of
 from lockstep.data.intensity import IntensityRange, Tally
 from lockstep.data.labels import CLASS_LABELS, LabelKind
-from lockstep.data.samples import ArrayStore, FileStore, Samples, Splits
+from lockstep.data.samples import WHOLE, ArrayStore, FileStore, Samples, Splits
 from lockstep.data.sources.arrow import arrow_splits
 from lockstep.data.sources.columns import NO_COLUMN
-from lockstep.data.sources.folder_layouts import folder_splits, label_files
-from lockstep.data.sources.folders import is_arrow, open_unlabelled_folder
+from lockstep.data.sources.folder_layouts import folder_splits
+from lockstep.data.sources.folders import Exclusion, is_arrow, open_unlabelled_folder
 from lockstep.data.sources.shards.finding import find_shards
 from lockstep.data.sources.shards.reading import shard_splits
 from lockstep.data.sources.splits import finish_splits, load_split
@@ -89,11 +95,25 @@ def _holds_arrow(path: Path, options: SourceSettings) -> bool:
     return (options.layout in (None, "arrow") or not path.is_dir()) and is_arrow(path)
 
 
-def _warn_of_idle_flags(splits: Splits, path: Path, options: SourceSettings) -> None:
+def _warn_of_idle_flags(path: Path, options: SourceSettings) -> None:
     flags = ("image_root", "image_column", "label_column", "split_column")
     given = [flag(name) for name in flags if getattr(options, name)]
-    if given and not any(label_files(str(folder)) for folder in (path, *map(path.joinpath, splits)) if folder.is_dir()):
+    if given and not options.split_table and not list_files(str(path)):
         log.warning(f"These flags are for tables, and do not apply to the folder {path}: {', '.join(given)}.")
+
+
+def _open_table(path: Path, options: SourceSettings, kind: LabelKind) -> Splits:
+    root = stage_locally(options.image_root, options) if options.image_root else None
+    label_column = NO_COLUMN if options.label_pattern else options.label_column
+    splits = table_splits(path, root, options.image_column, label_column=label_column, kind=kind, options=options)
+    beside = [] if options.split_table or list(splits) != [WHOLE] else list_files(str(path.parent))
+    facts = [f"no use for {table} (--split-table takes splits from it)" for table in beside if says_splits(table)]
+
+    def load(name: str) -> Samples:
+        samples = label_by_folders(splits[name](), options, kind)
+        return dataclasses.replace(samples, reading=samples.reading.with_facts(*facts[: not says_splits(path)]))
+
+    return {name: functools.partial(load, name) for name in splits}
 
 
 def _open(location: str, options: SourceSettings, kind: LabelKind) -> Splits:
@@ -114,18 +134,19 @@ def _open(location: str, options: SourceSettings, kind: LabelKind) -> Splits:
     if _holds_arrow(path, options):
         return arrow_splits(str(path), options, kind)
     if path.is_dir():
-        splits = folder_splits(str(path), options, kind)
-        _warn_of_idle_flags(splits, path, options)
-        return splits
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise UsageError(f"{location} is a spreadsheet. Save it as CSV.")
-    root = stage_locally(options.image_root, options) if options.image_root else None
-    return table_splits(path, root, options.image_column, label_column=options.label_column, kind=kind, options=options)
+        _warn_of_idle_flags(path, options)
+        return folder_splits(str(path), options, kind)
+    if described := describe_format(location):
+        raise UsageError(described)
+    return _open_table(path, options, kind)
 
 
 def open_source(location: str, options: SourceSettings, kind: LabelKind = CLASS_LABELS) -> Splits:
-    with _looking_at(location):
-        return finish_splits(options, kind, _open(location, options, kind))
+    with _looking_at(location), sharing_indices():
+        if not options.split_table:
+            return finish_splits(options, kind, _open(location, options, kind))
+        whole = finish_splits(options, kind, _open(location, dataclasses.replace(options, split_column=IGNORED), kind))
+        return split_by_table(whole, Path(stage_locally(options.split_table, options)), options)
 
 
 def _is_one_image(path: Path) -> bool:
@@ -137,7 +158,7 @@ def _is_one_image(path: Path) -> bool:
 
 def open_images(locations: Sequence[str], options: SourceSettings, split_names: Sequence[str]) -> list[Samples]:
     """Every image of each location, labelled or not, in the order given."""
-    unlabelled = dataclasses.replace(options, label_column=NO_COLUMN, group_column=None, fold_column=None)
+    unlabelled = dataclasses.replace(options, label_column=NO_COLUMN, label_pattern=None, group_column=None, fold_column=None)
     if not split_names and options.split_column is None:
         unlabelled = dataclasses.replace(unlabelled, split_column=NO_COLUMN)
     found: list[Samples | FileStore] = []
@@ -155,7 +176,7 @@ def open_images(locations: Sequence[str], options: SourceSettings, split_names: 
                 found.append(files)
             files.append(str(path))
         elif is_image_folder and not split_names:
-            found.append(open_unlabelled_folder(str(path)))
+            found.append(open_unlabelled_folder(str(path), Exclusion(options.exclude, str(path))))
         else:
             splits = open_source(location, unlabelled)
             found += [load_split(splits, name, flag="--split", location=location) for name in split_names or splits]

@@ -1,5 +1,6 @@
-"""Cuts a text file into rows of cells: by a separator, by spaces, or as JSON Lines."""
+"""Cuts a text file into rows of cells, by a separator or by spaces."""
 
+from lockstep.data.sources.other_formats import PIXELS_IN_ROWS
 import csv
 import functools
 import itertools
@@ -39,7 +40,9 @@ def number_lines(file: IO[str], path: Path) -> Iterator[Line]:
     read_line = functools.partial(file.readline, MAX_ROW_BYTES + 1)
     for number, line in enumerate(iter(read_line, ""), 1):
         if len(line) > _SURELY_SHORT_CHARACTERS and len(line.rstrip("\n").encode()) > MAX_ROW_BYTES:
-            raise UsageError(f"{path}, line {number} is over the limit of 64 KB for a row. Is it a list of images?")
+            raise UsageError(
+                f"{path}, line {number} is over the limit of 64 KB for a row. Is it a list of images? {PIXELS_IN_ROWS}"
+            )
         if "\0" in line:
             raise UsageError(f"{path}, line {number} holds a NUL byte. Save the list as UTF-8 text.")
         yield number, line.rstrip("\n")
@@ -149,33 +152,3 @@ def csv_records(lines: Iterator[Line], separator: str, path: Path) -> Iterator[R
                     log.warning(f"{path}, line {number} opens a quote that is not closed. Its cell ends with the line.")
                 has_warned = True
         yield number, line, [cell.strip(BLANKS + "\n") for cell in cells]
-
-
-def _json_cell(value: Any) -> str:
-    if isinstance(value, str):
-        return value.strip(BLANKS)
-    return "" if value is None else json.dumps(value, ensure_ascii=False)
-
-
-def _json_objects(lines: Iterable[Line], path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in lines:
-        if not line.strip(BLANKS):
-            continue
-        try:
-            value = json.loads(line.strip(BLANKS))
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"{path}, line {number} is not JSON: {brief(error)}. Write one object a line.") from error
-        if not isinstance(value, dict):
-            raise UsageError(f'{path}, line {number} is not an object. Write one {{"file_name": ...}} a line.')
-        yield number, value
-
-
-def json_records(lines: Iterable[Line], path: Path) -> Iterator[Record]:
-    """A header, made of the keys of the first objects, and then the objects."""
-    objects = _json_objects(lines, path)
-    head = list(itertools.islice(objects, HEAD_ROWS))
-    keys = list(dict.fromkeys(key for _, value in head for key in value))
-    if keys:
-        yield 0, "", keys
-    for number, value in itertools.chain(head, objects):
-        yield number, "", [_json_cell(value.get(key)) for key in keys]

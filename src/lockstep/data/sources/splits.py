@@ -1,5 +1,7 @@
 """Gives a source's images their labels, of whatever kind the task takes, and finds its splits by name."""
 
+from lockstep.data.sources.folders import Exclusion
+from lockstep.data.sources.path_labels import label_by_pattern
 from lockstep.data.sources.repeats import join_repeats
 from lockstep.data.tags import never_absent
 import dataclasses
@@ -133,8 +135,24 @@ def _doubt_blanks(samples: Samples, options: SourceSettings) -> None:
         )
 
 
+def _exclude(samples: Samples, options: SourceSettings) -> Samples:
+    """The rows of a table or of shards. A folder's files were never listed."""
+    if not options.exclude or (paths := samples.store.paths(samples.rows)) is None:
+        return samples
+    is_excluded = np.fromiter(map(Exclusion(options.exclude, samples.store.root).covers, paths), bool, len(samples))
+    kept = samples.without(is_excluded, "images that --exclude names")
+    if kept is samples or kept.kind.holds != "class" or kept.numbered:
+        return kept
+    present = np.unique(kept.labels[~kept.lacks_label])
+    labels = np.where(kept.lacks_label, kept.labels, np.searchsorted(present, kept.labels)).astype(np.int32)
+    return dataclasses.replace(kept, labels=labels, classes=[kept.classes[place] for place in present])
+
+
 def _load_under(options: SourceSettings, kind: LabelKind, load: Callable[[], Samples]) -> Samples:
-    samples = as_kind(load(), kind, LabelSource(options=options))
+    samples = _exclude(load(), options)
+    if options.label_pattern:
+        samples = label_by_pattern(samples, options, kind)
+    samples = as_kind(samples, kind, LabelSource(options=options))
     _doubt_look_alikes(samples, options, kind)
     _doubt_blanks(samples, options)
     reading = dataclasses.replace(samples.reading, first_label=options.first_label)

@@ -1,5 +1,7 @@
-"""Lists of `path label` rows and tables in CSV, TSV or JSON Lines: their form, their rows, and the files they name."""
+"""Lists of `path label` rows and tables in CSV, TSV or JSON: their form and their rows."""
 
+import contextlib
+import shlex
 import csv
 import dataclasses
 import functools
@@ -9,14 +11,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lockstep.config.parsing import split_row
+from lockstep.config.parsing import join_row, split_row
 from lockstep.config.settings import SourceSettings
 from lockstep.data.decode import has_image_extension
 from lockstep.data.labels import CLASS_LABELS, LabelKind, header_key, whole_number
 from lockstep.data.samples import Coder, FileStore, LeftOut, Reading, Splits, doubt
 from lockstep.data.sources import records
 from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, Roles, find_column, head_type
-from lockstep.data.sources.folders import subfolders
+from lockstep.data.sources.finding import Locator, Search, find_files, sharing_indices
+from lockstep.data.sources.folders import Exclusion, names_masks, subfolders
+from lockstep.data.sources.json_tables import JSON_SUFFIXES, json_records, read_lines
+from lockstep.data.sources.masks import NO_SEGMENTATION, are_masks
+from lockstep.data.sources.other_formats import TWO_IMAGES, count_images, refuse_pixels
+from lockstep.data.sources.path_labels import is_part
 from lockstep.data.sources.records import HEAD_ROWS, Line, Record, Splitter, number_lines, peek
 from lockstep.data.sources.split_names import PLAIN_HEADERS, is_training, names_a_split, split_word
 from lockstep.data.sources.splits import Table
@@ -24,83 +31,12 @@ from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some
 from lockstep.support.files import open_text
 
-_MOST_FOLDERS_SEARCHED = 32
-_LEAST_SHARE_FOUND = 0.9
-
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SPACES = " "
 _SEPARATORS = ("\t", ",", ";", "|", _SPACES)
 
 _DEFAULTS = SourceSettings()
-_FILES_LOOKED_FOR = 32
+_FEWEST_ROW_NUMBERS = 8
 _MOST_HEADINGS = 4  # that a table of ids may have, where a line that names no file may as well be a row
-
-
-class Locator:
-    def __init__(self, root: str, *, takes_ids: bool = False) -> None:
-        self.root = root
-        self.takes_ids = takes_ids
-        self._extensions: dict[str, dict[str, str]] = {}  # by folder and stem; several are joined by spaces
-
-    def is_path(self, cell: str) -> bool:
-        if has_image_extension(cell) or (cell and os.path.isfile(os.path.join(self.root, cell))):
-            return True
-        return self.takes_ids and bool(self._extensions_of(cell))
-
-    def _extensions_of(self, identifier: str) -> str:
-        folder, _, stem = identifier.replace("\\", "/").rpartition("/")
-        if folder not in self._extensions:
-            found: dict[str, str] = {}
-            try:
-                names = os.listdir(os.path.join(self.root, folder))
-            except OSError:
-                names = []
-            for name in filter(has_image_extension, names):
-                own_stem, _, extension = name.rpartition(".")
-                found[own_stem] = f"{found[own_stem]} {extension}" if own_stem in found else extension
-            self._extensions[folder] = found
-        return self._extensions[folder].get(stem, "") if stem else ""
-
-    def complete_path(self, cell: str) -> str | None:
-        """The path of the file that a cell with no image's extension names."""
-        if cell and os.path.isfile(os.path.join(self.root, cell)):
-            return cell
-        extensions = sorted(self._extensions_of(cell).split())
-        if len(extensions) > 1:
-            raise UsageError(
-                f"{os.path.join(self.root, cell)} may be any of {some([f'{cell}.{end}' for end in extensions])}. "
-                "Write the extension in the table, or keep one."
-            )
-        return f"{cell}.{extensions[0]}" if extensions else None
-
-
-def _is_for_another_split(folder: str, table: Path) -> bool:
-    """test/1.png is not the 1.png of train.csv. The rows of val.csv, though, may be cut from either."""
-    own = split_word(table.stem)
-    other = split_word(os.path.relpath(folder, table.parent))
-    if own is None or other is None or own[:3] == other[:3]:
-        return False
-    return is_training(own) or own.startswith("test")
-
-
-def folder_beside(table: Path, count_found: Callable[[str], int], wanted: int) -> str | None:
-    """The folder, up to two levels below the table's own, that holds nearly all of `wanted` images."""
-    children = subfolders(str(table.parent))[:_MOST_FOLDERS_SEARCHED]
-    holding = _holding(children, table, lambda folder: count_found(folder) >= _LEAST_SHARE_FOUND * wanted)
-    if not holding:
-        deeper = [folder for child in children for folder in subfolders(child)][:_MOST_FOLDERS_SEARCHED]
-        holding = _holding(deeper, table, lambda folder: count_found(folder) >= _LEAST_SHARE_FOUND * wanted)
-    if len(holding) > 1:
-        raise UsageError(f"The images of {table} may be those in {' or '.join(holding)}. Name one with --image-root.")
-    return holding[0] if holding else None
-
-
-def _holding(folders: Sequence[str], table: Path, holds: Callable[[str], bool]) -> list[str]:
-    """If some of them are named for the table's own split, only those."""
-    holding = [folder for folder in folders if not _is_for_another_split(folder, table) and holds(folder)]
-    own = (split_word(table.stem) or "-")[:3]
-    named = [folder for folder in holding if (split_word(os.path.relpath(folder, table.parent)) or "")[:3] == own]
-    return named or holding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,8 +70,7 @@ class FormFinder:
     def separator(self, head: Sequence[str]) -> str | None:
         """The one under which most rows have a path and something else. None if the rows are paths alone."""
         best = None
-        best_count = 0
-        best_rows: list[list[str]] = []
+        best_score = (0, True, True)
         whole_line_paths = sum(self.locator.is_path(line.strip()) for line in head)
         for separator in _SEPARATORS:
             divided = [row for row in map(self._splitter(separator), head) if len(row) > 1]
@@ -144,11 +79,10 @@ class FormFinder:
             last_is_headed = any(header_key(row[-1]) in IMAGE_HEADERS for row in divided)
             last_is_file = any(os.path.isfile(os.path.join(self.locator.root, row[-1])) for row in divided)
             # At the comma, "0,5;a.jpg" also gives what looks like a path.
-            wins_tie = 0 < count == best_count and self._has_file(divided) and not self._has_file(best_rows)
-            if (count > best_count or wins_tie) and (count > whole_line_paths or last_is_headed or last_is_file):
+            score = (count, any(map(self._names_a_column, divided[:1])), self._has_file(divided))
+            if score > best_score and (count > whole_line_paths or last_is_headed or last_is_file):
                 best = separator
-                best_rows = divided
-                best_count = count
+                best_score = score
         return best
 
     def _words_are_columns(self, head: Sequence[str]) -> bool:
@@ -161,6 +95,8 @@ class FormFinder:
         for row in rows[: rows.index(data[0])]:
             if row and header_key(row[0]) in IMAGE_HEADERS:
                 return len(row) == width and header_key("".join(row[1:])) not in LABEL_HEADERS
+        if _heads_all_but_the_first(rows[: rows.index(data[0])], width):
+            return True
         are_numbers = all(whole_number(cell) is not None for row in data for cell in row[1:])
         if self.kind.holds == "tags" and not self.options.label_column:
             are_numbers = False  # they are one cell of indices, or of 0 and 1
@@ -169,10 +105,19 @@ class FormFinder:
         end_in_splits = all(names_a_split(row[-1]) for row in data)
         return are_numbers or end_in_splits or bool(self.options.label_column)
 
+    def _start_with_numbers(self, head: Sequence[str]) -> bool:
+        """As `17 birds/a.jpg`, unless there is a file of that name."""
+        rows = list(map(records.split_after_first_word, head))
+        if not rows or not all(len(row) == 2 and row[0].isdecimal() for row in rows):
+            return False
+        return not self._has_file([head]) and any(self.locator.search.find_all(path) for _, path in rows)
+
     def records(self, head: Sequence[str], lines: Iterator[Line]) -> Iterator[Record]:
         if self.path.suffix.lower() in JSON_SUFFIXES:
-            return records.json_records(lines, self.path)
+            return json_records(lines, self.path)
         separator = self.separator(head)
+        if separator is None and self._start_with_numbers(head):
+            return records.line_records(lines, records.split_after_first_word)
         if separator is None:
             return records.line_records(lines, records.as_one_cell)
         if separator == _SPACES and self._words_are_columns(head):
@@ -181,12 +126,16 @@ class FormFinder:
             return records.line_records(lines, self._splitter(separator))
         return records.csv_records(lines, separator, self.path)
 
+    def divide_each_way(self, head: Sequence[str]) -> list[list[list[str]]]:
+        """The cells of each line, under each separator."""
+        if self.path.suffix.lower() in JSON_SUFFIXES:
+            return [[cells] for _, _, cells in json_records(enumerate(head, 1), self.path)]
+        splitters = [records.as_one_cell, records.split_after_first_word, *map(self._splitter, _SEPARATORS)]
+        return [[split(line) for split in splitters] for line in head]
+
     def count_images(self, head: Sequence[str]) -> int:
         """How many of these lines name an image, under any separator."""
-        if self.path.suffix.lower() in JSON_SUFFIXES:
-            return sum(self.is_data(cells) for _, _, cells in records.json_records(enumerate(head, 1), self.path))
-        splitters = [records.as_one_cell, *map(self._splitter, _SEPARATORS)]
-        return sum(any(self.is_data(split(line)) for split in splitters) for line in head)
+        return sum(any(map(self.is_data, divisions)) for divisions in self.divide_each_way(head))
 
     def _names_a_column(self, row: list[str]) -> bool:
         names = (self.options.image_column, self.options.label_column, *split_row(self.options.label_column or ""))
@@ -197,6 +146,7 @@ class FormFinder:
     def _header(self, above_data: list[list[str]], data_width: int) -> list[str]:
         """The last row that names a known column; failing that, the last that could be a header."""
         possible = [row for row in above_data if len(row) > 1 or data_width == 1]  # a lone cell is a title
+        possible = [row for row in possible if not row[0].startswith("#") or len(row) == data_width]  # or a remark
         likely = [row for row in possible if self._names_a_column(row)]
         if likely:
             return likely[-1]
@@ -209,14 +159,11 @@ class FormFinder:
         if self.locator.takes_ids:  # the label 1 is an id too, where there is a 1.png, but labels repeat
             possible = [index for index in possible if header_key(names[index]) not in LABEL_HEADERS] or possible
             possible = [index for index in possible if len(set(columns[index])) == len(columns[index])] or possible
-        found = find_column(
-            names,
-            self.options.image_column,
-            usual=IMAGE_HEADERS,
-            possible=possible,
-            flag="--image-column",
-            source=self.path,
-        )
+        wanted = self.options.image_column
+        try:
+            found = find_column(names, wanted, IMAGE_HEADERS, possible, flag="--image-column", source=self.path)
+        except UsageError as error:
+            raise UsageError(f"{error} {'' if wanted or self.locator.takes_ids else TWO_IMAGES}".rstrip()) from None
         assert found is not None
         return found
 
@@ -229,6 +176,12 @@ class FormFinder:
                 "several labels an image, give --task multilabel. If they are another column, give it a header.",
             )
 
+    def _doubt_two_images(self, columns: list[tuple[str, ...]], roles: Roles) -> None:
+        cells = [columns[column][0] for column in (roles.image, *roles.labels[:1])]
+        is_joined = count_images(cells[0]) > 1 and not self._has_file([cells[:1]])
+        if is_joined or (any(map(count_images, cells[1:])) and not self.options.label_column):
+            doubt(f"A row of {self.path} has two images ({some(cells)}). {TWO_IMAGES}")
+
     def form(self, head: Sequence[Record]) -> Form | None:
         """None if no row names an image."""
         rows = [cells for _, _, cells in head]
@@ -237,6 +190,9 @@ class FormFinder:
             return None
         start = is_data.index(True)
         header = self._header(rows[:start], data_width=len(rows[start]))
+        is_spaced = head[start][1].split() == rows[start]
+        if is_spaced and _heads_all_but_the_first([header], len(rows[start])) and not self._names_a_column(header[:1]):
+            header.insert(0, "")
         width = max(len(header), len(rows[start]))
         if self.kind.holds != "class" and len(header) > 1 and self.is_data(rows[start][: len(header)]):
             width = len(header)  # more cells are then more tags, or a decimal comma, and never a column to pass over
@@ -249,11 +205,13 @@ class FormFinder:
             index
             for index, cells in enumerate(columns)
             if index != image and (any(cells) or header_key(names[index]) in (*LABEL_HEADERS, *PLAIN_HEADERS))
+            if not (index < image and not names[index] and _numbers_rows(cells))
         ]
         top = head_type(self.kind)(
             source=str(self.path), names=names, cells=columns, options=self.options, kind=self.kind
         )
         roles = top.roles(image, filled)
+        self._doubt_two_images(columns, roles)
         if len(header) < width and self._names_a_column(header):
             self._doubt_further_cells(columns, roles, headed=len(header))
         is_known_header = self._names_a_column(header) or len(roles.labels) > 1
@@ -271,6 +229,16 @@ class FormFinder:
         )
 
 
+def _heads_all_but_the_first(above_data: Sequence[list[str]], width: int) -> bool:
+    """Whether the last line is a header with no name for the column of files, as R writes one."""
+    return bool(above_data) and len(above_data[-1]) == width - 1 > 2 and above_data[-1][0][:1] != "#"
+
+
+def _numbers_rows(cells: Sequence[str]) -> bool:
+    first = whole_number(cells[0]) or 0
+    return len(cells) >= _FEWEST_ROW_NUMBERS and list(map(whole_number, cells)) == [*range(first, first + len(cells))]
+
+
 def _pad(cells: list[str], width: int) -> list[str]:
     """Exactly `width` cells."""
     return (cells + [""] * width)[:width]
@@ -281,6 +249,7 @@ class _Rows:
 
     def __init__(self, path: Path, form: Form, locator: Locator, *, separator: str, keeps_lines: bool) -> None:
         self.store = FileStore(locator.root, str(path))
+        self.has_strays = False  # some rows name files that lie elsewhere under the root
         self.labels = Coder()
         self.kept = {column: Coder() for column in form.roles.kept}
         self._keeps_lines = keeps_lines
@@ -315,7 +284,7 @@ class _Rows:
         return cells + [""] * width
 
     def _no_image(self, number: int, name: str) -> UsageError:
-        what = f"the id of an image in {self._locator.root}" if self._locator.takes_ids else "an image's path"
+        what = f"the id of an image in {self._locator.search.root}" if self._locator.takes_ids else "an image's path"
         return UsageError(f"{self._path}, line {number}: {name[:80]!r} is not {what}. Mend or remove the row.")
 
     def add(self, records: Iterable[Record]) -> None:
@@ -335,9 +304,12 @@ class _Rows:
                 if form.header and cells[: len(form.header)] == form.header:
                     self._repeated_headers += 1  # two tables joined end to end
                     continue
-                name = self._locator.complete_path(name) or ""
-                if not name:
-                    raise self._no_image(number, cells[roles.image])
+                if path := self._locator.complete_path(name):
+                    name = path
+                elif self._locator.search.find(name):
+                    self.has_strays = True
+                else:
+                    raise self._no_image(number, name)
             if "\\" in name and not os.path.exists(os.path.join(self.store.root, name)):
                 name = name.replace("\\", "/")  # a list that was written on Windows
             self.store.append(name)
@@ -364,55 +336,88 @@ class _Rows:
 
 def _locator(path: Path, head: Sequence[str], root: str | None, options: SourceSettings) -> Locator:
     """Cells are taken for ids only if none is a path."""
+    search = Search(path, root or str(path.parent), options.exclude)
 
     def count_ids(folder: str) -> int:
-        return FormFinder(path, Locator(folder, takes_ids=True), options).count_images(head)
+        return FormFinder(path, Locator(folder, search, takes_ids=True), options).count_images(head)
 
-    plain = Locator(root or str(path.parent))
+    plain = Locator(search.root, search)
     if not head or FormFinder(path, plain, options).count_images(head):
         return plain
     rows = max(len(head) - _MOST_HEADINGS, 1)
-    if root is None and count_ids(plain.root) < rows / 2:
-        root = folder_beside(path, count_ids, wanted=rows)
-    return Locator(root or plain.root, takes_ids=True)
+    folder = search.root if count_ids(search.root) >= rows / 2 else None
+    if folder is None and root is None:
+        folder = search.find_folder(count_ids, wanted=rows)
+    if folder and root is None and folder != search.root and are_masks(folder):
+        return _locate_photos(folder, search, lambda top: search.find_folder(count_ids, rows, top=top))
+    return Locator(folder or search.root, search, takes_ids=True, searches=folder is None)
 
 
-def _find_files(store: FileStore, path: Path, *, may_search: bool) -> None:
-    """Moves the root to a folder beside the table if the files are there, and warns if they are nowhere."""
-    step = max(len(store) // _FILES_LOOKED_FOR, 1)
-    names = [store.relative_path(row) for row in range(0, len(store), step)]
+def _locate_photos(masks: str, search: Search, find_folder: Callable[[str], str | None]) -> Locator:
+    """A table of ids that lies among the annotations finds their masks first. Its photos are a level above."""
+    top = os.path.normpath(os.path.join(search.root, os.pardir))
+    search.exclusion = Exclusion(join_row([os.path.relpath(masks, top)]), top)
+    try:
+        photos = find_folder(top)
+    except UsageError:  # other sets lie beside it
+        photos = None
+    if photos and names_masks(os.path.relpath(masks, top)) and not are_masks(photos):
+        log.info(f"{masks} holds masks, so the images of {search.table} are those in {photos}. {NO_SEGMENTATION}")
+        return Locator(photos, Search(search.table, photos, None), takes_ids=True)
+    if photos and not are_masks(photos):
+        doubt(
+            f"The images of {search.table} may be those in {masks}, which look like masks, or those in {photos}. "
+            f"{NO_SEGMENTATION} For the second, give --image-root {shlex.quote(photos)}."
+        )
+    return Locator(masks, Search(search.table, search.root, None), takes_ids=True)
 
-    def count_found(folder: str) -> int:
-        return sum(os.path.exists(os.path.join(folder, name)) for name in names)
 
-    if count_found(store.root):
-        return
-    if may_search and (folder := folder_beside(path, count_found, wanted=len(names))):
-        store.root = folder
-    elif names[0].isascii():  # a name with accents may be there under another spelling, which the store tries
-        log.warning(f"{store.name(0)} does not exist. If {path}'s paths start elsewhere, give --image-root.")
+def names_images(path: Path, root: str | None, options: SourceSettings) -> bool:
+    """Whether most of the first rows of any file each name one image that is there."""
+    with contextlib.suppress(UsageError, csv.Error), open_text(path) as file:
+        head, _ = peek(read_lines(file, path))
+        search = Search(path, root or str(path.parent), options.exclude)
+        finder = FormFinder(path, Locator(search.root, search), options)
+        rows = [{cell for cells in divisions for cell in cells} for divisions in finder.divide_each_way(head)]
+        named = {found[0] for row in rows for cell in row if len(found := search.find_all(cell)) == 1}
+        return 2 * len(named) > len(head) - _MOST_HEADINGS and len(named) > _MOST_HEADINGS
+    return False
 
 
 def _read_rows(path: Path, root: str | None, options: SourceSettings, *, kind: LabelKind) -> tuple[_Rows, Form, str]:
     """Also gives the separator."""
     with open_text(path) as file:
-        head, lines = peek(number_lines(file, path))
-        finder = FormFinder(path, _locator(path, head, root, options), options, kind)
+        head, lines = peek(read_lines(file, path))
+        locator = _locator(path, head, root, options)
+        finder = FormFinder(path, locator, options, kind)
         records = finder.records(head, lines)
         first_records = list(itertools.islice(records, HEAD_ROWS))
         form = finder.form(first_records)
         if form is None:
+            refuse_pixels(head, path)
             raise UsageError(
-                f"{path} has no row with an image's path or id. Write 'path label' rows or a table, with paths that "
-                f"start from {finder.locator.root} or from --image-root."
+                f"{path} has no row with an image's path or id. Write 'path label' rows or a table, and keep the "
+                f"images anywhere under {locator.root} or under --image-root.{_suggest_root(path, root, options)}"
             )
         separator = finder.separator(head) or ""
         keeps_lines = kind.holds != "class" or bool(form.roles.kept)
-        rows = _Rows(path, form, finder.locator, separator=separator, keeps_lines=keeps_lines)
+        rows = _Rows(path, form, locator, separator=separator, keeps_lines=keeps_lines)
         rows.add(itertools.chain(first_records, records))
     if not len(rows.store):
         raise UsageError(f"{path} has only remarks. Remove the # from its rows, or check --image-root.")
+    rows.store = find_files(rows.store, locator.search, is_root_given=root is not None, has_strays=rows.has_strays)
+    tried = [rows.store.name(row) for row in range(0, len(rows.store), len(rows.store) // HEAD_ROWS + 1)]
+    # A name with accents may be there under another spelling, which the store tries.
+    if tried[0].isascii() and not any(map(os.path.exists, tried)):
+        log.warning(f"{tried[0]} does not exist. If {path}'s paths start elsewhere, give --image-root.")
     return rows, form, separator
+
+
+def _suggest_root(path: Path, root: str | None, options: SourceSettings) -> str:
+    """Many sets keep their lists in one folder, and their images in the next."""
+    holders = [] if root else subfolders(os.path.normpath(path.parent / os.pardir))
+    found = (folder for folder in holders if is_part(os.path.basename(folder)) and names_images(path, folder, options))
+    return "".join(f" For those beside it, give --image-root {shlex.quote(each)}." for each in itertools.islice(found, 1))
 
 
 def table_splits(
@@ -428,10 +433,10 @@ def table_splits(
         raise UsageError(f"The image root {root} of {path} is not a folder. Check the path.")
     options = dataclasses.replace(options, image_column=image_column, label_column=label_column)
     try:
-        rows, form, separator = _read_rows(path, root, options, kind=kind)
+        with sharing_indices():
+            rows, form, separator = _read_rows(path, root, options, kind=kind)
     except csv.Error as error:
         raise UsageError(f"{path} is not a well-formed table: {error}. Save it again as CSV.") from error
-    _find_files(rows.store, path, may_search=root is None)
     reading = rows.reading
     if rows.store.root != str(path.parent):
         reading = reading.with_facts(f"files in {rows.store.root}")

@@ -1,5 +1,8 @@
 """Chooses what a run trains on and what it validates on."""
 
+from pathlib import Path
+from lockstep.storage.staging import stage_locally
+from lockstep.data.sources.split_lists import LISTED_VALIDATION, is_list_of_names, split_by_lists
 import dataclasses
 import functools
 import os
@@ -59,7 +62,20 @@ def _one_of(first: str | None, second: str | None, flags: str) -> str | None:
 
 
 def training_source(source: SourceSettings, split: SplitSettings) -> str:
-    return _one_of(source.data, split.train_list, "--data and --train-list") or DIGITS
+    return source.data or split.train_list or DIGITS
+
+
+def _find_name_lists(source: SourceSettings, split: SplitSettings) -> dict[str, Path]:
+    """By split, the lists that only choose among the images of --data."""
+    given = {"train": split.train_list, LISTED_VALIDATION: split.val_list} if source.data else {}
+    paths = {name: Path(stage_locally(location, source)) for name, location in given.items() if location}
+    lists = {name: path for name, path in paths.items() if path.is_file() and is_list_of_names(path)}
+    if "train" in paths.keys() - lists.keys():
+        raise UsageError(
+            "--data and --train-list both name the same split. Give one, or a list of names alone. The folder that a "
+            "list's paths start from is --train-root."
+        )
+    return lists
 
 
 def _check_flags(split: SplitSettings, location: str, val_location: str | None) -> None:
@@ -175,6 +191,8 @@ def _open(
     location: str, root: str | None, keyword: str, *, source: SourceSettings, objects: Objects, kind: LabelKind
 ) -> Splits:
     options = dataclasses.replace(source, image_root=root or source.image_root)
+    if keyword == "val_data":
+        options = dataclasses.replace(options, split_table=None)
     if (given := getattr(objects, keyword)) is not None:
         return object_splits(given, keyword, options=options, kind=kind)
     return open_source(location, options, kind)
@@ -186,11 +204,13 @@ def open_training_split(
     """And every split of its source."""
     location = training_source(source, split)
     splits = _open(location, split.train_root, "data", source=source, objects=objects, kind=kind)
+    if lists := _find_name_lists(source, split):
+        splits = split_by_lists(splits, lists) or splits
     train_name = split.train_split or find_split(splits, (*TRAIN_NAMES, WHOLE))
     if train_name is None:
         raise UsageError(
-            f"{location} has no train split, only {', '.join(splits)}. Name one with --train-split. If a table's "
-            "column gave these and holds no splits, give --split-column none."
+            f"{location} has no train split, only {', '.join(splits)}. Name one with --train-split, and one with "
+            "--val-split. If a table's column gave these and holds no splits, give --split-column none."
         )
     train_split = _load_named(splits, train_name, flag="--train-split", location=location)
     train_split = NamedSplit(train_split.name, require_labels(train_split.samples))
@@ -217,7 +237,9 @@ def open_training_data(
     used = {train_split.name}
 
     val_split = None
-    if val_location:
+    if split.val_list and LISTED_VALIDATION in splits:
+        val_split = NamedSplit(LISTED_VALIDATION, splits.pop(LISTED_VALIDATION)())
+    elif val_location:
         is_same_object = objects.val_data is not None and objects.val_data is objects.data
         if is_same_object and list(splits) == [WHOLE]:
             val_splits: Splits = {WHOLE: lambda: train_split.samples}  # in one store, the overlap shows by row
