@@ -131,6 +131,8 @@ def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
     from lockstep.data.groups import log_groups, relate_split
     from lockstep.data.holdout import ids_in_several
     from lockstep.data.sources.training import open_training_data
+    from lockstep.data.range_finding import DeepImages, find_bands
+    from lockstep.tasks.images.depth import doubt_validation_units, log_intensity
 
     kind = objective.label_kind.insist() if settings.task else objective.label_kind
     data = open_training_data(settings, settings, settings.seed, needs_validation=False, kind=kind)
@@ -153,18 +155,24 @@ def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
     left_out = {split: list(map(str, samples.reading.left_out)) for split, samples in splits.items()}
     parts = {(samples.store, part): part for samples in splits.values() for part in samples.reading.left_out}
     not_examined = [str(part) for part in parts.values() if part.warns]
-    findings = audit(splits) | {"class_faults": class_faults, "left_out": left_out, "not_examined": not_examined}
+    bands = find_bands(data.train, settings.bands)
+    log_intensity(bands)
+    try:
+        doubt_validation_units(data.train, data.val, TrainSettings(), bands or DeepImages.of(data.train).best_range())
+    except UsageError as fault:
+        class_faults.append(str(fault))
+    findings = audit(splits, bands) | {"class_faults": class_faults, "left_out": left_out, "not_examined": not_examined}
     findings["shared_groups"] = ids_in_several(splits, dealt=data.train_split.samples, options=settings)
     related = [] if data.groups else relate_split(splits["train"], splits["val"], settings).related.tolist()
     findings["related_to_training"] = [splits["val"].name(index) for index, is_so in enumerate(related) if is_so]
     if kind.holds == "numbers":
         findings["targets"] = {split: target_ranges(samples) for split, samples in splits.items() if len(samples)}
     if settings.labels:
-        findings |= _review(settings, splits, matched)
+        findings |= _review(settings, splits, matched, bands)
     return findings
 
 
-def _review(settings: CheckSettings, splits: dict[str, "Samples"], objective: Any) -> dict[str, Any]:
+def _review(settings: CheckSettings, splits: dict[str, "Samples"], objective: Any, bands: Any) -> dict[str, Any]:
     from lockstep.engine.hardware.runtime import join_processes
     from lockstep.engine.scoring import Inference
     from lockstep.reporting.page import template
@@ -172,7 +180,7 @@ def _review(settings: CheckSettings, splits: dict[str, "Samples"], objective: An
 
     of_features = label_review.feature_settings(settings)
     with join_processes() as runtime:
-        review = label_review.review(splits, objective, of_features, Inference(of_features, runtime))
+        review = label_review.review(splits, objective, of_features, Inference(of_features, runtime), bands)
     found = review.to_json()
     if settings.html:
         title = settings.data or settings.train_list

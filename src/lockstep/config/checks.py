@@ -1,5 +1,6 @@
 """Refuses values and combinations that cannot work, and names those that do nothing or may make a run diverge."""
 
+import operator
 import ast
 import math
 import re
@@ -82,7 +83,9 @@ def check_values(settings: Any) -> None:
         value = getattr(settings, name)
         for item in value if isinstance(value, tuple) else (value,):
             _check_item(item, setting)
-        if Mark.BOUNDS in setting.marks and value and value[0] > value[1]:
+        if Mark.BOUNDS in setting.marks and value and len(value) % 2:
+            raise UsageError(f"{setting.spelling} takes a lower bound and an upper one, and got {len(value)} numbers.")
+        if Mark.BOUNDS in setting.marks and value and any(map(operator.gt, value[::2], value[1::2])):
             raise UsageError(f"{setting.spelling} takes the lower bound first.")
     if size := getattr(settings, "img_size", None):
         require_room_for_image(size**2, f"--img-size {size}")
@@ -125,13 +128,13 @@ def _check_input_size(settings: Any) -> None:
     if not getattr(settings, "input_size", None):
         return
     channels, height, width = settings.input_size
-    if channels not in (1, 3):
-        raise UsageError(f"--input-size takes the channels first, 1 or 3, and got {channels}. Write, say, 3 128 32.")
+    if channels not in (1, 3) and width in (1, 3):
+        raise UsageError(f"--input-size takes the channels first, and got {channels}. Write, say, 3 128 32.")
     if settings.img_size and not settings.img_size == height == width:
         raise UsageError(
             f"--img-size {settings.img_size} differs from --input-size {channels} {height} {width}. Give one."
         )
-    if getattr(settings, "in_chans", 3) < channels:
+    if getattr(settings, "in_chans", 3) == 1 < channels:
         raise UsageError(f"--in-chans 1 differs from --input-size {channels} {height} {width}. Give one.")
     require_room_for_image(height * width, f"--input-size {channels} {height} {width}")
 

@@ -53,6 +53,7 @@ Schedule = Literal[
     "plateau",
 ]
 
+MOST_BANDS = 1024
 DEFAULT_TASK = "classification"
 # The splits that --train-split and --val-split default to, in order.
 TRAIN_NAMES = ("train", "training")
@@ -116,8 +117,8 @@ class ModelSettings:
     """Extra arguments of the model, as KEY=LITERAL."""
     num_classes: Annotated[int | None, CLASS_COUNTS, Follows("data")] = None
     """Default: the classes in the data."""
-    in_chans: Annotated[int, Range(1, 3, without=(2,)), YieldsTo(("input_size",))] = 3
-    """1 for greyscale input, or 3."""
+    in_chans: Annotated[int, Range(1, MOST_BANDS), YieldsTo(("input_size",))] = 3
+    """1 for greyscale input, or 3. Images of many bands set it themselves."""
     drop: Annotated[float | None, BELOW_ONE, ReplacedBy("model")] = None
     """Dropout before the classifier. Default: the model's."""
     drop_path: Annotated[float | None, BELOW_ONE, ReplacedBy("model")] = None
@@ -152,8 +153,8 @@ class ModelSettings:
     """Fit an image to the input by cutting off its ends, stretching it, or adding a border. Default: by the images."""
     interpolation: Interpolation | None = None
     """Validation's resize filter. Default: the model's."""
-    intensity_range: Annotated[tuple[float, float] | None, ANY_FP32, Mark.BOUNDS] = None
-    """The values that become black and white in images of over 8 bits. Default: from the training images."""
+    intensity_range: Annotated[tuple[float, ...] | None, ANY_FP32, Mark.BOUNDS] = None
+    """The values that become black and white in images of over 8 bits, or a pair a band. Default: from the images."""
     tta: bool = False
     """Score with the mean logits of each image and its mirror image."""
 
@@ -163,7 +164,7 @@ class SourceSettings:
     """Data source"""
 
     data: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
-    """Class folders, a list or table, Parquet or Arrow, shards, hf:NAME, torchvision:NAME, s3://..., or 'digits'."""
+    """Class folders, a list or table, Parquet, Arrow, .npz, shards, hf:NAME, torchvision:NAME, s3://... or 'digits'."""
     image_root: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """The folder that the images of a list, table or annotation file lie under. Default: the file's folder."""
     image_column: str | None = None
@@ -192,6 +193,8 @@ class SourceSettings:
     """Read numbers as places among the classes, counted from this. Labels that have no 0 may need it."""
     literal_labels: bool = False
     """Take each label as a class as it is written, even if it looks like a missing value, a number or another label."""
+    bands: Annotated[tuple[int, ...], Range(1, MOST_BANDS)] = ()
+    """The bands or pages to use, counted from 1, such as 4 3 2. Default: all, or those of the model."""
     layout: Literal["classes", "splits", "table", "arrow", "shards"] | None = None
     """For a source with two readings: class folders, split folders, a table of labels, Parquet or Arrow, or shards."""
     max_unreadable: Annotated[float, ZERO_TO_ONE, OnResume.FREE] = 0.1

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from lockstep.data.decode import Picture, Unreadable, read_picture
-from lockstep.data.intensity import SIXTEEN_BITS, Remark, Tally
+from lockstep.data.intensity import SIXTEEN_BITS, Bands, Remark, Tally
 from lockstep.data.range_finding import DeepImages
 from lockstep.data.samples import Samples
 from lockstep.support.console import Progress, log
@@ -88,12 +88,14 @@ def _hash(picture: Picture, pixels: np.ndarray) -> int:
     digest = xxhash.xxh3_64(pixels.tobytes())
     if picture.values is not None:
         values = picture.values.astype(np.float64)
-        if not np.array_equal(values, SIXTEEN_BITS.to_bytes(picture.values) * 257.0):
+        if picture.values.dtype != np.uint8 and not np.array_equal(values, SIXTEEN_BITS.to_bytes(picture.values) * 257.0):
             digest.update(values.tobytes())
     return digest.intdigest()
 
 
-def _inspect(split: str, samples: Samples, unreadable: list[dict[str, str]], *, remarks: np.ndarray) -> np.ndarray:
+def _inspect(
+    split: str, samples: Samples, unreadable: list[dict[str, str]], *, remarks: np.ndarray, bands: Bands | None
+) -> np.ndarray:
     """Rows of (hash of the pixels, width, height). An unreadable image has zeros, and is added to `unreadable`.
 
     Fills `remarks` with the decoder's.
@@ -101,7 +103,7 @@ def _inspect(split: str, samples: Samples, unreadable: list[dict[str, str]], *, 
 
     def measure(index: int) -> tuple[int, int, int] | Unreadable:
         try:
-            picture = read_picture(samples.read, index, intensity=SIXTEEN_BITS)
+            picture = read_picture(samples.read, index, intensity=bands or SIXTEEN_BITS)
             pixels = picture.pixels()
         except Unreadable as fault:
             return fault
@@ -168,14 +170,14 @@ def _log_remarks(splits: dict[str, Samples], remarks: dict[str, np.ndarray]) -> 
         log.info(f"The training images of over 8 bits have the intensity range {intensity}.")
     for split, samples in splits.items():
         # The rest were judged against a stand-in for the range.
-        told = Remark.MORE_FRAMES if intensity else Remark.MORE_FRAMES | Remark.DEEP
+        told = Remark.MORE_FRAMES | Remark.BANDS | (0 if intensity else Remark.DEEP)
         Tally.of(remarks[split] & told, samples.name).warn(f"images of {split}", intensity)
 
 
-def audit(splits: dict[str, Samples]) -> dict[str, Any]:
+def audit(splits: dict[str, Samples], bands: Bands | None = None) -> dict[str, Any]:
     unreadable: list[dict[str, str]] = []
     remarks = {split: np.zeros(len(samples), np.uint8) for split, samples in splits.items()}
-    rows = {split: _inspect(split, samples, unreadable, remarks=remarks[split]) for split, samples in splits.items()}
+    rows = {split: _inspect(split, samples, unreadable, remarks=remarks[split], bands=bands) for split, samples in splits.items()}
     _log_remarks(splits, remarks)
     counts = {split: _class_counts(samples) for split, samples in splits.items()}
     sizes = {}

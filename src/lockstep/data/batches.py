@@ -50,9 +50,9 @@ _batch_resizer = functools.lru_cache(maxsize=4)(resize.BatchResizer)
 _policy = functools.lru_cache(maxsize=4)(create_policy)
 
 
-def ring_bytes(count: int, size: Size, dtype: torch.dtype = torch.uint8) -> int:
+def ring_bytes(count: int, shape: tuple[int, ...], dtype: torch.dtype = torch.uint8) -> int:
     """The shared memory that one worker takes."""
-    batch_bytes = count * size.area * 3 * dtype.itemsize
+    batch_bytes = count * math.prod(shape) * dtype.itemsize
     if batch_bytes < _LEAST_SHARED_BYTES:
         return 0
     return _BUFFERS * batch_bytes
@@ -73,13 +73,13 @@ def _next_buffer(needed_bytes: int) -> torch.UntypedStorage:
     return storage
 
 
-def empty_batch(count: int, size: Size, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
-    """(count, height, width, 3) values. In a worker, they are valid until it has begun four more batches.
+def empty_batch(count: int, image_shape: tuple[int, ...], dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    """In a worker, its values are valid until it has begun four more batches.
 
     There they are shared with the training process, so handing them over copies nothing, and reused,
     since faulting new pages in costs as much as a resize.
     """
-    shape = (count, *size, 3)
+    shape = (count, *image_shape)
     needed_bytes = math.prod(shape) * dtype.itemsize
     if not _may_share() or needed_bytes < _LEAST_SHARED_BYTES:
         return torch.empty(shape, dtype=dtype)
@@ -104,21 +104,23 @@ def with_replacement(load: Callable[[int], Any], index: int, position: int, size
 
 def _pad_and_crop(images: np.ndarray, pad: int, mode: str, draws: np.ndarray) -> np.ndarray:
     """Shifts each image by up to `pad` pixels. `draws` has a column for x and one for y."""
-    count, height, width = images.shape[:3]
+    count, height, width, planes = images.shape
     margins = ((0, 0), (pad, pad), (pad, pad), (0, 0))
     padded = np.pad(images, margins, "reflect") if mode == "reflect" else np.pad(images, margins)
     # A view of every possible crop, so that one indexing takes them all. A row of pixels is a flat run of bytes in
-    # it, three to a pixel.
+    # it.
     byte_rows = padded.reshape(count, height + 2 * pad, -1)
-    windows = np.lib.stride_tricks.sliding_window_view(byte_rows, (height, 3 * width), axis=(1, 2))
+    windows = np.lib.stride_tricks.sliding_window_view(byte_rows, (height, planes * width), axis=(1, 2))
     x, y = (draws[:, :2] * (2 * pad + 1)).astype(np.int64).T
-    return windows[np.arange(count), y, 3 * x].reshape(images.shape)
+    return windows[np.arange(count), y, planes * x].reshape(images.shape)
 
 
 def _flip(images: np.ndarray, mirrored: np.ndarray, upended: np.ndarray) -> None:
     """In place."""
-    height, width = images.shape[1:3]
-    if max(height, width) > SMALL_SIDE:
+    height, width, planes = images.shape[1:]
+    if planes != 3:
+        images[mirrored] = images[mirrored, :, ::-1]
+    elif max(height, width) > SMALL_SIDE:
         for slot in np.flatnonzero(mirrored):
             cv2.flip(images[slot], _MIRROR, dst=images[slot])
     elif mirrored.any():
@@ -167,7 +169,7 @@ class TrainImages:
         return (self.labelled or self.samples).counts_among(unreadable)
 
     def shared_bytes(self, count: int) -> int:
-        return ring_bytes(count * self.augment.splits, self.preprocessing.size)
+        return ring_bytes(count * self.augment.splits, self.preprocessing.shape)
 
     def __getstate__(self) -> dict[str, Any]:
         # The block is a view of the whole cache, which pickling would copy to every worker.
@@ -177,7 +179,7 @@ class TrainImages:
     def _block(self) -> Block | None:
         """All images as one array, if they are cached so and are small enough to be cropped by batch."""
         fills_a_square = self.preprocessing.size.is_square and self.crop_mode != "border"
-        block = self.cache.as_block() if self.cache and fills_a_square else None
+        block = self.cache.as_block() if self.cache and fills_a_square and self.preprocessing.shape[2] == 3 else None
         if block is None or max(block.images.shape[1:3]) > SMALL_SIDE:
             return None
         return block
@@ -334,7 +336,7 @@ class TrainImages:
     def _augment(self, indices: np.ndarray, epoch: int, positions: np.ndarray) -> tuple[torch.Tensor, list[Fault]]:
         """Changes `indices` where an image had to be replaced. Any splits follow one another in the batch."""
         splits = self.augment.splits
-        batch = empty_batch(splits * len(positions), self.size_at(epoch))
+        batch = empty_batch(splits * len(positions), (*self.size_at(epoch), self.preprocessing.shape[2]))
         images, *copies = batch.numpy().reshape(splits, len(positions), *batch.shape[1:])
         if self._block is None:
             faults = self._crop_each(images, indices, epoch=epoch, positions=positions)
@@ -371,7 +373,7 @@ class PipelineImages(TrainImages):
     pipeline: Pipeline
 
     def shared_bytes(self, count: int) -> int:
-        return ring_bytes(count, self.preprocessing.size, self.pipeline.dtype)
+        return ring_bytes(count, self.preprocessing.shape, self.pipeline.dtype)
 
     def _pixels(self, index: int, faults: list[Fault]) -> tuple[int, np.ndarray]:
         picture = self._open(index, faults)
@@ -394,7 +396,7 @@ class PipelineImages(TrainImages):
         # All are read before any is transformed: a Dataset that draws random numbers would disturb the seeded draws.
         found = list(parallel_map(readable, range(len(indices)), decoding_threads(), chunk=2))
         indices[:] = [index for index, _ in found]
-        batch = empty_batch(len(indices), self.preprocessing.size, self.pipeline.dtype)
+        batch = empty_batch(len(indices), self.preprocessing.shape, self.pipeline.dtype)
         own_seeds = seeds(self.seed, epoch, Stream.POLICY, positions=positions)
         for out, (_, pixels), seed in zip(batch.numpy(), found, own_seeds, strict=True):
             self.pipeline.apply_into(out, pixels, seed)
@@ -418,7 +420,7 @@ class EvalImages:
         return self.samples.counts_among(unreadable)
 
     def shared_bytes(self, count: int) -> int:
-        return ring_bytes(count, self.preprocessing.size)
+        return ring_bytes(count, self.preprocessing.shape)
 
     def _pixels(self, index: int, remarks: dict[int, int]) -> bytes | np.ndarray | Fault:
         try:
@@ -439,7 +441,7 @@ class EvalImages:
         read = functools.partial(self._pixels, remarks=remarks)
         results = list(parallel_map(read, indices.tolist(), threads, chunk=2))
         readable = np.array([isinstance(result, np.ndarray) for result in results])
-        images = empty_batch(int(readable.sum()), self.preprocessing.size)
+        images = empty_batch(int(readable.sum()), self.preprocessing.shape)
         if readable.any():
             np.stack([result for result in results if isinstance(result, np.ndarray)], out=images.numpy())
         return {

@@ -1,4 +1,4 @@
-"""The one decoder: any image file, of any depth, to upright RGB bytes."""
+"""The one decoder: any image file, of any depth, to upright bytes: RGB, or the bands that a model takes."""
 
 import contextlib
 import functools
@@ -17,7 +17,8 @@ from PIL import ExifTags, Image
 from PIL import TiffImagePlugin as Tiff
 from PIL.ExifTags import Base as Tag
 
-from lockstep.data.intensity import IntensityRange, Remark, typical_values
+from lockstep.data.bands import is_array, is_tiff, read_array, read_tiff
+from lockstep.data.intensity import ANY_FILE, Bands, IntensityRange, Remark, typical_values, usual_range
 from lockstep.support.errors import UsageError, brief
 
 _PNG_BIT_DEPTH = 24  # its offset in the file
@@ -241,7 +242,7 @@ class Picture:
         return next(reduction for reduction in (8, 4, 2, 1) if reduction <= max(at_most, 1))
 
     def pixels(self, reduction: int = 1, rows: int | None = None, fast: bool = False) -> np.ndarray:
-        """(H, W, 3) bytes at 1/`reduction` of the size, of which only the first `rows` need be there.
+        """(H, W, 3 or bands) bytes at 1/`reduction` of the size, of which only the first `rows` need be there.
 
         `fast` repeats colour samples in place of interpolating them, which validation never does.
         """
@@ -339,7 +340,44 @@ def _decode_opened(image: Image.Image, data: bytes, *, exif: bool, intensity: In
         picture = _picture_of(upright_rgb(image) if exif else _to_rgb(image), Remark.DEEP if has_depth else 0)
     if _has_more_frames(image):
         picture.remarks |= Remark.MORE_FRAMES
+    if image.format == "TIFF" and getattr(image, "tag_v2", {}).get(Tag.ExtraSamples, image.mode in ("LA", "RGBA")):
+        picture.remarks |= Remark.BANDS
     return picture
+
+
+def _read_any_bands(data: bytes, exif: bool) -> np.ndarray:
+    """(H, W, bands). An alpha counts as one."""
+    if is_array(data):
+        return read_array(data)
+    if is_tiff(data) and (values := read_tiff(data)) is not None:
+        return values
+    image = _open_with_pillow(data)
+    _refuse_size(*image.size)
+    if is_deep(image, data):
+        return np.atleast_3d(deep_values(image, data))
+    turned = _apply_orientation(image, _orientation(image.getexif) if exif else _UPRIGHT)
+    return np.atleast_3d(np.asarray(turned if turned.mode in ("L", "LA", "RGBA") else turned.convert("RGB")))
+
+
+def _decode_bands(values: np.ndarray, bands: Bands, remarks: int = 0) -> Picture:
+    picked = bands.pick(values)
+    return Picture(bands.to_bytes(picked), values.shape[1], values.shape[0], remarks=remarks, values=picked)
+
+
+def _decode_unchosen_bands(values: np.ndarray, intensity: IntensityRange | None) -> Picture:
+    count = values.shape[2]
+    if intensity is not ANY_FILE:
+        raise Unreadable(f"it has {count} bands, and the model takes RGB. Choose three with --bands, or train on them")
+    return _decode_bands(values, Bands.of(range(1, count + 1), count, [ANY_FILE] * count), Remark.BANDS)
+
+
+def _decode_array(values: np.ndarray, intensity: IntensityRange | None) -> Picture:
+    if values.shape[2] not in (1, 3):
+        return _decode_unchosen_bands(values, intensity)
+    values = np.ascontiguousarray(values[..., 0] if values.shape[2] == 1 else values)
+    if values.dtype == np.uint8:
+        return _picture_of(_to_rgb(Image.fromarray(values)), 0)
+    return _scale_to_bytes(values, intensity or usual_range(values.dtype.kind == "f", np.nan_to_num(values).max()))
 
 
 def _decode_other_tiff(data: bytes, intensity: IntensityRange) -> Picture | None:
@@ -365,16 +403,38 @@ def _faults_as_unreadable() -> Iterator[None]:
         raise Unreadable(brief(error)) from error
 
 
-def _decode_file(data: bytes, *, exif: bool, intensity: IntensityRange | None) -> Picture:
+def _open_with_pillow(data: bytes) -> Image.Image:
     Image.init()
+    try:
+        return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+    except Image.UnidentifiedImageError as error:
+        raise Unreadable("it is not an image in a supported format" if data else "it is empty") from error
+
+
+def _decode_tiff(data: bytes, *, exif: bool, intensity: IntensityRange | None) -> Picture:
+    """A model that takes RGB gets the first page's colours, where Pillow can give them."""
+    if intensity is ANY_FILE and (values := read_tiff(data, unless_ordinary=True)) is not None:
+        return _decode_unchosen_bands(values, intensity)
+    try:
+        image = _open_with_pillow(data)
+    except Unreadable:
+        if intensity and (picture := _decode_other_tiff(data, intensity)):
+            return picture
+        values = read_tiff(data)
+        assert values is not None
+        return _decode_array(values, intensity)
+    return _decode_opened(image, data, exif=exif, intensity=intensity)
+
+
+def _decode_file(data: bytes, *, exif: bool, intensity: IntensityRange | None) -> Picture:
     with _faults_as_unreadable():
-        try:
-            image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
-        except Image.UnidentifiedImageError as error:
-            if intensity and (picture := _decode_other_tiff(data, intensity)):
-                return picture
-            raise Unreadable("it is not an image in a supported format" if data else "it is empty") from error
-        return _decode_opened(image, data, exif=exif, intensity=intensity)
+        if isinstance(intensity, Bands):
+            return _decode_bands(_read_any_bands(data, exif), intensity)
+        if is_array(data):
+            return _decode_array(read_array(data), intensity)
+        if is_tiff(data):
+            return _decode_tiff(data, exif=exif, intensity=intensity)
+        return _decode_opened(_open_with_pillow(data), data, exif=exif, intensity=intensity)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
@@ -434,9 +494,9 @@ def _refuse_size(width: int, height: int) -> None:
 
 
 def open_picture(source: bytes | np.ndarray, exif: bool = True, intensity: IntensityRange | None = None) -> Picture:
-    """`source` is a file's content, RGB bytes, or a deep image's values. `intensity` applies to deep images only."""
+    """`source` is a file's content, finished bytes, or a deep image's values. `intensity` changes no 8-bit value."""
     if isinstance(source, bytes):
-        if source[:2] == _START_OF_IMAGE and (picture := _open_jpeg(source, exif)):
+        if source[:2] == _START_OF_IMAGE and not isinstance(intensity, Bands) and (picture := _open_jpeg(source, exif)):
             _refuse_size(picture.width, picture.height)
             return picture
         return _decode_file(source, exif=exif, intensity=intensity)

@@ -86,10 +86,10 @@ class ImageCache:
             raise Unreadable(self.footer["faults"][str(index)])
         if not height:
             return self._map[offset : offset + length]
-        return np.ndarray((height, width, 3), np.uint8, buffer=self._map, offset=offset)
+        return np.ndarray((height, width, length // (height * width)), np.uint8, buffer=self._map, offset=offset)
 
     def as_block(self) -> Block | None:
-        """None unless the images are raw and of one shape."""
+        """None unless the images are raw and of one shape. They must be RGB."""
         offsets, lengths, heights, widths, _ = self._index.T
         readable = lengths > 0
         if not readable.any():
@@ -250,10 +250,10 @@ class Survey:
     def short_side(self) -> int:
         return int(np.median(self.sizes.min(axis=1)))
 
-    def best_cache(self, short_side: int) -> str:
+    def best_cache(self, short_side: int, planes: int = 3) -> str:
         shrunk_areas = [np.prod(shrunk_shape(width, height, short_side)) for width, height in self.sizes]
         cached_pixels = self.count * np.mean(shrunk_areas)
-        if 3 * cached_pixels <= BUDGET_BYTES:
+        if planes * cached_pixels <= BUDGET_BYTES:
             return "raw"
         # JPEGs must still be decoded, so a cache of them pays only if they are much smaller than the originals.
         original_pixels = self.count * self.sizes.prod(axis=1).mean()

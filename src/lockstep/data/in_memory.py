@@ -1,5 +1,6 @@
 """Images that a caller hands over as Python objects."""
 
+from lockstep.data.bands import encode_array
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,7 @@ from lockstep.data.decode import (
     upright_rgb,
     upright_values,
 )
-from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange
+from lockstep.data.intensity import SIXTEEN_BITS, Bands, IntensityRange
 from lockstep.support.errors import UsageError
 
 ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | torch.Tensor
@@ -79,6 +80,14 @@ def pixels_of(image: Any, where: str) -> np.ndarray:
     return np.asarray(upright_rgb(Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)))
 
 
+def encode_bands(image: Any) -> bytes | None:
+    """An array or a tensor, as the file that the decoder reads bands from. None for any other image."""
+    if isinstance(image, torch.Tensor) and image.ndim == 3:
+        image = image.detach().cpu().permute(1, 2, 0)
+        image = (image.float() if image.is_floating_point() else image).numpy()
+    return encode_array(image) if isinstance(image, np.ndarray) and image.dtype.kind in "biuf" else None
+
+
 def source_of(image: Any, where: str) -> np.ndarray:
     """As `pixels_of`, but a deep Pillow image keeps its values, which `open_picture` scales."""
     if isinstance(image, Image.Image) and has_deep_mode(image):
@@ -110,6 +119,8 @@ def picture_of(image: ImageLike, intensity: IntensityRange | None = None) -> Pic
     """Decoded. For one image that the user asks about, of a model with this range."""
     if isinstance(image, str | os.PathLike):
         return require_picture(os.fspath(image), intensity)
+    if isinstance(intensity, Bands) and not isinstance(image, bytes):
+        image = encode_bands(np.asarray(image) if isinstance(image, Image.Image) else image) or b""
     if not isinstance(image, bytes):
         return open_picture(_source_for_model(image, intensity), intensity=intensity)
     try:
@@ -118,10 +129,10 @@ def picture_of(image: ImageLike, intensity: IntensityRange | None = None) -> Pic
         raise UsageError(f"Cannot read the bytes that were given as an image: {fault}.") from None
 
 
-def is_one_image(images: ImageLike | Iterable[ImageLike]) -> bool:
+def is_one_image(images: ImageLike | Iterable[ImageLike], *, has_bands: bool = False) -> bool:
     if not isinstance(images, np.ndarray | torch.Tensor):
         return isinstance(images, str | os.PathLike | bytes | Image.Image)
-    if images.ndim == 3 and len(images) == 4 and images.shape[2] not in _CHANNEL_COUNTS:
+    if not has_bands and images.ndim == 3 and len(images) == 4 and images.shape[2] not in _CHANNEL_COUNTS:
         raise UsageError(f"Is {describe_value(images)} one RGBA image, or four grey ones? Give a list of images.")
     return images.ndim in (2, 3)  # one of paths has one dimension, and a batch has four
 

@@ -1,8 +1,10 @@
 """The one range by which a set's deep images, those of over 8 bits, become bytes, and what the decoder notices."""
 
+from typing import Any
+from lockstep.data.bands import as_rgb
 import enum
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,6 +32,8 @@ class IntensityRange:
 
     @classmethod
     def given(cls, bounds: Sequence[float]) -> "IntensityRange":
+        if len(bounds) != 2:
+            raise UsageError(f"--intensity-range takes 2 numbers for these images, and got {len(bounds)}.")
         low, high = bounds
         width = high - low
         if not (math.isfinite(width) and width > 0 and math.isfinite(255 / width)):
@@ -79,6 +83,62 @@ EIGHT_BITS = IntensityRange(0.0, 255.0)
 SIXTEEN_BITS = IntensityRange(0.0, 65535.0)
 THIRTY_ONE_BITS = IntensityRange(0.0, 2.0**31 - 1)
 _USUAL = (UNIT, EIGHT_BITS, SIXTEEN_BITS, THIRTY_ONE_BITS)
+ANY_FILE = IntensityRange(0.0, 65535.0)  # this very one also opens images of many bands, before their ranges are known
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bands(IntensityRange):
+    """For images of any number of bands: those that a model takes, and a range for each. `low` and `high` span all."""
+
+    numbers: tuple[int, ...]  # from 1
+    count: int  # that a file must have; 0 if any that has those will do
+    ranges: tuple[IntensityRange, ...]
+    is_folded: bool = False  # into three, for a network that takes RGB
+    # Of each band's bytes in the training images, as shares of white.
+    mean: tuple[float, ...] = field(default=(), compare=False, repr=False)
+    std: tuple[float, ...] = field(default=(), compare=False, repr=False)
+
+    @classmethod
+    def of(cls, numbers: Sequence[int], count: int, ranges: Sequence[IntensityRange]) -> "Bands":
+        low, high = min(own.low for own in ranges), max(own.high for own in ranges)
+        return cls(low, high, numbers=tuple(numbers), count=count, ranges=tuple(ranges))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"numbers": list(self.numbers), "count": self.count, "ranges": [list(own.bounds) for own in self.ranges]}
+
+    def in_other_units(self, whole: IntensityRange) -> "Bands":
+        """`whole` is what `low` and `high` are in those units."""
+        if whole.bounds == self.bounds:
+            return self
+        ranges = [IntensityRange(*np.interp(own.bounds, self.bounds, whole.bounds).tolist()) for own in self.ranges]
+        return Bands.of(self.numbers, self.count, ranges)
+
+    def pick(self, values: np.ndarray) -> np.ndarray:
+        """Of (H, W, bands) values. Raises ValueError for an image of another kind."""
+        found = values.shape[2]
+        if found < max(self.numbers) or self.count not in (0, found):
+            wanted = self.count or f"{max(self.numbers)} or more"
+            raise ValueError(f"it has {found} band{'s' * (found > 1)}, and the model takes images of {wanted}")
+        return values[..., [number - 1 for number in self.numbers]]
+
+    def to_bytes(self, values: np.ndarray) -> np.ndarray:
+        """Of the picked bands. One alone is grey, and so fills three planes."""
+        if values.dtype != np.uint8:
+            values = np.dstack([own.to_bytes(values[..., band]) for band, own in enumerate(self.ranges)])
+        return np.ascontiguousarray(as_rgb(values) if self.is_folded or len(self.ranges) == 1 else values)
+
+
+def read_intensity(config: Mapping[str, Any]) -> IntensityRange | None:
+    """From the entries that `nets.folder.read_range` has checked."""
+    if bands := config.get("bands"):
+        return Bands.of(bands["numbers"], bands["count"], list(map(IntensityRange.given, bands["ranges"])))
+    return IntensityRange.given(config["intensity_range"]) if config.get("intensity_range") else None
+
+
+def write_intensity(intensity: IntensityRange | None) -> dict[str, Any]:
+    if isinstance(intensity, Bands):
+        return {"bands": intensity.to_json()}
+    return {"intensity_range": list(intensity.bounds)} if intensity else {}
 
 
 def usual_range(is_float: bool, highest: float) -> IntensityRange:
@@ -107,6 +167,7 @@ class Remark(enum.IntEnum):
     DEEP = 2
     OUTSIDE_RANGE = 4
     FLATTENED = 8
+    BANDS = 16
 
 
 @dataclass
@@ -136,7 +197,13 @@ class Tally:
         yield (
             Remark.MORE_FRAMES,
             "have several pages or frames",
-            "Only the first is read. To use another, save it as a file of its own.",
+            "Only the first is read. To learn from others of a TIFF, train with --bands.",
+        )
+        yield (
+            Remark.BANDS,
+            "have more bands than grey or RGB",
+            "One that is marked as alpha is taken for transparency, and any other is not read. To learn from them, "
+            "train with --bands, such as --bands 1 2 3 4.",
         )
         if intensity is None:
             yield (

@@ -4,6 +4,9 @@ An image is described by its colours and by its coarse layout. Both are whole nu
 and every machine finds the same neighbours.
 """
 
+from lockstep.data.bands import as_rgb
+from lockstep.data.range_finding import find_bands
+from lockstep.support.errors import UsageError
 import bisect
 import contextlib
 import functools
@@ -16,7 +19,7 @@ import numpy as np
 
 from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.draws import Stream, bits
-from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange, typical_values
+from lockstep.data.intensity import ANY_FILE, SIXTEEN_BITS, IntensityRange, Remark, typical_values
 from lockstep.data.near_duplicates import (
     SIDE,
     UNIT,
@@ -59,16 +62,22 @@ _ALIKE_NUMBERS = 0.25  # in deviations
 def small_pixels(samples: Samples, index: int, short_side: int, intensity: IntensityRange | None) -> np.ndarray:
     """Decoded quickly, at no less than `short_side`."""
     picture = read_picture(samples.read, index, intensity=intensity)
-    return picture.pixels(picture.largest_reduction(min(picture.width, picture.height) / short_side))
+    return as_rgb(picture.pixels(picture.largest_reduction(min(picture.width, picture.height) / short_side)))
 
 
 def _rough_range(samples: Samples) -> IntensityRange:
     """For deep images, since the run's own range is chosen only once the holdout is known."""
     values = []
+    has_bands = False
     for index in samples.spread(_TRIED_FOR_A_RANGE):
         with contextlib.suppress(Unreadable):
-            if (deep := read_picture(samples.read, index, intensity=SIXTEEN_BITS).values) is not None:
-                values += typical_values(deep).tolist()
+            picture = read_picture(samples.read, index, intensity=ANY_FILE)
+            has_bands |= bool(picture.remarks & Remark.BANDS)
+            if picture.values is not None and not has_bands:
+                values += typical_values(picture.values).tolist()
+    with contextlib.suppress(UsageError):  # which the run's own choice of bands will meet, or avoid
+        if has_bands and (bands := find_bands(samples.take(samples.spread(_TRIED_FOR_A_RANGE)))):
+            return bands
     low, high = np.quantile(values or [0], (0.001, 0.999))
     return IntensityRange(float(low), float(high)) if low < high else SIXTEEN_BITS
 

@@ -12,7 +12,7 @@ import numpy as np
 from lockstep.data import identity
 from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.holdout import members_by_stratum
-from lockstep.data.intensity import SIXTEEN_BITS
+from lockstep.data.intensity import ANY_FILE
 from lockstep.data.labels import ClassLabels
 from lockstep.data.samples import FileStore, Samples, doubt
 from lockstep.support.errors import UsageError, some
@@ -68,7 +68,7 @@ def doubt_two_labels(first: Samples, second: Samples | None = None) -> None:
 
 def reason_unreadable(samples: Samples, index: int) -> str | None:
     try:
-        picture = read_picture(samples.read, index, intensity=SIXTEEN_BITS)  # some deep files need a range, any range
+        picture = read_picture(samples.read, index, intensity=ANY_FILE)
         picture.pixels(picture.largest_reduction(_QUICKEST_REDUCTION))
     except Unreadable as fault:
         return str(fault)

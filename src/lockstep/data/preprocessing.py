@@ -1,5 +1,7 @@
 """How a model wants its input: the one description that training, scoring and export share."""
 
+import dataclasses
+from lockstep.data.bands import by_threes
 import functools
 import math
 from collections.abc import Callable
@@ -10,8 +12,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lockstep.data.decode import Picture
-from lockstep.data.intensity import IntensityRange
+from lockstep.data.decode import Picture, open_picture
+from lockstep.data.intensity import IntensityRange, read_intensity
 from lockstep.support.sizes import Size
 from lockstep.support.tensors import on_device
 
@@ -32,7 +34,6 @@ class Preprocessing:
 
     @classmethod
     def from_timm(cls, config: dict[str, Any]) -> "Preprocessing":
-        bounds = config.get("intensity_range")
         return cls(
             size=Size.of(config["input_size"]),
             mean=tuple(config["mean"]),
@@ -40,7 +41,7 @@ class Preprocessing:
             crop_pct=config.get("crop_pct") or cls.crop_pct,
             interpolation=config.get("interpolation") or cls.interpolation,
             crop_mode=config.get("crop_mode") or cls.crop_mode,
-            intensity=IntensityRange.given(bounds) if bounds else None,
+            intensity=read_intensity(config),
         )
 
     def to_timm(self) -> dict[str, Any]:
@@ -58,8 +59,13 @@ class Preprocessing:
         return len(self.mean)
 
     @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of an image's bytes. A grey one has three planes until it is normalized."""
+        return (*self.size, 3 if self.channels == 1 else self.channels)
+
+    @property
     def border_colour(self) -> list[int]:
-        return [round(255 * value) for value in self.mean * (3 // self.channels)]
+        return [round(255 * value) for value in self.mean * (self.shape[2] // self.channels)]
 
     def _middle(self, image: Image.Image) -> Image.Image:
         """Resizing a whole one-pixel strip would take gigabytes, to keep only its middle."""
@@ -78,8 +84,14 @@ class Preprocessing:
             return image
         return image.resize((max(image.width, math.ceil(shrink)), max(image.height, math.ceil(shrink))))
 
+    def _crop_bands(self, pixels: np.ndarray, bands: list[int]) -> np.ndarray:
+        mean = tuple(self.mean[band if self.crop_mode == "border" else 0] for band in bands)  # a border's colour
+        return dataclasses.replace(self, mean=mean, std=(1.0,) * 3, intensity=None).crop(open_picture(pixels))
+
     def crop(self, picture: Picture) -> np.ndarray:
-        """timm's own evaluation resize and crop, to (height, width, 3) bytes. Grey input fills all three alike."""
+        """timm's own evaluation resize and crop, to bytes of `shape`."""
+        if self.shape[2] != 3:
+            return by_threes(picture.pixels(), self._crop_bands)
         image = Image.fromarray(picture.pixels())
         if self.crop_mode == "center":
             image = self._middle(image)
@@ -92,7 +104,7 @@ class Preprocessing:
         return np.asarray(image)
 
     def normalize(self, images: torch.Tensor) -> torch.Tensor:
-        """(B, H, W, 3) values from 0 to 255, to the network's (B, C, H, W) floats in channels-last order."""
+        """(B, H, W, planes) values from 0 to 255, to the network's (B, C, H, W) floats in channels-last order."""
         images = images.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         if self.channels == 1:
             red, green, blue = images.split(1, dim=-1)
@@ -103,9 +115,9 @@ class Preprocessing:
         return images.permute(0, 3, 1, 2)
 
     def denormalize(self, inputs: torch.Tensor) -> np.ndarray:
-        """Back to (B, H, W, 3) bytes, for people to look at."""
+        """Back to (B, H, W, planes) bytes."""
         pixels = (inputs.permute(0, 2, 3, 1).float().cpu().numpy() * self.std + self.mean) * 255
-        return np.broadcast_to(pixels, (*pixels.shape[:3], 3)).round().clip(0, 255).astype(np.uint8)
+        return np.broadcast_to(pixels, (*pixels.shape[:3], self.shape[2])).round().clip(0, 255).astype(np.uint8)
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,5 +1,7 @@
-"""Finds one intensity range for a whole set, from its training images."""
+"""Finds one intensity range for a whole set, or one for each of its bands, from its training images."""
 
+from collections import Counter
+from lockstep.support.errors import UsageError, some
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -8,8 +10,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from lockstep.data.decode import Unreadable, read_picture
-from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange, is_measured, typical_values, usual_range
+from lockstep.data.decode import Picture, Unreadable, read_picture
+from lockstep.data.intensity import ANY_FILE, EIGHT_BITS, SIXTEEN_BITS, Bands, Remark, IntensityRange, is_measured, typical_values, usual_range
 from lockstep.data.samples import Samples
 from lockstep.support.console import log
 from lockstep.support.machine import parallel_map, usable_cores
@@ -23,6 +25,11 @@ _LEAST_SHARE_USED_BY_FEW = 1 / 16  # a few deep photos among 8-bit ones may all 
 _LEAST_SHARE_OF_A_MODELS = 1 / 6
 _MOST_SHARE_CLIPPED = 0.9  # of an image's values; a CT window clips most of them on purpose
 _ENOUGH_TO_JUDGE = 8
+_TRIED_FOR_BANDS = 32
+_LEAST_SHARE_ALIKE = 0.9
+_MEASURED_BANDS = 4096  # over all the images
+_FEWEST_MEASURED = 16  # images
+_LEAST_DEVIATION = 0.02  # or a band that hardly varies would be all noise
 _DIGITS = 5  # to which a range's width is stored
 
 
@@ -163,3 +170,93 @@ class DeepImages:
             f"their own. To keep the model's, give --intensity-range {inherited.low:.10g} {inherited.high:.10g}."
         )
         return own
+
+
+def _read_values(samples: Samples, indices: np.ndarray, intensity: IntensityRange) -> list[Picture]:
+    def read(index: int) -> Picture | None:
+        try:
+            return read_picture(samples.read, index, intensity=intensity)
+        except Unreadable:
+            return None
+
+    return list(filter(None, parallel_map(read, indices, min(usable_cores(), _MOST_THREADS))))
+
+
+def _count_bands(samples: Samples, *, are_picked: bool) -> int | None:
+    """That nearly all the images have; 0 if they differ; None if most are ordinary images."""
+    pictures = _read_values(samples, samples.spread(_TRIED_FOR_BANDS), ANY_FILE)
+    counts = Counter(picture.pixels().shape[2] for picture in pictures if picture.remarks & Remark.BANDS)
+    if 2 * counts.total() <= len(pictures):
+        return None
+    ((count, images),) = counts.most_common(1)
+    if images < _LEAST_SHARE_ALIKE * len(pictures) and not are_picked:
+        raise UsageError(
+            f"The images of {samples.store.location} differ in their number of bands or pages: "
+            f"{some(list(map(str, sorted(counts))))}{', or are plain' * (counts.total() < len(pictures))}. Name those "
+            "to use with --bands. For the first page alone, give --bands 1 if it is grey, and --bands 1 2 3 if not."
+        )
+    return count if images >= _LEAST_SHARE_ALIKE * len(pictures) else 0
+
+
+def _measure_bands(samples: Samples, bands: Bands, most: int = MEASURED_IMAGES) -> tuple[list[DeepImages], bool]:
+    """Each of those bands in evenly spaced images, and whether they all have 8 bits."""
+    indices = samples.spread(min(most, max(_MEASURED_BANDS // len(bands.numbers), _FEWEST_MEASURED)))
+    by_image = []
+    are_bytes = True
+    for some_indices in np.array_split(indices, math.ceil(len(indices) / _MOST_THREADS)):
+        for picture in _read_values(samples, some_indices, bands):
+            if picture.values is not None:
+                by_image.append([_measure(band) for band in np.moveaxis(picture.values, 2, 0)])
+                are_bytes &= picture.values.dtype == np.uint8
+    return [DeepImages(images, len(images)) for images in zip(*by_image, strict=True)], are_bytes
+
+
+def find_misfit(samples: Samples, intensity: IntensityRange, most: int) -> str | None:
+    """As `DeepImages.misfit`. Of many bands, most must be so."""
+    if not isinstance(intensity, Bands):
+        return DeepImages.of(samples, most).misfit(intensity)
+    measured, are_bytes = _measure_bands(samples, intensity, most)
+    if are_bytes:
+        return "have 8 bits, unlike" if measured and intensity.bounds != EIGHT_BITS.bounds and intensity.count else None
+    misfits = list(filter(None, map(DeepImages.misfit, measured, intensity.ranges)))
+    return misfits[0] if 2 * len(misfits) > len(measured) else None
+
+
+def find_bands(
+    samples: Samples,
+    numbers: Sequence[int] = (),
+    bounds: Sequence[float] | None = None,
+    inherited: IntensityRange | None = None,
+) -> Bands | None:
+    """None for ordinary images, unless `numbers` picks some of their bands. `bounds` are those of --intensity-range."""
+    count = _count_bands(samples, are_picked=bool(numbers))
+    if count is None and not numbers:
+        return None
+    if isinstance(inherited, Bands) and inherited.count == count:
+        numbers = numbers or inherited.numbers
+    numbers = numbers or range(1, (count or 0) + 1)
+    measured, are_bytes = _measure_bands(samples, Bands.of(numbers, count or 0, [ANY_FILE] * len(numbers)))
+    if not measured:
+        has = f"have {count}" if count else "are plain images, or pixels in memory"
+        raise UsageError(f"--bands names band {max(numbers)}, and those of {samples.store.location} {has}. Check it.")
+    if are_bytes:
+        ranges = [EIGHT_BITS] * len(numbers)
+    elif bounds:
+        pairs = [bounds] * len(numbers) if len(bounds) == 2 else np.reshape(bounds, (-1, 2)).tolist()
+        if len(pairs) != len(numbers):
+            raise UsageError(f"--intensity-range takes one pair of numbers, or one for each of {len(numbers)} bands.")
+        ranges = list(map(IntensityRange.given, pairs))
+    else:
+        ranges = [_find_span(band.images) or band.best_range() or SIXTEEN_BITS for band in measured]
+        if isinstance(inherited, Bands) and inherited.numbers == tuple(numbers):
+            fits = all(map(_suits, inherited.ranges, ranges, [_LEAST_SHARE_OF_A_MODELS] * len(ranges)))
+            ranges = list(inherited.ranges) if fits else ranges
+    shares = [
+        own.to_bytes(np.concatenate([[own.low], *(image.typical for image in band.images)])) / 255
+        for own, band in zip(ranges, measured, strict=True)
+    ]
+    return dataclasses.replace(
+        Bands.of(numbers, count or 0, ranges),
+        mean=tuple(round(float(band.mean()), 4) for band in shares),
+        std=tuple(max(round(float(band.std()), 4), _LEAST_DEVIATION) for band in shares),
+    )

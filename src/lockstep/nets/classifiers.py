@@ -1,5 +1,6 @@
 """Turns `--model` into an architecture, and an architecture into a network."""
 
+from timm.models import adapt_input_conv
 import dataclasses
 import re
 from collections.abc import Callable
@@ -81,7 +82,7 @@ def build(name: str, num_classes: int, in_chans: int = 3, **arguments: Any) -> n
         stem = next(module for module in network.modules() if isinstance(module, nn.Conv2d))
         stem.in_channels = in_chans
         # Dividing by the root of 3 gives the sum of three random channels the variance of one.
-        stem.weight = nn.Parameter(stem.weight.detach().sum(1, keepdim=True) / 3**0.5)
+        stem.weight = nn.Parameter(adapt_input_conv(in_chans, stem.weight.detach()) / (3**0.5 if in_chans == 1 else 1))
     return network
 
 
@@ -350,9 +351,11 @@ def _load_with_timm(architecture: Architecture, num_classes: int, timm_weights: 
         raise
 
 
-def _load_published_state(source: Any) -> State:
+def _load_published_state(source: Any, *, has_bands: bool) -> State:
     if isinstance(source, Path):
         return read_state(source / WEIGHTS)
+    if isinstance(source, str) and source.startswith(("hf-hub:", "hf_hub:")) and has_bands:
+        return read_state(Path(download_from_hf(source.partition(":")[2], WEIGHTS)))
     if isinstance(source, str):
         return timm.create_model(source, pretrained=True).state_dict()
     return download(source)
@@ -372,6 +375,9 @@ def _construct_and_load(architecture: Architecture, num_classes: int, *, source:
     size = Size.of(architecture.arguments.get("img_size") or trained_size)
     # timm takes a saved grid of patches for a square, and leaves alone one that has as many patches as the new.
     misleads_timm = size != trained_size and (size.area == trained_size.area or not trained_size.is_square)
+    # It also takes any stem for one of three colours, and starts another anew.
+    channels = {architecture.data_config["input_size"][0], architecture.arguments.get("in_chans", 3)}
+    misleads_timm |= architecture.data_config["input_size"][0] != 3 and not channels <= {1, 3}
     if timm_weights and not misleads_timm:
         loaded = _load_with_timm(architecture, num_classes, timm_weights)
         if loaded is not None:
@@ -380,7 +386,7 @@ def _construct_and_load(architecture: Architecture, num_classes: int, *, source:
     if source is None:
         return network
     origin = source / WEIGHTS if isinstance(source, Path) else source
-    state = resample_grid(_load_published_state(source), network, trained_size)
+    state = resample_grid(_load_published_state(source, has_bands="bands" in architecture.saved), network, trained_size)
     if isinstance(network, TransformersNet):
         network.refuse_other_names(state, origin, saved_by=architecture.arguments["config"].get("transformers_version"))
     fit_weights(network, state, origin=origin, whole=whole, width=num_classes)

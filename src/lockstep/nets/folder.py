@@ -24,7 +24,9 @@ from lockstep.support.files import read_json, require_version, write_json
 
 INTENSITY_RANGE = "intensity_range"
 TRANSFORMERS = "transformers"  # a family of networks
+_BANDS = "bands"
 _EXTENDED_FORMAT = 2
+_FORMAT_WITH_BANDS = 3
 
 
 def find_model_folder(location: str) -> Path:
@@ -42,8 +44,21 @@ def find_model_folder(location: str) -> Path:
     raise UsageError(f"{location} is neither a run folder nor a model folder with a {MODEL_CONFIG}. Check the path.")
 
 
+def _read_bands(config: Mapping[str, Any], origin: object) -> dict[str, Any]:
+    channels = (config.get("pretrained_cfg") or {}).get("input_size", [0])[0]
+    match bands := config.get(_BANDS):
+        case {"numbers": [*numbers], "count": int(), "ranges": [*ranges]} if len(numbers) == len(ranges) > 0:
+            has_ranges = all(read_range({INTENSITY_RANGE: bounds}, origin) for bounds in ranges)
+            fits = len(numbers) == channels or (len(numbers), channels) == (3, 1)
+            if has_ranges and fits and all(type(number) is int and number > 0 for number in numbers):
+                return dict(bands)
+    raise UsageError(f"{_BANDS} in {origin} must give a number and a range for each channel. Restore the file.")
+
+
 def read_range(config: Mapping[str, Any], origin: object) -> dict[str, Any]:
-    """The entry of a config.json that holds the intensity range, if it has one."""
+    """The entry of a config.json that holds the intensity range or the bands, if it has one."""
+    if _BANDS in config and "scores" in config:  # another tool may use that key for something else
+        return {_BANDS: _read_bands(config, origin)}
     match config.get(INTENSITY_RANGE):
         case None:
             return {}
@@ -71,7 +86,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     known = task_kind(str(config["task"])).model_format
     has_range = bool(read_range(config, folder / MODEL_CONFIG))
     if config["format_version"] != known and _is_extended(config, has_range=has_range):
-        known = _EXTENDED_FORMAT
+        known = _FORMAT_WITH_BANDS if _BANDS in config else _EXTENDED_FORMAT
     require_version(config["format_version"], known, folder / MODEL_CONFIG)
     return config
 
@@ -82,6 +97,8 @@ def write_model(
     """`needs_range`: the model's intensity range is not the one that its files' type implies."""
     is_extended = _is_extended(config, has_range=needs_range)
     version = _EXTENDED_FORMAT if is_extended else task_kind(config["task"]).model_format
+    if _BANDS in config:
+        version = _FORMAT_WITH_BANDS
     save_file(dict(state), folder / WEIGHTS, metadata={"format": "pt"})
     (folder / CARD).write_text(card, encoding="utf-8")
     written = {CARD_DIGEST: digest(folder / CARD)}  # so that an edit of the card can be seen

@@ -1,5 +1,6 @@
 """Models of the transformers library, which is an extra, in the shape of timm's. No code from a repository is run."""
 
+from timm.models import adapt_input_conv
 import contextlib
 import functools
 import inspect
@@ -161,6 +162,19 @@ class TransformersNet(nn.Module):
             self._has_published_head = all(key.endswith("num_batches_tracked") for key in new)
         if drop_rate:
             self.get_classifier().register_forward_pre_hook(_dropping(drop_rate))
+        if in_chans not in (1, 3):
+            self._widen_stem(in_chans)
+
+    def _widen_stem(self, in_chans: int) -> None:
+        """Its RGB weights are repeated over the bands, as timm does."""
+        stem = next((module for module in self.model.modules() if isinstance(module, nn.Conv2d)), None)
+        if stem is None or stem.in_channels != 3:
+            raise UsageError(f"{self.model.config.model_type} cannot take {in_chans} bands. Give 3 with --bands.")
+        stem.in_channels = in_chans
+        stem.weight = nn.Parameter(adapt_input_conv(in_chans, stem.weight.detach()))
+        for module in self.model.modules():
+            if getattr(module, "num_channels", None) == 3:  # which it checks each input against
+                module.num_channels = in_chans  # type: ignore[assignment]
 
     @torch.no_grad()
     def _takes_head_of(self, source: str) -> bool:

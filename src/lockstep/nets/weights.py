@@ -1,5 +1,6 @@
 """Reads other tools' weight files without running code, and fits them to a network and to its input size."""
 
+from timm.models import adapt_input_conv
 import argparse
 import math
 import re
@@ -186,7 +187,13 @@ def read_state(path: Path) -> State:
 
 
 def _adapt_stem(state: State, own: State) -> State:
-    """Sums a colour stem for grey input, and spreads a grey one over the colours."""
+    """Sums a colour stem for grey input, spreads a grey one over the colours, and repeats either over many bands."""
+    stem = next((key for key, value in own.items() if value.ndim == 4 and key.endswith("weight")), "")
+    if stem in state and state[stem].ndim == 4:
+        had, wanted = state[stem].shape[1], own[stem].shape[1]
+        if had != wanted and {had, wanted} != {1, 3}:
+            colours = state[stem] if had == 3 else state[stem].sum(1, keepdim=True).repeat(1, 3, 1, 1) / 3
+            return state | {stem: adapt_input_conv(wanted, colours)}
     stem = next((key for key, value in own.items() if value.ndim == 4 and value.shape[1] == 1), "")
     if stem in state and state[stem].ndim == 4 and state[stem].shape[1] == 3:
         return state | {stem: state[stem].sum(1, keepdim=True)}

@@ -1,5 +1,6 @@
 """Crops and resizes in one step: one image at a time, or a whole batch of small ones."""
 
+from lockstep.data.bands import by_threes
 import math
 
 import cv2
@@ -93,7 +94,10 @@ def _smoothing(shrink: float) -> np.ndarray:
 
 def resize_into(out: np.ndarray, pixels: np.ndarray, interpolation: str) -> None:
     """By OpenCV, which is faster, where it can come close to Pillow."""
-    height, width = out.shape[:2]
+    height, width, planes = out.shape
+    if planes != 3:
+        out[:] = by_threes(pixels, lambda three, _: _resized(three, (height, width), interpolation))
+        return
     shrink_x = pixels.shape[1] / width
     shrink_y = pixels.shape[0] / height
     most_shrink = max(shrink_x, shrink_y)
@@ -105,6 +109,12 @@ def resize_into(out: np.ndarray, pixels: np.ndarray, interpolation: str) -> None
             pixels, -1, _smoothing(shrink_x), _smoothing(shrink_y), borderType=cv2.BORDER_REPLICATE
         )
     cv2.resize(pixels, (width, height), dst=out, interpolation=cv2.INTER_LINEAR)
+
+
+def _resized(pixels: np.ndarray, size: tuple[int, int], interpolation: str) -> np.ndarray:
+    out = np.empty((*size, pixels.shape[2]), np.uint8)
+    resize_into(out, pixels, interpolation)
+    return out
 
 
 def crop_into(out: np.ndarray, picture: Picture, box: list[int], interpolation: str) -> None:
@@ -132,7 +142,7 @@ def shrink(picture: Picture, short_side: int) -> np.ndarray:
     pixels = picture.pixels(picture.largest_reduction(picture.width / width))
     if pixels.shape[:2] == (height, width):
         return pixels
-    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))
+    return _resized(pixels, (height, width), "bicubic")
 
 
 def _kernel(distance: torch.Tensor, interpolation: str) -> torch.Tensor:

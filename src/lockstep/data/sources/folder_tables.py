@@ -24,7 +24,7 @@ from lockstep.data.sources.records import number_lines, peek
 from lockstep.data.sources.split_lists import suggest_split_table
 from lockstep.data.sources.split_names import IGNORED, by_split, is_training, may_be_splits, names_a_split, split_word
 from lockstep.data.sources.tables import names_images, table_splits
-from lockstep.formats.delivery import Output, is_free_for
+from lockstep.formats.delivery import is_as_written, kind_of
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some
 from lockstep.support.files import open_text
@@ -193,7 +193,7 @@ class _Found:
 def _find_tables(folder: str, options: SourceSettings, *, must_name_most: bool) -> list[_Found]:
     exclusion = Exclusion(options.exclude, folder)
     tables = [table for table in list_files(folder) if not exclusion.covers(str(table))]
-    tables = [table for table in tables if table.stat().st_size and not is_free_for(table, Output.PREDICTIONS)]
+    tables = [table for table in tables if not (kind_of(table) and is_as_written(table))]  # as predictions are
     most_named = sum(table.stat().st_size for table in tables) // _FEWEST_BYTES_A_ROW
     if not tables or (must_name_most and count_image_files(Path(folder), 2 * most_named + 1) > 2 * most_named):
         return []

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lockstep.data.decode import Unreadable, read_picture
-from lockstep.data.intensity import SIXTEEN_BITS
+from lockstep.data.intensity import ANY_FILE
 from lockstep.data.samples import FileStore, Samples, doubt
 from lockstep.data.sources.folders import Exclusion, entries, is_image, names_masks
 from lockstep.support.machine import parallel_map, usable_cores
@@ -35,12 +35,12 @@ class _Look(NamedTuple):
 
 def _look_at(path: str) -> _Look | None:
     try:
-        picture = read_picture(lambda _: Path(path).read_bytes(), 0, intensity=SIXTEEN_BITS)
+        picture = read_picture(lambda _: Path(path).read_bytes(), 0, intensity=ANY_FILE)
         pixels = picture.pixels() if picture.values is None else picture.values
     except Unreadable:
         return None
     step = max(min(pixels.shape[:2]) // _PIXELS_A_SIDE, 1)
-    chosen = np.atleast_3d(pixels[::step, ::step]).astype(np.float64)
+    chosen = np.atleast_3d(pixels[::step, ::step])[..., :4].astype(np.float64)
     _, counts = np.unique(chosen @ 257.0 ** np.arange(chosen.shape[2]), return_counts=True)
     is_flat = np.sort(counts)[-_MOST_COLOURS:].sum() >= _LEAST_SHARE_COVERED * counts.sum()
     return _Look((picture.width, picture.height), len(counts), bool(is_flat))

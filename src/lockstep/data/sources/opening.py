@@ -1,5 +1,6 @@
 """Detects the kind of a source from its location or its name."""
 
+from lockstep.data.sources.arrays import array_splits, holds_arrays
 from lockstep.data.sources.folder_tables import list_files, says_splits
 from lockstep.data.sources.finding import sharing_indices
 from lockstep.data.sources.other_formats import describe_format
@@ -18,9 +19,9 @@ import numpy as np
 
 from lockstep.config.fields import flag
 from lockstep.config.settings import SourceSettings
-from lockstep.data.decode import Picture, has_image_extension, looks_like_image
+from lockstep.data.decode import Picture, has_array_extension, has_image_extension, looks_like_image
 from lockstep.data.in_memory import ImageLike, is_one_image, picture_of
-from lockstep.data.intensity import IntensityRange, Tally
+from lockstep.data.intensity import Bands, IntensityRange, Tally
 from lockstep.data.labels import CLASS_LABELS, LabelKind
 from lockstep.data.samples import WHOLE, ArrayStore, FileStore, Samples, Splits
 from lockstep.data.sources.arrow import arrow_splits
@@ -129,10 +130,12 @@ def _open(location: str, options: SourceSettings, kind: LabelKind) -> Splits:
     if not path.exists():
         raise UsageError(
             f"The data source {location} does not exist. Give a folder of class folders, a list or table, "
-            "Parquet or Arrow files, shards, hf:NAME, torchvision:NAME or an s3:// URL."
+            "Parquet, Arrow or NumPy files, shards, hf:NAME, torchvision:NAME or an s3:// URL."
         )
     if _holds_arrow(path, options):
         return arrow_splits(str(path), options, kind)
+    if holds_arrays(path) or (has_array_extension(path.name) and path.is_file()):
+        return array_splits(path, options, kind)
     if path.is_dir():
         _warn_of_idle_flags(path, options)
         return folder_splits(str(path), options, kind)
@@ -150,6 +153,8 @@ def open_source(location: str, options: SourceSettings, kind: LabelKind = CLASS_
 
 
 def _is_one_image(path: Path) -> bool:
+    if has_array_extension(path.name) and path.is_file():
+        return not holds_arrays(path)
     if has_image_extension(path.name) or not path.is_file():
         return path.is_file()
     with open(path, "rb") as file:
@@ -167,7 +172,7 @@ def open_images(locations: Sequence[str], options: SourceSettings, split_names: 
             are_shards = not has_image_extension(location) and find_shards(location, unlabelled) is not None
             path = Path(location if are_shards else stage_locally(location, options))
             is_one_image = not are_shards and _is_one_image(path)
-            is_image_folder = not are_shards and path.is_dir() and not _holds_arrow(path, options)
+            is_image_folder = not are_shards and path.is_dir() and not (_holds_arrow(path, options) or holds_arrays(path))
         if is_one_image:
             # Files that follow each other share a store, so that they share batches.
             files = found[-1] if found else None
@@ -189,7 +194,7 @@ def each_picture(images: ImageLike | Iterable[ImageLike], intensity: IntensityRa
     if isinstance(images, str | os.PathLike) and os.path.isdir(images):
         samples = open_unlabelled_folder(os.fspath(images))
         listed = map(samples.name, range(len(samples)))
-    elif is_one_image(images):
+    elif is_one_image(images, has_bands=isinstance(intensity, Bands)):
         listed = [images]
     remarks = []
     names = []

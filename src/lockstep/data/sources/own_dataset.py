@@ -25,7 +25,7 @@ from lockstep.config.objects import describe_value
 from lockstep.config.settings import SourceSettings
 from lockstep.data.classes import match_tags
 from lockstep.data.decode import open_picture
-from lockstep.data.in_memory import pixels_of, source_of, steps_of
+from lockstep.data.in_memory import channels_last, encode_bands, pixels_of, source_of, steps_of
 from lockstep.data.labels import ClassLabels, LabelKind, LabelSource, header_key, look_alikes, whole_number
 from lockstep.data.samples import Coded, FileStore, Samples, Store, doubt
 from lockstep.data.sources.columns import IMAGE_HEADERS, LABEL_HEADERS, find_column
@@ -105,7 +105,8 @@ class CellStore(Store):
 
     can_be_cached = False
 
-    def __init__(self, cell_at: Callable[[int], Any], location: str, root: str | None) -> None:
+    def __init__(self, cell_at: Callable[[int], Any], location: str, root: str | None, *, picks_bands: bool = False) -> None:
+        self._picks_bands = picks_bands
         self.location = location
         self._cell_at = cell_at
         self._root = root or ""
@@ -121,6 +122,9 @@ class CellStore(Store):
                 cell = cell.get("bytes") or cell.get("path")
             if isinstance(cell, bytes):
                 return cell
+            has_bands = getattr(cell, "ndim", 0) == 3 and (self._picks_bands or channels_last(cell) is None)
+            if has_bands and (encoded := encode_bands(cell)):
+                return encoded
             if not isinstance(cell, str | os.PathLike):
                 return source_of(cell, f"The image of {self.name(row)}")
         return Path(self._root, cell).read_bytes()
@@ -339,6 +343,15 @@ def _question_transforms(store: CellStore, parts: Collection[Part], count: int) 
         )
 
 
+def _doubt_alpha(image: Any, location: str) -> None:
+    values = channels_last(image) if isinstance(image, np.ndarray | torch.Tensor) else None
+    if values is not None and values.shape[2] == 4 and np.isin(values[..., 3], (0, 1, 255)).mean() < 0.5:
+        doubt(
+            f"The images of {location} have 4 channels, and the last does not look like transparency. To learn from "
+            "it, give bands=[1, 2, 3, 4]. To leave it out, give bands=[1, 2, 3]."
+        )
+
+
 def _read(dataset: Any, location: str, *, options: SourceSettings, kind: LabelKind) -> Samples:
     rows = places(dataset)
     parts = list(dict.fromkeys(part for part, _ in rows))
@@ -348,12 +361,14 @@ def _read(dataset: Any, location: str, *, options: SourceSettings, kind: LabelKi
         # Our decoder is faster, and files can be cached.
         store: Store = _file_store(parts[0].dataset, rows)
     else:
-        store = CellStore(items.image, location, options.image_root)
+        store = CellStore(items.image, location, options.image_root, picks_bands=bool(options.bands))
     labels = encode_labels(_labels(items, rows), store, takes_lists=kind.holds != "class")
     is_named = kind.holds == "numbers" and isinstance(items.label_key, str)
     source = LabelSource(options=options, headers=(items.label_key,) if is_named else ())
     samples = label_samples(store, labels, kind=kind, source=source)
     if isinstance(store, CellStore):
+        if not options.bands:
+            _doubt_alpha(items.image(0), location)
         _question_transforms(store, parts, len(samples))
     return _with_names(samples, rows, {part: part.class_names(items.label_key) for part in parts})
 

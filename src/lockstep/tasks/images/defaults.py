@@ -10,14 +10,14 @@ import timm.models
 from torch import nn
 
 from lockstep.config.commands import InferenceSettings
-from lockstep.config.fields import ReplacedBy, Setting, settings_of
+from lockstep.config.fields import ReplacedBy, Setting, flag, settings_of
 from lockstep.config.memory import require_room_for_crop
-from lockstep.config.settings import BACKBONE, DEFAULT_TASK, Augmentation, AugmentSettings, TrainSettings
+from lockstep.config.settings import BACKBONE, DEFAULT_TASK, Augmentation, AugmentSettings, SourceSettings, TrainSettings
 from lockstep.data.augment.colour import create_policy
 from lockstep.data.augment.pipeline import Pipeline
 from lockstep.data.batches import SMALL_SIDE
 from lockstep.data.image_cache import Survey
-from lockstep.data.intensity import IntensityRange
+from lockstep.data.intensity import SIXTEEN_BITS, Bands, IntensityRange
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.samples import doubt
 from lockstep.data.sources.opening import DIGITS
@@ -29,6 +29,7 @@ from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.views import MOST_SHARE_DROPPED, share_dropped
 
 _LEAST_GENTLE_CROP = 0.8
+_FOR_RGB = ("color_jitter", "hue", "aa", "grayscale_prob", "gaussian_blur_prob")
 _LEFT_ON_BY_NO_AUG = ("aug", "aug_splits", "aug_repeats", "progressive_size", "transform")
 
 _MOST_IMAGES_OF_A_SMALL_SET = 5000
@@ -67,6 +68,20 @@ def keeps_ends(flags: TrainSettings | InferenceSettings) -> bool:
     return flags.crop_mode in ("squash", "border")
 
 
+def _override_intensity(own: Preprocessing, flags: InferenceSettings) -> IntensityRange | None:
+    intensity = own.intensity
+    if flags.intensity_range:
+        given = IntensityRange.given(flags.intensity_range)
+        intensity = intensity.in_other_units(given) if isinstance(intensity, Bands) else given
+    numbers = flags.bands if isinstance(flags, SourceSettings) else ()
+    if not numbers or (isinstance(intensity, Bands) and numbers == intensity.numbers):
+        return intensity
+    if len(numbers) not in (own.channels, own.shape[2]):
+        raise UsageError(f"--bands names {len(numbers)} bands, and the model takes {own.channels}. Give as many.")
+    ranges = intensity.ranges if isinstance(intensity, Bands) else [intensity or SIXTEEN_BITS] * len(numbers)
+    return Bands.of(numbers, 0, ranges)
+
+
 def overridden(own: Preprocessing, flags: TrainSettings | InferenceSettings, channels: int) -> Preprocessing:
     """A model's own preprocessing, with what the flags say in its place."""
     size = Size.of(flags.input_size or flags.img_size or own.size)
@@ -88,7 +103,7 @@ def overridden(own: Preprocessing, flags: TrainSettings | InferenceSettings, cha
         crop_pct=crop_pct,
         crop_mode=flags.crop_mode or own.crop_mode,
         interpolation=flags.interpolation or own.interpolation,
-        intensity=IntensityRange.given(flags.intensity_range) if flags.intensity_range else own.intensity,
+        intensity=_override_intensity(own, flags) if isinstance(flags, InferenceSettings) else own.intensity,
     )
 
 
@@ -126,6 +141,8 @@ def choose_preprocessing(
     intensity: IntensityRange | None,
 ) -> Preprocessing:
     own = Preprocessing.from_timm(architecture.data_config)
+    if isinstance(intensity, Bands) and intensity != own.intensity and len(intensity.numbers) == asked.in_chans:
+        own = dataclasses.replace(own, mean=intensity.mean, std=intensity.std)
     if survey.short_side <= SMALL_SIDE:
         own = dataclasses.replace(own, crop_pct=1.0)  # small images have no margin to spare
     if not fine_tunes(asked) and not architecture.needs_its_size and "inception" not in architecture.name:
@@ -219,6 +236,9 @@ def check_augmentation(augmentation: Augmentation, preprocessing: Preprocessing,
         raise UsageError(f"--progressive-size is the size to start from, and must not exceed {size.flag} {max(size)}.")
     if augmentation.cutout > min(first_size):
         raise UsageError(f"--cutout {augmentation.cutout} is larger than the image. Lower it, or raise {size.flag}.")
+    for name in _FOR_RGB if preprocessing.shape[2] != 3 else ():
+        if getattr(augmentation, name) not in (None, "", 0, (), (0,), (0, 0, 0)):
+            raise UsageError(f"{flag(name)} needs RGB, and the images have other bands. Remove it, or give 3 --bands.")
     if augmentation.aa:
         # It refuses a bad name.
         create_policy(augmentation.aa, min(size), mean=preprocessing.mean, interpolation="bilinear")

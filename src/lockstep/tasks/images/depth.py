@@ -1,5 +1,6 @@
-"""An image model's intensity range: how a run chooses it, and how it is stored and shown."""
+"""An image model's intensity range and bands: how a run chooses them, and how they are shown."""
 
+from typing import Any
 from pathlib import Path
 
 import numpy as np
@@ -7,15 +8,15 @@ import numpy as np
 from lockstep.config.settings import TrainSettings
 from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.image_cache import ImageCache, Survey
-from lockstep.data.intensity import IntensityRange, Remark, Tally
+from lockstep.data.intensity import Bands, IntensityRange, Remark, Tally, read_intensity
 from lockstep.data.preprocessing import Preprocessing
-from lockstep.data.range_finding import DeepImages
+from lockstep.data.range_finding import DeepImages, find_bands, find_misfit
 from lockstep.data.samples import Samples, doubt
 from lockstep.formats.ownership import WEIGHTS
 from lockstep.nets.classifiers import Architecture
-from lockstep.nets.folder import INTENSITY_RANGE, find_model_folder, read_config
+from lockstep.nets.folder import find_model_folder, read_config
 from lockstep.support.console import log
-from lockstep.support.errors import UsageError
+from lockstep.support.errors import UsageError, some
 from lockstep.support.machine import parallel_map, usable_cores
 
 _MOST_UNCACHED_IMAGES_COUNTED = 2000
@@ -30,13 +31,17 @@ def _read_initial_range(asked: TrainSettings, architecture: Architecture) -> Int
         config = read_config(path.parent if path.name == WEIGHTS else find_model_folder(str(path)))
     except UsageError:  # bare weights; any other fault is reported when they are loaded
         return None
-    return IntensityRange.given(config[INTENSITY_RANGE]) if config.get(INTENSITY_RANGE) else None
+    return read_intensity(config)
 
 
 def choose_intensity(
     asked: TrainSettings, architecture: Architecture, *, train: Samples, survey: Survey, resuming: bool
 ) -> IntensityRange | None:
     """None for 8-bit images, and for a run that began with none."""
+    if asked.bands or (survey.remarks & Remark.BANDS and not resuming):
+        inherited = None if resuming else _read_initial_range(asked, architecture)
+        if bands := find_bands(train, asked.bands, asked.intensity_range, inherited):
+            return bands
     if asked.intensity_range:
         given = IntensityRange.given(asked.intensity_range)
         deep = DeepImages.of(train)
@@ -46,8 +51,24 @@ def choose_intensity(
     if resuming or not survey.remarks & Remark.DEEP:
         return None
     deep = DeepImages.of(train)
-    found = deep.best_range(_read_initial_range(asked, architecture))
+    inherited = _read_initial_range(asked, architecture)
+    found = deep.best_range(None if isinstance(inherited, Bands) else inherited)
     return deep.marked(found) if found else None
+
+
+def choose_channels(asked: TrainSettings, intensity: IntensityRange | None) -> int:
+    count = len(intensity.numbers) if isinstance(intensity, Bands) else 3
+    flag = "--input-size" if asked.input_size else "--in-chans"
+    if asked.in_chans in (count, 3 if flag == "--in-chans" else count) or (asked.in_chans, count) == (1, 3):
+        return asked.in_chans if count == 3 else count
+    remedy = "Choose them with --bands." if isinstance(intensity, Bands) else "Give 3, or 1 for grey."
+    raise UsageError(f"{flag} gives {asked.in_chans} channels, and the images have {count}. {remedy}")
+
+
+def list_choices(intensity: IntensityRange | None) -> dict[str, Any]:
+    if isinstance(intensity, Bands):
+        return {"bands": intensity.numbers, "intensity_range": sum((own.bounds for own in intensity.ranges), ())}
+    return {"intensity_range": intensity.bounds if intensity else None}
 
 
 def warn_of_remarks(
@@ -72,7 +93,7 @@ def warn_of_remarks(
 
 
 def _misfit(samples: Samples, intensity: IntensityRange) -> str | None:
-    return DeepImages.of(samples, most=_TRIED_FOR_UNITS).misfit(intensity)
+    return find_misfit(samples, intensity, _TRIED_FOR_UNITS)
 
 
 def doubt_other_units(samples: Samples, intensity: IntensityRange | None, *, is_given: bool = False) -> None:
@@ -98,6 +119,9 @@ def doubt_validation_units(
 
 
 def describe_range(intensity: IntensityRange) -> str:
+    if isinstance(intensity, Bands):
+        each = [f"{number} ({own})" for number, own in zip(intensity.numbers, intensity.ranges, strict=True)]
+        return f"{len(each)} of {intensity.count or 'its'} bands, each from black to white: {some(each, 16)}"
     return f"{intensity} becomes black to white, in every image of over 8 bits"
 
 
@@ -109,6 +133,8 @@ def log_intensity(intensity: IntensityRange | None) -> None:
 def card_facts(intensity: IntensityRange | None) -> dict[str, str]:
     if intensity is None:
         return {}
+    if isinstance(intensity, Bands):
+        return {"Bands": f"{describe_range(intensity)}. Outside Lockstep, scale and clip each to bytes first"}
     return {
         "Intensity range": f"{describe_range(intensity)}. Outside Lockstep, scale and clip such images to bytes first"
     }

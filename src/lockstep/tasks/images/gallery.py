@@ -1,5 +1,6 @@
 """The pictures of an image model, with their heat maps: for trackers, the report and `predict --explain`."""
 
+from lockstep.data.bands import as_rgb
 import os
 import re
 from collections.abc import Sequence
@@ -49,7 +50,7 @@ def heat_of(model: ImageModel, network: nn.Module, images: torch.Tensor) -> torc
 def overlaid(pixels: np.ndarray, heat: np.ndarray) -> np.ndarray:
     colours = 255 * matplotlib.colormaps["turbo"](heat)[..., :3]
     opacity = _MOST_OPACITY * (1 + heat[..., None]) / 2
-    return ((1 - opacity) * pixels + opacity * colours).round().astype(np.uint8)
+    return ((1 - opacity) * as_rgb(pixels) + opacity * colours).round().astype(np.uint8)
 
 
 class HeatMapFolder:
@@ -88,7 +89,7 @@ class Gallery:
     def _augment(self, epoch: int) -> np.ndarray:
         positions = np.arange(min(_SHOWN, len(self.train) // self.pass_multiple * self.pass_multiple))
         views, _ = network_inputs(self.train, self.train.batch_at(epoch, positions))
-        return self.model.preprocessing.denormalize(views[0])
+        return as_rgb(self.model.preprocessing.denormalize(views[0]))
 
     def _validation_pixels(self, indices: np.ndarray) -> np.ndarray:
         """Of those that can be read."""
@@ -96,7 +97,7 @@ class Gallery:
 
     def sheets(self, epoch: int) -> dict[str, np.ndarray]:
         shown = self._validation_pixels(self.val.samples.spread(_SHOWN))
-        return {"train/images": grid(list(self._augment(epoch))), "val/images": grid(list(shown))}
+        return {"train/images": grid(list(self._augment(epoch))), "val/images": grid(list(as_rgb(shown)))}
 
     def _draw_heat(self, pixels: Sequence[np.ndarray], network: nn.Module) -> list[str]:
         """A picture for each, or none at all."""
@@ -117,7 +118,7 @@ class Gallery:
         }
         mistakes = [
             {
-                "image": thumbnail(image),
+                "image": thumbnail(as_rgb(image)),
                 "path": self.val.samples.name(int(outputs["indices"][row])),
                 **presenter.mistake(outputs, row),
             }

@@ -120,7 +120,7 @@ class _StackedCrops(Preprocessing):
         return slice(top, top + part.size.height), slice(part.size.width)
 
     def crop(self, picture: Picture) -> np.ndarray:
-        stack = np.zeros((*self.size, 3), np.uint8)
+        stack = np.zeros(self.shape, np.uint8)
         for part in self.parts:
             stack[self.region(part)] = part.crop(picture)
         return stack

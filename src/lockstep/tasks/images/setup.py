@@ -19,7 +19,7 @@ from lockstep.data.batches import SMALL_SIDE, EvalImages, PipelineImages, TrainI
 from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.history import RunHistory
 from lockstep.data.image_cache import Survey
-from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange
+from lockstep.data.intensity import ANY_FILE, SIXTEEN_BITS, IntensityRange, Remark
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import GROUP
 from lockstep.data.samples import Samples, is_settled
@@ -75,6 +75,8 @@ def _pipeline(transform: Any, train: Samples, intensity: IntensityRange | None) 
     for index in train.spread(_EXAMPLES):
         with contextlib.suppress(Unreadable):
             examples.append(read_picture(train.read, index, intensity=intensity).pixels())
+    if examples and examples[0].shape[2] != 3:
+        raise UsageError("transform= takes RGB images, and these have other bands. Remove it, or choose 3 with bands=.")
     if not examples:
         raise UsageError(f"No image of {train.store.location} that was tried can be decoded. Check the files.")
     return inspect_transform(transform, examples)
@@ -154,8 +156,10 @@ def _open_data(asked: TrainSettings, architecture: Architecture, *, objects: Obj
     objective, train, val = kind.for_training(source.train, source.val, asked)
     log_understanding({"train": train, "val": val}, unused=source.unused)
     pool = source.train_split.samples if asked.fold is not None and not asked.max_samples else None
-    survey = _survey(pool or train, SIXTEEN_BITS)  # some deep files are read only with a range
+    survey = _survey(pool or train, ANY_FILE)
     intensity = depth.choose_intensity(asked, architecture, train=pool or train, survey=survey, resuming=resuming)
+    if survey.remarks & Remark.BANDS:
+        survey = _survey(pool or train, intensity or SIXTEEN_BITS)
     depth.doubt_validation_units(train, val, asked, intensity)
     return _Data(
         source=source,
@@ -314,7 +318,7 @@ def _list_model_choices(
         "crop_mode": asked.crop_mode,
         "crop_pct": preprocessing.crop_pct,
         "interpolation": preprocessing.interpolation,
-        "intensity_range": preprocessing.intensity.bounds if preprocessing.intensity else None,
+        **depth.list_choices(preprocessing.intensity),
         "channels_last": asked.channels_last and model.takes_channels_last,
         "smoothing": 0.0 if has_own_loss and kind.takes("smoothing") else asked.smoothing,
         "loss": asked.loss or next(iter(kind.losses), None),
@@ -396,6 +400,7 @@ def create_task(asked: TrainSettings, *, on_gpu: bool, resuming: bool, objects: 
     if asked.input_size:
         asked = dataclasses.replace(asked, in_chans=asked.input_size[0])
     data = _open_data(asked, architecture, objects=objects, resuming=resuming)
+    asked = dataclasses.replace(asked, in_chans=depth.choose_channels(asked, data.intensity))
     suited = _choose_by_labels(asked, data, architecture)
     asked = dataclasses.replace(asked, **suited)
 

@@ -1,5 +1,6 @@
 """The task of every model that gives one row of outputs for a whole image."""
 
+from lockstep.data.intensity import write_intensity
 import copy
 import dataclasses
 import functools
@@ -274,7 +275,7 @@ class ImageTask(Task):
 
     def blank_loss(self, network: Forward, count: int, device: torch.device) -> torch.Tensor:
         self.training_loss.move_to(device)
-        pixels = torch.zeros(count, *self.model.preprocessing.size, 3, device=device)
+        pixels = torch.zeros(count, *self.model.preprocessing.shape, device=device)
         views = [self.model.preprocessing.normalize(pixels)] * self.train_data.augment.views
         targets = torch.zeros(count, len(self.model.objective.classes), device=device)
         return self.training_loss(network, views, targets)["loss"]
@@ -376,7 +377,7 @@ class ImageTask(Task):
             **model.objective.to_config(),
             "tta": model.tta,
             "label_ids": model.objective.label_ids,
-            **({INTENSITY_RANGE: list(intensity.bounds)} if intensity else {}),
+            **write_intensity(intensity),
             **self.architecture.to_config(model.preprocessing.to_timm(), classes),
             **self.history.record.to_config(),
         }

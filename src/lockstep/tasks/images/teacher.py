@@ -14,7 +14,7 @@ from lockstep.config.commands import InferenceSettings
 from lockstep.config.settings import TrainSettings
 from lockstep.data.batches import EvalImages
 from lockstep.data.decode import Unreadable, read_picture
-from lockstep.data.intensity import SIXTEEN_BITS, IntensityRange
+from lockstep.data.intensity import SIXTEEN_BITS, Bands, IntensityRange
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.samples import Samples, doubt
 from lockstep.engine.protocol import Score
@@ -61,6 +61,8 @@ def _load_published(
     if not keeps_head:
         architecture = architecture.with_towers_pooling()
     own = Preprocessing.from_timm(architecture.data_config)
+    if own.shape[2] != student.preprocessing.shape[2]:
+        raise UsageError(f"{_FLAG} {name} takes RGB, and the images have other bands. Train it on them, and give that.")
     preprocessing = dataclasses.replace(own, intensity=student.preprocessing.intensity)
     fitted = architecture.fitted(preprocessing.size, pretrained=True)
     network = build_classifier(fitted, len(objective.classes), pretrained=True)
@@ -87,6 +89,9 @@ def _depths(samples: Samples) -> set[bool]:
 
 def _stretch(student: IntensityRange | None, teacher: IntensityRange | None, train: EvalImages) -> Stretch | None:
     """None if the teacher would read the images to the same bytes. No range touches those of 8 bits."""
+    has_bands = isinstance(student, Bands) or isinstance(teacher, Bands)
+    if has_bands and teacher != student:
+        raise UsageError(f"The teacher takes other bands or ranges. Give {_FLAG} a run on these images and --bands.")
     if teacher is None or teacher == student or True not in (depths := _depths(train.samples)):
         return None
     if student and depths == {True}:
@@ -116,7 +121,7 @@ def _convert_inputs(
         shares = (shares * stretch[0] + stretch[1]).clamp(0, 1)
     if shares.shape[2:] != target.size:
         shares = functional.interpolate(shares, tuple(target.size), mode="bilinear", antialias=True)
-    return target.normalize(255 * shares.expand(-1, 3, -1, -1).permute(0, 2, 3, 1))
+    return target.normalize(255 * shares.expand(-1, target.shape[2], -1, -1).permute(0, 2, 3, 1))
 
 
 @dataclass(frozen=True, kw_only=True)

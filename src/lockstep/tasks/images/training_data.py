@@ -1,5 +1,7 @@
 """What an image run trains on: its caches, its order, its unlabelled images, and what its model has seen before."""
 
+from lockstep.data.intensity import Bands
+import math
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -45,18 +47,22 @@ class Caches:
     val: ImageCache | None = None
 
 
-def _cache_kind(asked: TrainSettings, train: Samples, *, survey: Survey, short_side: int) -> str:
+def _cache_kind(asked: TrainSettings, train: Samples, *, survey: Survey, short_side: int, taken: Preprocessing) -> str:
+    has_bands = isinstance(taken.intensity, Bands)
     if not train.store.can_be_cached:
         if asked.cache not in ("auto", "off") or asked.cache_size:
             raise UsageError("Your own data= cannot be cached, since a change to it cannot be seen. Give cache='off'.")
         return "off"
+    if asked.cache == "jpeg" and has_bands:
+        raise UsageError("A JPEG cache is for ordinary images, and these have bands. Give --cache raw or --cache off.")
     if asked.cache != "auto":
         return asked.cache
     if train.store.is_streamed:
         return "off"  # the disk has no room for the shards, so a cache would break their budget
     if asked.transform and not asked.cache_size:
         return "off"  # a cache shrinks the images, which would change what a crop of a fixed size shows
-    return survey.best_cache(short_side)
+    best = survey.best_cache(short_side, planes=taken.shape[2])
+    return "off" if has_bands and best == "jpeg" else best
 
 
 def open_caches(
@@ -70,7 +76,7 @@ def open_caches(
 ) -> Caches:
     """If both splits are of a `pool`, that is what is cached."""
     short_side = asked.cache_size or default_cache_size(preprocessing, survey, asked)
-    kind = _cache_kind(asked, train, survey=survey, short_side=short_side)
+    kind = _cache_kind(asked, train, survey=survey, short_side=short_side, taken=preprocessing)
     if kind == "off":
         return Caches(kind)
     intensity = preprocessing.intensity
@@ -78,7 +84,7 @@ def open_caches(
     whole = training_cache(cached, kind, short_side=short_side, cache_dir=asked.cache_dir, intensity=intensity)
     train_cache = CachePart.of(whole, cached, train)
     cached = pool or val
-    if not val.store.can_be_cached or len(cached) * 3 * preprocessing.size.area > BUDGET_BYTES:
+    if not val.store.can_be_cached or len(cached) * math.prod(preprocessing.shape) > BUDGET_BYTES:
         return Caches(kind, short_side, train=train_cache)
     # It holds the finished crops, so that validation sees the same pixels with any cache or none.
     crops = open_cache(

@@ -1,5 +1,6 @@
 """Writes samples as shuffled shards, with the _info.json that timm reads. The folder gets all of them or none."""
 
+from lockstep.data.bands import encode_tiff, is_array, read_array
 import contextlib
 import errno
 import functools
@@ -23,7 +24,7 @@ from lockstep.data.augment.resize import shrink
 from lockstep.data.decode import Unreadable, has_image_extension, open_picture
 from lockstep.data.draws import Stream, permutation
 from lockstep.data.image_cache import JPEG_QUALITY
-from lockstep.data.intensity import SIXTEEN_BITS, Remark
+from lockstep.data.intensity import ANY_FILE, Remark
 from lockstep.data.labels import natural_order
 from lockstep.data.samples import FileStore, Samples
 from lockstep.data.sources.columns import ONE_HOT
@@ -113,10 +114,10 @@ def _extension(samples: Samples, index: int, content: bytes) -> str:
 
 
 def _shrunk(source: bytes | np.ndarray, short_side: int) -> bytes | None:
-    """None for an image that stays as it is: a small one, a deep one, or one that must go on counting as unreadable."""
+    """None for an image that stays as it is: one that is small, deep or of many bands, or must stay unreadable."""
     try:
-        picture = open_picture(source, True, SIXTEEN_BITS)
-        if min(picture.width, picture.height) <= short_side or picture.remarks & Remark.DEEP:
+        picture = open_picture(source, True, ANY_FILE)
+        if min(picture.width, picture.height) <= short_side or picture.remarks & (Remark.DEEP | Remark.BANDS):
             return None
         pixels = np.ascontiguousarray(shrink(picture, short_side))
     except Unreadable:
@@ -131,6 +132,10 @@ def _image(samples: Samples, index: int, short_side: int | None) -> Members:
         raise UsageError(f"Cannot read {samples.name(index)}: {brief(error)}. Restore it, or remove its row.") from None
     if short_side and (shrunk := _shrunk(source, short_side)):
         return {"jpg": shrunk}
+    if isinstance(source, bytes) and is_array(source):  # readers of shards take no .npy for an image
+        with contextlib.suppress(ValueError):
+            source = encode_tiff(read_array(source))
+        return {"tif": source}
     if isinstance(source, bytes):
         return {_extension(samples, index, source): source}
     encoded = io.BytesIO()

@@ -1,5 +1,7 @@
 """What frozen features say of a data set, for `check --labels`: likely wrong labels, near-duplicates and outliers."""
 
+from lockstep.data.bands import as_rgb
+from lockstep.data.intensity import Bands
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -83,7 +85,7 @@ class Pool:
 
     def pixels(self, row: int) -> np.ndarray:
         _, samples, index = self._place(row)
-        return read_picture(samples.read, index, intensity=self.model.preprocessing.intensity).pixels()
+        return as_rgb(read_picture(samples.read, index, intensity=self.model.preprocessing.intensity).pixels())
 
 
 @dataclass(frozen=True)
@@ -180,7 +182,7 @@ def _outliers(distances: np.ndarray) -> dict[int, dict[str, Any]]:
     return {int(row): {"distance": float(loneliness[row])} for row in ordered}
 
 
-def _feature_model(settings: EmbedSettings, train: Samples) -> ImageModel:
+def _feature_model(settings: EmbedSettings, train: Samples, bands: Bands | None) -> ImageModel:
     if settings.model:
         require_known_input(find_architecture(settings.model), "--model")
     saved = open_model(settings, model_code=None)
@@ -189,15 +191,16 @@ def _feature_model(settings: EmbedSettings, train: Samples) -> ImageModel:
     model = saved.model
     if model.preprocessing.intensity:
         return model
-    preprocessing = dataclasses.replace(model.preprocessing, intensity=DeepImages.of(train).best_range())
+    intensity = dataclasses.replace(bands, is_folded=True) if bands else DeepImages.of(train).best_range()
+    preprocessing = dataclasses.replace(model.preprocessing, intensity=intensity)
     return dataclasses.replace(model, preprocessing=preprocessing)
 
 
 def review(
-    splits: Mapping[str, Samples], objective: Objective | None, settings: EmbedSettings, runner: Runner
+    splits: Mapping[str, Samples], objective: Objective | None, settings: EmbedSettings, runner: Runner, bands: Bands | None = None
 ) -> Review:
     """`splits` begins with train and val. With no `objective`, their labels do not mean the same."""
-    pool = Pool.of(splits, _feature_model(settings, splits["train"]), runner)
+    pool = Pool.of(splits, _feature_model(settings, splits["train"], bands), runner)
     log.info(f"The features are those of {settings.model or settings.checkpoint}, at {pool.model.preprocessing.size}.")
     count = len(pool.features)
     sketches = parallel_map(lambda row: sketch(pool.pixels(row)), range(count), usable_cores(), chunk=16)

@@ -1,5 +1,7 @@
 """Writes an image model as one ONNX file, with its preprocessing if asked, and proves it against PyTorch."""
 
+from lockstep.data.bands import encode_tiff
+from lockstep.data.intensity import Bands, write_intensity
 import contextlib
 import io
 import json
@@ -29,6 +31,14 @@ _FILTERS = {
     "bilinear": 'mode="linear", antialias=1, exclude_outside=1',
     "nearest": 'mode="nearest", nearest_mode="round_prefer_ceil"',
 }
+_SCALE_BANDS = f"""
+    picked = Gather<axis=2>({INPUT}, band_places)
+    is_missing = IsNaN(picked)
+    measured = Where(is_missing, band_lows, picked)
+    above_black = Sub(measured, band_lows)
+    exact_levels = Mul(above_black, band_scales)
+    bounded_levels = Clip(exact_levels, black, white)
+    levels = Round(bounded_levels)"""
 _GREY_WEIGHTS = (0.299, 0.587, 0.114)
 
 FORMAT_VERSION = 1
@@ -59,18 +69,21 @@ def preprocessing_model(preprocessing: Preprocessing, *, output: str, like: Any)
     import onnx
 
     size = preprocessing.size
-    is_grey = preprocessing.channels == 1
+    bands = preprocessing.intensity if isinstance(preprocessing.intensity, Bands) else None
+    is_grey = preprocessing.channels == 1 and not (bands and len(bands.numbers) == 1)
+    image = f"float[height, width, {bands.count or 'bands'}]" if bands else "uint8[height, width, 3]"
     shades = "coloured = Mul(planes, grey)\n summed = ReduceSum(coloured, channel_axis)\n shades = Round(summed)"
     # Padding by a negative margin crops, so one step both cuts off the ends and adds the border.
     graph = onnx.parser.parse_graph(f"""
-        preprocessing (uint8[height, width, 3] {INPUT})
+        preprocessing ({image} {INPUT})
             => (float[1, {preprocessing.channels}, {size.height}, {size.width}] {output}) {{
             whole_sides = Shape<end=2>({INPUT})
             sides = Cast<to={onnx.TensorProto.DOUBLE}>(whole_sides)
             {_add_resized_sides(preprocessing)}
             whole_resized = Cast<to={onnx.TensorProto.INT64}>(resized)
             shape = Concat<axis=0>(leading_shape, whole_resized)
-            bytes = Transpose<perm=[2, 0, 1]>({INPUT})
+            {_SCALE_BANDS if bands else f"levels = Identity({INPUT})"}
+            bytes = Transpose<perm=[2, 0, 1]>(levels)
             batch = Unsqueeze(bytes, batch_axis)
             planes = Cast<to={onnx.TensorProto.FLOAT}>(batch)
             {shades if is_grey else "shades = Identity(planes)"}
@@ -112,6 +125,10 @@ def preprocessing_model(preprocessing: Preprocessing, *, output: str, like: Any)
         "border_less_mean": border - 255 * by_channel(preprocessing.mean),
         "std": 255 * by_channel(preprocessing.std),
     }
+    if bands:
+        constants["band_places"] = np.array(bands.numbers) - 1
+        constants["band_lows"] = np.array([own.low for own in bands.ranges], np.float32)
+        constants["band_scales"] = np.array([255 / (own.high - own.low) for own in bands.ranges], np.float32)
     used = {name for node in graph.node for name in node.input}
     graph.initializer.extend(onnx.numpy_helper.from_array(constants[name], name) for name in constants if name in used)
     return onnx.helper.make_model(graph, opset_imports=like.opset_import, ir_version=like.ir_version)
@@ -204,8 +221,14 @@ def _with_proven_preprocessing(proto: Any, model: ImageModel) -> Any:
     blotches = Image.fromarray(np.random.default_rng(0).integers(256, size=(9, 9, 3), dtype=np.uint8))
     side = preprocessing.size.side
     photo = np.asarray(blotches.resize((2 * side + 1, 3 * side // 2), Image.Resampling.BICUBIC))
+    source: bytes | np.ndarray = photo
+    if isinstance(bands := preprocessing.intensity, Bands):
+        values = np.zeros((*photo.shape[:2], bands.count or max(bands.numbers)), np.float32)
+        for place, (number, own) in enumerate(zip(bands.numbers, bands.ranges, strict=True)):
+            values[..., number - 1] = np.interp(photo[..., place % 3], (0, 255), own.bounds)
+        photo, source = values, encode_tiff(values)
     (found,) = _run(preprocessing_model(preprocessing, output="inputs", like=proto), photo)
-    expected = preprocessing.crop(read_picture(lambda _: photo, 0))
+    expected = preprocessing.crop(read_picture(lambda _: source, 0, intensity=preprocessing.intensity))
     error = float(np.abs(preprocessing.denormalize(torch.from_numpy(found))[0] - expected.astype(float)).mean())
     if not error <= _MOST_MEAN_PIXEL_ERROR:
         raise RunError(f"The export's pixels differ from Lockstep's by {error:.3g} of 255. Remove --end-to-end.")
@@ -220,10 +243,9 @@ def _metadata(model: ImageModel) -> dict[str, str]:
         "task": model.objective.task,
         "labels": model.objective.names,
         **model.presenter.export_facts(),
+        **write_intensity(model.preprocessing.intensity),
         "preprocessing": model.preprocessing.to_timm(),
     }
-    if intensity := model.preprocessing.intensity:
-        metadata["intensity_range"] = intensity.bounds
     return {key: json.dumps(value) for key, value in metadata.items()}
 
 
@@ -236,7 +258,7 @@ def export_onnx(model: ImageModel, output: Path, *, is_end_to_end: bool, int8_da
     except ImportError as error:
         raise missing_extra("Export", "onnx") from error
     module = _Exported(model, gives_answers=is_end_to_end).eval()
-    pixels = torch.randint(256, (5, *model.preprocessing.size, 3), generator=torch.Generator().manual_seed(0))
+    pixels = torch.randint(256, (5, *model.preprocessing.shape), generator=torch.Generator().manual_seed(0))
     inputs = model.preprocessing.normalize(pixels).contiguous()
     proto = _trace(module, inputs[:2])
     difference = _largest_difference(proto, module, [inputs[:1], inputs])  # neither is the size that was traced
