@@ -10,10 +10,11 @@ import tracemalloc
 from pathlib import Path
 
 import psutil
-from harness import ROOT, find_data, finish, median_ratio, parser
+from harness import ROOT, find_data, finish, isolated, median_ratio, parser
 
 from lockstep.data.sources.tables import table_splits
 
+IDS = 1_000_000
 ROWS = 1_280_000
 
 
@@ -29,6 +30,33 @@ def seconds_to_index(path: Path) -> float:
     started = time.perf_counter()
     table_splits(path, None, None, None)["all"]()
     return time.perf_counter() - started
+
+
+def seconds_to_find(folder: Path) -> float:
+    return seconds_to_index(folder / "ids.csv")
+
+
+def write_ids(folder: Path, count: int) -> Path:
+    """A table of bare ids, and a link for each in one of a thousand folders."""
+    folder.mkdir()
+    for part in range(1000):
+        (folder / f"part_{part}").mkdir()
+        (original := folder / f".{part}").touch()
+        for number in range(part, count, 1000):
+            (folder / f"part_{part}/id{number}.jpg").hardlink_to(original)
+    (folder / "ids.csv").write_text("id,label\n" + "".join(f"id{number},{number % 7}\n" for number in range(count)))
+    return folder
+
+
+def measure_finding(scratch: Path) -> dict[str, float]:
+    (few_s, few_mb), (many_s, many_mb) = (
+        isolated(seconds_to_find, write_ids(scratch / str(count), count)) for count in (IDS // 10, IDS)
+    )
+    return {
+        "find_seconds": round(many_s, 1),
+        "find_ten_times_the_files": round(many_s / few_s, 1),
+        "find_bytes_a_file": round((many_mb - few_mb) * 2**20 / (IDS - IDS // 10)),
+    }
 
 
 def memory_by_epoch(data: Path, scratch: Path) -> dict[int, float]:
@@ -58,6 +86,7 @@ def main() -> None:
         seconds_to_index(full)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
+        finding = measure_finding(scratch)
         memory = memory_by_epoch(find_data(args.data, "cifar10", "train"), scratch)
     figures = {
         "index_seconds": round(statistics.median(first for first, _ in times), 2),
@@ -66,7 +95,7 @@ def main() -> None:
         "epoch_3_mb": round(memory[3]),
         "epoch_20_mb": round(memory[20]),
     }
-    finish(figures, args.json)
+    finish(figures | finding, args.json)
 
 
 if __name__ == "__main__":

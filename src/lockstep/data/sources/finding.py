@@ -237,4 +237,5 @@ def find_files(store: FileStore, search: Search, *, is_root_given: bool, has_str
 
     if not (count_found(store.root) or is_root_given or has_strays):
         store.root = search.find_folder(count_found, wanted=len(names)) or store.root
-    return _search_each(store, search) if has_strays or count_found(store.root) < len(names) else store
+    missing = [name for name in names if not os.path.exists(os.path.join(store.root, name))]
+    return _search_each(store, search) if has_strays or any(map(search.find_all, missing)) else store
