@@ -1,8 +1,8 @@
 """Scores on data as it is published: with unknown labels, with 13 bands, and from MedMNIST's .npz.
 
-`scenes` has 30% of its training cells blanked, which are then unknown or read as 0. `eurosat` trains on all its bands, and
-on red, green and blue. `breastmnist.npz` validates on its validation split, and is scored on its test split. All use the
-`finetune` recipe. Any further flags go to `lockstep train`.
+`scenes` has 30% of its training cells blanked, which are then unknown or read as 0. `eurosat` trains on all its bands,
+and on red, green and blue. `breastmnist.npz` validates on its validation split, and is scored on its test split. All
+use the `finetune` recipe. Any further flags go to `lockstep train`.
 """
 
 import csv

@@ -2,7 +2,7 @@
 
 python examples/table_from_matlab.py imagelabels.mat jpg labels.csv
 
-The file holds either one label for each image of the folder, in the order of their names, or records with a file's name.
+The file holds one label for each image of the folder, in the order of their names, or records with a file's name.
 """
 
 import csv

@@ -100,6 +100,10 @@ def _print_faults(findings: dict[str, Any]) -> int:
     for title, lines in sections.items():
         if lines:
             _print_section(title, lines)
+    if under_different_labels and "targets" not in findings:
+        log.info(
+            "If an image may have several labels, one for each class folder that it is in, give --task multilabel."
+        )
     if findings["related_to_training"] and not (across_splits or _near_leaks(findings) or findings["shared_groups"]):
         title = "Worth a look: training takes these for near-copies of training images, and will mark its score"
         _print_section(title, findings["related_to_training"])
@@ -130,8 +134,8 @@ def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
     from lockstep.data.audit import audit, log_understanding, target_ranges
     from lockstep.data.groups import log_groups, relate_split
     from lockstep.data.holdout import ids_in_several
-    from lockstep.data.sources.training import open_training_data
     from lockstep.data.range_finding import DeepImages, find_bands
+    from lockstep.data.sources.training import open_training_data
     from lockstep.tasks.images.depth import doubt_validation_units, log_intensity
 
     kind = objective.label_kind.insist() if settings.task else objective.label_kind

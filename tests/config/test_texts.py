@@ -19,7 +19,8 @@ from lockstep.support.errors import UsageError
 STORED = ROOT / "tests/stored/format-1"
 EMPTY_AT_RELEASE = ("val_data", "class_map", "label_column", "image_column", "initial_checkpoint", "upload_to", "aa")
 # Every other text is a path, so a new one has to be marked or be listed here.
-NOT_PATHS = {"bce_pos_weight", "eval_metric", "label_separator", "group_column", "fold_column"}
+NOT_PATHS = {"exclude", "label_pattern", "label_values"}
+NOT_PATHS |= {"bce_pos_weight", "eval_metric", "label_separator", "group_column", "fold_column"}
 NOT_PATHS |= {"task", "max_time", "opt", "freeze", "model_kwargs", "opt_kwargs", "class_weights", "aa", "text", "note"}
 NOT_PATHS |= {"image_column", "label_column", "split_column", "train_split", "val_split", "split", "transform", "loss"}
 NOT_PATHS |= {"endpoint_url", "upload_to", "wandb_project", "wandb_entity", "wandb_name", "wandb_tags"}

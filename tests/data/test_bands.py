@@ -30,7 +30,21 @@ from lockstep.nets.hf import TransformersNet
 from lockstep.support.errors import UsageError
 from lockstep.support.sizes import Size
 
-SMALL = "train.py --model test_resnet --img-size 32 --batch-size 16 --threads 1 --hflip 0.5 --crop-mode center".split()
+SMALL = [
+    "train.py",
+    "--model",
+    "test_resnet",
+    "--img-size",
+    "32",
+    "--batch-size",
+    "16",
+    "--threads",
+    "1",
+    "--hflip",
+    "0.5",
+    "--crop-mode",
+    "center",
+]
 
 
 def written(write):
@@ -55,7 +69,9 @@ WRITERS = {
         lambda f: tifffile.imwrite(f, values.transpose(2, 0, 1), planarconfig="separate", byteorder=">", **GREY)
     ),
     "tiles": lambda values: written(
-        lambda f: tifffile.imwrite(f, values, planarconfig="contig", tile=(16, 16), compression="lzw", bigtiff=True, **GREY)
+        lambda f: tifffile.imwrite(
+            f, values, planarconfig="contig", tile=(16, 16), compression="lzw", bigtiff=True, **GREY
+        )
     ),
     "as it comes": lambda values: written(lambda f: tifffile.imwrite(f, values, **GREY)),
     "pages": lambda values: pages(values, compression="zlib"),
@@ -87,7 +103,9 @@ def test_a_fourth_band_is_transparency_only_if_it_is_marked_so_and_looks_so():
 
 
 def header_of(shape, dtype="<f4"):
-    return written(lambda f: np.lib.format.write_array_header_1_0(f, {"descr": dtype, "fortran_order": False, "shape": shape}))
+    return written(
+        lambda f: np.lib.format.write_array_header_1_0(f, {"descr": dtype, "fortran_order": False, "shape": shape})
+    )
 
 
 @pytest.mark.parametrize(
@@ -148,7 +166,7 @@ def test_each_band_has_its_own_range(tiles):
     bands = find_bands(whole("--data", tiles))
     assert [own.bounds for own in bands.ranges[3::2]] == [(200, 599), (12_000, 59_960)]
     assert find_bands(whole("--data", tiles), [6, 4]).ranges == bands.ranges[:2:-2]
-    with pytest.raises(UsageError, match="band 7.*have 6"):
+    with pytest.raises(UsageError, match=r"band 7.*have 6"):
         find_bands(whole("--data", tiles), [7])
 
 
@@ -156,7 +174,9 @@ def test_tiles_that_differ_in_one_band_are_learned_and_every_command_agrees(on_t
     assert records(on_tiles, "val")[-1]["top1"] >= 95 and (on_tiles / "report.html").is_file()
     assert json.loads((on_tiles / "best/config.json").read_text())["format_version"] == 3
     run("evaluate", "--checkpoint", on_tiles / "last", "--data", tiles, "--json", tmp_path / "s.json").ok()
-    assert json.loads((tmp_path / "s.json").read_text())["loss"] == pytest.approx(records(on_tiles, "val")[-1]["loss"], 1e-4)
+    assert json.loads((tmp_path / "s.json").read_text())["loss"] == pytest.approx(
+        records(on_tiles, "val")[-1]["loss"], 1e-4
+    )
     files = sorted(tiles.glob("val/*/?.tif"))
     flags = ["--explain", tmp_path / "heat", "--unknown", "--output", tmp_path / "p.jsonl"]
     run("predict", "--checkpoint", on_tiles, *files, *flags).ok()
@@ -164,7 +184,11 @@ def test_tiles_that_differ_in_one_band_are_learned_and_every_command_agrees(on_t
     model = lockstep.load(on_tiles)
     said = model.predict(files)
     arrays = list(map(tifffile.imread, files))
-    assert said == model.predict(arrays) == model.predict([torch.tensor(own.astype(np.int32)).permute(2, 0, 1) for own in arrays])
+    assert (
+        said
+        == model.predict(arrays)
+        == model.predict([torch.tensor(own.astype(np.int32)).permute(2, 0, 1) for own in arrays])
+    )
 
     run("export", "--checkpoint", on_tiles, "--end-to-end", "--output", tmp_path / "m.onnx").ok()
     served = shell(sys.executable, ROOT / "examples/serve_onnx.py", tmp_path / "m.onnx", *files).ok().out.splitlines()
@@ -182,12 +206,16 @@ def test_other_units_stop_and_the_remedy_gives_the_same_answers(on_tiles, tiles,
     result = run("predict", "--checkpoint", on_tiles, tmp_path)
     assert result.code == 2 and "other units" in result.err
     bounds = np.array(remedy(result.err.strip(), "--intensity-range")[-2:], float) / 1e4
-    run("predict", "--checkpoint", on_tiles, tmp_path, "--intensity-range", *bounds, "--output", tmp_path / "p.jsonl").ok()
+    run(
+        "predict", "--checkpoint", on_tiles, tmp_path, "--intensity-range", *bounds, "--output", tmp_path / "p.jsonl"
+    ).ok()
     rows = [json.loads(line) for line in (tmp_path / "p.jsonl").read_text().splitlines()]
     assert [row["label"] for row in rows] == ["bare", "crop"] * 5
 
 
-@pytest.mark.parametrize("flags", ["--workers 1 --cache off --mixup 0.2 --reprob 0.5 --crop resized", "--bands 4", "--bands 4 3 2"])
+@pytest.mark.parametrize(
+    "flags", ["--workers 1 --cache off --mixup 0.2 --reprob 0.5 --crop resized", "--bands 4", "--bands 4 3 2"]
+)
 def test_a_kill_changes_no_bit(tiles, tmp_path, flags):
     flags = [*SMALL, "--data", tiles, "--epochs", "2", "--no-report", "--resume", "auto", *flags.split(), "--output"]
     run(*flags, tmp_path / "whole").ok()
@@ -195,7 +223,11 @@ def test_a_kill_changes_no_bit(tiles, tmp_path, flags):
     run(*flags, tmp_path / "parts").ok()
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     stored = yaml.safe_load((tmp_path / "whole/config.yaml").read_text())
-    assert weights(tmp_path / "whole")["conv1.0.weight"].shape[1] == len(stored["bands"]) == len(stored["intensity_range"]) / 2
+    assert (
+        weights(tmp_path / "whole")["conv1.0.weight"].shape[1]
+        == len(stored["bands"])
+        == len(stored["intensity_range"]) / 2
+    )
 
 
 def test_a_stem_starts_from_its_rgb_weights_or_keeps_those_of_its_bands(tiles, body, on_tiles, tmp_path):
@@ -208,7 +240,9 @@ def test_a_stem_starts_from_its_rgb_weights_or_keeps_those_of_its_bands(tiles, b
 
 
 def test_a_transformers_stem_gives_for_repeated_colours_what_it_gave():
-    config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=28).to_dict()
+    config = transformers.Dinov2Config(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=28
+    ).to_dict()
     networks = []
     for channels in (3, 6):
         torch.manual_seed(0)
@@ -235,10 +269,14 @@ def test_an_rgb_model_names_the_bands_that_it_cannot_read_and_takes_three(traine
 def test_files_with_different_numbers_of_pages_stop_and_check_reads_every_band(tmp_path, tiles, body):
     for number in range(12):
         (tmp_path / f"{number}.tif").write_bytes(pages(np.full((16, 16, 2 + number % 3), number, np.uint8)))
-    with pytest.raises(UsageError, match="differ in their number.*2, 4.*--bands 1"):
+    with pytest.raises(UsageError, match=r"differ in their number.*2, 3, 4.*--bands 1"):
         find_bands(open_unlabelled_folder(str(tmp_path)))
     assert find_bands(open_unlabelled_folder(str(tmp_path)), [1]).count == 0
-    out = run("check", "--data", tiles, "--labels", "--model", f"local-dir:{body}", "--html", tmp_path / "r.html").ok().out
+    out = (
+        run("check", "--data", tiles, "--labels", "--model", f"local-dir:{body}", "--html", tmp_path / "r.html")
+        .ok()
+        .out
+    )
     assert "6 of 6 bands" in out
 
 
@@ -275,7 +313,9 @@ def test_a_set_of_arrays_keeps_each_image_with_its_label(tmp_path_factory, names
     arrays = {}
     for split, count in (("train", 12), ("val", 6)):
         labels = np.arange(count) % 3
-        arrays[names[0].format(split)] = np.ones((count, 8, 8, *bands), np.uint8) * labels.astype(np.uint8).reshape(-1, 1, 1, *[1] * len(bands))
+        arrays[names[0].format(split)] = np.ones((count, 8, 8, *bands), np.uint8) * labels.astype(np.uint8).reshape(
+            -1, 1, 1, *[1] * len(bands)
+        )
         forms = {"flat": labels, "column": labels[:, None], "one-hot": np.eye(3)[labels], "names": labels.astype(str)}
         arrays[names[1].format(split)] = forms[form]
     np.savez(source := folder / "set.npz", **arrays)

@@ -1,8 +1,8 @@
 """Refuses values and combinations that cannot work, and names those that do nothing or may make a run diverge."""
 
-import operator
 import ast
 import math
+import operator
 import re
 from collections.abc import Sequence
 from typing import Any

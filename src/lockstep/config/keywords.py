@@ -50,7 +50,7 @@ class FitKeywords(TypedDict, total=False):
     num_classes: int | None
     """Default: the classes in the data."""
     in_chans: int | None
-    """1 for greyscale input, or 3."""
+    """1 for greyscale input, or 3. Images of many bands set it themselves."""
     drop: float | None
     """Dropout before the classifier. Default: the model's."""
     drop_path: float | None
@@ -85,30 +85,40 @@ class FitKeywords(TypedDict, total=False):
     """Fit an image to the input by cutting off its ends, stretching it, or adding a border. Default: by the images."""
     interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"] | None
     """Validation's resize filter. Default: the model's."""
-    intensity_range: Sequence[float] | None
-    """The values that become black and white in images of over 8 bits. Default: from the training images."""
+    intensity_range: float | Sequence[float] | None
+    """The values that become black and white in images of over 8 bits, or a pair a band. Default: from the images."""
     tta: bool | None
     """Score with the mean logits of each image and its mirror image."""
     image_root: str | PathLike[str] | None
-    """The folder that the paths in a list, table or annotation file start from. Default: the file's folder."""
+    """The folder that the images of a list, table or annotation file lie under. Default: the file's folder."""
     image_column: str | None
     """The column with the images or their paths. Default: detected."""
     label_column: str | Sequence[str] | None
     """The column or columns with the labels, by header or by position from 1; or 'one-hot'. Default: detected."""
     label_separator: str | None
     """What stands between the labels in one cell, such as ';' or 'space'; or 'none'. Default: detected."""
+    label_pattern: str | None
+    """A regular expression whose group is the label in each file's name, such as '^([a-z]+)_' for cat_1.jpg."""
+    label_values: str | None
+    """What cells mean, as in 'unknown=-1,unsure absent=blank present=seen'."""
     group_column: str | None
     """The column whose rows stay on one side of holdouts and folds. Default: detected. 'none' joins no images."""
     fold_column: str | None
     """The column that assigns rows to folds, in place of --folds."""
     split_column: str | None
     """The column that assigns rows to splits, or 'none'. Default: detected."""
+    split_table: str | PathLike[str] | None
+    """A second table with each image's split, which shares a name or an id with --data."""
+    exclude: str | None
+    """Leave out the files and folders that match any of these globs, such as masks or '*_mask*'."""
     class_depth: int | Sequence[int] | None
     """The depth of the folders that name the classes. Default: 1. With several, their names are joined."""
     first_label: int | None
     """Read numbers as places among the classes, counted from this. Labels that have no 0 may need it."""
     literal_labels: bool | None
     """Take each label as a class as it is written, even if it looks like a missing value, a number or another label."""
+    bands: int | Sequence[int] | None
+    """The bands or pages to use, counted from 1, such as 4 3 2. Default: all, or those of the model."""
     layout: Literal["classes", "splits", "table", "arrow", "shards"] | None
     """For a source with two readings: class folders, split folders, a table of labels, Parquet or Arrow, or shards."""
     max_unreadable: float | None
@@ -120,11 +130,11 @@ class FitKeywords(TypedDict, total=False):
     endpoint_url: str | None
     """The address of an S3-compatible store, such as MinIO or Huawei OBS."""
     train_list: str | PathLike[str] | None
-    """A file of 'path label' rows, in place of --data."""
+    """A file of 'path label' rows, in place of --data; or of names alone, which choose among its images."""
     train_root: str | PathLike[str] | None
     """The folder that the paths in --train-list start from."""
     val_list: str | PathLike[str] | None
-    """A file of 'path label' rows, in place of --val-data."""
+    """A file of 'path label' rows, in place of --val-data; or of names alone, which choose among those of --data."""
     val_root: str | PathLike[str] | None
     """The folder that the paths in --val-list start from."""
     train_split: str | None

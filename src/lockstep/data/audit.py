@@ -88,7 +88,9 @@ def _hash(picture: Picture, pixels: np.ndarray) -> int:
     digest = xxhash.xxh3_64(pixels.tobytes())
     if picture.values is not None:
         values = picture.values.astype(np.float64)
-        if picture.values.dtype != np.uint8 and not np.array_equal(values, SIXTEEN_BITS.to_bytes(picture.values) * 257.0):
+        if picture.values.dtype != np.uint8 and not np.array_equal(
+            values, SIXTEEN_BITS.to_bytes(picture.values) * 257.0
+        ):
             digest.update(values.tobytes())
     return digest.intdigest()
 
@@ -177,7 +179,10 @@ def _log_remarks(splits: dict[str, Samples], remarks: dict[str, np.ndarray]) -> 
 def audit(splits: dict[str, Samples], bands: Bands | None = None) -> dict[str, Any]:
     unreadable: list[dict[str, str]] = []
     remarks = {split: np.zeros(len(samples), np.uint8) for split, samples in splits.items()}
-    rows = {split: _inspect(split, samples, unreadable, remarks=remarks[split], bands=bands) for split, samples in splits.items()}
+    rows = {
+        split: _inspect(split, samples, unreadable, remarks=remarks[split], bands=bands)
+        for split, samples in splits.items()
+    }
     _log_remarks(splits, remarks)
     counts = {split: _class_counts(samples) for split, samples in splits.items()}
     sizes = {}

@@ -99,7 +99,9 @@ def encode_tiff(values: np.ndarray) -> bytes:
     file = io.BytesIO()
     colours: Any = "rgb" if values.shape[2] == 3 else "minisblack"
     layout: Any = "contig" if values.shape[2] > 1 else None
-    tifffile.imwrite(file, values if layout else values[..., 0], photometric=colours, planarconfig=layout, metadata=None)
+    tifffile.imwrite(
+        file, values if layout else values[..., 0], photometric=colours, planarconfig=layout, metadata=None
+    )
     return file.getvalue()
 
 

@@ -338,6 +338,11 @@ def match_tag_splits(
     hint = val.reading.hint or "To keep a label that no training image has, list every label in a --class-map."
     val = dataclasses.replace(val, reading=dataclasses.replace(val.reading, hint=hint))
     train, val = match_both(train, val, found, class_map=class_map, match=match_tags)
+    if empty := np.flatnonzero(TagRows(train.labels).count_unknown(axis=0) == len(train)).tolist():
+        raise UsageError(
+            f"The label column {some([train.classes[place] for place in empty])} of {train.store.location} is empty in "
+            "every training row. Fill it in, or name only the other columns with --label-column."
+        )
     if untrained := absent_tags(train):
         log.warning(f"No training image has these labels, so they cannot be learned: {some(untrained)}.")
     return train, val

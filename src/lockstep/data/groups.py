@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from lockstep.config.settings import SourceSettings
 from lockstep.data import identity

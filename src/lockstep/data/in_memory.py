@@ -1,6 +1,5 @@
 """Images that a caller hands over as Python objects."""
 
-from lockstep.data.bands import encode_array
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,7 @@ import torch
 from PIL import Image
 
 from lockstep.config.objects import describe_value
+from lockstep.data.bands import encode_array
 from lockstep.data.decode import (
     Picture,
     Unreadable,

@@ -1,14 +1,14 @@
 """The one range by which a set's deep images, those of over 8 bits, become bytes, and what the decoder notices."""
 
-from typing import Any
-from lockstep.data.bands import as_rgb
 import enum
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from lockstep.data.bands import as_rgb
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError
 
@@ -110,7 +110,9 @@ class Bands(IntensityRange):
         """`whole` is what `low` and `high` are in those units."""
         if whole.bounds == self.bounds:
             return self
-        ranges = [IntensityRange(*np.interp(own.bounds, self.bounds, whole.bounds).tolist()) for own in self.ranges]
+        ranges = [
+            IntensityRange.given(np.interp(own.bounds, self.bounds, whole.bounds).tolist()) for own in self.ranges
+        ]
         return Bands.of(self.numbers, self.count, ranges)
 
     def pick(self, values: np.ndarray) -> np.ndarray:

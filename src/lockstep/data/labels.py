@@ -1,10 +1,10 @@
 """How the text in a label column becomes the array that `Samples` holds, and when it probably names no classes."""
 
-import shlex
 import dataclasses
 import functools
 import json
 import re
+import shlex
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -124,7 +124,7 @@ def _value_key(cell: str) -> str:
 @functools.cache
 def _read_meanings(label_values: str) -> dict[str, str]:
     """By the key of a cell, what stands for it."""
-    meanings = {}
+    meanings: dict[str, str] = {}
     meaning = ""
     for item in ",".join(split_row(label_values)).split(","):
         word, equals, value = (part.strip() for part in item.rpartition("="))

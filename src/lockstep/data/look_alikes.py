@@ -4,9 +4,6 @@ An image is described by its colours and by its coarse layout. Both are whole nu
 and every machine finds the same neighbours.
 """
 
-from lockstep.data.bands import as_rgb
-from lockstep.data.range_finding import find_bands
-from lockstep.support.errors import UsageError
 import bisect
 import contextlib
 import functools
@@ -17,6 +14,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from lockstep.data.bands import as_rgb
 from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.draws import Stream, bits
 from lockstep.data.intensity import ANY_FILE, SIXTEEN_BITS, IntensityRange, Remark, typical_values
@@ -30,8 +28,10 @@ from lockstep.data.near_duplicates import (
     nearby,
     sketch,
 )
+from lockstep.data.range_finding import find_bands
 from lockstep.data.samples import Samples
 from lockstep.support.console import Progress
+from lockstep.support.errors import UsageError
 from lockstep.support.machine import parallel_map, usable_cores
 
 NO_LINKS = dict.fromkeys(("copies", "shots", "bursts", "common_bursts"), np.zeros((0, 2), np.int64))

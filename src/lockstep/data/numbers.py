@@ -8,7 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lockstep.data.labels import CELL_JOINT, UNKNOWN_CELL, Interpreted, NamedLabels, Where, as_unknown, list_items, translate
+from lockstep.data.labels import (
+    CELL_JOINT,
+    UNKNOWN_CELL,
+    Interpreted,
+    NamedLabels,
+    Where,
+    as_unknown,
+    list_items,
+    translate,
+)
 from lockstep.support.errors import UsageError
 
 UNNAMED = "value"

@@ -1,7 +1,6 @@
 """How a model wants its input: the one description that training, scoring and export share."""
 
 import dataclasses
-from lockstep.data.bands import by_threes
 import functools
 import math
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from lockstep.data.bands import by_threes
 from lockstep.data.decode import Picture, open_picture
 from lockstep.data.intensity import IntensityRange, read_intensity
 from lockstep.support.sizes import Size

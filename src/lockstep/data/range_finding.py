@@ -1,9 +1,8 @@
 """Finds one intensity range for a whole set, or one for each of its bands, from its training images."""
 
-from collections import Counter
-from lockstep.support.errors import UsageError, some
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,9 +10,20 @@ import cv2
 import numpy as np
 
 from lockstep.data.decode import Picture, Unreadable, read_picture
-from lockstep.data.intensity import ANY_FILE, EIGHT_BITS, SIXTEEN_BITS, Bands, Remark, IntensityRange, is_measured, typical_values, usual_range
+from lockstep.data.intensity import (
+    ANY_FILE,
+    EIGHT_BITS,
+    SIXTEEN_BITS,
+    Bands,
+    IntensityRange,
+    Remark,
+    is_measured,
+    typical_values,
+    usual_range,
+)
 from lockstep.data.samples import Samples
 from lockstep.support.console import log
+from lockstep.support.errors import UsageError, some
 from lockstep.support.machine import parallel_map, usable_cores
 
 MEASURED_IMAGES = 512

@@ -161,7 +161,7 @@ class Reading:
     label_header: str = ""  # of the label column, if neither that header nor the user says that it holds classes
     label_ids: tuple[str, ...] | None = None  # the number that stood for each class, unless that was its index
     columns: tuple[str, ...] = ()  # the headers of a table
-    has_minus_one: bool = False  # as `Interpreted` has it
+    doubt_of_unlabelled: str = ""  # why its rows with no label may have one after all
     is_cut: bool = False  # Lockstep cut it from the other split, in a way that may leave a class on one side
 
     def with_facts(self, *facts: str) -> "Reading":
@@ -344,7 +344,7 @@ class ArrayStore(Store):
     def name(self, row: int) -> str:
         return f"{self.location}#{row}"
 
-    def read(self, row: int) -> np.ndarray:
+    def read(self, row: int) -> bytes | np.ndarray:
         image = self.pixels[row]
         if image.ndim == 3:
             return image

@@ -1,9 +1,7 @@
 """Labels of which an image has any number. They are held as `TagRows`."""
 
 import dataclasses
-import functools
 import itertools
-import json
 import re
 import unicodedata
 from collections import Counter
@@ -19,22 +17,33 @@ from lockstep.data.labels import (
     LITERALLY,
     UNKNOWN_CELL,
     UNLABELLED,
-    list_items,
     Interpreted,
     NamedLabels,
     Where,
-    doubt_of_missing,
     as_unknown,
+    doubt_of_missing,
     header_key,
-    translate,
+    list_items,
     natural_order,
+    translate,
     truth,
     whole_number,
 )
 from lockstep.data.samples import TagRows, doubt
 from lockstep.support.errors import UsageError, some
 
-TAG_HEADERS: tuple[str, ...] = ("labels", "tags", "label", "tag", "classes", "categories", "attributes", "targets", "target", "class")
+TAG_HEADERS: tuple[str, ...] = (
+    "labels",
+    "tags",
+    "label",
+    "tag",
+    "classes",
+    "categories",
+    "attributes",
+    "targets",
+    "target",
+    "class",
+)
 TAG_HEADERS += ("labelname", "choices", "choice")
 SPACE = " "
 _ENOUGH_POSITIVES = 8  # to tell that a label is never marked absent
@@ -234,7 +243,9 @@ class TagLabels(NamedLabels):
             is_named_for_label = bool(self.source.header) and header_key(self.source.header) not in TAG_HEADERS
             has_answers = is_named_for_label and bool(cells) and None not in map(_answer, cells)
         # Columns that say present and absent repeat a word within a row, which slots for names never do.
-        has_answers |= len(set(cells)) <= 2 and any(len(set(filter(None, row))) < sum(map(bool, row)) for row in written)
+        has_answers |= len(set(cells)) <= 2 and any(
+            len(set(filter(None, row))) < sum(map(bool, row)) for row in written
+        )
         return self._from_answers(rows, headers, where) if has_answers else self._from_names(spellings, where)
 
     def missing(self, labels: np.ndarray) -> np.ndarray:

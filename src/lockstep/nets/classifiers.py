@@ -1,6 +1,5 @@
 """Turns `--model` into an architecture, and an architecture into a network."""
 
-from timm.models import adapt_input_conv
 import dataclasses
 import re
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import timm.data
 import torchvision
 import yaml
 from huggingface_hub.errors import RemoteEntryNotFoundError
+from timm.models import adapt_input_conv
 from timm.models._hub import download_from_hf
 from torch import nn
 

@@ -46,12 +46,12 @@ def find_model_folder(location: str) -> Path:
 
 def _read_bands(config: Mapping[str, Any], origin: object) -> dict[str, Any]:
     channels = (config.get("pretrained_cfg") or {}).get("input_size", [0])[0]
-    match bands := config.get(_BANDS):
+    match config.get(_BANDS):
         case {"numbers": [*numbers], "count": int(), "ranges": [*ranges]} if len(numbers) == len(ranges) > 0:
             has_ranges = all(read_range({INTENSITY_RANGE: bounds}, origin) for bounds in ranges)
             fits = len(numbers) == channels or (len(numbers), channels) == (3, 1)
             if has_ranges and fits and all(type(number) is int and number > 0 for number in numbers):
-                return dict(bands)
+                return dict(config[_BANDS])
     raise UsageError(f"{_BANDS} in {origin} must give a number and a range for each channel. Restore the file.")
 
 

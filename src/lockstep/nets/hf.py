@@ -1,6 +1,5 @@
 """Models of the transformers library, which is an extra, in the shape of timm's. No code from a repository is run."""
 
-from timm.models import adapt_input_conv
 import contextlib
 import functools
 import inspect
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 from PIL.Image import Resampling
+from timm.models import adapt_input_conv
 from torch import nn
 from torch.overrides import TorchFunctionMode
 

@@ -1,6 +1,5 @@
 """Reads other tools' weight files without running code, and fits them to a network and to its input size."""
 
-from timm.models import adapt_input_conv
 import argparse
 import math
 import re
@@ -12,7 +11,7 @@ import timm
 import torch
 from safetensors.torch import load_file
 from timm import layers
-from timm.models import nest
+from timm.models import adapt_input_conv, nest
 from torch import nn
 
 from lockstep.support.console import log

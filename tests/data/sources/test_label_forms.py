@@ -16,7 +16,7 @@ from PIL import Image
 from pyarrow import parquet
 from torchvision.datasets import ImageFolder
 
-from lockstep.config.settings import SourceSettings
+from lockstep.config.settings import SourceSettings, TrainSettings
 from lockstep.data.classes import match_class_splits, match_tag_splits, match_tags, match_targets
 from lockstep.data.labels import CLASS_LABELS
 from lockstep.data.numbers import NUMBER_LABELS
@@ -26,6 +26,7 @@ from lockstep.data.sources.opening import open_source
 from lockstep.data.sources.splits import require_labels
 from lockstep.data.tags import TAG_LABELS
 from lockstep.support.errors import UsageError
+from lockstep.tasks.registry import load_objective
 
 NAMES = ["desert", "sea", "sunset", "trees"]
 MOST = 12
@@ -179,7 +180,6 @@ def test_class_folders_give_one_tag_or_one_number(tmp_path):
         (["a", "b"], [[0, 1], [1, 0], [1, 1], [0, 0], [1, "maybe"]], "line 6: the column b holds 'maybe'"),
         (["a", "b", "c"], [[0, 1, 0], [1, 1, 0.5], [1, 0, 1]], "line 3: the column c holds '0.5'"),
         (["a", "b"], [[0, 1], [1, -1]], "line 3: the column b holds '-1'"),
-        (["a", "b"], [[0, 1], [1, ""]], r"empty label cell, such as .*line 3 \(p1.png\)"),
         (["a", "b", "note"], [[0, 1, "blurred"], [1, 1, "sharp"]], "--label-column one-hot"),
     ],
 )
@@ -221,7 +221,7 @@ def test_a_decimal_comma_before_the_path_is_not_the_separator(folder):
     assert opened(folder / "t.csv", NUMBER_LABELS).labels.tolist() == [[0.5], [1.5]]
 
 
-@pytest.mark.parametrize("cell", ["", "n/a", "NaN", "inf", "12%", "1e999", "3 kg", "1,250"])
+@pytest.mark.parametrize("cell", ["n/a", "NaN", "inf", "12%", "1e999", "3 kg", "1,250"])
 def test_a_cell_that_is_no_clear_number_is_named_by_its_line(folder, cell):
     with pytest.raises(UsageError, match="line 4"):
         opened(table(folder, ["weight"], ["1", "2", cell, "4"]), NUMBER_LABELS)
@@ -261,8 +261,11 @@ def test_an_empty_column_beside_a_full_one_is_named(folder, kind):
         folder / "gap.parquet",
         pd.DataFrame(columns),
     ):
-        with pytest.raises(UsageError, match=r"column height of .* is empty.*--label-column"):
-            opened(source, kind, **flags)
+        samples = opened(source, kind, **flags)
+        with pytest.raises(UsageError, match=r"(column height of .* is empty|lacks its height).*--label-column"):
+            load_objective("regression" if kind is NUMBER_LABELS else "multilabel").for_training(
+                samples, samples, TrainSettings()
+            )
         assert opened(source, kind, **flags | {"label_column": "width"}).labels.tolist() == [[0], [1]]
 
 
@@ -271,10 +274,7 @@ def test_a_split_is_unlabelled_only_if_all_its_columns_are_empty(folder, kind):
     rows = [[0, 1, "train"], [1, 0, "train"], ["", 1, "val"], ["", "", "test"]]
     splits = open_source(str(table(folder, ["a", "b", "split"], rows)), SourceSettings(label_column="a,b"), kind)
     assert splits["test"]().lacks_label.tolist() == [True]
-    with pytest.raises(UsageError, match="column a of"):
-        splits["val"]()
-    with settle_reading():
-        assert splits["val"]().lacks_label.tolist() == [True]
+    assert splits["val"]().lacks_label.tolist() == [False] and splits["val"]().unknown_cells == 1
 
 
 @pytest.mark.parametrize("header", ["area", "value_usd"])

@@ -98,7 +98,9 @@ def test_folders_with_the_same_telling_names_stop_and_those_that_count_up_do_not
             picture(tmp_path / "twins" / folder / f"scene_{7919 * number + 50_000}.png", place)
             picture(tmp_path / "plain" / folder / f"image_{number:04}.png", place)
     assert "hold the same file names" in refusal("--data", tmp_path / "twins")
-    assert follow("--data", tmp_path / "twins", by="--layout").train.classes == whole("--data", tmp_path / "plain").classes
+    assert (
+        follow("--data", tmp_path / "twins", by="--layout").train.classes == whole("--data", tmp_path / "plain").classes
+    )
 
 
 # Masks
@@ -132,7 +134,7 @@ def test_a_segmentation_set_stops_check_and_drawings_alone_do_not(tmp_path):
         mask(tmp_path / "drawings" / KINDS[number % 2] / f"{number // 2}.png", number)
     result = run("check", "--data", tmp_path / "set")
     assert result.code == 2 and "Segmentation is not supported" in result.err and "--exclude" not in result.err
-    assert counts(whole("--data", tmp_path / "drawings")) == {"ash": 10, "elm": 10}
+    assert counts(whole("--data", tmp_path / "drawings", "--group-column", "none")) == {"ash": 10, "elm": 10}
 
 
 @pytest.mark.parametrize(("notes", "masks"), [("annotations", "trimaps"), ("extra", "shapes")])
@@ -140,10 +142,19 @@ def test_a_list_among_the_annotations_finds_the_photos(tmp_path, notes, masks):
     scatter(tmp_path, lambda _: "images")
     for number in range(30):
         mask(tmp_path / notes / masks / f"t{number}.png", number)
-    rows = ["#Image CLASS-ID SIZE and more", "#ID: 1:3 Class ids", *(f"t{n} {n % 3} {n % 2}" for n in range(30))]
+    rows = [
+        "#Image CLASS-ID SIZE and more",
+        "#ID: 1:3 Class",
+        "#and the rest are remarks",
+        *(f"t{n} {n % 3} {n % 2}" for n in range(30)),
+    ]
     flags = ["--data", text(tmp_path / notes / "list.txt", rows)]
-    data = read(*flags, "--label-column", 2) if masks == "trimaps" else follow(*flags, "--label-column", 2, by="--image")
-    assert data.train.store.root == str(tmp_path / "images") and counts(data.train_split.samples) == dict.fromkeys("012", 10)
+    data = (
+        read(*flags, "--label-column", 2) if masks == "trimaps" else follow(*flags, "--label-column", 2, by="--image")
+    )
+    assert data.train.store.root == str(tmp_path / "images") and counts(data.train_split.samples) == dict.fromkeys(
+        "012", 10
+    )
     if masks == "trimaps":
         assert "--label-column" in refusal(*flags)
 
@@ -162,7 +173,14 @@ def test_exclude_takes_names_folders_and_paths_of_a_table_and_not_the_roots_own_
 
 @pytest.mark.parametrize(
     "cell",
-    ["{}", "{}.png", "/srv/upload/7/{}.png", "C:\\old\\{}.png", "https://host/a%20b/{}.png", "/data/local-files/?d={}.png"],
+    [
+        "{}",
+        "{}.png",
+        "/srv/upload/7/{}.png",
+        "C:\\old\\{}.png",
+        "https://host/a%20b/{}.png",
+        "/data/local-files/?d={}.png",
+    ],
 )
 def test_a_row_finds_its_file_anywhere_under_the_root(tmp_path, cell):
     scatter(tmp_path, lambda number: f"disk{number // 28}/deep/er")
@@ -201,7 +219,10 @@ PARTS = st.lists(st.sampled_from("abc"), min_size=1, max_size=4)
 @SEEDED
 @given(st.lists(PARTS, max_size=12), PARTS)
 def test_the_index_gives_the_paths_that_share_the_longest_end(paths, cell):
-    shared = [len(os.path.commonprefix([path[::-1], cell[::-1]])) for path in paths]
+    shared = [
+        max(n for n in range(5) if n <= min(len(path), len(cell)) and path[len(path) - n :] == cell[len(cell) - n :])
+        for path in paths
+    ]
     longest = max(shared, default=0)
     is_deleted = longest == 1 < len(cell) and any(path[-2:-1] == cell[-2:-1] for path in paths)
     expected = [place for place, length in enumerate(shared) if 0 < length == longest and not is_deleted]
@@ -222,7 +243,11 @@ def test_lists_of_names_take_their_labels_from_the_folders_or_the_table(tmp_path
     train = text(tmp_path / "meta/first.txt", [f"{kind_of(n)}/t{n}" for n in range(18)])
     val = text(tmp_path / "meta/second.txt", [f"{kind_of(n)}/t{n}" for n in range(18, 27)])
     lists = ["--train-list", train, "--val-list", val]
-    for data in (read("--data", table, *lists), read("--data", tmp_path / "images", *lists), follow(*lists, by="--image")):
+    for data in (
+        read("--data", table, *lists),
+        read("--data", tmp_path / "images", *lists),
+        follow(*lists, by="--image"),
+    ):
         assert labels_by_stem(data.train) == {f"t{n}": kind_of(n) for n in range(18)}
         assert labels_by_stem(data.val) == {f"t{n}": kind_of(n) for n in range(18, 27)}
     data = read("--data", table, "--val-list", val)
@@ -267,7 +292,9 @@ def test_the_suggested_pattern_gives_the_classes(tmp_path, form):
 
 def test_the_suggested_pattern_gives_the_numbers(tmp_path):
     for number in range(30):
-        picture(tmp_path / ("faces", "crop_part1")[number % 2] / f"{20 + number}_{number % 2}_2017{number:09}.jpg.chip.jpg")
+        picture(
+            tmp_path / ("faces", "crop_part1")[number % 2] / f"{20 + number}_{number % 2}_2017{number:09}.jpg.chip.jpg"
+        )
     samples = follow("--data", tmp_path, by="--task regression").train_split.samples
     assert sorted(samples.labels.ravel()) == list(range(20, 50))
     both = whole("--data", tmp_path, "--task", "regression", "--label-pattern", r"^(?P<age>\d+)_(?P<sex>\d)")
@@ -281,7 +308,11 @@ def test_the_suggested_pattern_gives_the_numbers(tmp_path):
 
 def task(stem, kinds):
     result = [{"type": "choices", "from_name": "tree", "value": {"choices": kinds}}]
-    return {"id": int(stem[1:]), "data": {"image": f"/data/upload/1/{stem}.png"}, "annotations": [{"result": result}] * 2}
+    return {
+        "id": int(stem[1:]),
+        "data": {"image": f"/data/upload/1/{stem}.png"},
+        "annotations": [{"result": result}] * 2,
+    }
 
 
 DOCUMENTS = {
@@ -329,8 +360,14 @@ def test_lists_in_json_keep_their_names_and_a_task_that_nobody_did_has_no_label(
 def test_several_choices_in_a_cell_of_a_csv(tmp_path):
     scatter(tmp_path, lambda _: "media")
     cells = ['"{""choices"": [""ash"", ""elm""]}"' if n < 6 else kind_of(n) for n in range(30)]
-    table = text(tmp_path / "t.csv", ["image,choice", *(f"/data/upload/t{n}.png,{cell}" for n, cell in enumerate(cells))])
-    assert counts(follow("--data", table, by="--task multilabel").train_split.samples) == {"ash": 14, "elm": 14, "oak": 8}
+    table = text(
+        tmp_path / "t.csv", ["image,choice", *(f"/data/upload/t{n}.png,{cell}" for n, cell in enumerate(cells))]
+    )
+    assert counts(follow("--data", table, by="--task multilabel").train_split.samples) == {
+        "ash": 14,
+        "elm": 14,
+        "oak": 8,
+    }
 
 
 @pytest.mark.parametrize("depth", [MOST_DEPTH + 2, 100_000])
@@ -357,7 +394,9 @@ def test_a_header_with_no_name_for_the_files_above_minus_ones(tmp_path):
     rows = [f"t{n}.png " + " ".join(f"{sign:2}" for sign in own) for n, own in enumerate(signs)]
     table = text(tmp_path / "attributes.txt", ["30", "5_Shadow Bald Male Smiling ", *rows])
     samples = whole("--data", table, "--task", "multilabel")
-    assert samples.classes == ["5_Shadow", "Bald", "Male", "Smiling"] and (np.asarray(samples.labels) == (signs > 0)).all()
+    assert (
+        samples.classes == ["5_Shadow", "Bald", "Male", "Smiling"] and (np.asarray(samples.labels) == (signs > 0)).all()
+    )
     smiles = int((signs[:, 3] > 0).sum())
     assert counts(whole("--data", table, "--label-column", "Smiling")) == {"1": smiles, "-1": 30 - smiles}
     bare = whole("--data", text(table, rows), "--task", "multilabel")
@@ -378,7 +417,7 @@ def test_matlab_labels_become_a_table(tmp_path):
     savemat(tmp_path / "labels.mat", {"labels": np.arange(30) % 3})
     records = [(number % 3, f"image_{number:03}.jpg") for number in range(30)]
     savemat(tmp_path / "notes.mat", {"annotations": np.array(records, [("class", "O"), ("fname", "O")])})
-    assert "labels.mat is a MATLAB file" in refusal("--data", tmp_path)
+    assert "labels.mat is a MATLAB file" in run("check", "--data", tmp_path).text
     for name in ("labels", "notes"):
         source, table = tmp_path / f"{name}.mat", tmp_path / f"{name}.csv"
         example(refusal("--data", source), source, tmp_path / "jpg", table)
@@ -389,7 +428,9 @@ def test_matlab_labels_become_a_table(tmp_path):
 def test_pixels_in_a_csv_become_an_npz(tmp_path, joint):
     pixels = np.random.default_rng(0).integers(256, size=(30, 81))
     header = ",".join(f"pixel{place}" for place in range(81)) if joint == "," else "pixels"
-    table = text(tmp_path / "t.csv", [f"kind,{header}", *(f"{kind_of(n)},{joint.join(map(str, pixels[n]))}" for n in range(30))])
+    table = text(
+        tmp_path / "t.csv", [f"kind,{header}", *(f"{kind_of(n)},{joint.join(map(str, pixels[n]))}" for n in range(30))]
+    )
     example(refusal("--data", table), table, "kind", tmp_path / "t.npz")
     samples = whole("--data", tmp_path / "t.npz")
     assert counts(samples) == TEN_EACH and (samples.read(4)[..., 0].ravel() == pixels[4]).all()
@@ -413,7 +454,9 @@ def test_two_images_a_row_become_a_dataset(tmp_path):
     pairs = [(f"t{n}.png", f"t{(n + 3) % 30}.png", kind_of(n)) for n in range(30)]
     columns = text(tmp_path / "columns.csv", ["front,side,label", *map(",".join, pairs)])
     rows = [f"{first};{second},{kind}" for first, second, kind in pairs]
-    assert "two_images.py" in refusal("--data", columns) and "two_images.py" in refusal("--data", text(tmp_path / "b.csv", rows))
+    assert "two_images.py" in refusal("--data", columns) and "two_images.py" in refusal(
+        "--data", text(tmp_path / "b.csv", rows)
+    )
     joined = text(tmp_path / "joined.csv", ["image,label", *rows])
     example(refusal("--data", joined), joined, tmp_path / "run")
     assert json.loads((tmp_path / "run/best/config.json").read_text())["label_names"] == list(KINDS)

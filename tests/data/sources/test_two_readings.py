@@ -101,7 +101,10 @@ def test_indices_with_gaps_and_grades_still_train(table, messages):
 @pytest.mark.parametrize(
     ("usual", "odd", "cause"),
     [
-        *((("cat", "dog", "fox"), odd, "several labels") for odd in ("cat dog", "cat;fox", "dog, cat", "['cat']")),
+        *(
+            (("cat", "dog", "fox"), odd, "several labels")
+            for odd in ("cat dog", "cat;fox", "dog, cat", "['cat', 'dog']")
+        ),
         *((("cat", "dog", "fox"), odd, "missing value") for odd in ("NA", "?", "null", "-", "-1")),
         (("0", "1", "2"), "0|1", "several labels"),
         (("0", "1", "2"), "unknown", "missing value"),
@@ -206,7 +209,7 @@ def test_a_yes_or_no_label_beside_a_flag_is_not_one_hot(table):
 
 @pytest.mark.parametrize("name", ["t.parquet", "t.jsonl"])
 def test_lists_of_labels_are_not_passed_over(table, name):
-    data = table(name, labels=lambda item: [item.label], source=lambda item: ("web", "phone")[item.number % 2])
+    data = table(name, labels=lambda item: [item.label, "pet"], source=lambda item: ("web", "phone")[item.number % 2])
     refused(data, "one label a row|several labels")
 
 
@@ -261,12 +264,12 @@ def test_ids(tmp_path):
     refused(data, "line 6: '5' is not the id of an image")
 
 
-def test_a_folder_whose_labels_are_in_a_table_names_it(tmp_path):
+def test_a_folder_whose_labels_are_in_tables_is_read_by_them(tmp_path):
     WRITERS["kaggle"](tmp_path, ITEMS, {})
-    refused(tmp_path, "train.csv.* give that file")
+    assert read_back(*opened(tmp_path)) == ITEMS
     (tmp_path / "train_images").rename(tmp_path / "train")
     (tmp_path / "val_images").rename(tmp_path / "test")
-    refused(tmp_path, "has no labels.*train.csv.* give that file")
+    assert read_back(*opened(tmp_path)) == ITEMS
     assert len(whole(tmp_path / "train.csv")) == 12
 
 
@@ -360,10 +363,12 @@ def test_spellings_that_differ_between_splits(table, tmp_path):
 
 def test_metadata_that_holds_no_labels_leaves_the_folders_as_classes(tmp_path, messages):
     save(tmp_path, ITEMS, lambda item: f"{item.label}/{item.file}")
+    captions = [[f"{item.label}/{item.file}", f"shot {item.number}"] for item in ITEMS]
+    write_table(tmp_path / "metadata.jsonl", ["file_name", "text"], captions)
+    assert whole(tmp_path).classes == list(EACH_FOUR)
     rows = [[f"{item.label}/{item.file}", "ab"[item.number % 2]] for item in ITEMS]
     write_table(tmp_path / "metadata.jsonl", ["file_name", "text"], rows)
-    assert whole(tmp_path).classes == list(EACH_FOUR)
-    assert "metadata.jsonl is not used" in messages()
+    refused(tmp_path, "metadata.jsonl names 18 of the 18 images.*--layout table.*--layout classes")
     assert whole(tmp_path, layout="table").classes == whole(tmp_path, label_column="text").classes == ["a", "b"]
     write_table(tmp_path / "metadata.jsonl", ["file_name", "label"], rows)
     assert whole(tmp_path).classes == ["a", "b"] and "give --layout classes" in messages()

@@ -34,7 +34,9 @@ def table_of(folder, header, rows):
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
-@given(st.lists(st.tuples(*[st.sampled_from([1, 0, -1])] * 3), max_size=7), st.sampled_from(["", "?", "-1.0", "unsure"]))
+@given(
+    st.lists(st.tuples(*[st.sampled_from([1, 0, -1])] * 3), max_size=7), st.sampled_from(["", "?", "-1.0", "unsure"])
+)
 def test_blanks_and_mapped_cells_are_unknown_and_an_empty_row_is_left_out(folder, rows, mark):
     rows = [(1, 0, 0), (0, 1, 1), (0, 0, 0), (1, 1, 0), *rows]
     table = table_of(folder, "a,b,c", [",".join(mark if cell < 0 else str(cell) for cell in row) for row in rows])
@@ -63,11 +65,15 @@ def test_rows_with_no_class_are_counted_and_minus_one_is_asked_about(folder):
     flags = ["--data", table_of(folder, "label", [0, 1, -1] * 8)]
     assert counts(follow(*flags, by="--label-values").train_split.samples) == {"0": 8, "1": 8}
     assert len(whole(*flags, "--literal-labels").classes) == 3
-    assert len(follow("--data", table_of(folder, "label", ["ash", "elm", "N/A"] * 8), by="--label-v").train.classes) == 2
+    assert (
+        len(follow("--data", table_of(folder, "label", ["ash", "elm", "N/A"] * 8), by="--label-v").train.classes) == 2
+    )
 
 
 def test_a_long_table_with_a_confidence(folder):
-    rows = [f"{n}.png,{'abc'[(n + shift) % 3]},{confidence}" for n in range(24) for shift, confidence in enumerate((0.9, 0))]
+    rows = [
+        f"{n}.png,{'abc'[(n + shift) % 3]},{confidence}" for n in range(24) for shift, confidence in enumerate((0.9, 0))
+    ]
     flags = ["--data", text(folder / "long.csv", ["ImageID,LabelName,Confidence", *rows]), "--task", "multilabel"]
     assert whole(*flags).labels.tolist() == [np.roll([1, 0, -1], n).tolist() for n in range(24)]
     assert whole(*flags, "--label-values", "absent=blank").labels.tolist() == np.eye(3)[np.arange(24) % 3].tolist()
@@ -112,14 +118,19 @@ def test_scores_and_thresholds_are_those_of_the_known_cells():
     known = generator.random(truth.shape) > 0.3
     marked = np.where(known, truth, -1).astype(np.int8)
     pairs = [(truth[known[:, tag], tag], said[known[:, tag], tag]) for tag in range(3)]
-    for ours, theirs in ((multi_label.mean_average_precision, average_precision_score), (multi_label.auroc, roc_auc_score)):
+    for ours, theirs in (
+        (multi_label.mean_average_precision, average_precision_score),
+        (multi_label.auroc, roc_auc_score),
+    ):
         assert ours(marked, said) == pytest.approx(100 * np.mean([theirs(*pair) for pair in pairs]))
     assert multi_label.micro_f1(marked, said > 0.25) == pytest.approx(100 * f1_score(truth[known], said[known] > 0.25))
     alone = [multi_label.fit_thresholds(own[:, None], shares[:, None])[0] for own, shares in pairs]
     assert multi_label.fit_thresholds(marked, said).tolist() == alone and max(alone) < 0.5
 
 
-@pytest.mark.parametrize(("fits", "peer"), [(linear.sigmoid_fits, LogisticRegression(C=1)), (linear.ridge_fits, Ridge(1))])
+@pytest.mark.parametrize(
+    ("fits", "peer"), [(linear.sigmoid_fits, LogisticRegression(C=1)), (linear.ridge_fits, Ridge(1))]
+)
 def test_each_output_of_a_head_is_fitted_to_its_known_images(fits, peer):
     generator = np.random.default_rng(0)
     features = generator.normal(size=(80, 4))
@@ -140,7 +151,7 @@ def test_a_run_with_blanks_resumes_packs_and_scores_the_known_cells(patches, bod
             {"image": patches / row["image"], **{key: "" if generator.random() < 0.3 else row[key] for key in columns}}
             for row in read_csv(patches / name)
         ]
-        write_csv(tmp_path / name, rows)
+        write_csv(tmp_path / name, [rows[0], *(row.values() for row in rows)])
         tables.append(tmp_path / name)
     data = ["--task", task, "--data", tables[0], "--label-column", *columns]
     flags = ["train.py", *SMALL.split(), "--model", body, "--pretrained", "--head-fit", "--mixup", "0.4", *data]
@@ -154,8 +165,13 @@ def test_a_run_with_blanks_resumes_packs_and_scores_the_known_cells(patches, bod
     run("evaluate", "--checkpoint", tmp_path / "whole/last", *scoring).ok()
     truth = {row["image"]: row for row in read_csv(tables[1])}
     pairs = [
-        [(float(truth[row["path"]][key]), float(row[key])) for row in read_csv(tmp_path / "p.csv") if truth[row["path"]][key]]
+        [
+            (float(truth[row["path"]][key]), float(row[key]))
+            for row in read_csv(tmp_path / "p.csv")
+            if truth[row["path"]][key]
+        ]
         for key in columns
+        if key != "red"  # which no validation image has
     ]
     metric, peer, unit = ("map", average_precision_score, 100) if task == "multilabel" else ("r2", r2_score, 1)
     expected = unit * np.mean([peer(*zip(*own, strict=True)) for own in pairs])

@@ -1,6 +1,5 @@
 """Crops and resizes in one step: one image at a time, or a whole batch of small ones."""
 
-from lockstep.data.bands import by_threes
 import math
 
 import cv2
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from lockstep.data.bands import by_threes
 from lockstep.data.decode import Picture
 
 FILTERS = {

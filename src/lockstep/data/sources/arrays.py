@@ -1,4 +1,4 @@
-"""Whole sets in NumPy's files: an .npz, or .npy files side by side, with an array of images and one of labels a split."""
+"""Whole sets in NumPy's files: an .npz, or .npy files side by side, with images and labels for each split."""
 
 import contextlib
 import functools
@@ -129,7 +129,7 @@ def _spell_labels(labels: np.ndarray, kind: LabelKind) -> Coded:
     rows = labels.reshape(len(labels), -1)
     if kind.holds == "class" and rows.shape[1] > 1 and np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all():
         rows = rows.argmax(1)[:, None]  # one-hot
-    cells = ([None if cell != cell else cell for cell in row] for row in rows.tolist())  # noqa: PLR0124 - NaN
+    cells = ([None if cell != cell else cell for cell in row] for row in rows.tolist())
     return Coded.of(json.dumps(row) if len(row) > 1 else "" if row[0] is None else str(row[0]) for row in cells)
 
 

@@ -6,7 +6,18 @@ from dataclasses import dataclass
 from lockstep.config.parsing import split_row
 from lockstep.config.settings import SourceSettings
 from lockstep.data.ids import NO_GROUPS, judge_column
-from lockstep.data.labels import CELL_JOINT, UNKNOWN_CELL, CLASS_LABELS, LabelKind, LabelSource, header_key, list_items, translate, truth, whole_number
+from lockstep.data.labels import (
+    CELL_JOINT,
+    CLASS_LABELS,
+    UNKNOWN_CELL,
+    LabelKind,
+    LabelSource,
+    header_key,
+    list_items,
+    translate,
+    truth,
+    whole_number,
+)
 from lockstep.data.numbers import is_number
 from lockstep.data.samples import Coded, Reading, Store, doubt
 from lockstep.data.sources.split_names import IGNORED, PLAIN_HEADERS, looks_for_splits, may_be_splits
@@ -15,7 +26,17 @@ from lockstep.support.errors import UsageError, some, suggestion
 
 IMAGE_HEADERS = ("image", "img", "path", "imagepath", "imgpath", "filepath", "filename", "file", "imagename", "imageid")
 # The first two win over the rest, as in CIFAR-100's fine_label beside coarse_label.
-LABEL_HEADERS: tuple[str, ...] = ("label", "finelabel", "labels", "class", "classname", "classid", "category", "target", "y")
+LABEL_HEADERS: tuple[str, ...] = (
+    "label",
+    "finelabel",
+    "labels",
+    "class",
+    "classname",
+    "classid",
+    "category",
+    "target",
+    "y",
+)
 LABEL_HEADERS += ("choices", "choice")
 NO_COLUMN = ""  # in place of a column's name, says that none is needed
 NO_CELLS = "[]"  # stands for the top of a column that cannot be read as text

@@ -25,7 +25,7 @@ from lockstep.data.sources.folders import (
 )
 from lockstep.data.sources.masks import doubt_masks
 from lockstep.data.sources.other_formats import describe_format
-from lockstep.data.sources.path_labels import is_part, suggest_pattern
+from lockstep.data.sources.path_labels import find_class_folders, is_part, suggest_pattern
 from lockstep.data.sources.split_names import IGNORED, is_held_out, is_training, names_a_split, other_words, split_word
 from lockstep.support.errors import UsageError, some
 
@@ -45,9 +45,17 @@ def _hint(samples: Samples, folders: Sequence[str], kind: LabelKind) -> str:
     """Where the labels may be, for images whose folders give none."""
     tables = list(dict.fromkeys(str(table) for folder in folders for table in list_files(folder)))
     others = [describe_format(str(file)) for folder in folders for file in list_files(folder, (".mat", ".xlsx", ".h5"))]
-    sentences = [suggest_pattern(samples, kind), *others[:1]]
+    deeper = find_class_folders(samples, SourceSettings(class_depth=(2,)))
+    has_deeper = len(samples.classes) < 2 and deeper and len(set(deeper.spellings) - {""}) > 1
+    sentences = [
+        "For the folders one level down, give --class-depth 2." if has_deeper else "",
+        suggest_pattern(samples, kind),
+        *others[:1],
+    ]
     if tables:
-        sentences.append(f"If a table such as {some(tables, 3)} holds the labels, give that file in place of the folder.")
+        sentences.append(
+            f"If a table such as {some(tables, 3)} holds the labels, give that file in place of the folder."
+        )
     return " ".join(filter(None, sentences))
 
 

@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from lockstep.config.parsing import join_row
 from lockstep.config.settings import SourceSettings
 from lockstep.data.labels import LabelKind, NamedLabels, header_key, words
@@ -23,7 +21,7 @@ from lockstep.data.sources.path_labels import find_class_folders, is_part, label
 from lockstep.data.sources.records import number_lines, peek
 from lockstep.data.sources.split_lists import suggest_split_table
 from lockstep.data.sources.split_names import IGNORED, by_split, is_training, may_be_splits, names_a_split, split_word
-from lockstep.data.sources.tables import names_images, table_splits
+from lockstep.data.sources.tables import count_named, table_splits
 from lockstep.formats.delivery import is_as_written, kind_of
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some
@@ -36,6 +34,7 @@ _NO_TABLES = re.compile("readme|licen|submission", re.IGNORECASE)
 _MOST_FOLDERS_SEARCHED = 20  # more are classes
 _MOST_TABLES = 16  # in one folder. More are notes on single images
 _FEWEST_BYTES_A_ROW = 2
+_FEWEST_NAMED = 5  # a short list of numbered classes may name numbered images by chance
 _OR_CLASSES = "If the folders beside it are the classes, give --layout classes."
 
 
@@ -145,7 +144,6 @@ def open_label_file(folder: str, options: SourceSettings, kind: LabelKind) -> Sp
     return _by_first_folder(_with_unlisted(splits, folder, options))
 
 
-
 def list_files(folder: str, suffixes: tuple[str, ...] = _TABLE_SUFFIXES) -> list[Path]:
     """In `folder`, and in the few folders just below it."""
     children = subfolders(folder)
@@ -158,7 +156,10 @@ def list_files(folder: str, suffixes: tuple[str, ...] = _TABLE_SUFFIXES) -> list
 
 
 def says_splits(table: Path) -> bool:
-    return not {"split", "splits", "partition"}.isdisjoint(words(table.stem))
+    """As train_test_split does. train_split is one of them."""
+    own = words(table.stem)
+    is_one = sum(map(names_a_split, own)) == 1
+    return "partition" in own or (not {"split", "splits"}.isdisjoint(own) and not is_one)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,27 +198,29 @@ def _find_tables(folder: str, options: SourceSettings, *, must_name_most: bool) 
     most_named = sum(table.stat().st_size for table in tables) // _FEWEST_BYTES_A_ROW
     if not tables or (must_name_most and count_image_files(Path(folder), 2 * most_named + 1) > 2 * most_named):
         return []
-    found = []
+    found: list[_Found] = []
     for table in tables:
         roots = [None] if table.parent == Path(folder) else [None, folder]
-        naming = (_Found(table, root, folder) for root in roots if names_images(table, root, options))
+        least = 1 if _Found(table, None, folder).split else _FEWEST_NAMED
+        naming = (_Found(table, root, folder) for root in roots if count_named(table, root, options) >= least)
         found += itertools.islice(naming, 1)
     return found
 
 
-def _speaks_against_folders(table: Samples, options: SourceSettings) -> bool:
+def _speaks_against_folders(table: Samples, options: SourceSettings, kind: LabelKind) -> bool:
     """Unless it has no column that could hold labels, or one that repeats the folders."""
+    may_be_unique = kind.holds == "numbers"  # as captions and ids are, and classes never
     columns = [
         column.codes[table.rows]
         for header, column in table.columns.items()
-        if not may_be_splits(header, column.spellings) and 1 < len(column.spellings)
-        if len(column.spellings) < len(table) or not header_key(header).endswith(("id", "index"))
+        if len(column.spellings) > 1 and not may_be_splits(header, column.spellings)
+        if len(column.spellings) < len(table) or (may_be_unique and not header_key(header).endswith(("id", "index")))
     ]
     folders = find_class_folders(table, options)
     return bool(columns) and not (folders and any(repeats_folders(column, folders) for column in columns))
 
 
-def _doubt_folders(tables: Sequence[_Found], folder: str, options: SourceSettings) -> None:
+def _doubt_folders(tables: Sequence[_Found], folder: str, options: SourceSettings, kind: LabelKind) -> None:
     read = []
     for table in tables:
         try:
@@ -225,7 +228,7 @@ def _doubt_folders(tables: Sequence[_Found], folder: str, options: SourceSetting
         except UsageError as error:
             doubt(f"{error} {_OR_CLASSES}")
     named = len({os.path.normpath(part.name(index)) for part in read for index in range(len(part))})
-    against = [part.store.location for part in read if _speaks_against_folders(part, options)]
+    against = [part.store.location for part in read if _speaks_against_folders(part, options, kind)]
     if against and len(against) == sum(bool(part.columns) for part in read):
         images = len(list_images(folder, Exclusion(options.exclude, folder))[0])
         if 2 * named > images:
@@ -278,14 +281,16 @@ def open_other_tables(folder: str, options: SourceSettings, kind: LabelKind) -> 
     """Those of any name. None if the folder has none that names its images, or its class folders are what labels it."""
     if options.layout in ("classes", "splits") or options.class_depth or options.label_pattern:
         return None
+    if any(label_files(child) for child in subfolders(folder)[:_MOST_FOLDERS_SEARCHED] if split_word(Path(child).name)):
+        return None  # each split reads its own
     is_chosen = options.layout == "table" or bool(options.label_column)
     has_rival = not is_chosen and _may_hold_classes(folder)
     if has_rival and options.label_column == NO_COLUMN:
         return None
     found = _find_tables(folder, options, must_name_most=has_rival)
-    found = [table for table in found if not says_splits(table.path) or split_word(table.path.stem)] or found
+    found = [table for table in found if not says_splits(table.path)] or found
     if has_rival:
-        _doubt_folders(found, folder, options)
+        _doubt_folders(found, folder, options, kind)
     if has_rival or not found:
         return None
     tables = _choose_tables(found, folder)

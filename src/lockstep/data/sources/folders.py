@@ -1,10 +1,8 @@
 """Lists what a folder holds: images, with a folder's name as the label, or Parquet and Arrow files."""
 
+import dataclasses
 import fnmatch
 import functools
-from typing import NamedTuple
-from lockstep.config.parsing import split_row
-import dataclasses
 import itertools
 import os
 import re
@@ -13,9 +11,11 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from lockstep.config.parsing import split_row
 from lockstep.config.settings import TRAIN_NAMES, VAL_NAMES
 from lockstep.data.decode import has_array_extension, has_image_extension, looks_like_image
 from lockstep.data.labels import natural_order

@@ -1,4 +1,4 @@
-"""Rows from JSON: one object a line, or one document with an array or a mapping of records, as labelling tools write."""
+"""Rows from JSON: one object a line, or one document with an array or a mapping of records, as tools export."""
 
 import itertools
 import json
@@ -141,7 +141,10 @@ def _read_document(path: Path) -> Iterator[Line]:
     # An empty list says that an image has no label, and no list that nobody has looked.
     listed = {key for row in rows for key, value in row.items() if isinstance(value, list)}
     for number, row in enumerate(rows, 1):
-        cells = {name: UNKNOWN_CELL if key in listed and row.get(key) is None else row.get(key) for key, name in names.items()}
+        cells = {
+            name: UNKNOWN_CELL if key in listed and row.get(key) is None else row.get(key)
+            for key, name in names.items()
+        }
         if isinstance(classes, list) and "label" in cells:
             cells["label"] = _name_classes(cells["label"], classes)
         yield number, json.dumps(cells)

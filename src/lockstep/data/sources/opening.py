@@ -1,12 +1,5 @@
 """Detects the kind of a source from its location or its name."""
 
-from lockstep.data.sources.arrays import array_splits, holds_arrays
-from lockstep.data.sources.folder_tables import list_files, says_splits
-from lockstep.data.sources.finding import sharing_indices
-from lockstep.data.sources.other_formats import describe_format
-from lockstep.data.sources.path_labels import label_by_folders
-from lockstep.data.sources.split_lists import split_by_table
-from lockstep.data.sources.split_names import IGNORED
 import contextlib
 import dataclasses
 import functools
@@ -24,12 +17,19 @@ from lockstep.data.in_memory import ImageLike, is_one_image, picture_of
 from lockstep.data.intensity import Bands, IntensityRange, Tally
 from lockstep.data.labels import CLASS_LABELS, LabelKind
 from lockstep.data.samples import WHOLE, ArrayStore, FileStore, Samples, Splits
+from lockstep.data.sources.arrays import array_splits, holds_arrays
 from lockstep.data.sources.arrow import arrow_splits
 from lockstep.data.sources.columns import NO_COLUMN
+from lockstep.data.sources.finding import sharing_indices
 from lockstep.data.sources.folder_layouts import folder_splits
+from lockstep.data.sources.folder_tables import list_files, says_splits
 from lockstep.data.sources.folders import Exclusion, is_arrow, open_unlabelled_folder
+from lockstep.data.sources.other_formats import describe_format
+from lockstep.data.sources.path_labels import label_by_folders
 from lockstep.data.sources.shards.finding import find_shards
 from lockstep.data.sources.shards.reading import shard_splits
+from lockstep.data.sources.split_lists import split_by_table
+from lockstep.data.sources.split_names import IGNORED
 from lockstep.data.sources.splits import finish_splits, load_split
 from lockstep.data.sources.tables import table_splits
 from lockstep.formats.caches import download_folder
@@ -163,7 +163,9 @@ def _is_one_image(path: Path) -> bool:
 
 def open_images(locations: Sequence[str], options: SourceSettings, split_names: Sequence[str]) -> list[Samples]:
     """Every image of each location, labelled or not, in the order given."""
-    unlabelled = dataclasses.replace(options, label_column=NO_COLUMN, label_pattern=None, group_column=None, fold_column=None)
+    unlabelled = dataclasses.replace(
+        options, label_column=NO_COLUMN, label_pattern=None, group_column=None, fold_column=None
+    )
     if not split_names and options.split_column is None:
         unlabelled = dataclasses.replace(unlabelled, split_column=NO_COLUMN)
     found: list[Samples | FileStore] = []
@@ -172,7 +174,9 @@ def open_images(locations: Sequence[str], options: SourceSettings, split_names: 
             are_shards = not has_image_extension(location) and find_shards(location, unlabelled) is not None
             path = Path(location if are_shards else stage_locally(location, options))
             is_one_image = not are_shards and _is_one_image(path)
-            is_image_folder = not are_shards and path.is_dir() and not (_holds_arrow(path, options) or holds_arrays(path))
+            is_image_folder = (
+                not are_shards and path.is_dir() and not (_holds_arrow(path, options) or holds_arrays(path))
+            )
         if is_one_image:
             # Files that follow each other share a store, so that they share batches.
             files = found[-1] if found else None

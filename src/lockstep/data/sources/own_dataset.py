@@ -105,7 +105,9 @@ class CellStore(Store):
 
     can_be_cached = False
 
-    def __init__(self, cell_at: Callable[[int], Any], location: str, root: str | None, *, picks_bands: bool = False) -> None:
+    def __init__(
+        self, cell_at: Callable[[int], Any], location: str, root: str | None, *, picks_bands: bool = False
+    ) -> None:
         self._picks_bands = picks_bands
         self.location = location
         self._cell_at = cell_at

@@ -1,20 +1,19 @@
 """Cuts a text file into rows of cells, by a separator or by spaces."""
 
-from lockstep.data.sources.other_formats import PIXELS_IN_ROWS
 import csv
 import functools
 import itertools
-import json
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from lockstep.data.decode import EXTENSIONS, has_image_extension
 from lockstep.data.labels import BLANKS
+from lockstep.data.sources.other_formats import PIXELS_IN_ROWS
 from lockstep.support.console import log
-from lockstep.support.errors import UsageError, brief
+from lockstep.support.errors import UsageError
 
 MAX_ROW_BYTES = 64 * 1024
 HEAD_ROWS = 64  # that a table's form is told from

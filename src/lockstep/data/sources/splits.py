@@ -1,9 +1,5 @@
 """Gives a source's images their labels, of whatever kind the task takes, and finds its splits by name."""
 
-from lockstep.data.sources.folders import Exclusion
-from lockstep.data.sources.path_labels import label_by_pattern
-from lockstep.data.sources.repeats import join_repeats
-from lockstep.data.tags import never_absent
 import dataclasses
 import functools
 import json
@@ -13,22 +9,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from lockstep.config.settings import VAL_NAMES, SourceSettings
-from lockstep.data import identity
 from lockstep.data.labels import LITERALLY, LabelKind, LabelSource, Where, as_unknown, look_alikes, translate
 from lockstep.data.samples import (
     NOTHING_TO_SAY,
     Coded,
-    FileStore,
     Reading,
     Samples,
     Splits,
     Store,
     TagRows,
     doubt,
-    join_rows,
 )
 from lockstep.data.sources.columns import NO_COLUMN, Roles
+from lockstep.data.sources.folders import Exclusion
+from lockstep.data.sources.path_labels import label_by_pattern
+from lockstep.data.sources.repeats import join_repeats
 from lockstep.data.sources.split_names import divide_into_splits, names_splits
+from lockstep.data.tags import never_absent
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some, suggestion
 
@@ -49,7 +46,12 @@ def label_samples(
     if message := kind.doubt(labels.spellings, where, source.header):
         doubt(message)
     samples = Samples.coded(store, labels.codes, interpreted=interpreted, kind=kind)
-    reading = dataclasses.replace(reading.with_facts(*interpreted.facts), has_minus_one=interpreted.has_minus_one)
+    why = ""
+    if interpreted.has_minus_one:
+        why = f"unless -1 is a class. To leave them out, {as_unknown('-1')}. Otherwise {LITERALLY}."
+    elif kind.holds == "class" and len(source.headers) > 1 and not translate("", source.options):
+        why = f"as no column has a 1. To leave them out, {as_unknown('blank')}. Otherwise give --task multilabel."
+    reading = dataclasses.replace(reading.with_facts(*interpreted.facts), doubt_of_unlabelled=why)
     return dataclasses.replace(samples, reading=reading)
 
 
@@ -196,11 +198,8 @@ def require_labels(samples: Samples) -> Samples:
             f"{location} has no labels. Put its images in one folder a class, or add a label to each row. "
             f"{samples.reading.hint}".rstrip()
         )
-    if len(missing) and samples.reading.has_minus_one:
-        doubt(
-            f"{location} has the label -1, which may mark an image with no label, or be a class. To leave such images "
-            f"out, {as_unknown('-1')}. Otherwise {LITERALLY}."
-        )
+    if len(missing) and samples.reading.doubt_of_unlabelled:
+        doubt(f"{len(missing):,} images of {location} have no label, {samples.reading.doubt_of_unlabelled}")
     return samples.without(samples.lacks_label, "images with no label", warns=True)
 
 

@@ -1,12 +1,12 @@
 """Lists of `path label` rows and tables in CSV, TSV or JSON: their form and their rows."""
 
 import contextlib
-import shlex
 import csv
 import dataclasses
 import functools
 import itertools
 import os
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,8 +24,8 @@ from lockstep.data.sources.json_tables import JSON_SUFFIXES, json_records, read_
 from lockstep.data.sources.masks import NO_SEGMENTATION, are_masks
 from lockstep.data.sources.other_formats import TWO_IMAGES, count_images, refuse_pixels
 from lockstep.data.sources.path_labels import is_part
-from lockstep.data.sources.records import HEAD_ROWS, Line, Record, Splitter, number_lines, peek
-from lockstep.data.sources.split_names import PLAIN_HEADERS, is_training, names_a_split, split_word
+from lockstep.data.sources.records import HEAD_ROWS, Line, Record, Splitter, peek
+from lockstep.data.sources.split_names import PLAIN_HEADERS, names_a_split
 from lockstep.data.sources.splits import Table
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some
@@ -67,6 +67,11 @@ class FormFinder:
     def _has_file(self, rows: Sequence[Sequence[str]]) -> bool:
         return any(os.path.isfile(os.path.join(self.locator.root, cell)) for row in rows for cell in row)
 
+    def _end_in_files(self, rows: Sequence[Sequence[str]]) -> bool:
+        ends = [row[-1] for row in rows]
+        is_headed = any(header_key(end) in IMAGE_HEADERS for end in ends)
+        return is_headed or self._has_file([ends]) or any(map(self.locator.search.find_all, ends))
+
     def separator(self, head: Sequence[str]) -> str | None:
         """The one under which most rows have a path and something else. None if the rows are paths alone."""
         best = None
@@ -75,12 +80,11 @@ class FormFinder:
         for separator in _SEPARATORS:
             divided = [row for row in map(self._splitter(separator), head) if len(row) > 1]
             count = sum(any(map(self.locator.is_path, row)) for row in divided)
-            # "my photo.jpg" and "a,b.jpg" are whole paths, unless the last cell has a path's header or is a file.
-            last_is_headed = any(header_key(row[-1]) in IMAGE_HEADERS for row in divided)
-            last_is_file = any(os.path.isfile(os.path.join(self.locator.root, row[-1])) for row in divided)
+            is_headed = any(map(self._names_a_column, divided[:1]))
             # At the comma, "0,5;a.jpg" also gives what looks like a path.
-            score = (count, any(map(self._names_a_column, divided[:1])), self._has_file(divided))
-            if score > best_score and (count > whole_line_paths or last_is_headed or last_is_file):
+            score = (count, is_headed, self._has_file(divided))
+            # "my photo.jpg" and "a,b.jpg" are whole paths, unless there is a header, or the last cell is a file.
+            if score > best_score and (count > whole_line_paths or is_headed or self._end_in_files(divided)):
                 best = separator
                 best_score = score
         return best
@@ -146,7 +150,12 @@ class FormFinder:
     def _header(self, above_data: list[list[str]], data_width: int) -> list[str]:
         """The last row that names a known column; failing that, the last that could be a header."""
         possible = [row for row in above_data if len(row) > 1 or data_width == 1]  # a lone cell is a title
-        possible = [row for row in possible if not row[0].startswith("#") or len(row) == data_width]  # or a remark
+
+        def is_remark(row: list[str]) -> bool:
+            is_placed = row is above_data[-1] or any(header_key(cell) in IMAGE_HEADERS for cell in row)
+            return row[0].startswith("#") and not (is_placed and len(row) == data_width)
+
+        possible = list(itertools.filterfalse(is_remark, possible))
         likely = [row for row in possible if self._names_a_column(row)]
         if likely:
             return likely[-1]
@@ -177,7 +186,7 @@ class FormFinder:
             )
 
     def _doubt_two_images(self, columns: list[tuple[str, ...]], roles: Roles) -> None:
-        cells = [columns[column][0] for column in (roles.image, *roles.labels[:1])]
+        cells = [columns[column][0].partition("\n")[0] for column in (roles.image, *roles.labels[:1])]
         is_joined = count_images(cells[0]) > 1 and not self._has_file([cells[:1]])
         if is_joined or (any(map(count_images, cells[1:])) and not self.options.label_column):
             doubt(f"A row of {self.path} has two images ({some(cells)}). {TWO_IMAGES}")
@@ -372,16 +381,16 @@ def _locate_photos(masks: str, search: Search, find_folder: Callable[[str], str 
     return Locator(masks, Search(search.table, search.root, None), takes_ids=True)
 
 
-def names_images(path: Path, root: str | None, options: SourceSettings) -> bool:
-    """Whether most of the first rows of any file each name one image that is there."""
+def count_named(path: Path, root: str | None, options: SourceSettings) -> int:
+    """The images that the first rows of any file name, each without doubt. 0 unless most of the rows do."""
     with contextlib.suppress(UsageError, csv.Error), open_text(path) as file:
         head, _ = peek(read_lines(file, path))
         search = Search(path, root or str(path.parent), options.exclude)
         finder = FormFinder(path, Locator(search.root, search), options)
         rows = [{cell for cells in divisions for cell in cells} for divisions in finder.divide_each_way(head)]
         named = {found[0] for row in rows for cell in row if len(found := search.find_all(cell)) == 1}
-        return 2 * len(named) > len(head) - _MOST_HEADINGS and len(named) > _MOST_HEADINGS
-    return False
+        return len(named) if 2 * len(named) > len(head) - _MOST_HEADINGS else 0
+    return 0
 
 
 def _read_rows(path: Path, root: str | None, options: SourceSettings, *, kind: LabelKind) -> tuple[_Rows, Form, str]:
@@ -416,8 +425,10 @@ def _read_rows(path: Path, root: str | None, options: SourceSettings, *, kind: L
 def _suggest_root(path: Path, root: str | None, options: SourceSettings) -> str:
     """Many sets keep their lists in one folder, and their images in the next."""
     holders = [] if root else subfolders(os.path.normpath(path.parent / os.pardir))
-    found = (folder for folder in holders if is_part(os.path.basename(folder)) and names_images(path, folder, options))
-    return "".join(f" For those beside it, give --image-root {shlex.quote(each)}." for each in itertools.islice(found, 1))
+    found = (folder for folder in holders if is_part(os.path.basename(folder)) and count_named(path, folder, options))
+    return "".join(
+        f" For those beside it, give --image-root {shlex.quote(each)}." for each in itertools.islice(found, 1)
+    )
 
 
 def table_splits(

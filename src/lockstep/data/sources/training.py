@@ -1,13 +1,11 @@
 """Chooses what a run trains on and what it validates on."""
 
-from pathlib import Path
-from lockstep.storage.staging import stage_locally
-from lockstep.data.sources.split_lists import LISTED_VALIDATION, is_list_of_names, split_by_lists
 import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -31,7 +29,9 @@ from lockstep.data.labels import CLASS_LABELS, LabelKind
 from lockstep.data.samples import WHOLE, Samples, Splits
 from lockstep.data.sources.objects import object_splits, refuse_unclear_numbers
 from lockstep.data.sources.opening import DIGITS, open_source
+from lockstep.data.sources.split_lists import LISTED_VALIDATION, is_list_of_names, split_by_lists
 from lockstep.data.sources.splits import find_split, load_split, require_labels, validation_split
+from lockstep.storage.staging import stage_locally
 from lockstep.support.errors import UsageError, some, suggestion
 from lockstep.support.files import is_url
 

@@ -12,7 +12,14 @@ from torch import nn
 from lockstep.config.commands import InferenceSettings
 from lockstep.config.fields import ReplacedBy, Setting, flag, settings_of
 from lockstep.config.memory import require_room_for_crop
-from lockstep.config.settings import BACKBONE, DEFAULT_TASK, Augmentation, AugmentSettings, SourceSettings, TrainSettings
+from lockstep.config.settings import (
+    BACKBONE,
+    DEFAULT_TASK,
+    Augmentation,
+    AugmentSettings,
+    SourceSettings,
+    TrainSettings,
+)
 from lockstep.data.augment.colour import create_policy
 from lockstep.data.augment.pipeline import Pipeline
 from lockstep.data.batches import SMALL_SIDE

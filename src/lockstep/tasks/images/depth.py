@@ -1,7 +1,7 @@
 """An image model's intensity range and bands: how a run chooses them, and how they are shown."""
 
-from typing import Any
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 

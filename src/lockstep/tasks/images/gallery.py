@@ -1,6 +1,5 @@
 """The pictures of an image model, with their heat maps: for trackers, the report and `predict --explain`."""
 
-from lockstep.data.bands import as_rgb
 import os
 import re
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from torch.nn import functional
 
 from lockstep.config.outputs import is_free_for
 from lockstep.data.augment.device_stage import network_inputs
+from lockstep.data.bands import as_rgb
 from lockstep.data.batches import EvalImages, TrainImages
 from lockstep.engine.protocol import Outputs
 from lockstep.formats.delivery import EXIF_SOFTWARE, SOFTWARE, Output, output_file, writing_output

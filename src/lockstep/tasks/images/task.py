@@ -1,6 +1,5 @@
 """The task of every model that gives one row of outputs for a whole image."""
 
-from lockstep.data.intensity import write_intensity
 import copy
 import dataclasses
 import functools
@@ -20,6 +19,7 @@ from lockstep.data.augment.device_stage import network_inputs
 from lockstep.data.batches import EvalImages, TrainImages
 from lockstep.data.history import RunHistory
 from lockstep.data.identity import review_contents
+from lockstep.data.intensity import write_intensity
 from lockstep.data.samples import Samples
 from lockstep.engine.protocol import (
     GROUP,
@@ -37,7 +37,7 @@ from lockstep.engine.protocol import (
 )
 from lockstep.formats.ownership import FAMILIAR
 from lockstep.nets.classifiers import OWN_MODULE, Architecture
-from lockstep.nets.folder import INTENSITY_RANGE, write_model
+from lockstep.nets.folder import write_model
 from lockstep.nets.heads import heads
 from lockstep.nets.tfnas import adapt_config
 from lockstep.support.errors import UsageError, brief, some

@@ -1,9 +1,8 @@
 """What an image run trains on: its caches, its order, its unlabelled images, and what its model has seen before."""
 
-from lockstep.data.intensity import Bands
-import math
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from lockstep.data.batches import TrainImages
 from lockstep.data.groups import relate_holdout, relate_split
 from lockstep.data.history import History, RunHistory, collect_reading_options
 from lockstep.data.image_cache import BUDGET_BYTES, CachePart, ImageCache, Survey, open_cache, training_cache
+from lockstep.data.intensity import Bands
 from lockstep.data.overlap import Sketch, doubt_two_labels, find_overlap, require_readable_classes
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import BalancedOrder, BlockOrder, Order
@@ -256,7 +256,9 @@ class _Chained(Store):
         return xxhash.xxh3_128_hexdigest("".join(part.fingerprint for part in self._parts).encode()), ""
 
 
-def _targets_unless_marked(rows: torch.Tensor, *, targets_of: Callable[..., torch.Tensor], is_flat: bool) -> torch.Tensor:
+def _targets_unless_marked(
+    rows: torch.Tensor, *, targets_of: Callable[..., torch.Tensor], is_flat: bool
+) -> torch.Tensor:
     """The last column marks the unlabelled images."""
     return targets_of(rows[:, 0] if is_flat else rows[:, :-1]).where(rows[:, -1:] == 0, torch.nan)
 

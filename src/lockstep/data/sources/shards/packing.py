@@ -1,6 +1,5 @@
 """Writes samples as shuffled shards, with the _info.json that timm reads. The folder gets all of them or none."""
 
-from lockstep.data.bands import encode_tiff, is_array, read_array
 import contextlib
 import errno
 import functools
@@ -21,6 +20,7 @@ from PIL import Image
 from lockstep.config.commands import PackSettings
 from lockstep.config.parsing import split_row
 from lockstep.data.augment.resize import shrink
+from lockstep.data.bands import encode_tiff, is_array, read_array
 from lockstep.data.decode import Unreadable, has_image_extension, open_picture
 from lockstep.data.draws import Stream, permutation
 from lockstep.data.image_cache import JPEG_QUALITY
@@ -214,7 +214,9 @@ def _write_split(
 ) -> dict[str, Any]:
     """Returns its part of _info.json."""
     has_labels = not samples.lacks_label.all()
-    labels = functools.partial(_labels, samples, numbers=numbers, settings=settings, has_unknown=samples.unknown_cells > 0)
+    labels = functools.partial(
+        _labels, samples, numbers=numbers, settings=settings, has_unknown=samples.unknown_cells > 0
+    )
     origin_of = _origins(samples, str(settings.data))
 
     def members_of(index: int) -> tuple[int, Members]:

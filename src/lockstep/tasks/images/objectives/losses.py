@@ -1,6 +1,5 @@
 """The training losses, on targets that mixing may have made shares of."""
 
-from lockstep.data.samples import TagRows
 import functools
 from collections.abc import Callable, Sequence
 
@@ -10,6 +9,7 @@ from timm.loss import AsymmetricLossMultiLabel, JsdCrossEntropy, LabelSmoothingC
 from torch.nn import functional
 
 from lockstep.config.settings import LossSettings, TrainSettings
+from lockstep.data.samples import TagRows
 from lockstep.engine.protocol import Forward
 from lockstep.support.errors import UsageError
 from lockstep.support.tensors import constant, on_device

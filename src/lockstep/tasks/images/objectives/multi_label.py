@@ -290,7 +290,11 @@ class MultiLabel(Objective):
 
     def per_sample(self, logits: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
         losses = functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")
-        return {"loss": (losses * (labels >= 0)).sum(1), "label": labels.to(torch.int8), **self.predictions(logits, top_k=1)}
+        return {
+            "loss": (losses * (labels >= 0)).sum(1),
+            "label": labels.to(torch.int8),
+            **self.predictions(logits, top_k=1),
+        }
 
     def predictions(self, logits: torch.Tensor, top_k: int) -> dict[str, torch.Tensor]:
         return {"probabilities": self.answers(logits)}

@@ -207,7 +207,9 @@ class Regression(Objective):
         return number_losses(self.loss_name, logits, targets, constant(deltas, logits.device).float())
 
     def training_loss(self, settings: TrainSettings, train: Samples, own_loss: LossOfLogits | None) -> NumberLoss:
-        of_logits = own_loss or (lambda logits, targets: self._losses(logits, Targets.of(targets, len(self.std))).mean())
+        of_logits = own_loss or (
+            lambda logits, targets: self._losses(logits, Targets.of(targets, len(self.std))).mean()
+        )
         return NumberLoss(settings, of_logits, self.std)
 
     def per_sample(self, logits: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:

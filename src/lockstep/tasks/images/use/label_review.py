@@ -1,7 +1,5 @@
 """What frozen features say of a data set, for `check --labels`: likely wrong labels, near-duplicates and outliers."""
 
-from lockstep.data.bands import as_rgb
-from lockstep.data.intensity import Bands
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -13,8 +11,10 @@ import numpy as np
 import torch
 
 from lockstep.config.commands import FEATURE_MODEL, CheckSettings, EmbedSettings
+from lockstep.data.bands import as_rgb
 from lockstep.data.batches import EvalImages, label_tensor
 from lockstep.data.decode import read_picture
+from lockstep.data.intensity import Bands
 from lockstep.data.near_duplicates import SIDE, directions, near_duplicates, nearest, sketch
 from lockstep.data.range_finding import DeepImages
 from lockstep.data.samples import ArrayStore, Samples
@@ -197,7 +197,11 @@ def _feature_model(settings: EmbedSettings, train: Samples, bands: Bands | None)
 
 
 def review(
-    splits: Mapping[str, Samples], objective: Objective | None, settings: EmbedSettings, runner: Runner, bands: Bands | None = None
+    splits: Mapping[str, Samples],
+    objective: Objective | None,
+    settings: EmbedSettings,
+    runner: Runner,
+    bands: Bands | None = None,
 ) -> Review:
     """`splits` begins with train and val. With no `objective`, their labels do not mean the same."""
     pool = Pool.of(splits, _feature_model(settings, splits["train"], bands), runner)

@@ -1,7 +1,5 @@
 """Writes an image model as one ONNX file, with its preprocessing if asked, and proves it against PyTorch."""
 
-from lockstep.data.bands import encode_tiff
-from lockstep.data.intensity import Bands, write_intensity
 import contextlib
 import io
 import json
@@ -16,7 +14,9 @@ import torch
 from PIL import Image
 from torch import nn
 
+from lockstep.data.bands import encode_tiff
 from lockstep.data.decode import read_picture
+from lockstep.data.intensity import Bands, write_intensity
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.formats.delivery import output_file, writing_output
 from lockstep.support.errors import RunError, brief, missing_extra
