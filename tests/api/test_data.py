@@ -272,7 +272,7 @@ class Endless(IterableDataset):
         (pd.DataFrame({"age": [1], "label": [0]}), "none of age, label has any"),
         (pd.DataFrame({"path": ["a.png"]}), "a column of labels"),
         (pd.DataFrame({"path": ["a.png"], "age": [1], "sex": [0]}), "several columns"),
-        (pd.DataFrame({"path": ["a.png", "b.png"], "label": ["cat", None]}), "1 images of data have no label"),
+        (pd.DataFrame({"path": ["a.png", "b.png"], "label": [None, None]}), "no label"),
     ],
 )
 def test_wrong_data_is_named_with_what_was_expected_and_what_came(tmp_path, data, words):

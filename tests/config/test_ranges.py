@@ -42,7 +42,7 @@ def test_every_number_has_a_range_with_two_ends_that_holds_its_default(command):
         ("--lr -inf", "--lr must be 0 or more, and is -inf."),
         ("--clip-grad 0", "--clip-grad must be above 0, and is 0.0."),
         ("--drop 1", "--drop must be 0 or more and below 1, and is 1.0."),
-        ("--in-chans 0", "--in-chans must be from 1 to 1,024, and is 0."),
+        ("--in-chans 0", "--in-chans must be from 1 to 1024, and is 0."),
         ("--mean 0.5 128 0.5", "--mean must be from 0 to 1, and is 128.0."),
     ],
     ids=lambda text: text[:20],

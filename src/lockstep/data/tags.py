@@ -32,6 +32,7 @@ from lockstep.data.labels import (
 from lockstep.data.samples import TagRows, doubt
 from lockstep.support.errors import UsageError, some
 
+_IF_MINUS_IS_NO = " If -1 is absent and 0 unsure, give --label-values absent=-1 unknown=0."
 TAG_HEADERS: tuple[str, ...] = (
     "labels",
     "tags",
@@ -44,6 +45,7 @@ TAG_HEADERS: tuple[str, ...] = (
     "target",
     "class",
 )
+_IF_MINUS_IS_NO = " If -1 is absent and 0 unsure, give --label-values absent=-1 unknown=0."
 TAG_HEADERS += ("labelname", "choices", "choice")
 SPACE = " "
 _ENOUGH_POSITIVES = 8  # to tell that a label is never marked absent
@@ -228,7 +230,7 @@ class TagLabels(NamedLabels):
                     raise UsageError(
                         f"{where(index)}: the column {name} holds {cell[:40]!r}. Write 0 or 1, or say which cells are "
                         "present=, absent= or unknown=. To leave these out of the loss and the scores, "
-                        f"{as_unknown(*sorted(unclear)[:8])}{blanks}."
+                        f"{as_unknown(*sorted(unclear)[:8])}{blanks}.{_IF_MINUS_IS_NO if cell in minus_ones else ''}"
                     )
         return Interpreted(labels, [classes[place] for place in order], numbered)
 

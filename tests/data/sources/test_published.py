@@ -460,3 +460,69 @@ def test_two_images_a_row_become_a_dataset(tmp_path):
     joined = text(tmp_path / "joined.csv", ["image,label", *rows])
     example(refusal("--data", joined), joined, tmp_path / "run")
     assert json.loads((tmp_path / "run/best/config.json").read_text())["label_names"] == list(KINDS)
+
+
+# Traps that lie beside those above
+
+
+@pytest.mark.parametrize("resized", ["small/t{}.png", "small/t{}.tif"])
+def test_a_table_whose_ids_are_in_two_folders_stops(tmp_path, resized):
+    scatter(tmp_path, lambda _: "original")
+    for number in range(30):
+        picture(tmp_path / resized.format(number), number)
+    table = text(tmp_path / "t.csv", ["id,label", *(f"{stem},{kind}" for stem, kind in RIGHT.items())])
+    assert "Name one with --image-root" in refusal("--data", tmp_path)
+    assert labels_by_stem(whole("--data", table, "--image-root", tmp_path / "original")) == RIGHT
+
+
+def test_a_confidence_counts_where_no_image_has_two_rows(tmp_path):
+    scatter(tmp_path, lambda _: "images")
+    table = text(tmp_path / "t.csv", ["id,label,confidence", *(f"t{n},{kind_of(n)},{int(n >= 6)}" for n in range(30))])
+    assert counts(whole("--data", table, "--task", "multilabel")) == dict.fromkeys(KINDS, 8)
+
+
+def test_one_hot_tables_for_each_split(tmp_path):
+    scatter(tmp_path, lambda _: "images")
+    rows = [f"t{n}," + ",".join(str(int(kind == kind_of(n))) for kind in KINDS) for n in range(30)]
+    text(tmp_path / "train.csv", ["image,ash,elm,oak", *rows[:21]])
+    text(tmp_path / "val.csv", ["image,ash,elm,oak", *rows[21:]])
+    data = read("--data", tmp_path)
+    assert labels_by_stem(data.train) | labels_by_stem(data.val) == RIGHT and len(data.val) == 9
+
+
+def test_lists_of_names_beside_a_table_or_beside_lists_with_labels(tmp_path):
+    scatter(tmp_path, lambda _: "images")
+    text(tmp_path / "train_val_list.txt", [f"t{n}.png" for n in range(21)])
+    text(tmp_path / "test_list.txt", [f"t{n}.png" for n in range(21, 30)])
+    text(tmp_path / "entries.csv", ["image,label", *(f"{stem}.png,{kind}" for stem, kind in RIGHT.items())])
+    joined = read(*remedy(refusal("--data", tmp_path), "--data"))
+    text(tmp_path / "kind_train.txt", [f"t{n} {kind_of(n)}" for n in range(21)])
+    text(tmp_path / "kind_test.txt", [f"t{n} {kind_of(n)}" for n in range(21, 30)])
+    for data in (joined, read("--data", tmp_path)):
+        assert labels_by_stem(data.train) | labels_by_stem(data.val) == RIGHT and len(data.val) == 9
+
+
+def test_versions_of_a_set_lead_to_one_and_numbered_tracks_are_plain_classes(tmp_path):
+    for number in range(30):
+        for version in ("colour", "grey"):
+            picture(tmp_path / "set" / version / kind_of(number) / f"{7919 * number:x}_leaf.png", number)
+        picture(tmp_path / "signs" / kind_of(number) / f"{number // 15:05}_{number // 3 % 5:05}.png", number)
+    assert counts(whole(*remedy(refusal("--data", tmp_path / "set"), "--data"))) == TEN_EACH
+    assert counts(whole("--data", tmp_path / "signs")) == TEN_EACH
+
+
+def test_plain_numbers_suggest_no_pattern_and_files_of_bands_are_no_classes(tmp_path):
+    for number in range(30):
+        picture(tmp_path / "flat" / f"{1990 + number}.png", number)
+        picture(tmp_path / "patches" / f"p{number // 3}" / f"p{number // 3}_B0{number % 3}.tif", number)
+    assert "For the classes" not in refusal("--data", tmp_path / "flat")
+    assert "one band of an image" in refusal("--data", tmp_path / "patches")
+
+
+def test_an_export_with_predictions_renamed_uploads_and_splits_as_tags(tmp_path):
+    scatter(tmp_path, lambda _: "photos")
+    tasks = [task(stem, [kind]) | {"predictions": task(stem, ["fir"])["annotations"]} for stem, kind in RIGHT.items()]
+    for number, own in enumerate(tasks):
+        own |= {"data": {"image": f"/data/upload/1/{number:08x}-t{number}.png"}, "tags": [("val", "train")[number > 8]]}
+    data = read("--data", text(tmp_path / "export.json", [json.dumps(tasks)]))
+    assert labels_by_stem(data.train) | labels_by_stem(data.val) == RIGHT and len(data.val) == 9

@@ -19,7 +19,8 @@ from lockstep.data.bands import encode_array, read_header
 from lockstep.data.labels import LabelKind, LabelSource, words
 from lockstep.data.samples import WHOLE, ArrayStore, Coded, Reading, Samples, Splits
 from lockstep.data.sources.columns import LABEL_HEADERS, NO_COLUMN, find_column
-from lockstep.data.sources.folders import entries, holds_images
+from lockstep.data.sources.folders import entries, holds_images, names_masks
+from lockstep.data.sources.masks import NO_SEGMENTATION
 from lockstep.data.sources.split_names import is_training, split_word
 from lockstep.data.sources.splits import label_samples
 from lockstep.support.errors import UsageError, brief, some
@@ -139,7 +140,8 @@ def _load_split(
     store = _Store(arrays[images].load(), f"{path}[{images}]", picks_bands=bool(options.bands))
     possible = _list_labels(arrays, images)
     wanted = options.label_column if possible else NO_COLUMN
-    reading = Reading(facts=(f"images in the array {images}",), hint=f"Beside {images}, save an array of as many.")
+    hint = NO_SEGMENTATION if any(map(names_masks, arrays)) else f"Beside {images}, save an array of as many."
+    reading = Reading(facts=(f"images in the array {images}",), hint=hint)
     if (labels := _choose(possible, wanted, LABEL_HEADERS, "--label-column", path)) is None:
         unlabelled = Samples.unlabelled(store, len(store.pixels))
         return Samples(store, unlabelled.rows, unlabelled.labels, [], reading=reading)

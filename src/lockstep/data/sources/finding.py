@@ -23,6 +23,8 @@ _LEAST_SHARE_FOUND = 0.9
 _FILES_LOOKED_FOR = 32
 _BETWEEN_FOLDERS = re.compile(r"[/\\]+|\?d=")  # the last is in Label Studio's links to local files
 
+_UPLOAD = re.compile(r".*/upload/\d+/[0-9a-f]{8}-")  # what Label Studio puts before the name of a file that it is given
+
 
 def _split_path(path: str) -> tuple[list[str], str]:
     """Its folders and its stem, from the end; and its extension, if that is an image's."""
@@ -70,7 +72,8 @@ class PathIndex:
                 break
         if extension:
             places = [place for place in places if self.paths[place].lower().endswith(f".{extension}")]
-        return places if places or unquote(cell) == cell else self.find(unquote(cell))
+        plain = _UPLOAD.sub("", unquote(cell))
+        return places if places or plain == cell else self.find(plain)
 
 
 _indices: contextvars.ContextVar[dict[Exclusion, PathIndex] | None] = contextvars.ContextVar("indices", default=None)

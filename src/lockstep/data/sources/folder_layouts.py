@@ -24,7 +24,7 @@ from lockstep.data.sources.folders import (
     open_unlabelled_folder,
 )
 from lockstep.data.sources.masks import doubt_masks
-from lockstep.data.sources.other_formats import describe_format
+from lockstep.data.sources.other_formats import BAND_FILES, describe_format
 from lockstep.data.sources.path_labels import find_class_folders, is_part, suggest_pattern
 from lockstep.data.sources.split_names import IGNORED, is_held_out, is_training, names_a_split, other_words, split_word
 from lockstep.support.errors import UsageError, some
@@ -32,6 +32,8 @@ from lockstep.support.errors import UsageError, some
 _MAX_UNUSUAL_SPLITS = 5  # more folders than this are taken for classes
 _MAX_DOUBTED_FOLDERS = 20  # among more, one called test may be a word of a vocabulary
 _UNLABELLED = re.compile("(no|un|not|to|without)(label(s|led|ed)?|annotated)|unsorted|unclassified|uncategori[sz]ed")
+_BAND_FILE = re.compile(r"[/_-](b\d\d|b8a|band_?\d+|v[vh])\.tiff?$", re.IGNORECASE)
+_NAMES_TRIED = 200
 _LEAST_SHARE_REPEATED = 0.8
 _FEWEST_REPEATED = 8
 _AS_CLASSES = "If they are classes, give --layout classes."
@@ -41,15 +43,18 @@ def _holds_folders(entry: Entry) -> bool:
     return any(map(is_folder, entries(entry.path)))
 
 
+def _has_deeper_classes(samples: Samples) -> bool:
+    deeper = find_class_folders(samples, SourceSettings(class_depth=(2,)))
+    return deeper is not None and sum(bool(name) and not is_part(name) for name in deeper.spellings) > 1
+
+
 def _hint(samples: Samples, folders: Sequence[str], kind: LabelKind) -> str:
     """Where the labels may be, for images whose folders give none."""
     tables = list(dict.fromkeys(str(table) for folder in folders for table in list_files(folder)))
     others = [describe_format(str(file)) for folder in folders for file in list_files(folder, (".mat", ".xlsx", ".h5"))]
-    deeper = find_class_folders(samples, SourceSettings(class_depth=(2,)))
-    has_deeper = len(samples.classes) < 2 and deeper and len(set(deeper.spellings) - {""}) > 1
+    has_deeper = len(samples.classes) < 2 and _has_deeper_classes(samples)
     sentences = [
-        "For the folders one level down, give --class-depth 2." if has_deeper else "",
-        suggest_pattern(samples, kind),
+        "For the folders one level down, give --class-depth 2." if has_deeper else suggest_pattern(samples, kind),
         *others[:1],
     ]
     if tables:
@@ -60,10 +65,10 @@ def _hint(samples: Samples, folders: Sequence[str], kind: LabelKind) -> str:
 
 
 def _count_up(stems: set[str]) -> bool:
-    """As image_1 to image_80 do, which any class folder may hold."""
+    """As image_1 to image_80 do, or a camera's four digits, which any class folder may hold."""
     forms = {re.sub("[0-9]+", "0", stem) for stem in stems}
-    numbers = [int(digits[-18:]) for stem in stems if (digits := re.sub("[^0-9]+", "", stem))]
-    return 2 * len(forms) <= len(stems) and bool(numbers) and max(numbers) <= 10 * len(stems) + 1000
+    numbers = [int(digits[-18:]) for stem in stems for digits in re.findall("[0-9]+", stem)]
+    return 2 * len(forms) <= len(stems) and bool(numbers) and max(numbers) <= 10 * len(stems) + 10_000
 
 
 def _find_repeated_names(samples: Samples) -> list[str]:
@@ -89,11 +94,17 @@ def _doubt_class_names(samples: Samples, around: Sequence[str], kind: LabelKind)
             f"In {folder}, {some(unlabelled)} would be a class, and seems to hold images with no label. To leave them "
             f"out, give --exclude {shlex.join(unlabelled)}. {_AS_CLASSES}"
         )
+    paths = list(samples.store.paths(samples.rows[samples.spread(_NAMES_TRIED)]) or ())
+    if classes and paths and all(map(_BAND_FILE.search, paths)):
+        doubt(f"In {folder}, each file seems to be one band of an image, as {paths[0]}. {BAND_FILES} {_AS_CLASSES}")
     parts = list(filter(is_part, classes))
     if parts and len(classes) > 1 and (len(classes) <= _MAX_DOUBTED_FOLDERS or 2 * len(parts) > len(classes)):
         finding = f"{some(parts)} would be classes, and seem only to hold images, or a part of them"
     elif kind.holds == "class" and classes and (twins := _find_repeated_names(samples)):
         finding = f"{' and '.join(twins)} would be classes, and hold the same file names, as versions of one set do"
+        if _has_deeper_classes(samples):
+            version = shlex.quote(os.path.join(folder, twins[0]))
+            doubt(f"In {folder}, {finding}. For the classes in one of them, give --data {version}. {_AS_CLASSES}")
     else:
         return
     remedy = _hint(samples, around, kind) or "List the images with their labels in a table, and give that as --data."

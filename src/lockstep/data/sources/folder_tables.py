@@ -15,7 +15,7 @@ from lockstep.config.parsing import join_row
 from lockstep.config.settings import SourceSettings
 from lockstep.data.labels import LabelKind, NamedLabels, header_key, words
 from lockstep.data.samples import WHOLE, Coded, FileStore, LeftOut, Samples, Splits, doubt
-from lockstep.data.sources.columns import LABEL_HEADERS, NO_COLUMN
+from lockstep.data.sources.columns import LABEL_HEADERS, NO_COLUMN, ONE_HOT
 from lockstep.data.sources.folders import Exclusion, count_image_files, entries, holds_images, list_images, subfolders
 from lockstep.data.sources.path_labels import find_class_folders, is_part, label_by_folders, repeats_folders
 from lockstep.data.sources.records import number_lines, peek
@@ -34,6 +34,7 @@ _NO_TABLES = re.compile("readme|licen|submission", re.IGNORECASE)
 _MOST_FOLDERS_SEARCHED = 20  # more are classes
 _MOST_TABLES = 16  # in one folder. More are notes on single images
 _FEWEST_BYTES_A_ROW = 2
+_LIST_BYTES_TRIED = 4096
 _FEWEST_NAMED = 5  # a short list of numbered classes may name numbered images by chance
 _OR_CLASSES = "If the folders beside it are the classes, give --layout classes."
 
@@ -182,6 +183,16 @@ class _Found:
         word = split_word(self.path.stem) or split_word(os.path.relpath(self.path.parent, self.folder))
         return word and ("train" if is_training(word) else {"val": "val", "tes": "test"}.get(word[:3], word))
 
+    @property
+    def is_list(self) -> bool:
+        """Of names alone."""
+        with open_text(self.path) as file:
+            return not re.search(r"[,;:|\s]", "".join(file.read(_LIST_BYTES_TRIED).splitlines()))
+
+    @property
+    def flags(self) -> list[str]:
+        return ["--data", str(self.path), *(["--image-root", self.root] if self.root else [])]
+
     def read(self, options: SourceSettings, kind: LabelKind) -> Splits:
         column = NO_COLUMN if options.label_pattern else options.label_column
         return table_splits(self.path, self.root, options.image_column, column, kind=kind, options=options)
@@ -246,7 +257,8 @@ def _read_like(table: _Found, train: Samples, options: SourceSettings, kind: Lab
         images = table.read_columns(options)
         if not set(map(header_key, headers)) <= set(map(header_key, images.columns)):
             return images
-        options = dataclasses.replace(options, label_column=headers[0] if len(headers) == 1 else join_row(headers))
+        several = ONE_HOT if kind.holds == "class" else join_row(headers)
+        options = dataclasses.replace(options, label_column=headers[0] if len(headers) == 1 else several)
     kind = kind.knowing(train.classes)
     return label_by_folders(table.read(options, kind)[WHOLE](), options, kind)
 
@@ -254,18 +266,34 @@ def _read_like(table: _Found, train: Samples, options: SourceSettings, kind: Lab
 def _choose_tables(tables: Sequence[_Found], folder: str) -> dict[str, _Found]:
     """By split."""
     by_name = [table for table in tables if table.split]
-    chosen = by_name if any(table.split == "train" for table in by_name) else tables
-    splits = {str(table.split) if chosen is by_name else WHOLE: table for table in reversed(chosen)}
+    are_splits = any(table.split == "train" for table in by_name)
+    chosen = by_name if are_splits else tables
+    labelled = {table.split for table in chosen if not table.is_list}
+    chosen = [table for table in chosen if not (table.is_list and table.split in labelled)]
+    splits = {str(table.split) if are_splits else WHOLE: table for table in reversed(chosen)}
     if len(splits) == len(chosen):
         return dict(reversed(splits.items()))
-    first = splits.get("train") or splits[WHOLE]
-    flags = ["--data", str(first.path), *(["--image-root", first.root] if first.root else [])]
+    flags = (splits.get("train") or splits[WHOLE]).flags
     if held_out := splits.get("val") or splits.get("test"):
         flags += ["--val-data", str(held_out.path)]
     raise UsageError(
         f"Several tables in {folder} name its images: {some([str(table.path) for table in chosen])}. In place of the "
         f"folder, name the one with the labels. For the first, give {shlex.join(flags)}."
     )
+
+
+def _refuse_bare_lists(lists: dict[str, _Found], found: Sequence[_Found]) -> None:
+    """If another table may have the labels that they lack."""
+    others = [table for table in found if not table.split and not table.is_list]
+    if "train" in lists and lists["train"].is_list and others:
+        largest = max(others, key=lambda table: table.path.stat().st_size)
+        flags = [*largest.flags, "--train-list", str(lists["train"].path)]
+        if held_out := lists.get("val") or lists.get("test"):
+            flags += ["--val-list", str(held_out.path)]
+        raise UsageError(
+            f"{lists['train'].path} has names alone. For the labels in {largest.path.name}, in place of the folder "
+            f"give {shlex.join(flags)}."
+        )
 
 
 def _doubt_split_table(samples: Samples, folder: str, options: SourceSettings) -> None:
@@ -295,10 +323,14 @@ def open_other_tables(folder: str, options: SourceSettings, kind: LabelKind) -> 
         return None
     tables = _choose_tables(found, folder)
     name = WHOLE if WHOLE in tables else "train"
+    if options.label_column:
+        _refuse_bare_lists(tables, found)
     splits = tables[name].read(options, kind)
     if list(splits) != [WHOLE]:
         return splits
     train = label_by_folders(splits[WHOLE](), options, kind)
+    if not train.classes and options.label_column is None:
+        _refuse_bare_lists(tables, found)
     if name == WHOLE:
         if not options.split_table and any(map(says_splits, list_files(folder))):
             _doubt_split_table(tables[name].read_columns(options), folder, options)

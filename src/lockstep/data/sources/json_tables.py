@@ -20,6 +20,7 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 MOST_BYTES = 2**31  # of a document
 MOST_DEPTH = 32
 MOST_COLUMNS = 10_000
+_GUESSES = ("predictions", "drafts")  # beside annotations, these are no labels
 _MEMORY_A_BYTE = 8  # once it is parsed
 
 
@@ -92,7 +93,9 @@ def _is_pair(row: Any) -> bool:
 def _as_record(row: Any) -> dict[str, Any]:
     if isinstance(row, list):
         return {str(place): cell for place, cell in enumerate(row, 1)}
-    return row if isinstance(row, dict) else {"image": row}
+    if not isinstance(row, dict):
+        return {"image": row}
+    return {key: value for key, value in row.items() if not (key in _GUESSES and "annotations" in row)}
 
 
 def _flatten(value: Any, key: tuple[str, ...], cells: dict[tuple[str, ...], Any], depth: int, is_listed: bool) -> None:

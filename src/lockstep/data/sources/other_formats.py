@@ -21,6 +21,7 @@ _FEWEST_PIXELS = 64
 _IMAGE = re.compile(rf"\.(?:{'|'.join(EXTENSIONS)})(?=$|[\s;,|\"'])", re.IGNORECASE)
 
 PIXELS_IN_ROWS = "If its rows hold pixels, examples/arrays_from_csv.py makes an .npz of them in a few lines."
+BAND_FILES = "Stack the bands of each image in one TIFF or .npy, or join them as examples/two_images.py does."
 TWO_IMAGES = (
     "A model takes one image. To give it both, examples/two_images.py joins them in a Dataset in a few lines. If one "
     f"is a mask: {NO_SEGMENTATION}"

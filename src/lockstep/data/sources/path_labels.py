@@ -16,12 +16,13 @@ from lockstep.support.errors import UsageError, some
 
 _PART = re.compile(
     r"(images?|imgs?|jpegimages|data|annotations)[-_ ]?[0-9]*"
-    r"|(.*[\W\d_])?(part|shard|batch|chunk|volume|vol|disk|folder|fold|subset|set|patient|study|case)[-_ ]?[0-9]+",
+    r"|(.*[\W\d_])?(part|shard|batch|chunk|volume|vol|disk|folder|fold|subset|set|patient|study|case)[-_ ]?[0-9]+"
+    r"|(.*[\W\d_])?part[-_ ][a-z]",
     re.IGNORECASE,
 )
 _NAMES_TRIED = 2000
 _FIELDS_TRIED = 4
-_BEFORE_THE_NUMBER = r"^(.+?)[-_. ]*\(?\d+\)?\.\w+$"
+_BEFORE_THE_NUMBER = r"^(.+?)[-_. ]*\(?(?<!\d)\d+\)?\.\w+$"
 _LEAST_SHARE_MATCHED = 0.95
 _FEWEST_OF_A_CLASS = 3  # images, on average
 _MOST_DIGITS = 4  # of a measurement. Longer numbers are ids and times
@@ -90,7 +91,7 @@ def _try_patterns(names: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
 def suggest_pattern(samples: Samples, kind: LabelKind) -> str:
     """Empty unless the names show labels."""
     paths = samples.store.paths(samples.rows[samples.spread(_NAMES_TRIED)]) or ()
-    names = [path.rpartition("/")[2] for path in paths]
+    names = list(dict.fromkeys(path.rpartition("/")[2] for path in paths))
     found = list(_try_patterns(names))
     classes = [pair for pair in found if len(pair[1]) * _FEWEST_OF_A_CLASS <= len(names) and kind.holds != "numbers"]
     numbers = [pair for pair in found if all(label.isdecimal() and len(label) <= _MOST_DIGITS for label in pair[1])]

@@ -86,13 +86,15 @@ def join_repeats(samples: Samples, options: SourceSettings) -> Samples:
     has_copies = samples.reading.has_class_folders and options.group_column != NO_GROUPS
     keys: Any = _find_copies(samples) if has_copies else identity.path_hashes(samples)
     _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
-    if len(firsts) == len(samples):
+    header = next(filter(says_confidence, samples.columns), None)
+    if len(firsts) == len(samples) and not header:
         return samples
     images = np.argsort(np.argsort(firsts))[places]  # numbered as they first appear
     what = "copies in other folders add labels to an" if has_copies else "rows add labels to an earlier row's"
-    reading = samples.reading.with_facts(f"{len(samples) - len(firsts):,} {what} image")
+    repeats = len(samples) - len(firsts)
+    reading = samples.reading.with_facts(f"{repeats:,} {what} image") if repeats else samples.reading
     labels: Any
-    if header := next(filter(says_confidence, samples.columns), None):
+    if header:
         answers = _read_confidences(samples, header, samples.columns[header], options)
         labels = _join_by_confidence(samples, images, answers, options)
         reading = reading.with_facts(f"a row's label is absent if its {header} is under {_LEAST_CONFIDENCE}")

@@ -89,7 +89,8 @@ def may_be_splits(header: str, cells: Sequence[str]) -> bool:
 
 
 def _lowercase(column: Coded) -> Coded:
-    lowered = Coded.of(unicodedata.normalize("NFKC", spelling).strip(" .").lower() for spelling in column.spellings)
+    """Also takes a list of one, as FiftyOne's tags are, for its item."""
+    lowered = Coded.of(unicodedata.normalize("NFKC", cell).strip(' .[]"').lower() for cell in column.spellings)
     return Coded(lowered.spellings, lowered.codes[column.codes])
 
 

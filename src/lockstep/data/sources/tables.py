@@ -36,6 +36,7 @@ _SEPARATORS = ("\t", ",", ";", "|", _SPACES)
 
 _DEFAULTS = SourceSettings()
 _FEWEST_ROW_NUMBERS = 8
+_MOST_VERSIONS = 4  # of one image. A name that more files have, as 1.jpg in every class, is no id
 _MOST_HEADINGS = 4  # that a table of ids may have, where a line that names no file may as well be a row
 
 
@@ -382,13 +383,13 @@ def _locate_photos(masks: str, search: Search, find_folder: Callable[[str], str 
 
 
 def count_named(path: Path, root: str | None, options: SourceSettings) -> int:
-    """The images that the first rows of any file name, each without doubt. 0 unless most of the rows do."""
+    """The images that the first rows of any file name. 0 unless most of the rows do."""
     with contextlib.suppress(UsageError, csv.Error), open_text(path) as file:
         head, _ = peek(read_lines(file, path))
         search = Search(path, root or str(path.parent), options.exclude)
         finder = FormFinder(path, Locator(search.root, search), options)
         rows = [{cell for cells in divisions for cell in cells} for divisions in finder.divide_each_way(head)]
-        named = {found[0] for row in rows for cell in row if len(found := search.find_all(cell)) == 1}
+        named = {found[0] for row in rows for cell in row if 0 < len(found := search.find_all(cell)) <= _MOST_VERSIONS}
         return len(named) if 2 * len(named) > len(head) - _MOST_HEADINGS else 0
     return 0
 
