@@ -20,13 +20,14 @@ BLANKED = 0.3
 def write_columns(source: Path, output: Path, *, blanked: float, seed: int) -> Path:
     with open(source, newline="") as file:
         rows = list(csv.DictReader(file))
-    names = sorted({name for row in rows for name in row["labels"].split()})
+    names = sorted({name for row in rows for name in row["labels"].split(",")})
     generator = random.Random(seed)
     with open(output, "w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["image", *names])
         for row in rows:
-            cells = ["" if generator.random() < blanked else int(name in row["labels"].split()) for name in names]
+            own = row["labels"].split(",")
+            cells = ["" if generator.random() < blanked else int(name in own) for name in names]
             writer.writerow([source.parent / row["image"], *cells])
     return output
 

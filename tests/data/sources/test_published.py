@@ -273,7 +273,7 @@ def test_a_second_table_is_joined_by_name_or_by_patient(tmp_path, separator):
     by_name = [("file", "split"), *((f"t{n}.png", "train" if n < 21 else "val") for n in range(30))]
     by_patient = [("patient", "set"), *((f"p{n}", "train" if n < 7 else "val") for n in range(10))]
     for rows in (by_name, by_patient):
-        data = read("--data", table, "--split-table", text(tmp_path / "s.txt", map(separator.join, rows)))
+        data = read("--data", table, "--split-table", text(tmp_path / "s.txt", [*map(separator.join, rows), "end"]))
         assert stems(data.val) == {f"t{n}" for n in range(21, 30)} and len(data.train) == 21
     assert "share no id" in refusal("--data", table, "--split-table", text(tmp_path / "s.txt", ["q1,train", "q2,val"]))
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import shlex
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -72,9 +73,10 @@ def _join(samples: Samples, path: Path) -> _Joined | None:
     best = (0, 0)
     for (find, takes_several), split in itertools.product(list(_list_keys(samples)), _SPLITTERS):
         rows = list(map(split, head))
-        for column in range(max(map(len, rows), default=0)):
+        width = statistics.mode(map(len, rows)) if rows else 0
+        for column in range(width):
             found = {places[0] for row in rows for cell in row[column : column + 1] if (places := find(cell))}
-            if (score := (len(found), len(rows[-1]))) > best and found:
+            if (score := (len(found), width)) > best and found:
                 best, chosen = score, (find, takes_several, split, column)
     if 2 * best[0] < max(len(head) - 2, 1):
         return None
