@@ -1,6 +1,7 @@
 # One process on the first visible GPU.
 compute_environment: LOCAL_MACHINE
 distributed_type: "NO"
+gpu_ids: all
 use_cpu: false
 num_processes: 1
 num_machines: 1

@@ -19,7 +19,7 @@ from lockstep.config.keywords import FitKeywords
 from lockstep.config.objects import Callback, Objects, describe_value, short_repr
 from lockstep.config.parsing import check_text, parse_mapping
 from lockstep.config.settings import TrainSettings
-from lockstep.engine.hardware.runtime import has_usable_card
+from lockstep.engine.hardware.runtime import find_device_type
 from lockstep.engine.hardware.stopping import OUT_OF_TIME
 from lockstep.formats.ownership import METRICS, is_folds_folder
 from lockstep.formats.runs_folder import FoldsFolder
@@ -140,7 +140,7 @@ _spell_out_settings(fit)
 
 def _device(name: str | None) -> torch.device:
     if not name:
-        return torch.device("cuda" if has_usable_card() else "cpu")
+        return torch.device(find_device_type())
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, TypeError, ValueError, ImportError) as error:

@@ -154,13 +154,6 @@ def test_mistakes_exit_2_and_leave_nothing(quick, tmp_path, flags, words):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(
-    ("variable", "name"), [("ACCELERATE_USE_FSDP", "FSDP"), ("ACCELERATE_USE_DEEPSPEED", "DeepSpeed")]
-)
-def test_other_engines_are_refused_by_name(quick, variable, name):
-    run(*quick, env={variable: "true"}).refused(name)
-
-
 def test_a_used_folder_needs_resume(quick, unbroken):
     run(*quick, "--output", unbroken).refused("already holds a run", "--resume")
 

@@ -122,3 +122,20 @@ def install(capability=(9, 0), memory_bytes=80 << 30, failure=None):
     _install_generator()
     _install_what_cpp_would_see_through()
     tensors.Mode().__enter__()
+
+
+def install_mps():
+    """An accelerator with no float64, on a machine where any real call of CUDA fails."""
+    tensors.state.device = torch.device("mps", 0)
+    tensors.state.process = os.getpid()
+    generator = tensors.card_generator
+    torch.backends.mps.is_available = torch.backends.mps.is_built = torch.mps.is_available = lambda: True
+    torch.accelerator.current_accelerator = lambda check_available=False: torch.device("mps")
+    torch.accelerator.current_stream = lambda *device: types.SimpleNamespace(is_capturing=_nothing)
+    torch.mps.device_count = lambda: 1
+    torch.mps.manual_seed = generator.manual_seed
+    torch.mps.get_rng_state = lambda *device: generator.get_state()
+    torch.mps.set_rng_state = lambda state, *device: generator.set_state(state)
+    torch.Generator = tensors.Generator
+    _install_what_cpp_would_see_through()
+    tensors.Mode().__enter__()

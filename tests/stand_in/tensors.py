@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 GPU = torch.device("cuda", 0)
 CPU = torch.device("cpu")
 
-state = types.SimpleNamespace(failure=None, process=None, sync_debug_mode=0, is_recording=False)
+state = types.SimpleNamespace(device=GPU, failure=None, process=None, sync_debug_mode=0, is_recording=False)
 waits = collections.Counter()  # (what, the nearest line of Lockstep's) -> times that the host would have waited
 card_generator = torch.Generator()
 
@@ -43,6 +43,8 @@ def start_card():
 def _tagged(result):
     start_card()
     for tensor in _tensors_in(result):
+        if tensor.dtype == torch.float64 and state.device != GPU:
+            raise TypeError(f"{state.device.type} does not support float64")
         tensor.untyped_storage().on_card = True
     return result
 
@@ -78,8 +80,13 @@ class Generator(torch.Generator):
     device = property(lambda self: self._device)
 
 
+def _is_the_card(device):
+    assert device.type in (state.device.type, "cpu", "meta"), f"this machine has no {device}"
+    return device.type == state.device.type
+
+
 def _moved(tensor, device, *, dtype=None, non_blocking=False, copy=False, layout=None):
-    to_card = on_card(tensor) if device is None else device.type == "cuda"
+    to_card = on_card(tensor) if device is None else _is_the_card(device)
     crosses = to_card != on_card(tensor)
     if crosses and not non_blocking:
         wait("copy to the card" if to_card else "copy to the host")
@@ -90,7 +97,7 @@ def _moved(tensor, device, *, dtype=None, non_blocking=False, copy=False, layout
 def _attribute(getter, tensor):
     name = getattr(getter.__self__, "__name__", "")
     if name in ("device", "is_cuda", "is_cpu") and on_card(tensor):
-        return {"device": GPU, "is_cuda": True, "is_cpu": False}[name]
+        return {"device": state.device, "is_cuda": state.device == GPU, "is_cpu": False}[name]
     return _tagged(getter(tensor)) if name == "grad" and on_card(tensor) else getter(tensor)
 
 
@@ -129,7 +136,7 @@ class Mode(TorchFunctionMode):
             copy = kwargs.pop("copy", False)
             target = args[1:]
             if target and isinstance(target[0], torch.Tensor):
-                target = (GPU if on_card(target[0]) else CPU, target[0].dtype, *target[1:])
+                target = (state.device if on_card(target[0]) else CPU, target[0].dtype, *target[1:])
             device, dtype, non_blocking, layout = torch._C._nn._parse_to(*target, **kwargs)
             if device is None or device.type != "meta":
                 return _moved(args[0], device, dtype=dtype, non_blocking=non_blocking, copy=copy, layout=layout)
@@ -143,11 +150,11 @@ class Mode(TorchFunctionMode):
             if name in _MAY_MIX:
                 return function(*args, **kwargs)
         if kwargs.get("device") is not None and name != "_parse_to":
-            there = torch.device(kwargs["device"]).type == "cuda"
+            there = _is_the_card(torch.device(kwargs["device"]))
             kwargs["device"] = CPU if there else kwargs["device"]
         if there and name in ("tensor", "as_tensor", "new_tensor") and not isinstance(args[-1], torch.Tensor):
             wait("tensor from host data")
-        if (generator := kwargs.get("generator")) is not None and (generator.device.type == "cuda") != there:
+        if (generator := kwargs.get("generator")) is not None and _is_the_card(generator.device) != there:
             raise RuntimeError(f"Expected the generator to be on the tensor's device, but found {generator.device}")
         with drawing_on_card() if there and name in _DRAWS else contextlib.nullcontext():
             result = function(*args, **kwargs)

@@ -25,17 +25,16 @@ from lockstep.engine.hardware.precision import tune_for_training, twice_differen
 from lockstep.engine.hardware.runtime import Runtime, flushing_denormals
 from lockstep.engine.hardware.stopping import Stopped, StopRequest
 from lockstep.engine.optimization import create_optimizer, freeze, needs_second_derivatives, refusals_explained
+from lockstep.engine.parallel import choose_parallelism, load_whole, local
 from lockstep.engine.protocol import Batch, Forward, Inputs, Task, Version
 from lockstep.engine.schedule import Plan, create_schedule
 from lockstep.engine.scoring import memory_advice
-from lockstep.formats.ownership import WEIGHTS
-from lockstep.support.errors import UsageError, some
+from lockstep.support.errors import UsageError
 from lockstep.support.global_state import seed_host_generators
-from lockstep.support.tensors import State, copy_all, on_host, portable_state, to_channels_last
+from lockstep.support.tensors import State, copy_all, portable_state
 
 _BUFFERS = "buffers.safetensors"
 _AVERAGE = "average.safetensors"
-_SCALER = "scaler.pt"
 _MEMORY_REMEDY = (
     "Raise --grad-accum-steps, or give it as 'auto': it splits the same batch into smaller passes, and may change on "
     "--resume. If the smallest pass does not fit, lower --img-size."
@@ -55,7 +54,7 @@ class Ema(ModelEmaV3):
         own = self.module.state_dict(keep_vars=True).values()
         theirs = network.state_dict(keep_vars=True).values()
         # By identity, so that a tied weight moves once.
-        pairs = {id(average): (average, new) for average, new in zip(own, theirs, strict=True)}
+        pairs = {id(average): (local(average), local(new)) for average, new in zip(own, theirs, strict=True)}
         self._averaged = [pair for pair in pairs.values() if pair[0].is_floating_point()]
         self._copied = [pair for pair in pairs.values() if not pair[0].is_floating_point()]
         self._watched = Buffers(network)
@@ -69,41 +68,6 @@ class Ema(ModelEmaV3):
 
     def get_decay(self, step: int) -> float:
         return min(self.decay, (step + 1) / (step + 10)) if self.warms_up else self.decay
-
-
-# Makes Accelerate's `save_state` and `load_state` keep every tensor of any network. By themselves they keep one tensor
-# for each storage. That loses all but one of the weights of a GRU, which cuDNN flattens into one storage.
-
-
-def _save_copies(models: list[nn.Module], weights: list[dict[str, torch.Tensor]], folder: str) -> None:
-    weights[:] = [portable_state(state) for state in weights]
-
-
-def _lies_within(part: torch.Tensor, whole: torch.Tensor) -> bool:
-    return whole.data_ptr() <= part.data_ptr() and part.data_ptr() + part.nbytes <= whole.data_ptr() + whole.nbytes
-
-
-def _load_by_name(models: list[nn.Module], folder: str) -> None:
-    network = models.pop()  # so that Accelerate does not load it again
-    saved = load_file(Path(folder, WEIGHTS))
-    own = network.state_dict()
-    # A checkpoint may hold tied weights under just one of their names.
-    covered = [tensor for name, tensor in own.items() if name in saved]
-    unnamed = [name for name in own if name not in saved]
-    lacking = [name for name in unnamed if not any(_lies_within(own[name], tensor) for tensor in covered)]
-    if differing := lacking + [name for name in saved if name not in own]:
-        raise UsageError(
-            f"The network and the checkpoint {folder} do not both have {some(differing, 3)}. Restore the model's code "
-            "if it has changed, or start a new run with --initial-checkpoint and this run's last/."
-        )
-    network.load_state_dict(saved, strict=False)
-
-
-def keep_whole(accelerator: Accelerator, optimizer: torch.optim.Optimizer) -> None:
-    accelerator.register_save_state_pre_hook(_save_copies)
-    accelerator.register_load_state_pre_hook(_load_by_name)
-    # `torch.save` would wait for the GPU once for each tensor. timm's Lookahead saves the optimizer that it wraps.
-    getattr(optimizer, "_base_optimizer", optimizer).register_state_dict_post_hook(lambda _, state: on_host(state))
 
 
 def create_accelerator(settings: Resolved, device: torch.device) -> Accelerator:
@@ -159,9 +123,9 @@ class Learner:
             )
         self.accelerator = create_accelerator(settings, self._device)
 
-        network = task.network.to(self._device)
-        if settings.channels_last:
-            to_channels_last(network)
+        self._parallel = choose_parallelism(self.accelerator, settings, self._ranks)
+        network = task.network
+        self._parallel.place(network)
         # Copied before Accelerate wraps the forward pass in autocast: scores come from a plain fp32 network.
         self._scoring_copy = _copy_for_scoring(network)
         self.average = Ema(network, settings) if settings.model_ema else None
@@ -171,13 +135,15 @@ class Learner:
         with warnings.catch_warnings(), on_stream(self._stream):  # DDP ties the parameters to a stream
             warnings.filterwarnings("ignore", ".*broadcast_buffers")
             optimizer = create_optimizer(self.network, settings, self._device, head=task.head_parameters)
-            self._model, self.optimizer = self.accelerator.prepare(self.network, optimizer)
-        keep_whole(self.accelerator, optimizer)
+            self._model = self._parallel.prepare(self.network, optimizer)
+        self.optimizer = self._parallel.optimizer
+        if self.average:
+            self._parallel.hold_alike(self.average.module)
         self._loss = self._create_loss()
         self._schedule = create_schedule(settings, settings.lr, plan)
         self.plateau_share = 1.0
         self._buffers = Buffers(self.network)
-        if plan.processes > 1 and not settings.find_unused_parameters:
+        if self._parallel.needs_blank_pass:
             self._settle_buckets()
 
     def _ready_for_training(self, network: nn.Module) -> nn.Module:
@@ -248,6 +214,7 @@ class Learner:
     def update(self, step: int, batches: Iterator[Batch]) -> dict[str, torch.Tensor]:
         """Makes the update after `step` finished ones. Nothing here waits for the device."""
         self._stop.check_if_alone()
+        self._parallel.make_room(self._scoring_copy)
         self._buffers.remember()
         kernels = twice_differentiable(self._settings.opt) if self._second_order else contextlib.nullcontext()
         with kernels:
@@ -267,7 +234,10 @@ class Learner:
         if self._settings.clip_mode == "norm":
             self.accelerator.clip_grad_norm_(parameters, limit)
         elif self._settings.clip_mode == "value":
-            self.accelerator.clip_grad_value_(parameters, min(limit, LARGEST_FP32))
+            self.accelerator.unscale_gradients()
+            limit = min(limit, LARGEST_FP32)
+            for gradient in (local(parameter.grad) for parameter in parameters if parameter.grad is not None):
+                gradient.clamp_(-limit, limit)
         else:
             self.accelerator.unscale_gradients()
             adaptive_clip_grad(parameters[:-2], min(limit, LARGEST_FP32))  # timm takes the last two for the head
@@ -298,79 +268,72 @@ class Learner:
     @torch.no_grad()
     def is_finite(self) -> bool:
         tensors = [*self.network.parameters(), *self._buffers.current()]
-        witnesses = [_witness(tensor) for tensor in tensors if tensor.is_floating_point() and tensor.numel()]
+        witnesses = [_witness(tensor) for tensor in tensors if tensor.is_floating_point() and local(tensor).numel()]
         (any_is_broken,) = self._ranks.largest(int(not torch.stack(witnesses).isfinite().all()))
         return not any_is_broken
 
     def _own_buffers(self) -> State:
-        """Those in the state dict, as views. Each process has its own, and `save_state` keeps only the first's."""
+        """Those in the state dict, as views. Each process has its own."""
         found: State = {}
         for version, network in self.versions.items():
             state = network.state_dict()
             found |= {f"{version}/{name}": state[name] for name, _ in network.named_buffers() if name in state}
         return found
 
-    def all_buffers(self) -> list[State]:
+    def _all_buffers(self) -> list[State]:
         return self._ranks.gather(portable_state(self._own_buffers()))
 
     def scoring_network(self, version: Version) -> nn.Module:
         """A copy with BatchNorm's statistics averaged over the processes. The next call overwrites it."""
         state = self.versions[version].state_dict()
         if self._ranks.count > 1:
-            everyone = self.all_buffers()
+            everyone = self._all_buffers()
             names = [name for name in state if f"{version}/{name}" in everyone[0]]
             state |= {name: _mean([own[f"{version}/{name}"] for own in everyone]) for name in names}
-        return self.copy_with(state)
+        self._parallel.fill(self._scoring_copy, state)
+        return self._scoring_copy.to(self._device)
 
-    def copy_with(self, state: State) -> nn.Module:
-        self._scoring_copy.load_state_dict(state)
-        return self._scoring_copy
+    def copy_with(self, saved: State) -> nn.Module:
+        """A model folder leaves out the further norms of --split-bn, which only training uses."""
+        self._scoring_copy.load_state_dict(saved, strict=not self._settings.split_bn)
+        return self._scoring_copy.to(self._device)
 
     def scoring_weights(self, version: Version) -> State:
-        return portable_state(self.scoring_network(version).state_dict())
+        """On the main process, which alone saves them."""
+        state = self.scoring_network(version).state_dict()
+        return portable_state(state) if self._ranks.is_main else {}
 
-    def save(self, folder: Path, buffers: list[State]) -> None:
-        """On the main process alone, which so needs no disk in common with the others."""
-        self.accelerator.save_state(str(folder))
-        by_rank = {f"{rank}/{name}": buffer for rank, own in enumerate(buffers) for name, buffer in own.items()}
-        save_file(by_rank, folder / _BUFFERS)
-        if self.average:
-            save_file(portable_state(self.average.module.state_dict()), folder / _AVERAGE)
+    def collect(self) -> Callable[[Path], None]:
+        """Every process must call this. The main one may then write a checkpoint with the result."""
+        write_state = self._parallel.collect()
+        average = self.average and self._parallel.join(self.average.module.state_dict())
+        buffers = self._all_buffers()
 
-    def _read(self, folder: Path) -> dict[str, Any]:
-        """Loads the main process's state, and returns what every process needs of the checkpoint."""
-        scaler = self.accelerator.scaler
-        if not (folder / _SCALER).exists():  # saved in another precision
-            self.accelerator.scaler = None
-        self.accelerator.load_state(str(folder), map_location="cpu")
-        self.accelerator.scaler = scaler
-        shared = {"buffers": load_file(folder / _BUFFERS), "average": self.average and load_file(folder / _AVERAGE)}
-        if self._ranks.count > 1:
-            states = {"network": self.network.state_dict(), "optimizer": self.optimizer.state_dict()}
-            shared |= on_host(states) | {"scaler": scaler and scaler.state_dict()}
-        return shared
+        def write(folder: Path) -> None:
+            write_state(folder)
+            by_rank = {f"{rank}/{name}": buffer for rank, own in enumerate(buffers) for name, buffer in own.items()}
+            save_file(by_rank, folder / _BUFFERS)
+            if average:
+                save_file(portable_state(average), folder / _AVERAGE)
+
+        return write
 
     def load(self, folder: Path, saved_processes: int) -> None:
-        shared = self._ranks.on_main(lambda: self._read(folder))
-        if not self._ranks.is_main:
-            self.network.load_state_dict(shared["network"])
-            self.optimizer.load_state_dict(shared["optimizer"])
-            if shared["scaler"]:
-                self.accelerator.scaler.load_state_dict(shared["scaler"])
+        self._parallel.load(folder)
         if self.average:
-            self.average.module.load_state_dict(shared["average"])
+            load_whole(self.average.module, self._ranks.on_main(lambda: load_file(folder / _AVERAGE)))
+        buffers = self._ranks.on_main(lambda: load_file(folder / _BUFFERS))
         # On another number of processes, each starts from the mean of the saved ones' buffers.
         sources = [self._ranks.rank] if saved_processes == self._ranks.count else range(saved_processes)
         for name, buffer in self._own_buffers().items():
-            buffer.copy_(_mean([shared["buffers"][f"{rank}/{name}"] for rank in sources]))
-        self.accelerator.step = 0  # it counts passes, and an abandoned update leaves it mid-way
+            buffer.copy_(_mean([buffers[f"{rank}/{name}"] for rank in sources]))
 
 
 def _witness(tensor: torch.Tensor) -> torch.Tensor:
     """One number that is not finite if the tensor is broken."""
     if tensor.requires_grad:
-        return tensor.sum().float()
-    return tensor.max().clamp(min=0).float()  # a constant mask may hold -inf
+        return local(tensor).sum().float()
+    return local(tensor).max().clamp(min=0).float()  # a constant mask may hold -inf
 
 
 def _reseed_optimizer(optimizer: Any, seed: int, step: int) -> None:

@@ -19,6 +19,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from lockstep.engine.protocol import Batch
 from lockstep.support.errors import LockstepError
+from lockstep.support.tensors import on_device
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _PR_SET_PDEATHSIG = 1
@@ -136,7 +137,7 @@ class Loader:
             return _prefetch_to_device(batches, self._device)
         if self._device.type == "cpu":
             return batches
-        return (send_to_device(batch, self._device) for batch in batches)
+        return (recursively_apply(on_device, batch, self._device) for batch in batches)
 
     def close(self) -> None:
         with contextlib.suppress(AttributeError, RuntimeError):  # no workers, or dead ones

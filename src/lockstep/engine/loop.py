@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -305,7 +304,9 @@ class Trainer:
             state.best = validation
             self._best_scored = scored
         self._save_models(["last", "best"] if is_best else ["last"], validation)
-        self.recorder.show(validation, scored.outputs, self.learner.network)
+        self.recorder.show_pictures(validation, scored.outputs)
+        if self.settings.log_histograms:
+            self.recorder.show_histograms(self.learner.scoring_network("raw"), validation.step)
         return record
 
     def _format_scores(self, scores: Mapping[str, float], validation: Validation) -> str:
@@ -346,18 +347,13 @@ class Trainer:
         self._meter.collect()
         with self._spending("saving"):
             self._require_finite_weights()
-            write = functools.partial(self.learner.save, buffers=self.learner.all_buffers())
-            self.recorder.save_checkpoint(write, self.state, is_complete=self.is_complete)
+            self.recorder.save_checkpoint(self.learner.collect(), self.state, is_complete=self.is_complete)
         self._saved_position = self._position
 
     def _load_saved_network(self, which: str) -> nn.Module:
         """The next call overwrites it."""
         self.folder.check(wait=True)
-        saved = self.runtime.ranks.on_main(lambda: load_file(self.folder.path / which / WEIGHTS))
-        current = self.learner.network.state_dict()
-        if self.settings.split_bn:  # a model folder leaves out its further norms, which only training uses
-            saved = current | saved
-        return self.learner.copy_with({name: saved[name] for name in current})
+        return self.learner.copy_with(self.runtime.ranks.on_main(lambda: load_file(self.folder.path / which / WEIGHTS)))
 
     def _score_saved(self, which: str) -> Scored:
         return self._scoring.run(self._load_saved_network(which), "validation", self.stop)

@@ -16,6 +16,7 @@ from torch import nn
 from lockstep.config.checks import literal_arguments
 from lockstep.config.fields import flag
 from lockstep.config.settings import BACKBONE, OptimizerSettings, TrainSettings
+from lockstep.engine.hardware.launcher import wants_shards
 from lockstep.engine.protocol import Needs
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, brief, some, suggestion
@@ -160,6 +161,8 @@ def _check_betas(kind: type, settings: OptimizerSettings) -> None:
 def _can_fuse(kind: type, precision: str, device: torch.device) -> bool:
     if kind is torch.optim.SGD and precision == "fp16":
         return False  # if its first update overflows, fused SGD is left with momentum buffers that were never filled
+    if kind is torch.optim.SGD and wants_shards():
+        return False  # torch has none for shards
     return kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW) and device.type in ("cpu", "cuda")
 
 

@@ -311,12 +311,13 @@ class Recorder:
             self.folder.check(wait=True)
             raise self._callback_error
 
-    def show(self, validation: Validation, outputs: Outputs, network: nn.Module) -> None:
-        """Sends the trackers the pictures and histograms that were asked for."""
+    def show_pictures(self, validation: Validation, outputs: Outputs) -> None:
         if self._trackers and self._settings.log_images:
             self._trackers.pictures(self._task.pictures(outputs, validation.epoch - 1), validation.step)
-        if self._trackers and self._settings.log_histograms:
-            self._trackers.histograms(network, validation.step)
+
+    def show_histograms(self, network: nn.Module, step: int) -> None:
+        if self._trackers:
+            self._trackers.histograms(network, step)
 
     def save_models(self, names: Sequence[str], weights: State, validation: Validation) -> None:
         self.folder.check(wait=True)  # one copy of the weights in the queue at most

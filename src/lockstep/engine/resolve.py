@@ -15,6 +15,7 @@ from lockstep.config.checks import idle_settings
 from lockstep.config.memory import require_memory, require_room_for_padding, smaller_network
 from lockstep.config.settings import OptimizerSettings, Precision, Resolved, TrainSettings
 from lockstep.engine.hardware.fused.blocks import gains_from_fusing
+from lockstep.engine.hardware.launcher import wants_shards
 from lockstep.engine.hardware.precision import fastest_precision
 from lockstep.engine.hardware.runtime import Runtime
 from lockstep.engine.optimization import choose_rates, freeze, needs_second_derivatives
@@ -99,8 +100,8 @@ def least_state_bytes(network: nn.Module, settings: OptimizerSettings) -> int:
     return copies_of_weights * weight_bytes + copies_of_trained * sum(parameter.nbytes for parameter in trained)
 
 
-def samples_that_fit(network: Rehearsal, total_bytes: int, precision: str) -> int:
-    state_bytes = _COPIES_OF_WEIGHTS * network.parameter_bytes + _COPIES_OF_TRAINED * network.trained_bytes
+def samples_that_fit(network: Rehearsal, total_bytes: int, precision: str, shards: int = 1) -> int:
+    state_bytes = (_COPIES_OF_WEIGHTS * network.parameter_bytes + _COPIES_OF_TRAINED * network.trained_bytes) / shards
     room = _USABLE_SHARE * total_bytes - _RESERVED_BYTES - state_bytes
     sample_bytes = network.sample_bytes * (1 if precision == "no" else _HALF_PRECISION_SHARE)
     return max(int(room / sample_bytes), 1)
@@ -196,7 +197,7 @@ Rehearse = Callable[[], Rehearsal | None]
 
 
 def _fuses(asked: TrainSettings, network: nn.Module, device: torch.device) -> bool:
-    if device.type != "cpu" or asked.compile or needs_second_derivatives(asked.opt):
+    if device.type != "cpu" or asked.compile or wants_shards() or needs_second_derivatives(asked.opt):
         return False
     return asked.fused_kernels and asked.channels_last and gains_from_fusing(network)
 
@@ -216,7 +217,8 @@ def _limits(asked: TrainSettings, task: Task, runtime: Runtime, *, rehearsal: Re
     most_share = None
     goes_by_memory = (on_gpu and asked.batch_size is None) or asked.grad_accum_steps == "auto"
     if goes_by_memory and (seen := rehearsal()):
-        most_share = min(ranks.gather(samples_that_fit(seen, runtime.memory_bytes, precision)))
+        shards = ranks.count if wants_shards() else 1
+        most_share = min(ranks.gather(samples_that_fit(seen, runtime.memory_bytes, precision, shards)))
     return Limits(processes=ranks.count, on_gpu=on_gpu, least_share=least_share, most_share=most_share)
 
 
@@ -225,6 +227,8 @@ def _obstacle_to_graphs(asked: TrainSettings, network: nn.Module, limits: Limits
         return "without a CUDA GPU"
     if needs_second_derivatives(asked.opt):
         return f"with --opt {asked.opt}, which takes second derivatives"
+    if wants_shards():
+        return "under FSDP, which gathers weights in the middle of a pass"
     if asked.grad_checkpointing:
         return "with --grad-checkpointing, which saves and restores the random state in the middle of a pass"
     if asked.sync_bn and limits.processes > 1:

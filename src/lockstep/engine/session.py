@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,13 @@ from lockstep.config.recipe import apply_recipe
 from lockstep.config.settings import DEFAULT_TASK, WSD_DECAY_SHARE, Resolved, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.engine.hardware.attention import tune_transformers
+from lockstep.engine.hardware.launcher import (
+    check_sharding,
+    read_accumulation,
+    read_compile_options,
+    wants_compiling,
+    wants_shards,
+)
 from lockstep.engine.hardware.precision import (
     precision_name,
     read_requested_precision,
@@ -62,6 +68,10 @@ def _gather_on_main(
     # The launcher's precision counts as given, so that it changes a resumed run's as the flag would.
     if (precision := read_requested_precision(given.get("mixed_precision", "auto"), runtime.device)) != "auto":
         values["mixed_precision"] = precision
+    if "grad_accum_steps" not in given and (passes := read_accumulation()):
+        values["grad_accum_steps"] = passes
+    if wants_compiling() and "compile" not in {*given, *(resumed.provenance.given if resumed else ())}:
+        values["compile"] = True
     if resumed:
         is_branch = not folder.owns(resumed.folder)
         values = reconcile_settings(
@@ -74,16 +84,15 @@ def _gather_on_main(
         values.setdefault("decay_epochs", WSD_DECAY_SHARE)
     asked = TrainSettings(**{**task_kind(values.get("task") or DEFAULT_TASK).defaults, **values})
     check_training(asked)
+    check_sharding()
     if asked.sync_bn and runtime.ranks.count > 1 and runtime.device.type != "cuda":
         raise UsageError("--sync-bn needs GPUs: torch has no synchronized BatchNorm for CPUs. Remove it.")
-    launcher_compiles = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
     return dataclasses.replace(
         asked,
         output=str(folder.path),
         mixed_precision=read_requested_precision(
             asked.mixed_precision, runtime.device
         ),  # a stored one must suit it too
-        compile=asked.compile or launcher_compiles,
     )
 
 
@@ -115,7 +124,7 @@ class Planned(NamedTuple):
 
 
 def plan_run(asked: TrainSettings, create_task: CreateTask, runtime: Runtime, *, resuming: bool) -> Planned:
-    on_gpu = runtime.device.type == "cuda"
+    on_gpu = runtime.device.type != "cpu"
     task = runtime.ranks.node_main_first(lambda: create_task(asked, on_gpu=on_gpu, resuming=resuming))
     metric = _find_watched_metric(task, asked)
     settings = resolve(dataclasses.replace(asked, eval_metric=metric.name), task, runtime)
@@ -193,7 +202,7 @@ def log_summary(task: Task, settings: Resolved, *, plan: Plan, runtime: Runtime,
     length = f"{plan.epochs} epochs of {plan.steps_per_epoch} updates"
     head = f" and {settings.head_lr_scale:g} times that in the head" if settings.head_lr_scale not in (None, 1) else ""
     statistics = ", BatchNorm's statistics frozen" if settings.freeze_bn else ""
-    aids = {"CUDA graphs": settings.cuda_graphs, "fused kernels": settings.fused_kernels}
+    aids = {"CUDA graphs": settings.cuda_graphs, "fused kernels": settings.fused_kernels, "FSDP2": wants_shards()}
     lines = {
         "device": ", with ".join([runtime.device_name, *(name for name, is_used in aids.items() if is_used)]),
         "processes": f"{plan.processes}, each with {settings.threads} threads and {settings.workers} loader workers",
@@ -205,6 +214,8 @@ def log_summary(task: Task, settings: Resolved, *, plan: Plan, runtime: Runtime,
         "schedule": f"{settings.sched}, {length}, warm-up {settings.warmup_epochs:g}",
         "output": settings.output,
     }
+    if settings.compile:
+        lines["device"] += f", compiled by {read_compile_options()['backend']}"
     if settings.layer_decay:
         lines["optimizer"] += f", layer decay {settings.layer_decay:g}"
     if not plan.epochs:

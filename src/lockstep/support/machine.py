@@ -4,10 +4,12 @@ import contextlib
 import itertools
 import math
 import os
+import re
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from fractions import Fraction
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,15 +19,27 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def usable_cores() -> int:
-    """The cores that this process may use, within its affinity mask and its container's quota."""
-    cores = os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):  # macOS has none
-        cores = len(os.sched_getaffinity(0))
+def allowed_cores() -> set[int]:
+    """macOS has no affinity masks."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def usable_cores(masks: Sequence[set[int]] = ()) -> int:
+    """Within this process's affinity mask and its container's quota, which it shares with the processes of `masks`."""
+    masks = masks or [allowed_cores()]
+    cores = int(sum(Fraction(1, max(sum(core in mask for mask in masks), 1)) for core in allowed_cores()))
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+        cores = min(cores, math.ceil(int(quota) / int(period)) // len(masks))
+    return max(cores, 1)
+
+
+def find_launcher() -> psutil.Process | None:
+    """The `accelerate launch` that started this process."""
+    with contextlib.suppress(psutil.Error):
+        if (parent := psutil.Process().parent()) and re.search(r"accelerate\S* ?launch", " ".join(parent.cmdline())):
+            return parent
+    return None
 
 
 def total_memory() -> int:

@@ -16,13 +16,18 @@ State = dict[str, torch.Tensor]
 _BYTES_PER_COPY = 32 << 20  # bounds the device memory that joining tensors takes
 
 
+def has_float64(device: torch.device) -> bool:
+    """MPS has none, and nor have many XPUs and NPUs."""
+    return device.type in ("cpu", "cuda")
+
+
 def on_device(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
     """On CUDA, without waiting. Elsewhere the copy blocks: MPS would read a temporary after it was freed."""
     if isinstance(values, np.ndarray):
         values = torch.from_numpy(np.require(values, requirements=["C_CONTIGUOUS", "WRITEABLE"]))
     if device.type == "cuda" and values.is_cpu:
         return values.pin_memory().to(device, non_blocking=True)
-    return values.to(device)
+    return (values.float() if values.dtype == torch.float64 and not has_float64(device) else values).to(device)
 
 
 def _in_memory_order(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -86,7 +91,7 @@ def to_channels_last(network: nn.Module) -> None:
 
 @functools.lru_cache(maxsize=256)
 def constant(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
-    """In float64, sent to the device once."""
+    """In float64 where the device has it, sent to the device once."""
     return on_device(torch.tensor(values, dtype=torch.float64), device)
 
 

@@ -1,6 +1,7 @@
 """torch.compile and CUDA graphs: a pass is prepared once for each shape, and then replayed."""
 
 import contextlib
+import functools
 import gc
 import operator
 import random
@@ -14,6 +15,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from lockstep.engine.hardware.launcher import read_compile_options
 from lockstep.support.console import log
 from lockstep.support.errors import LockstepError, RunError, brief
 from lockstep.support.tensors import copy_all
@@ -65,12 +67,13 @@ class Buffers:
 def compile_static(function: Callable[..., Any]) -> Callable[..., Any]:
     from torch._dynamo import config, exc
 
-    forward = torch.compile(function, dynamic=False)
+    options = read_compile_options()
+    compile_once = functools.cache(lambda: torch.compile(function, **options))
 
-    def call(*inputs: Any, **options: Any) -> Any:
+    def call(*inputs: Any, **keywords: Any) -> Any:
         try:
             with config.patch(recompile_limit=_NO_LIMIT, accumulated_recompile_limit=_NO_LIMIT):
-                return forward(*inputs, **options)
+                return compile_once()(*inputs, **keywords)
         except exc.TorchDynamoException as error:
             reason = str(error).split("\n\n")[0]
             raise RunError(f"torch.compile failed: {reason}\nTrain with --no-compile.") from error

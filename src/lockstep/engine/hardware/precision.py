@@ -184,7 +184,7 @@ def read_requested_precision(flag: str, device: torch.device) -> Precision | Lit
     launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     precision = launcher if flag == "auto" and launcher != "no" else flag
     if precision not in ("auto", "no", "bf16", "fp16"):
-        raise UsageError(f"The launcher's mixed precision {precision} is not supported. Use bf16, fp16 or no.")
+        raise UsageError(f"The launcher's mixed precision {precision} is not supported. Use bf16 in its place.")
     if precision == "fp16" and device.type == "cpu":
         raise UsageError("fp16 needs a GPU: on a CPU it would silently run as fp32. Use --mixed-precision bf16 or no.")
     if precision == "bf16" and device.type == "cuda" and not _gpu_has_bf16():

@@ -19,6 +19,7 @@ import torch
 from torch import distributed
 
 from lockstep.support.errors import LockstepError, RunError, brief
+from lockstep.support.machine import allowed_cores
 
 _VARIABLE = "GLOO_SOCKET_IFNAME"
 _ANY_PORT = 9
@@ -218,6 +219,7 @@ class Ranks:
         self.is_main = rank == 0
         self.is_node_main = local_rank == 0
         self.on_this_node = 1
+        self.masks_on_this_node: list[set[int]] = []  # NUMA affinity gives processes different cores
         self._group: Any = None
         self._patient_group: Any = None
         self._failures: _Failures | None = None
@@ -226,6 +228,8 @@ class Ranks:
             self._group = distributed.new_group(backend="gloo", timeout=TIMEOUT)
             self._patient_group = distributed.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
             self._failures = _Failures(rank, launch=self.broadcast(uuid.uuid4().hex))
+            first = rank - local_rank
+            self.masks_on_this_node = self.gather(allowed_cores())[first : first + self.on_this_node]
 
     def wait_for_everyone(self) -> None:
         if self.count > 1:

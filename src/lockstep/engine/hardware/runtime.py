@@ -19,10 +19,18 @@ import psutil
 import torch
 from accelerate import PartialState
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import is_cuda_available, parse_flag_from_env, patch_environment
+from accelerate.utils import is_cuda_available, patch_environment
+from accelerate.utils.imports import get_torch_accelerator_backend
 from torch import distributed
 
 from lockstep.config.memory import exhaustion_explained
+from lockstep.engine.hardware.launcher import (
+    refuse_other_engines,
+    require_gpus_if_asked,
+    require_processes_if_asked,
+    wants_cpu,
+    wants_shards,
+)
 from lockstep.engine.hardware.ranks import TIMEOUT, Ranks, group_arguments
 from lockstep.support import console
 from lockstep.support.console import log
@@ -44,11 +52,6 @@ _TOLERATED_CORES = 0.3  # a desktop's background, and the error of measuring
 # glibc's numbers for `mallopt`.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
-_UNSUPPORTED = {
-    "FSDP": "ACCELERATE_USE_FSDP",
-    "DeepSpeed": "ACCELERATE_USE_DEEPSPEED",
-    "Megatron-LM": "ACCELERATE_USE_MEGATRON_LM",
-}
 
 
 def _capability_of(architecture: str) -> int:
@@ -67,10 +70,6 @@ def _remedy(error: Exception) -> str:
     if 10 * major + minor > max(built_for, default=0):
         return f"The {card} is newer than this wheel. Install the newest: {_INSTALL}"
     return f"The {card} is older than this wheel. Install the wheel for older cards: {_FOR_OLDER_CARDS}"
-
-
-def wants_cpu() -> bool:
-    return parse_flag_from_env("ACCELERATE_USE_CPU")
 
 
 def has_usable_card(index: int = 0) -> bool:
@@ -92,8 +91,15 @@ def has_usable_card(index: int = 0) -> bool:
     return True
 
 
+def find_device_type(index: int = 0) -> str:
+    """CUDA, any other accelerator that Accelerate finds, or the CPU."""
+    if has_usable_card(index):
+        return "cuda"
+    return "cpu" if wants_cpu() else get_torch_accelerator_backend()[0] or "cpu"
+
+
 def cards_hidden() -> contextlib.AbstractContextManager[None]:
-    """For work on the CPU. `save_state` and the optimizers start CUDA wherever they see a card, usable or not."""
+    """For work on the CPU. The optimizers start CUDA wherever they see a card, usable or not."""
     if torch.cuda.is_initialized() or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return contextlib.nullcontext()
     return patch_environment(CUDA_VISIBLE_DEVICES="")
@@ -215,12 +221,14 @@ class Runtime:
     @property
     def cores(self) -> int:
         """This process's share."""
-        return max(usable_cores() // self.ranks.on_this_node, 1)
+        return usable_cores(self.ranks.masks_on_this_node)
 
     @property
     def device_name(self) -> str:
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device)
+        if self.device.type != "cpu":
+            return self.device.type
         return f"{self.device.type} ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
 
     @property
@@ -303,22 +311,15 @@ def _own_accelerate_state() -> Iterator[None]:
             state.update(before)
 
 
-def _refuse_other_engines() -> None:
-    for name, variable in _UNSUPPORTED.items():
-        if parse_flag_from_env(variable):
-            raise UsageError(
-                f"The launcher is set up for {name}, and Lockstep runs DDP. Use one of accelerate_configs/."
-            )
-
-
 @contextlib.contextmanager
 def join_processes(log_to_stderr: bool = False) -> Iterator[Runtime]:
     """Afterwards the thread counts, the devices' generators and a process group of the caller's are as they were."""
-    _refuse_other_engines()
+    refuse_other_engines()
     is_one_of_several = int(os.environ.get("WORLD_SIZE", 1)) > 1
-    has_card = has_usable_card(int(os.environ.get("LOCAL_RANK", 0)) if is_one_of_several else 0)
+    device_type = find_device_type(int(os.environ.get("LOCAL_RANK", 0)) if is_one_of_several else 0)
+    require_gpus_if_asked(device_type)
     # Without cpu=True, several processes on a machine with no GPU would each think itself alone.
-    cpu = wants_cpu() or (is_one_of_several and not has_card)
+    cpu = wants_cpu() or (is_one_of_several and device_type in ("cpu", "mps"))
     caller_has_group = distributed.is_initialized()
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -328,7 +329,10 @@ def join_processes(log_to_stderr: bool = False) -> Iterator[Runtime]:
         if cpu:
             stack.enter_context(cards_hidden())
         stack.enter_context(_own_accelerate_state())
+        if os.environ.get("WORLD_SIZE") == "1" and not wants_shards():
+            stack.enter_context(patch_environment(LOCAL_RANK=-1))  # or Accelerate wraps a lone process in DDP
         state = PartialState(cpu=cpu, **group_arguments(TIMEOUT))
+        require_processes_if_asked(state.num_processes, state.device.type)
         stack.enter_context(device_generators_kept(state.device))
         runtime = Runtime(Ranks(state.process_index, state.num_processes, state.local_process_index), state.device)
         console.configure(speak=runtime.ranks.is_main, to_stderr=log_to_stderr)

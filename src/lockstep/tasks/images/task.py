@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils.imports import get_torch_accelerator_backend
 from torch import nn
 
 from lockstep.config.objects import describe_value
@@ -93,7 +94,7 @@ class OwnLoss:
     """Takes the objective's targets, and hands them on in the form that the caller expects."""
 
     def __init__(self, function: Any, objective: Objective, *, is_mixed: bool, on_gpu: bool) -> None:
-        self._device = torch.device("cuda" if on_gpu else "cpu")
+        self._device = torch.device(get_torch_accelerator_backend()[0] if on_gpu else "cpu")
         self._objective = objective
         self._is_mixed = is_mixed
         self._function = function

@@ -18,7 +18,7 @@ from lockstep.data.samples import Samples
 from lockstep.engine.protocol import Metric, Outputs
 from lockstep.support.console import print_table
 from lockstep.support.errors import UsageError
-from lockstep.support.tensors import constant
+from lockstep.support.tensors import constant, has_float64
 from lockstep.tasks.images.objectives.base import (
     Answer,
     LossOfLogits,
@@ -36,6 +36,7 @@ _MOST_PLOTTED = 8  # targets
 
 _TASK = "regression"
 _LOSSES = task_kind(_TASK).losses
+_LARGEST_MEAN_IN_FP32 = 1e4  # in deviations. Rounding then costs under a thousandth of one
 _DIGITS = 8  # that a written number keeps of its target's deviation
 
 
@@ -180,11 +181,22 @@ class Regression(Objective):
         for parameter in head.parameters():
             parameter.data.zero_()
 
+    def _find_units(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        pairs = zip(self.mean, self.std, strict=True)
+        if not has_float64(device) and any(abs(mean) > _LARGEST_MEAN_IN_FP32 * std for mean, std in pairs):
+            raise UsageError(
+                f"These numbers differ too little for {device.type}, which has no float64. Subtract their common "
+                "part, or set ACCELERATE_USE_CPU=true."
+            )
+        return constant(self.mean, device), constant(self.std, device)
+
     def answers(self, logits: torch.Tensor) -> torch.Tensor:
-        return logits.double() * constant(self.std, logits.device) + constant(self.mean, logits.device)
+        mean, std = self._find_units(logits.device)
+        return logits.to(std.dtype) * std + mean
 
     def logits_of(self, answers: torch.Tensor) -> torch.Tensor:
-        return ((answers - constant(self.mean, answers.device)) / constant(self.std, answers.device)).float()
+        mean, std = self._find_units(answers.device)
+        return ((answers - mean) / std).float()
 
     def targets(self, labels: torch.Tensor) -> torch.Tensor:
         return self.logits_of(labels)
