@@ -43,7 +43,7 @@ _GREY_WEIGHTS = (0.299, 0.587, 0.114)
 
 FORMAT_VERSION = 1
 _TOLERANCE = 1e-3  # of the largest output
-_MOST_MEAN_PIXEL_ERROR = 1.0  # of 255; Pillow rounds after each axis
+_MOST_MEAN_PIXEL_ERROR = 1.0  # of 255
 
 
 def _add_resized_sides(preprocessing: Preprocessing) -> str:
@@ -62,6 +62,15 @@ def _add_resized_sides(preprocessing: Preprocessing) -> str:
         exact = Div(sides, ratio)
         rounded = Round(exact)
         resized = Max(rounded, one)"""
+
+
+def _add_resize(source: str, shape: str, target: str, preprocessing: Preprocessing) -> str:
+    """Pillow resizes the rows and then the columns, and makes bytes of each result, with halves rounded up."""
+    return f"""
+        smooth_{target} = Resize<{_FILTERS.get(preprocessing.interpolation, _CUBIC)}>({source}, , , {shape})
+        bounded_{target} = Clip(smooth_{target}, black, white)
+        raised_{target} = Add(bounded_{target}, half_level)
+        {target} = Floor(raised_{target})"""
 
 
 def preprocessing_model(preprocessing: Preprocessing, *, output: str, like: Any) -> Any:
@@ -87,9 +96,11 @@ def preprocessing_model(preprocessing: Preprocessing, *, output: str, like: Any)
             batch = Unsqueeze(bytes, batch_axis)
             planes = Cast<to={onnx.TensorProto.FLOAT}>(batch)
             {shades if is_grey else "shades = Identity(planes)"}
-            smooth = Resize<{_FILTERS.get(preprocessing.interpolation, _CUBIC)}>(shades, , , shape)
-            bounded = Clip(smooth, black, white)
-            pixels = Round(bounded)
+            old_rows = Shape<end=3>(shades)
+            new_width = Gather(whole_resized, channel_axis)
+            across_shape = Concat<axis=0>(old_rows, new_width)
+            {_add_resize("shades", "across_shape", "across", preprocessing)}
+            {_add_resize("across", "shape", "pixels", preprocessing)}
 
             margins = Sub(size, resized)
             halves = Mul(margins, half)
@@ -118,6 +129,7 @@ def preprocessing_model(preprocessing: Preprocessing, *, output: str, like: Any)
         "leading_shape": np.array([1, preprocessing.channels]),
         "batch_axis": np.array([0]),
         "channel_axis": np.array([1]),
+        "half_level": np.array(0.5, np.float32),
         "black": np.array(0, np.float32),
         "white": np.array(255, np.float32),
         "grey": by_channel(_GREY_WEIGHTS),
