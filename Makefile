@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo lint quick test same-bits install gpu-check
+.PHONY: demo lint quick test same-bits lowest install gpu-check
 
 demo: .venv/installed
 	$(BIN)/accelerate launch train.py --model efficientnet_b0
@@ -25,6 +25,13 @@ test: lint browser
 REF ?= HEAD
 same-bits: .venv/installed-dev
 	LOCKSTEP_REF=$(REF) $(BIN)/pytest -n 2 --dist worksteal tests/same_bits
+
+# Installs the lowest version that pyproject.toml allows of each package that it names, and runs the quick tests.
+lowest: | $(BIN)/python
+	$(BIN)/pip install uv
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install --python .venv-lowest --resolution lowest-direct -e '.[dev]'
+	.venv-lowest/bin/pytest -n 2 --dist worksteal -q $(QUICK) -m 'not slow'
 
 install: .venv/installed
 

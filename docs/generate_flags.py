@@ -7,6 +7,7 @@ from typing import Any
 
 from lockstep.config import commands
 from lockstep.config.fields import Range, Setting, flag, meanings, settings_of
+from lockstep.config.help import format_default
 from lockstep.config.settings import TrainSettings
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -18,6 +19,8 @@ COMMANDS = {
     "check": commands.CheckSettings,
     "report": commands.ReportSettings,
     "export": commands.ExportSettings,
+    "push": commands.PushSettings,
+    "models": commands.ModelsSettings,
     "from-timm": commands.FromTimmSettings,
     "sweep": commands.SweepSettings,
     "pack": commands.PackSettings,
@@ -41,8 +44,8 @@ Generated from the settings by `docs/generate_flags.py`. Underscores work in pla
 | 75 | Saved at `--max-time` |
 | 128 + signal | Saved on SIGINT (130) or SIGTERM (143) |
 
-`accelerate launch` turns any code but 0 into its own code and traceback. Lockstep's message is the line above it
-that starts with `error:`.
+`accelerate launch` turns any code but 0 into its own code and traceback. Lockstep's message starts with `error:`, and
+comes again below that traceback. To drop the traceback, give the launcher `--quiet`.
 """
 KEYWORDS_HEAD = '''"""The keywords of `lockstep.fit`, for editors. docs/generate_flags.py writes this file."""
 
@@ -67,15 +70,6 @@ WIDER = {
 }
 
 
-def _default(value: Any) -> str:
-    if value is None:
-        return ""
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    values = value if isinstance(value, tuple) else (value,)
-    return " ".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in values)
-
-
 def _table(group: type) -> list[str]:
     lines = ["| Flag | Default | Range | Meaning |", "| --- | --- | --- | --- |"]
     for name, meaning in meanings(group).items():
@@ -85,7 +79,7 @@ def _table(group: type) -> list[str]:
         spelling = f"{name.upper()}..." if setting.is_positional else flag(name)
         choices = ", ".join(f"`{choice}`" for choice in setting.choices)
         allowed = setting.mark(Range)
-        cells = [f"`{spelling}`", _default(setting.default), allowed.wording if allowed else "", meaning]
+        cells = [f"`{spelling}`", format_default(setting.default), allowed.wording if allowed else "", meaning]
         lines.append(f"| {' | '.join(cells)}{choices and f' Of: {choices}.'} |")
     return lines
 

@@ -1,7 +1,7 @@
 # A sweep for W&B's agent. In the checkout: `wandb sweep examples/wandb_sweep.yaml`, then the `wandb agent` line it prints.
 program: train.py
 method: bayes
-metric: {name: val/top1, goal: maximize}
+metric: {name: best/top1, goal: maximize}  # the served model's, which may be the average of the weights
 parameters:
   model: {value: resnet18}
   data: {value: photos}

@@ -1,5 +1,6 @@
 """A stand-in for the Hugging Face Hub on loopback, and what a process that is its client is asked to do."""
 
+import base64
 import hashlib
 import json
 import os
@@ -14,9 +15,11 @@ COMMIT = "1" * 40
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
-        if found := re.fullmatch(r"/datasets/(\w+/\w+)/resolve/\w+/(.+)", path):
+        if (found := re.fullmatch(r"/datasets/(\w+/\w+)/resolve/\w+/(.+)", path)) or (
+            found := re.fullmatch(r"/(\w+/\w+)/resolve/\w+/(.+)", path)
+        ):
             self._file(*found.groups())
-        elif found := re.fullmatch(r"/api/datasets/(\w+/\w+)/tree/\w+/?(.*)", path):
+        elif found := re.fullmatch(r"/api/(?:datasets|models)/(\w+/\w+)/tree/\w+/?(.*)", path):
             self._tree(*found.groups())
         elif found := re.fullmatch(r"/api/datasets/(\w+/\w+)(?:/revision/\w+)?", path):
             self._send(200, json.dumps({"id": found[1], "sha": COMMIT}).encode())
@@ -24,6 +27,27 @@ class Handler(BaseHTTPRequestHandler):
             self._missing()
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        """Every file comes inside the commit, as a small one does."""
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.uploads.append(body)
+        address = f"http://127.0.0.1:{self.server.server_port}"
+        answer = {}
+        if self.path == "/api/repos/create":
+            asked = json.loads(body)
+            (self.server.root / asked["organization"] / asked["name"]).mkdir(parents=True, exist_ok=True)
+            answer = {"url": f"{address}/{asked['organization']}/{asked['name']}"}
+        elif "/preupload/" in self.path:
+            files = json.loads(body)["files"]
+            answer = {"files": [{"path": own["path"], "uploadMode": "regular", "shouldIgnore": False} for own in files]}
+        elif found := re.match(r"/api/models/(\w+/\w+)/commit/", self.path):
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    file = self.server.root / found[1] / line["value"]["path"]
+                    file.write_bytes(base64.b64decode(line["value"]["content"]))
+            answer = {"commitUrl": f"{address}/{found[1]}/commit/{COMMIT}", "commitOid": COMMIT}
+        self._send(200, json.dumps(answer).encode())
 
     def _send(self, status, body, headers=()):
         self.send_response(status)
@@ -72,6 +96,7 @@ def serve(root):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.root = root
     server.downloads = []
+    server.uploads = []
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     return server
 

@@ -12,7 +12,7 @@ MODULES = """
 lockstep.train lockstep.evaluate lockstep.predict lockstep.api lockstep.engine.session
 lockstep.tasks.images.setup lockstep.tasks.images.use.inference lockstep.tasks.images.objectives.single_label
 lockstep.tasks.images.objectives.multi_label lockstep.tasks.images.objectives.regression lockstep.tasks.grounding.task
-fsspec jinja2 matplotlib.figure matplotlib.backends.backend_svg pydantic.type_adapter tyro
+fsspec jinja2 matplotlib.figure matplotlib.backends.backend_svg pydantic.type_adapter
 scipy.special sklearn.datasets sklearn.linear_model sklearn.metrics sklearn.model_selection
 torch._dynamo torch._inductor.compile_fx torch.export torch.onnx._internal.exporter._compat
 onnxscript.function_libs.torch_lib.ops optuna jobs

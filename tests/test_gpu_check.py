@@ -22,7 +22,7 @@ def test_on_the_stand_in_it_runs_to_its_end_and_reports_no_speed(tmp_path):
 
 def test_it_names_the_wheels_to_bring(tmp_path):
     without_packages = [sys.executable, "-S", ROOT / "benchmarks/gpu_check.py"]
-    shell(*without_packages, cwd=tmp_path).refused("braceexpand", "opencv-python-headless", "tyro", code=1)
+    shell(*without_packages, cwd=tmp_path).refused("braceexpand", "opencv-python-headless", "xxhash", code=1)
 
 
 @needs_cuda_build

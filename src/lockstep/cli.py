@@ -1,14 +1,19 @@
 """The `lockstep` command, and the exit codes that every script shares."""
 
 import atexit
+import contextlib
 import errno
 import gc
 import io
+import json
 import os
 import signal
+import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import NoReturn
 
 from lockstep import __version__
@@ -23,16 +28,36 @@ COMMANDS = {
     "check": "Look for faults in a data set",
     "report": "Write an HTML report on one run or several",
     "export": "Write an image model as ONNX",
+    "push": "Upload a model to the Hugging Face Hub",
+    "models": "List the models, with their sizes and weights",
     "from-timm": "Turn a command of timm's train.py into a recipe",
     "sweep": "Search for the best values of some flags",
     "pack": "Write a data set as WebDataset shards",
     "cache": "List or remove caches",
 }
+_ECHO_LATER = 'while kill -0 "$1"; do sleep 0.05; done; sleep 0.2; printf "\\n%s\\n" "$2"'
 _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def _print_error(message: object) -> None:
-    print(printable(f"error: {message}"), file=sys.stderr, flush=True)
+    sys.stderr.write(printable(f"error: {message}") + "\n")  # in one piece, as several processes may print it
+    sys.stderr.flush()
+
+
+def _repeat_below_the_launchers_traceback(error: LockstepError) -> None:
+    """The launcher prints one as soon as this process has gone, and then takes a while to exit."""
+    from lockstep.support.machine import find_launcher
+
+    line = printable(f"error: {error}")
+    with contextlib.suppress(OSError):
+        if file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # the summary of several processes ends with it
+            report = {"message": line, "extraInfo": {"py_callstack": line, "timestamp": str(int(time.time()))}}
+            Path(file).write_text(json.dumps({"message": report}))
+        elif (launcher := find_launcher()) and {"-q", "--quiet"}.isdisjoint(launcher.cmdline()):
+            # Our own stderr is a pipe to the launcher, which waits for as long as anything holds it.
+            with open(f"/proc/{launcher.pid}/fd/2", "a") as screen:
+                command = ["sh", "-c", _ECHO_LATER, "sh", str(os.getpid()), line]
+                subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=screen, stderr=subprocess.DEVNULL)
 
 
 def _after_last_output(code: int) -> int:
@@ -61,6 +86,7 @@ def run_command(command: Callable[[Sequence[str]], int], argv: Sequence[str] | N
         code = command(argv)
     except LockstepError as error:
         _print_error(error)
+        _repeat_below_the_launchers_traceback(error)
         code = error.exit_code
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT

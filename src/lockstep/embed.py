@@ -9,7 +9,7 @@ from lockstep.config.checks import check_values
 from lockstep.config.commands import FEATURE_MODEL, EmbedSettings
 from lockstep.config.outputs import check_outputs
 from lockstep.config.parsing import parse_flags
-from lockstep.support.errors import UsageError
+from lockstep.support.errors import UsageError, require_extra
 
 
 def _fill_defaults(settings: EmbedSettings) -> EmbedSettings:
@@ -18,7 +18,9 @@ def _fill_defaults(settings: EmbedSettings) -> EmbedSettings:
     output = Path(settings.output or "")
     if output.suffix.lower() not in (".npy", ".parquet"):
         raise UsageError("Give the file to write as --output, ending in .npy or .parquet.")
-    if output.suffix.lower() == ".npy":
+    if output.suffix.lower() == ".parquet":
+        require_extra("Writing Parquet", "datasets", "pyarrow")
+    else:
         settings = dataclasses.replace(settings, paths_file=str(output.with_suffix(".paths.txt")))
     if settings.checkpoint is None:
         settings = dataclasses.replace(settings, model=settings.model or FEATURE_MODEL, pretrained=True)

@@ -41,6 +41,8 @@ def _command(argv: Sequence[str]) -> int:
     )
     model = open_model(chosen, settings.model_code)
     output = settings.output
+    if output is None and not Path(settings.checkpoint).exists():
+        raise UsageError("A downloaded model has no folder of its own. Give the file to write as --output.")
     if output is None:  # only now is --checkpoint known to be a folder
         output = default_output(_default_file(Path(settings.checkpoint)), Output.ONNX)
         check_outputs(dataclasses.replace(settings, output=output))

@@ -11,7 +11,7 @@ from lockstep.config.fields import flag
 from lockstep.config.parsing import parse_flags, split_flags
 from lockstep.config.recipe import apply_recipe, make_paths_absolute
 from lockstep.config.settings import TrainSettings
-from lockstep.support.errors import UsageError
+from lockstep.support.errors import UsageError, require_extra
 from lockstep.support.files import is_url
 from lockstep.support.machine import process_start
 from lockstep.workflows.sweep_space import Definition, SweepFolder, parse_ranges, usual_entries
@@ -50,6 +50,7 @@ def _command(argv: Sequence[str]) -> int:
     folder = SweepFolder(Path(sweep.output))
     folder.refuse_if_taken()
     definition = _definition(sweep, flags, folder)
+    require_extra("A sweep", "sweep", "optuna")
     from lockstep.workflows.sweeps import run_sweep
 
     return run_sweep(sweep, definition, folder, started=process_start())

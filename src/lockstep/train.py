@@ -14,7 +14,7 @@ from lockstep.config.recipe import apply_recipe, make_paths_absolute, refuse_rep
 from lockstep.config.settings import Resolved, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.formats.ownership import is_folds_folder, is_run_folder
-from lockstep.support.errors import UsageError
+from lockstep.support.errors import UsageError, require_extra
 from lockstep.support.machine import process_start
 
 if TYPE_CHECKING:
@@ -49,6 +49,8 @@ def train(given: Mapping[str, Any], started: float, objects: Objects = NO_OBJECT
     asked = TrainSettings(**values)
     check_values(asked)
     task_kind(asked.task_name)
+    if "tensorboard" in asked.log_with:
+        require_extra("--log-with tensorboard", "tensorboard", "tensorboard")
     from lockstep.engine.saving.reconcile import BundledRecipe
     from lockstep.engine.session import Request, run_training
     from lockstep.tasks.registry import create_task

@@ -7,6 +7,7 @@ from jobs import ROOT, shell
 from lockstep.config.aliases import ALIASES, EXPANSIONS, REPLACED
 from lockstep.config.checks import check_training, idle_settings, literal_arguments, parse_duration
 from lockstep.config.commands import PredictSettings
+from lockstep.config.fields import settings_of
 from lockstep.config.parsing import parse_flags, parse_mapping
 from lockstep.config.recipe import apply_recipe
 from lockstep.config.settings import TrainSettings
@@ -189,3 +190,25 @@ def test_a_stored_config_that_lacks_a_setting_gets_the_old_behaviour():
     stored = apply_recipe(TrainSettings, {"config": str(ROOT / "tests/stored/format-1/config.yaml")})
     assert (stored["head_fit"], stored["re_noise"]) == (False, "image")
     assert "re_noise" not in parse("--config finetune")
+
+
+def read_help(capsys, *words):
+    with pytest.raises(SystemExit) as exited:
+        parse_flags(TrainSettings, ["--epochs", "3", "--help", *words], "train")
+    assert exited.value.code == 0
+    return capsys.readouterr().out
+
+
+def test_help_is_one_screen_and_its_topics_hold_every_flag(capsys):
+    first = read_help(capsys)
+    assert len(first.splitlines()) <= 40 and len(re.findall("^  --", first, re.MULTILINE)) == 20
+    assert "finetune-best" in first and first.count("lockstep train --") == 2
+    topics = re.findall(r"\w+", first.partition("--help TOPIC:")[2])
+    by_topic = "".join(read_help(capsys, topic) for topic in topics)
+    whole = read_help(capsys, "all")
+    flags = {setting.spelling for setting in settings_of(TrainSettings).values() if setting.is_flag}
+    for text in (whole, by_topic):
+        assert set(re.findall(r"^  (--[\w-]+)", text, re.MULTILINE)) == flags and "None" not in text
+    assert read_help(capsys, "augmentation") == read_help(capsys, "mixup") != whole
+    with pytest.raises(UsageError, match="no topic colours"):
+        read_help(capsys, "colours")

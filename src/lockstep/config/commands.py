@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from tyro.conf import Positional, Suppress
-
 from lockstep.config.fields import (
     AMOUNT,
     ANY_FP32,
@@ -38,8 +36,8 @@ class InferenceSettings:
     """Model"""
 
     checkpoint: Annotated[str | None, Mark.PATH] = None
-    """A run (its best/) or model folder; several, or a folds folder, to average. With --model, a weights file."""
-    more_checkpoints: Annotated[tuple[str, ...], Mark.PATH, Suppress] = ()
+    """A run, model or folds folder, hf-hub:REPO or a W&B artifact; several to average. With --model, a weights file."""
+    more_checkpoints: Annotated[tuple[str, ...], Mark.PATH, Mark.NO_FLAG] = ()
     """The values of --checkpoint after the first."""
     model: Annotated[str | None, Mark.NAME_OR_PATH] = None
     """A model by name, with --pretrained or a weights file as --checkpoint."""
@@ -128,7 +126,7 @@ class EvaluateSettings(InferenceSettings, SourceSettings, ScoringSettings, CodeS
 class PredictionSettings:
     """Prediction"""
 
-    paths: Positional[Annotated[tuple[str, ...], Mark.PATH]] = ()
+    paths: Annotated[tuple[str, ...], Mark.PATH, Mark.POSITIONAL] = ()
     """Images, folders or any data source. For grounding: a photo, or an annotation file."""
     split: tuple[str, ...] = ()
     """The splits to label. Default: all of them."""
@@ -173,13 +171,13 @@ class PredictSettings(PredictionSettings, InferenceSettings, SourceSettings, Cod
 class EmbeddingSettings:
     """Embedding"""
 
-    paths: Positional[Annotated[tuple[str, ...], Mark.PATH]] = ()
+    paths: Annotated[tuple[str, ...], Mark.PATH, Mark.POSITIONAL] = ()
     """Images, folders or any data source."""
     split: tuple[str, ...] = ()
     """The splits to embed. Default: all of them."""
     output: Annotated[str | None, Mark.WRITTEN] = None
     """A .parquet file, or a .npy file, beside which NAME.paths.txt lists the images."""
-    paths_file: Annotated[str | None, Mark.WRITTEN, Suppress] = None
+    paths_file: Annotated[str | None, Mark.WRITTEN, Mark.NO_FLAG] = None
     """That list."""
 
 
@@ -225,7 +223,7 @@ class CheckSettings(SourceSettings, SplitSettings, AuditSettings):
 class ReportingSettings:
     """Report"""
 
-    runs: Positional[Annotated[tuple[str, ...], Mark.PATH]] = ()
+    runs: Annotated[tuple[str, ...], Mark.PATH, Mark.POSITIONAL] = ()
     """Run folders, which are overlaid, or one folds folder."""
     output: Annotated[str | None, Mark.WRITTEN] = None
     """The file to write. Default: RUN/report.html for one run, ./report.html for several."""
@@ -242,7 +240,7 @@ class OnnxSettings:
 
     checkpoint: Annotated[str | None, Mark.PATH] = None
     """A run folder (its best/) or a model folder; several, or a folds folder, to average."""
-    more_checkpoints: Annotated[tuple[str, ...], Mark.PATH, Suppress] = ()
+    more_checkpoints: Annotated[tuple[str, ...], Mark.PATH, Mark.NO_FLAG] = ()
     """The values of --checkpoint after the first."""
     output: Annotated[str | None, Mark.WRITTEN] = None
     """The file to write. Default: model.onnx in --checkpoint."""
@@ -262,10 +260,42 @@ class ExportSettings(OnnxSettings, SourceSettings, CodeSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class UploadSettings:
+    """Upload"""
+
+    checkpoint: Annotated[str | None, Mark.PATH] = None
+    """A run folder (its best/) or a model folder."""
+    more_checkpoints: Annotated[tuple[str, ...], Mark.PATH, Mark.NO_FLAG] = ()
+    """The values of --checkpoint after the first."""
+    repo: str | None = None
+    """The repository, as USER/NAME."""
+    public: bool = False
+    """Make a new repository public. One that exists stays as it is."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PushSettings(UploadSettings):
+    """Upload a model and its card to the Hugging Face Hub, with no image, path or hash of its training data."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListingSettings:
+    """Listing"""
+
+    patterns: Annotated[tuple[str, ...], Mark.POSITIONAL] = ()
+    """Parts of names, which may hold * and ?. With any, each set of weights has a row."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelsSettings(ListingSettings):
+    """List the names that --model takes, with the recommended ones first."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ConversionSettings:
     """Conversion"""
 
-    files: Positional[Annotated[tuple[str, ...], Mark.PATH]] = ()
+    files: Annotated[tuple[str, ...], Mark.PATH, Mark.POSITIONAL] = ()
     """timm's args.yaml. Its flags go after a lone --, and beat the file."""
     processes: Annotated[int | None, Range(1, 1_000_000)] = None
     """The number of processes that timm ran on. Default: 1."""
@@ -307,7 +337,7 @@ class PackSettings(PackingSettings, SourceSettings):
 class CleaningSettings:
     """Cache"""
 
-    action: Positional[tuple[str, ...]] = ()
+    action: Annotated[tuple[str, ...], Mark.POSITIONAL] = ()
     """list, prune or clear."""
     days: Annotated[float | None, AMOUNT] = None
     """prune removes what has not been used for this long. Default: 30, unless --max-gb is given."""

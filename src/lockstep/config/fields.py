@@ -11,8 +11,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from tyro.conf import Positional, Suppress
-
 # An upper bound is as wide as the arithmetic allows, since people write a huge number to mean "never".
 LARGEST_FP64 = 1e308  # for a number that is only compared
 LARGEST_FACTOR = 1e100  # for one that is multiplied by a count of updates or bytes
@@ -112,6 +110,8 @@ class Mark(enum.Enum):
     BOUNDS = enum.auto()  # a lower bound and an upper one
     ROW = enum.auto()  # takes several values, and holds them as one row of CSV
     FREE_TEXT = enum.auto()  # may be empty, and a URL in it is not checked for credentials
+    POSITIONAL = enum.auto()  # the words that belong to no flag
+    NO_FLAG = enum.auto()  # Lockstep or a stored run sets it
 
 
 @dataclass(frozen=True)
@@ -168,11 +168,11 @@ class Setting:
 
     @property
     def is_positional(self) -> bool:
-        return Positional in self.marks
+        return Mark.POSITIONAL in self.marks
 
     @property
     def is_flag(self) -> bool:
-        return not self.is_positional and Suppress not in self.marks
+        return not self.is_positional and Mark.NO_FLAG not in self.marks
 
     @property
     def spelling(self) -> str:

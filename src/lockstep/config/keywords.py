@@ -364,7 +364,7 @@ class FitKeywords(TypedDict, total=False):
     fused_kernels: bool | None
     """On a CPU, run BatchNorm, activations, depthwise convolutions and squeeze-and-excite in Lockstep's own kernels."""
     compile: bool | None
-    """Run the network through torch.compile; with CUDA graphs on one GPU, the loss too."""
+    """Run the network through torch.compile, with the launcher's dynamo options, which also turn it on."""
     cuda_graphs: bool | None
     """Replay each forward and backward pass as a CUDA graph, so that a large GPU does not wait for the host."""
     find_unused_parameters: bool | None
@@ -397,6 +397,8 @@ class FitKeywords(TypedDict, total=False):
     """The W&B user or team."""
     wandb_name: str | None
     """The W&B run's name. Default: the run folder's."""
+    wandb_group: str | None
+    """The W&B run's group. Default: for folds and a sweep's trials, the name of their folder."""
     wandb_tags: str | Sequence[str] | None
     """The W&B run's tags."""
     wandb_artifact: bool | None

@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import csv
-import dataclasses
 import functools
 import io
 import itertools
@@ -15,10 +14,9 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any
 
-import tyro
-
 from lockstep.config.aliases import ALIASES, EXPANSIONS, REPLACED
 from lockstep.config.fields import Mark, Setting, flag, settings_of
+from lockstep.config.help import format_help
 from lockstep.config.objects import short_repr
 from lockstep.config.task_kinds import TASK_KINDS
 from lockstep.formats.ownership import is_folds_folder, is_model_folder, is_run_folder
@@ -244,8 +242,6 @@ def _respell(token: str, known: Mapping[str, Setting]) -> Sequence[str]:
 def _respell_all(argv: Iterable[str], known: Mapping[str, Setting]) -> list[str]:
     tokens: list[str] = []
     for token in argv:
-        if token in ("-h", "--help"):
-            return ["--help"]
         if _FLAG.fullmatch(token):
             tokens += _respell(token, known)
         elif tokens and _is_switch_and_value(tokens[-1], token, known):
@@ -255,18 +251,6 @@ def _respell_all(argv: Iterable[str], known: Mapping[str, Setting]) -> list[str]
         else:
             tokens.append(token)
     return tokens
-
-
-def _print_help(command_settings: type, command: str) -> None:
-    """And exits. One sub-parser a group gives --help its sections, while the flags stay flat."""
-    groups = [(re.sub("[ -]", "_", str(group.__doc__).lower()), group) for group in command_settings.__bases__]
-    tyro.cli(
-        dataclasses.make_dataclass("Flags", groups),
-        args=["--help"],
-        prog=f"lockstep {command}",
-        description=command_settings.__doc__,
-        config=(tyro.conf.OmitArgPrefixes,),
-    )
 
 
 def _group_by_flag(tokens: Sequence[str], known: Mapping[str, Setting]) -> list[tuple[str, list[str]]]:
@@ -347,9 +331,12 @@ def split_flags(command_settings: type, argv: Iterable[str]) -> tuple[list[str],
 def parse_flags(command_settings: type, argv: Iterable[str], command: str) -> dict[str, Any]:
     """The values that `argv` gives to the fields of `command_settings`, and no defaults."""
     known = _list_flags(command_settings)
+    argv = list(argv)
+    if asking := list(itertools.dropwhile(lambda token: token not in ("-h", "--help"), argv)):
+        topic = next((word for word in asking[1:2] if not word.startswith("-")), None)
+        print(format_help(command_settings, command, topic))
+        raise SystemExit(0)
     tokens = _respell_all(argv, known)
-    if tokens == ["--help"]:
-        _print_help(command_settings, command)
     settings = settings_of(command_settings)
     positional = [name for name, setting in settings.items() if setting.is_positional]
     words, others = _gather_words(_group_by_flag(tokens, known), known, takes_paths=bool(positional))

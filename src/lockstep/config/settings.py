@@ -6,8 +6,6 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from tyro.conf import Suppress
-
 from lockstep.config.fields import (
     AMOUNT,
     ANY_FP32,
@@ -106,7 +104,7 @@ class ModelSettings:
     """Classifier"""
 
     model: Annotated[str, Mark.NAME_OR_PATH, OnResume.MOVABLE] = "efficientnet_b0"
-    """A timm name, hf-hub:REPO, torchvision/NAME, a name in models/, a model or transformers folder, a TF-NAS file."""
+    """A name from `lockstep models`, USER/NAME on the Hub, a model or transformers folder, or a TF-NAS file."""
     pretrained: bool = False
     """Start from the model's published weights."""
     initial_checkpoint: Annotated[str | None, Mark.PATH, OnResume.MOVABLE] = None
@@ -241,9 +239,9 @@ class SplitSettings:
         YieldsTo(("val_data", "val_list", "val_split", "folds", "fold_column")),
     ] = None
     """Validate on this share of each class of the training images. Default: 0.1 if there is no split."""
-    holdout: Annotated[Literal["groups", "hash", "shuffle"] | None, Suppress] = None
+    holdout: Annotated[Literal["groups", "hash", "shuffle"] | None, Mark.NO_FLAG] = None
     """How a stored run cut its holdout, so that its config.yaml repeats it. Without it, a run cuts by groups."""
-    holdout_parts: Annotated[str | None, Suppress, Mark.FREE_TEXT] = None
+    holdout_parts: Annotated[str | None, Mark.NO_FLAG, Mark.FREE_TEXT] = None
     """Each image's side or fold, as a run cut them. It holds only for the same images and flags."""
     holdout_seed: Annotated[int | None, SEEDS] = None
     """Decides which images those are. Default: that of --initial-checkpoint's run, else --seed."""
@@ -351,7 +349,7 @@ class AugmentSettings:
     """Draw each chosen image this many times, augmented anew."""
     progressive_size: Annotated[int | None, SIDES, ReplacedBy("transform")] = None
     """Start at this size and reach --img-size after three quarters of the epochs."""
-    transform: Annotated[str | None, Suppress] = None
+    transform: Annotated[str | None, Mark.NO_FLAG] = None
     """The name of the pipeline that was given to `fit`."""
 
     @property
@@ -542,7 +540,7 @@ class HardwareSettings:
     fused_kernels: Annotated[bool, OnResume.HARDWARE] = True
     """On a CPU, run BatchNorm, activations, depthwise convolutions and squeeze-and-excite in Lockstep's own kernels."""
     compile: Annotated[bool, OnResume.FREE] = False
-    """Run the network through torch.compile; with CUDA graphs on one GPU, the loss too."""
+    """Run the network through torch.compile, with the launcher's dynamo options, which also turn it on."""
     cuda_graphs: Annotated[bool, OnResume.FREE] = False
     """Replay each forward and backward pass as a CUDA graph, so that a large GPU does not wait for the host."""
     find_unused_parameters: Annotated[bool | None, OnResume.FREE] = None
@@ -587,6 +585,8 @@ class LoggingSettings:
     """The W&B user or team."""
     wandb_name: Annotated[str | None, OnResume.FREE] = None
     """The W&B run's name. Default: the run folder's."""
+    wandb_group: Annotated[str | None, OnResume.FREE] = None
+    """The W&B run's group. Default: for folds and a sweep's trials, the name of their folder."""
     wandb_tags: Annotated[tuple[str, ...], OnResume.FREE] = ()
     """The W&B run's tags."""
     wandb_artifact: Annotated[bool, OnResume.FREE] = False

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from safetensors.torch import load_file
 from torch import nn
 
 from lockstep.config.checks import divergence_remedy
@@ -23,7 +22,6 @@ from lockstep.engine.scoring import NonFiniteOutputs, Scoring, TaskScoring, TooM
 from lockstep.engine.uncertainty import add_intervals, log_intervals, log_verdict, wins_beyond_noise
 from lockstep.formats.checkpoints import list_checkpoints
 from lockstep.formats.marks import format_marks
-from lockstep.formats.ownership import WEIGHTS
 from lockstep.support.console import Progress, log
 from lockstep.support.errors import RunError
 from lockstep.support.tensors import portable_state
@@ -353,7 +351,9 @@ class Trainer:
     def _load_saved_network(self, which: str) -> nn.Module:
         """The next call overwrites it."""
         self.folder.check(wait=True)
-        return self.learner.copy_with(self.runtime.ranks.on_main(lambda: load_file(self.folder.path / which / WEIGHTS)))
+        return self.learner.copy_with(
+            self.runtime.ranks.on_main(lambda: self.task.read_saved(self.folder.path / which))
+        )
 
     def _score_saved(self, which: str) -> Scored:
         return self._scoring.run(self._load_saved_network(which), "validation", self.stop)

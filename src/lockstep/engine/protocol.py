@@ -8,8 +8,10 @@ from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
+from lockstep.formats.ownership import WEIGHTS
 from lockstep.support.errors import UsageError
 
 T = TypeVar("T")
@@ -267,6 +269,10 @@ class Task(Scorer, Protocol):
     def conclude(self, network: nn.Module, best: Validation, outputs: Outputs, score: Score) -> None:
         """Once training has ended, with the served weights and their validation. They are then saved again."""
         return None
+
+    def read_saved(self, folder: Path) -> dict[str, torch.Tensor]:
+        """The state that `save` was given."""
+        return load_file(folder / WEIGHTS)
 
     def save(self, folder: Path, state: Mapping[str, torch.Tensor], validation: Validation) -> None:
         """Writes a model folder for these weights of the network.

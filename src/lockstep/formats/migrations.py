@@ -25,6 +25,7 @@ from lockstep.formats.ownership import (
     MODEL_CONFIG,
     MODEL_FILES,
     MODEL_FOLDERS,
+    PROCESSOR,
     RUN_CONFIG,
     STATE,
     TENSORBOARD,
@@ -157,7 +158,8 @@ def _own_model_names(folder: str, read: Read) -> set[str]:
     # A mirror lacks config.json while the folder is being sent.
     if config and "format_version" not in config:
         return set()
-    return set(MODEL_FILES) if config.get("family") == "tfnas" else set(MODEL_FILES) - {LAYERS}
+    names = set(MODEL_FILES) if config.get("family") == "tfnas" else set(MODEL_FILES) - {LAYERS}
+    return names if "model_type" in config else names - {PROCESSOR}
 
 
 def _own_top_names(read: Read) -> set[str]:

@@ -27,6 +27,7 @@ FINDINGS = "findings.json"
 LOG = "log.txt"
 REPORT = "report.html"
 LAYERS = "model.config"  # TF-NAS's
+PROCESSOR = "processor_config.json"  # transformers'
 CARD = "README.md"
 CARD_DIGEST = "card_digest"  # in a model folder's config.json
 FAMILIAR = "familiar.safetensors"  # the features of training images
@@ -39,7 +40,7 @@ FOLD_SCORES = "scores.json"
 TOP = ""  # the run folder itself, as a folder of the record
 
 MODEL_FOLDERS = ("best", "last")
-MODEL_FILES = (WEIGHTS, MODEL_CONFIG, CARD, LAYERS, FAMILIAR)
+MODEL_FILES = (WEIGHTS, MODEL_CONFIG, CARD, LAYERS, FAMILIAR, PROCESSOR)
 BEST_PREFIX = "best."  # of a checkpoint's copies of best/
 CHECKPOINT_FILES = (
     *(MANIFEST, STATE, METRICS, "optimizer.bin", "scaler.pt", "random_states_0.pkl"),

@@ -14,18 +14,22 @@ import yaml
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from timm.models import adapt_input_conv
 from timm.models._hub import download_from_hf
+from timm.models._input import _RESERVED_MODEL_ARG_KEYS
 from torch import nn
 
 from lockstep.config.objects import name_of
 from lockstep.config.task_kinds import task_kind
 from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS
 from lockstep.nets import hf
-from lockstep.nets.folder import TRANSFORMERS, find_model_folder, read_config, read_range
+from lockstep.nets.folder import FORMAT_WITH_A_VIEW, TRANSFORMERS, find_model_folder, read_config, read_range
 from lockstep.nets.hf import MEAN_OF_PATCHES, TransformersNet, without_hub_kernels
+from lockstep.nets.library_view import was_saved_again
+from lockstep.nets.published import HUB_PREFIXES, fetch_from_hub
 from lockstep.nets.small import FastNet, PreActResNet
 from lockstep.nets.tfnas import TfNas, check_config, config_from_search
 from lockstep.nets.weights import fit_weights, read_state, read_tensors, resample_grid
-from lockstep.support.errors import UsageError, brief, suggestion
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError, brief, some, suggestion
 from lockstep.support.files import list_bundled, open_text, read_json
 from lockstep.support.sizes import Size
 from lockstep.support.tensors import State
@@ -38,6 +42,8 @@ _SMALL_FAMILIES: dict[str, Callable[..., nn.Module]] = {"preact_resnet": PreActR
 _IMAGENET = {"input_size": [3, 224, 224], "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _CIFAR = {"input_size": [3, 32, 32], "mean": [0.4914, 0.4822, 0.4465], "std": [0.247, 0.2435, 0.2616], "crop_pct": 1.0}
 _KEPT_FROM_TIMM = ("fixed_input_size", "first_conv", "classifier", "license")
+_REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w.-]+)?")
+_FILE_SUFFIXES = (".yaml", ".yml", ".config", ".json", ".pth", ".tar", ".safetensors")
 _TORCH_FILE_STARTS = (b"PK", b"\x80\x02")  # torch.save writes a zip file, or in its older format a pickle
 
 
@@ -92,6 +98,15 @@ def download(weights: Any) -> State:
     return {re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", key): value for key, value in state.items()}
 
 
+def _without_reserved(arguments: Any, origin: object) -> dict[str, Any]:
+    """As timm has it: a folder may configure a network, and not name files to load or a cache to write."""
+    if not isinstance(arguments or {}, dict):
+        raise UsageError(f"model_args in the {MODEL_CONFIG} of {origin} must be a mapping. Restore the file.")
+    if reserved := sorted(_RESERVED_MODEL_ARG_KEYS.intersection(arguments or ())):
+        log.warning(f"The model_args of {origin} cannot set {some(reserved)}, which is ignored.")
+    return {key: value for key, value in (arguments or {}).items() if key not in reserved}
+
+
 @dataclass(frozen=True)
 class Guess:
     """Why the `data_config` or the classes of an architecture may not be those of its weights."""
@@ -136,7 +151,7 @@ class Architecture:
         known = config.get("pretrained_cfg", config)
         data_config = _IMAGENET | known | read_range(config, folder / MODEL_CONFIG)
         family = config.get("family", "timm")
-        arguments = config.get("model_args") or {}
+        arguments = _without_reserved(config.get("model_args"), folder)
         if family == "tfnas":
             check_config(arguments["config"], folder)
         elif family == "timm" and (":" in config["architecture"] or not timm.is_model(config["architecture"])):
@@ -264,8 +279,8 @@ def _from_hub(spec: str) -> Architecture:
     repository = spec.partition(":")[2]
     try:
         whole_config = read_json(Path(download_from_hf(repository, MODEL_CONFIG)))  # timm drops the keys that are ours
-        if isinstance(whole_config, dict) and whole_config.get("family") == TRANSFORMERS:
-            return Architecture.from_folder(Path(download_from_hf(repository, WEIGHTS)).parent)
+        if isinstance(whole_config, dict) and whole_config.keys() >= {"format_version", "family"}:
+            return _from_any_folder(fetch_from_hub(spec))
     except UsageError:
         raise
     except RemoteEntryNotFoundError as error:
@@ -282,13 +297,17 @@ def _from_hub(spec: str) -> Architecture:
             "model_type. Give another."
         )
     config, name, arguments = timm.models.load_model_config_from_hf(repository)
-    architecture = _with_timm_weights(spec, name, config | read_range(whole_config, spec), arguments=arguments)
+    architecture = _with_timm_weights(
+        spec, name, config | read_range(whole_config, spec), arguments=_without_reserved(arguments, spec)
+    )
     return dataclasses.replace(architecture, saved=whole_config)
 
 
 def _from_any_folder(folder: Path) -> Architecture:
     config = read_json(folder / MODEL_CONFIG)
     if hf.is_in_their_format(config):
+        return _from_transformers(str(folder), config)
+    if isinstance(config, dict) and "model_type" in config and was_saved_again(folder / WEIGHTS):
         return _from_transformers(str(folder), config)
     return Architecture.from_folder(folder)
 
@@ -298,7 +317,7 @@ def _from_timm(spec: str) -> Architecture:
     if ":" in spec or not timm.is_model(name):
         nearest = suggestion(name, [*timm.list_models(), *list_bundled("models")])
         raise UsageError(
-            f"Unknown model {spec}.{nearest} Give a timm name, torchvision/NAME, a name in models/ or a file."
+            f"Unknown model {spec}.{nearest} Give a name from `lockstep models`, USER/NAME on the Hub, or a path."
         )
     try:
         found = timm.models.get_pretrained_cfg(spec)
@@ -321,8 +340,10 @@ def find_architecture(spec: str) -> Architecture:
         return _from_file(models.get(spec, path))
     if spec.startswith("local-dir:") or (path.is_dir() and not timm.is_model(spec)):
         return _from_any_folder(find_model_folder(str(path)))
-    if spec.startswith(("hf-hub:", "hf_hub:")):
+    if spec.startswith(HUB_PREFIXES):
         return _from_hub(spec)
+    if _REPOSITORY.fullmatch(spec) and not path.parent.exists() and path.suffix not in _FILE_SUFFIXES:
+        return _from_hub(HUB_PREFIXES[0] + spec)
     return _from_timm(spec)
 
 
@@ -351,11 +372,9 @@ def _load_with_timm(architecture: Architecture, num_classes: int, timm_weights: 
         raise
 
 
-def _load_published_state(source: Any, *, has_bands: bool) -> State:
+def _load_published_state(source: Any) -> State:
     if isinstance(source, Path):
         return read_state(source / WEIGHTS)
-    if isinstance(source, str) and source.startswith(("hf-hub:", "hf_hub:")) and has_bands:
-        return read_state(Path(download_from_hf(source.partition(":")[2], WEIGHTS)))
     if isinstance(source, str):
         return timm.create_model(source, pretrained=True).state_dict()
     return download(source)
@@ -378,6 +397,8 @@ def _construct_and_load(architecture: Architecture, num_classes: int, *, source:
     # It also takes any stem for one of three colours, and starts another anew.
     channels = {architecture.data_config["input_size"][0], architecture.arguments.get("in_chans", 3)}
     misleads_timm |= architecture.data_config["input_size"][0] != 3 and not channels <= {1, 3}
+    # And it would read a head that gives numbers in their own units, where training needs the standardized one.
+    misleads_timm |= architecture.saved.get("format_version") == FORMAT_WITH_A_VIEW
     if timm_weights and not misleads_timm:
         loaded = _load_with_timm(architecture, num_classes, timm_weights)
         if loaded is not None:
@@ -386,7 +407,7 @@ def _construct_and_load(architecture: Architecture, num_classes: int, *, source:
     if source is None:
         return network
     origin = source / WEIGHTS if isinstance(source, Path) else source
-    state = resample_grid(_load_published_state(source, has_bands="bands" in architecture.saved), network, trained_size)
+    state = resample_grid(_load_published_state(source), network, trained_size)
     if isinstance(network, TransformersNet):
         network.refuse_other_names(state, origin, saved_by=architecture.arguments["config"].get("transformers_version"))
     fit_weights(network, state, origin=origin, whole=whole, width=num_classes)

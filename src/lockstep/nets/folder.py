@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from lockstep.config.settings import DEFAULT_TASK
 from lockstep.config.task_kinds import task_kind
@@ -14,11 +13,13 @@ from lockstep.formats.ownership import (
     CARD_DIGEST,
     MANIFEST,
     MODEL_CONFIG,
+    PROCESSOR,
     RUN_CONFIG,
     WEIGHTS,
     digest,
     is_folds_folder,
 )
+from lockstep.nets.library_view import STANDARDIZED, LibraryView, was_saved_again, write_weights
 from lockstep.support.errors import UsageError
 from lockstep.support.files import read_json, require_version, write_json
 
@@ -27,6 +28,7 @@ TRANSFORMERS = "transformers"  # a family of networks
 _BANDS = "bands"
 _EXTENDED_FORMAT = 2
 _FORMAT_WITH_BANDS = 3
+FORMAT_WITH_A_VIEW = 4
 
 
 def find_model_folder(location: str) -> Path:
@@ -73,6 +75,18 @@ def _is_extended(config: Mapping[str, Any], *, has_range: bool) -> bool:
     return has_range or len(set(sides)) > 1 or config.get("family") == TRANSFORMERS
 
 
+def undo_view(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A folder's config.json, as it goes with the tensors that `read_weights` gives."""
+    if config.get("format_version") != FORMAT_WITH_A_VIEW:
+        return config
+    if was_saved_again(folder / WEIGHTS):
+        raise UsageError(
+            f"Another tool has saved {folder / WEIGHTS} again, so Lockstep's keys in {MODEL_CONFIG} no longer hold for "
+            "it. Restore the file. A folder that transformers saved goes as --model, with --pretrained."
+        )
+    return config | config.get(STANDARDIZED, {})
+
+
 def read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / MODEL_CONFIG)
     if not isinstance(config, dict) or not isinstance(config.get("architecture"), str):
@@ -87,19 +101,32 @@ def read_config(folder: Path) -> dict[str, Any]:
     has_range = bool(read_range(config, folder / MODEL_CONFIG))
     if config["format_version"] != known and _is_extended(config, has_range=has_range):
         known = _FORMAT_WITH_BANDS if _BANDS in config else _EXTENDED_FORMAT
+    if config["format_version"] == FORMAT_WITH_A_VIEW and (STANDARDIZED in config or "model_type" in config):
+        known = FORMAT_WITH_A_VIEW
     require_version(config["format_version"], known, folder / MODEL_CONFIG)
-    return config
+    return undo_view(config, folder)
 
 
 def write_model(
-    folder: Path, state: Mapping[str, torch.Tensor], *, config: Mapping[str, Any], card: str, needs_range: bool = False
+    folder: Path,
+    state: Mapping[str, torch.Tensor],
+    *,
+    config: Mapping[str, Any],
+    card: str,
+    needs_range: bool = False,
+    view: LibraryView | None = None,
 ) -> None:
     """`needs_range`: the model's intensity range is not the one that its files' type implies."""
     is_extended = _is_extended(config, has_range=needs_range)
     version = _EXTENDED_FORMAT if is_extended else task_kind(config["task"]).model_format
     if _BANDS in config:
         version = _FORMAT_WITH_BANDS
-    save_file(dict(state), folder / WEIGHTS, metadata={"format": "pt"})
+    write_weights(folder / WEIGHTS, state, view or LibraryView())
+    if view:
+        version = FORMAT_WITH_A_VIEW
+        config = {**config, **view.config}
+        if view.processor:
+            write_json(folder / PROCESSOR, {"image_processor": view.processor})
     (folder / CARD).write_text(card, encoding="utf-8")
     written = {CARD_DIGEST: digest(folder / CARD)}  # so that an edit of the card can be seen
     write_json(folder / MODEL_CONFIG, {"format_version": version, **config, **written})

@@ -1,22 +1,29 @@
 """Models of the transformers library, which is an extra, in the shape of timm's. No code from a repository is run."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from PIL.Image import Resampling
+from timm.data import create_transform
 from timm.models import adapt_input_conv
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torchvision.transforms.functional import center_crop
 
+from lockstep.nets.library_view import LibraryView, describe_processor
 from lockstep.support.errors import UsageError, brief, missing_extra, some
+from lockstep.support.tensors import State
 
 _KERNELS = "USE_HUB_KERNELS"
 
@@ -28,6 +35,8 @@ _TOKENS = ("cls_token", "mask_token", "register_tokens", "position_embeddings", 
 _NOT_KEPT = ("_name_or_path", "architectures", "auto_map", "id2label", "label2id", "dtype", "problem_type")
 _UNSUPPORTED_STEPS = ("do_flip_channel_order", "rescale_offset", "include_top", "do_color_quantize")
 _LEAST_SQUASHED_SIDE = 384  # from which ConvNeXt's processor does not crop
+_DISTILLED = "WithTeacher"  # ends the name of a classifier that averages two heads
+_MOST_MEAN_PIXEL_ERROR = 0.02  # on a scale of 0 to 1. A crop that is 3% off gives more
 _FILTERS = {Resampling.NEAREST: "nearest", Resampling.BICUBIC: "bicubic", Resampling.LANCZOS: "lanczos"}
 
 
@@ -138,6 +147,7 @@ class TransformersNet(nn.Module):
                 raise TypeError(f"the config of {own.model_type} has no {key}")
             setattr(own, key, value)
         own.num_labels = self.num_classes = num_classes
+        own.architectures = own.architectures or []  # which choose among the classifiers of DeiT and LeViT
         is_tower = not has_own_classifier(own)
         if global_pool and (global_pool != MEAN_OF_PATCHES or not is_tower):
             raise TypeError(f"{own.model_type} has no pooling called {global_pool}")
@@ -160,8 +170,8 @@ class TransformersNet(nn.Module):
             self._has_published_head = bool(source and global_pool and self._takes_head_of(source))
         else:
             self._has_published_head = all(key.endswith("num_batches_tracked") for key in new)
-        if drop_rate:
-            self.get_classifier().register_forward_pre_hook(_dropping(drop_rate))
+        for head in self._list_heads() if drop_rate else ():
+            head.register_forward_pre_hook(_dropping(drop_rate))
         if in_chans not in (1, 3):
             self._widen_stem(in_chans)
 
@@ -187,7 +197,7 @@ class TransformersNet(nn.Module):
         head = getattr(whole, "classifier", None)
         if new or not isinstance(head, nn.Linear):
             return False
-        self.get_classifier().load_state_dict(head.state_dict())
+        self._list_heads()[0].load_state_dict(head.state_dict())
         side = self.model.config.image_size
         pixels = torch.randn(1, 1, side, side, generator=torch.Generator().manual_seed(0)).expand(-1, 3, -1, -1)
         return torch.allclose(self(pixels), whole(pixel_values=pixels).logits, rtol=1e-3, atol=1e-3)
@@ -218,12 +228,51 @@ class TransformersNet(nn.Module):
         if self.head is None:
             return output.logits
         if not self._averages_patches:
+            if getattr(output, "pooler_output", None) is None:
+                raise UsageError(f"{self.model.config.model_type} has no pooled output. Give --gp {MEAN_OF_PATCHES}.")
             return self.head(output.pooler_output.flatten(1))
         patches = math.prod(side // self.model.config.patch_size for side in images.shape[2:])
         return self.head(output.last_hidden_state[:, -patches:].mean(1))  # a class token comes before them
 
-    def get_classifier(self) -> nn.Module:
-        return self.head or [module for module in self.model.modules() if isinstance(module, nn.Linear)][-1]
+    def _list_heads(self) -> list[nn.Module]:
+        layers: list[nn.Module] = [module for module in self.modules() if isinstance(module, nn.Linear)]
+        return layers[-2:] if type(self.model).__name__.endswith(_DISTILLED) else layers[-1:]
+
+    def get_classifier(self) -> nn.Module | tuple[nn.Module, ...]:
+        first, *others = self._list_heads()
+        return (first, *others) if others else first
+
+    def _fix_positions(self, state: Mapping[str, torch.Tensor], size: Sequence[int]) -> State:
+        """At the input size, for a model that resamples them only when it is told to. A pipeline never tells it."""
+        fixed = {}
+        for name, module in self.named_modules() if self._arguments else ():
+            resample = getattr(type(module), "interpolate_pos_encoding", None)
+            positions = state.get(f"{name}.position_embeddings")
+            if resample and positions is not None and len(inspect.signature(resample).parameters) == 4:
+                holder = copy.copy(module)
+                holder._parameters = {**module._parameters, "position_embeddings": nn.Parameter(positions)}
+                fixed[f"{name}.position_embeddings"] = resample(holder, positions[:, :0], *size).detach().contiguous()
+        return fixed
+
+    def view_for_library(
+        self, state: Mapping[str, torch.Tensor], data_config: Mapping[str, Any], *, classes: list[str], problem: str
+    ) -> LibraryView:
+        """Empty for a tower, for which transformers has no classifier."""
+        if self.head is not None:
+            return LibraryView()
+        channels, *size = data_config["input_size"]
+        config = {key: value for key, value in _list_entries(self.model.config).items() if key not in _NOT_KEPT}
+        config |= {"architectures": [type(self.model).__name__.removeprefix("FSDP")], "problem_type": problem}
+        config |= {
+            "id2label": dict(enumerate(classes)),
+            "label2id": {name: place for place, name in enumerate(classes)},
+        }
+        if channels > 1:
+            config["num_channels"] = channels
+        is_resized = size != np.broadcast_to(config.get("image_size", size), 2).tolist()
+        if positions := self._fix_positions(state, size) if is_resized else {}:
+            config["image_size"] = size[0] if size[0] == size[1] else size
+        return LibraryView("model.", positions, config, describe_processor(data_config))
 
     def no_weight_decay(self) -> set[str]:
         return {name for name, _ in self.named_parameters() if name.endswith(_TOKENS)}
@@ -248,6 +297,10 @@ def is_in_their_format(config: Any) -> bool:
     return isinstance(config, dict) and "model_type" in config and "architecture" not in config
 
 
+def _list_entries(config: Any) -> dict[str, Any]:
+    return json.loads(config.to_json_string(use_diff=False))
+
+
 def image_config(published: dict[str, Any], origin: object) -> dict[str, Any]:
     """The config of the part that takes images: the whole model, or its image tower."""
     transformers = import_transformers(f"{origin}, which is in transformers' format,")
@@ -261,13 +314,19 @@ def image_config(published: dict[str, Any], origin: object) -> dict[str, Any]:
     config = transformers.AutoConfig.for_model(**published)
     config = getattr(config, "vision_config", None) or config
     is_tower = type(config) in transformers.MODEL_MAPPING and hasattr(config, "patch_size")
+    if hasattr(config, "mask_ratio"):
+        raise UsageError(
+            f"{origin} holds a {model_type} model, which hides patches at random and has no classifier. Give timm's "
+            "version as --model, such as vit_base_patch16_224.mae."
+        )
     if not (has_own_classifier(config) or is_tower) or model_type == "timm_wrapper":
         raise UsageError(
             f"{origin} holds a {model_type} model of transformers, which is neither an image classifier nor a backbone "
-            "or tower for one. Give another --model, such as hf-hub:facebook/dinov2-small."
+            "or tower for one. Give another --model, such as facebook/dinov2-small."
         )
-    entries = json.loads(config.to_json_string(use_diff=False))
-    return {key: value for key, value in entries.items() if key not in _NOT_KEPT}
+    entries = {key: value for key, value in _list_entries(config).items() if key not in _NOT_KEPT}
+    distilled = [name for name in config.architectures or () if name.endswith(_DISTILLED)]
+    return entries | ({"architectures": distilled} if distilled else {})
 
 
 def read_published_labels(published: dict[str, Any]) -> list[str]:
@@ -279,20 +338,34 @@ def read_published_labels(published: dict[str, Any]) -> list[str]:
     return [names[place] for place in sorted(names, key=int)]
 
 
+def _draw_probe() -> Image.Image:
+    """Smooth, so that filters hardly differ on it, and crops do."""
+    blotches = np.random.default_rng(0).integers(256, size=(9, 12, 3), dtype=np.uint8)
+    return Image.fromarray(blotches).resize((640, 480), Resampling.BICUBIC)
+
+
+def _process(processor: Any, **options: Any) -> torch.Tensor:
+    return processor(_draw_probe(), return_tensors="pt", **options)["pixel_values"][0]
+
+
 def _sizes(processor: Any) -> dict[str, Any]:
-    size = dict(processor.size)
-    crop = dict(processor.crop_size) if getattr(processor, "do_center_crop", False) else None
-    if short_side := size.get("shortest_edge"):
-        if crop:
-            return {"input_size": [3, crop["height"], crop["width"]], "crop_pct": _share(crop["height"], short_side)}
-        input_size = [3, short_side, short_side]
-        crop_pct = getattr(processor, "crop_pct", None)
-        if crop_pct and short_side >= _LEAST_SQUASHED_SIDE:
-            return {"input_size": input_size, "crop_pct": 1.0, "crop_mode": "squash"}
-        return {"input_size": input_size, "crop_pct": crop_pct or 1.0}
-    crop = crop or size
-    crop_pct = _share(crop["height"], size["height"])
-    return {"input_size": [3, crop["height"], crop["width"]], "crop_pct": crop_pct, "crop_mode": "squash"}
+    """Some processors enlarge an image beyond their `size`, so it is measured."""
+    input_size = list(_process(processor).shape)
+    side = input_size[1]
+    if getattr(processor, "do_center_crop", False):
+        _, height, width = _process(processor, do_center_crop=False).shape
+        sizes = {"input_size": input_size, "crop_pct": _share(side, height)}
+        return sizes if 3 * width // 4 in range(height - 1, height + 2) else sizes | {"crop_mode": "squash"}
+    crop_pct = getattr(processor, "crop_pct", None)
+    if dict(processor.size).get("shortest_edge") and not (crop_pct and side >= _LEAST_SQUASHED_SIDE):
+        return {"input_size": [3, side, side], "crop_pct": crop_pct or 1.0}
+    return {"input_size": input_size, "crop_pct": 1.0, "crop_mode": "squash"}
+
+
+def _agrees(processor: Any, known: dict[str, Any]) -> bool:
+    ours = create_transform(**{**known, "input_size": tuple(known["input_size"])})(_draw_probe())
+    theirs = center_crop(_process(processor), list(ours.shape[1:]))  # one that keeps the image's shape does not crop
+    return float(((ours - theirs).abs().mean((1, 2)) * torch.tensor(known["std"])).max()) < _MOST_MEAN_PIXEL_ERROR
 
 
 def _share(cropped: int, resized: int) -> float:
@@ -321,4 +394,7 @@ def data_config(source: str, config: dict[str, Any]) -> tuple[dict[str, Any], st
         return [round(value * unit, 9) for value in (values if isinstance(values, list | tuple) else [values] * 3)]
 
     interpolation = _FILTERS.get(processor.resample, "bilinear")
-    return sizes | {"mean": per_channel(mean), "std": per_channel(std), "interpolation": interpolation}, ""
+    known = sizes | {"mean": per_channel(mean), "std": per_channel(std), "interpolation": interpolation}
+    if not _agrees(processor, known):
+        return sizes, f"The image processor of {source} gives other pixels than Lockstep would"
+    return known, ""

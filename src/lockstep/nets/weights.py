@@ -9,11 +9,11 @@ from typing import Any
 
 import timm
 import torch
-from safetensors.torch import load_file
 from timm import layers
 from timm.models import adapt_input_conv, nest
 from torch import nn
 
+from lockstep.nets.library_view import read_weights
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, brief, some
 from lockstep.support.sizes import Size
@@ -148,7 +148,7 @@ def read_tensors(path: Path) -> Any:
         with open(path, "rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"  # its JSON header follows 8 bytes of length
         if is_safetensors:
-            return load_file(path)
+            return read_weights(path)
         with torch.serialization.safe_globals([argparse.Namespace]):  # timm's checkpoints hold their flags
             return torch.load(path, map_location="cpu", weights_only=True)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:

@@ -1,6 +1,7 @@
 """Errors that are printed as a cause and a remedy, with no traceback."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable, Sequence
 
 
@@ -42,6 +43,11 @@ def brief(error: BaseException) -> str:
     """The first line of another library's error."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def require_extra(what: str, extra: str, module: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise missing_extra(what, extra)
 
 
 def missing_extra(what: str, extra: str) -> UsageError:

@@ -18,6 +18,7 @@ from lockstep.engine.protocol import Metric, Outputs, Runner, Scorer, Task
 from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS, is_folds_folder
 from lockstep.formats.runs_folder import FoldsFolder
 from lockstep.nets.folder import describing_folder, find_model_folder, read_config
+from lockstep.nets.published import fetch_model
 from lockstep.nets.user_code import import_user_code
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some
@@ -96,13 +97,13 @@ def load_saved_metrics(folder: Path) -> Sequence[Metric]:
 
 
 def model_folders(location: str) -> list[Path]:
-    path = Path(location)
+    path = fetch_model(location)
     if path.name == WEIGHTS and path.is_file() and describing_folder(path) == path.parent:
         return [path.parent]
     if path.is_file():
         raise UsageError(f"{location} is a file. Give its folder, or name its architecture with --model.")
     if not is_folds_folder(path):
-        return [find_model_folder(location)]
+        return [find_model_folder(str(path))]
     folds = FoldsFolder(path)
     if unfinished := folds.unfinished():
         raise UsageError(

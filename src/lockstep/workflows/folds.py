@@ -25,6 +25,7 @@ from lockstep.engine.hardware.runtime import Runtime, join_processes
 from lockstep.engine.protocol import GROUP, Metric, Outputs, Task
 from lockstep.engine.saving.reconcile import BundledRecipe, locations
 from lockstep.engine.saving.resume import choose_output
+from lockstep.engine.saving.tracking import name_group, send_pooled
 from lockstep.engine.scoring import compute_scores
 from lockstep.engine.session import Outcome, Request, run_in
 from lockstep.engine.uncertainty import (
@@ -254,7 +255,7 @@ def _print_scores(scores: Mapping[str, Any], metrics: Sequence[Metric]) -> None:
     log_verdict(scores["verdict"])
 
 
-def conclude(folder: FoldsFolder, *, with_report: bool, functions: Mapping[str, Callable[..., Any]]) -> None:
+def conclude(folder: FoldsFolder, asked: TrainSettings, *, functions: Mapping[str, Callable[..., Any]]) -> None:
     """Does nothing until every fold has finished. `functions` are the metrics that were given to `fit`."""
     with folder.changing():
         if unfinished := folder.unfinished():
@@ -278,7 +279,8 @@ def conclude(folder: FoldsFolder, *, with_report: bool, functions: Mapping[str, 
             write_json(file, scores)
         _print_scores(scores, metrics)
         log.info(f"Wrote {folder.path / OUT_OF_FOLD} and {folder.path / FOLD_SCORES}.")
-        if with_report:
+        send_pooled(asked, folder.path, scores["pooled"], scores["findings"])
+        if asked.report:
             from lockstep.reporting.page import write_own_report
 
             write_own_report(folder.path)
@@ -303,10 +305,7 @@ def _settings_for_fold(fold: int, given: Mapping[str, Any], folder: FoldsFolder)
     own = {**given, "fold": fold, "output": str(run)}
     if given.get("upload_to"):
         own["upload_to"] = f"{given['upload_to'].rstrip('/').removesuffix('/' + run.name)}/{run.name}"
-    if "wandb" in given.get("log_with", ()):
-        name = given.get("wandb_name") or folder.path.resolve().name
-        own["wandb_name"] = f"{name.removesuffix('-' + run.name)}-{run.name}"
-    return own
+    return own | name_group(given, folder.path, run)
 
 
 def _train_each(request: Request, folder: FoldsFolder, *, objects: Objects, runtime: Runtime) -> Outcome:
@@ -331,7 +330,7 @@ def _train_each(request: Request, folder: FoldsFolder, *, objects: Objects, runt
             outcome = run_in(runtime.for_next_run(), own)
         if outcome.exit_code or not outcome.is_complete:
             return dataclasses.replace(outcome, folder=folder.path, is_complete=False)
-    ranks.on_main(lambda: conclude(folder, with_report=asked.report, functions=objects.metrics))
+    ranks.on_main(lambda: conclude(folder, asked, functions=objects.metrics))
     return Outcome(0, folder.path, is_complete=True)
 
 

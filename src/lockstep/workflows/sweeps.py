@@ -28,6 +28,7 @@ from lockstep.data.samples import settle_reading
 from lockstep.engine.hardware.runtime import Runtime, join_processes
 from lockstep.engine.hardware.stopping import OUT_OF_TIME, stopping_time
 from lockstep.engine.protocol import Metric, Outputs
+from lockstep.engine.saving.tracking import name_group, send_pooled
 from lockstep.engine.session import Outcome, Request, run_in
 from lockstep.engine.uncertainty import add_intervals, deal_blocks, take_rows, wins_beyond_noise
 from lockstep.formats.delivery import row_writer, write_output
@@ -176,6 +177,7 @@ def _format_value(value: Any) -> str:
 def _write_best(folder: SweepFolder, run: Path, *, with_report: bool) -> None:
     settings = yaml.safe_load((run / RUN_CONFIG).read_text(encoding="utf-8"))
     del settings["format_version"]
+    settings |= {"wandb_name": None, "wandb_group": None}  # they were the trial's
     with folder.replacing(BEST) as file:
         write_output(file, format_recipe(settings | {"report": with_report}))
     if with_report:
@@ -241,7 +243,7 @@ def _find_winner(folder: SweepFolder, finished: Mapping[int, RunRecord], has_def
 
 
 def write_results(
-    folder: SweepFolder, trials: list[FrozenTrial], *, names: list[str], has_defaults: bool, with_report: bool
+    folder: SweepFolder, trials: list[FrozenTrial], *, names: list[str], has_defaults: bool, asked: TrainSettings
 ) -> bool:
     """Returns whether there is a winner. `names` are those of the searched settings."""
     records = {trial.number: _record(folder.trial(trial.number)) for trial in trials}
@@ -259,7 +261,7 @@ def write_results(
     finished.sort(key=lambda trial: -(trial.value or 0))
     ranked = {trial.number: record for trial in finished if (record := records[trial.number])}
     winner = _find_winner(folder, ranked, has_defaults) if ranked else None
-    if with_report:
+    if asked.report:
         leaders = list(ranked.values())[:_MOST_CURVES]
         page = template("sweep.html.jinja").render(
             title=folder.path.resolve().name, columns=list(rows[0]), rows=cells, leaders=leaders, winner=winner
@@ -269,7 +271,8 @@ def write_results(
     if winner is None:
         return False
     record = winner.record
-    _write_best(folder, folder.path / record.name, with_report=with_report)
+    _write_best(folder, folder.path / record.name, with_report=asked.report)
+    send_pooled(asked, folder.path, winner.scores, {})
     beside = "; ".join(filter(None, [record.watched.beside(winner.scores), record.marks]))
     log.info(f"Best: {winner.described}{beside and f' ({beside})'}, in {folder.path / record.name}. {winner.note}")
     log.info(f"--config {folder.path / BEST} repeats it.")
@@ -348,6 +351,7 @@ class _Worker:
             return Outcome(0, self.folder.trial(claim.number), is_complete=False)
         choices = ranks.on_main(lambda: self.folder.choices if self.folder.has_begun else {})
         own = {"output": str(self.folder.trial(claim.number)), "resume": "auto", "max_time": self.sweep.max_time}
+        own |= name_group(self.definition.settings, self.folder.path, self.folder.trial(claim.number))
         request = Request(
             given={**choices, **self.definition.settings, **claim.values, **own, "report": False},
             recipe=None,
@@ -411,9 +415,7 @@ class _Worker:
         with self.study.turn, self.folder.changing():
             has_defaults = self.definition.tries_defaults
             trials = self.study.trials
-            return write_results(
-                self.folder, trials, names=names, has_defaults=has_defaults, with_report=self.asked.report
-            )
+            return write_results(self.folder, trials, names=names, has_defaults=has_defaults, asked=self.asked)
 
     def _conclude(self, exit_code: int) -> int:
         has_winner = self._write_results()

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 import yaml
-from jobs import ROOT, free_port, run
+from jobs import ROOT, free_port, run, shell
 
 from lockstep.support import machine
 
@@ -122,3 +122,20 @@ def test_cores_are_divided_among_the_processes_that_may_use_them(monkeypatch, ne
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
     monkeypatch.setattr(machine, "Path", lambda _: ROOT / "no quota")
     assert machine.usable_cores([set(range(first, first + 16)) for first in neighbours]) == share
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["cpu", "multi_cpu"])
+def test_a_mistake_is_told_again_below_the_launchers_traceback(config):
+    launcher = ["accelerate", "launch", "--config_file", f"accelerate_configs/{config}.yaml"]
+    result = shell(*launcher, "--main_process_port", free_port(), "train.py", "--epoks", "3")
+    assert result.code and "error: Unknown flag --epoks" in "".join(result.err.splitlines()[-4:])
+
+
+@pytest.mark.parametrize(
+    ("module", "flags"),
+    [("optuna", "sweep"), ("tensorboard", "train --log-with tensorboard"), ("datasets", "train --data hf:a/b")],
+)
+def test_a_missing_extra_is_named(module, flags):
+    prelude = f"import sys; sys.modules[{module!r}] = None"
+    run(*flags.split(), "--output", "new", prelude=prelude).refused("pip install", module.replace("optuna", "sweep"))

@@ -19,6 +19,11 @@ def history(rows):
     return [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in row} for row in items]
 
 
+def summary(rows):
+    items = (item for row in rows for item in row.summary.update)
+    return {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+
+
 def test_trackers_hold_the_logged_values_under_one_run(quick, tmp_path):
     flags = [*quick, "--log-with", "wandb", "tensorboard", "--log-images", "--log-histograms", "--wandb-artifact"]
     flags += ["--wandb-project", "p", "--wandb-entity", "e", "--wandb-name", "n", "--wandb-tags", "a", "b"]
@@ -32,7 +37,12 @@ def test_trackers_hold_the_logged_values_under_one_run(quick, tmp_path):
     started = next(row.run for row in rows if row.HasField("run"))
     assert (started.project, started.entity, started.display_name, list(started.tags)) == ("p", "e", "n", ["a", "b"])
     assert any(item.key == "batch_size" and item.value_json == "24" for row in rows for item in row.config.update)
-    assert any(row.artifact.type == "model" for row in rows)
+    assert not any(item.key in ("detector", "huber_delta") for row in rows for item in row.config.update)
+    served = json.loads((tmp_path / "best/config.json").read_text())
+    (artifact,) = [row.artifact for row in rows if row.artifact.type == "model"]
+    assert {"best", "latest"} <= set(artifact.aliases)
+    assert json.loads(artifact.metadata).items() >= {key: served[key] for key in ("scores", "label_names")}.items()
+    assert summary(rows).items() >= {f"best/{name}": served["scores"][name] for name in ("top1", "top1_low")}.items()
     logged = history(rows)
     keys = {key for row in logged for key in row}
     assert {"train/images", "val/images", "parameters/classifier.weight", "val/mistakes", "val/confusion_table"} <= keys
@@ -82,3 +92,35 @@ def test_each_fold_of_tags_is_a_tracked_run_with_its_scores_and_tables(on_patche
         assert [row["val/map"] for row in logged if "val/map" in row] == expected
         events = EventAccumulator(str(folder / "tensorboard")).Reload()
         assert [event.value for event in events.Scalars("val/map")] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("command", "members"),
+    [("train --folds 2 --resume auto", "fold-"), ("sweep --trials 2 --search lr=1e-3:1e-2 --no-prune", "trial-")],
+)
+def test_folds_and_trials_share_a_group_with_one_run_for_the_pooled_result(quick, photos, tmp_path, command, members):
+    flags = [*command.split(), *quick[1:], "--data", photos / "train", "--epochs", "1", "--log-with", "wandb"]
+    assert "W&B:" not in run(*flags, "--output", tmp_path / "many").ok().text
+    files = [list(wandb_records(file)) for file in tmp_path.rglob("offline-run-*/*.wandb")]
+    runs = {next(row.run for row in rows if row.HasField("run")).display_name: rows for rows in files}
+    assert {row.run.run_group for rows in files for row in rows if row.HasField("run")} == {"many"}
+    assert len(files) == 3 and sum(name.startswith(f"many-{members}") for name in runs) == 2
+    pooled = summary(runs["many-pooled"])
+    assert pooled["best/top1_low"] < pooled["best/top1"] < pooled["best/top1_high"]
+    if members == "fold-":
+        assert pooled["best/top1"] == json.loads((tmp_path / "many/scores.json").read_text())["pooled"]["top1"]
+
+
+@pytest.mark.parametrize("name", ["team/pets/model-1a:best", "wandb:model-1a:v3"])
+def test_a_checkpoint_may_be_an_artifacts_name(trained, photos, name):
+    served = f"""
+import shutil, types, wandb
+def find(name, type):
+    assert (name, type) == ({name.removeprefix("wandb:")!r}, "model")
+    return types.SimpleNamespace(download=copy)
+copy = lambda root: shutil.copytree({str(trained / "best")!r}, root, dirs_exist_ok=True)
+wandb.Api = lambda: types.SimpleNamespace(artifact=find)
+"""
+    flags = ["predict", photos / "val/red", "--checkpoint"]
+    assert run(*flags, name, prelude=served).ok().out == run(*flags, trained).ok().out
+    run(*flags, "team/pets/other:best", prelude=served).refused("W&B artifact team/pets/other:best")

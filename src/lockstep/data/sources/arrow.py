@@ -24,7 +24,7 @@ from lockstep.data.sources.split_names import IGNORED
 from lockstep.data.sources.splits import Table
 from lockstep.formats.caches import cache_entry, download_folder
 from lockstep.support.console import log
-from lockstep.support.errors import LockstepError, UsageError, brief, some
+from lockstep.support.errors import LockstepError, UsageError, brief, require_extra, some
 from lockstep.support.files import hold_lock, write_json
 
 _HUB_REMEDY = "Check the name and the network; a gated set needs `hf auth login`."
@@ -433,6 +433,7 @@ def at_hand(tables: Mapping[Any, Any]) -> dict[str, Callable[[], Any]]:
 
 
 def arrow_splits(location: str, options: SourceSettings, kind: LabelKind) -> Splits:
+    require_extra(f"Reading {location}", "datasets", "datasets")
     import datasets
 
     datasets.disable_progress_bars()

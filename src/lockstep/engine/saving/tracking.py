@@ -3,11 +3,13 @@
 import base64
 import configparser
 import contextlib
+import dataclasses
 import io
 import json
 import os
 import shlex
 import threading
+import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,14 +20,17 @@ from PIL import Image
 from torch import nn
 
 from lockstep.config.settings import TrainSettings
+from lockstep.config.task_kinds import task_kind
 from lockstep.engine.protocol import Validation
-from lockstep.formats.ownership import METRICS
+from lockstep.formats.ownership import METRICS, MODEL_CONFIG, json_object, read_if_file
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, brief
+from lockstep.support.files import read_json
 
 _ALIASES = {"run": "online", "dryrun": "offline"}
 _LOCAL_MODES = ("offline", "disabled")
 
+_ABOUT_A_MODEL = ("task", "architecture", "scores", "samples", "marks", "label_names", "epoch", "weights")
 _MOST_CONFUSION_CELLS = 10_000
 _CLOSING_TIME_S = 120.0
 _HURRIED_CLOSING_TIME_S = 3.0  # after a stop or a failure
@@ -64,7 +69,8 @@ def _name_for_trackers(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _select_settings(settings: TrainSettings) -> dict[str, Any]:
-    return {name: value for name, value in vars(settings).items() if name != "holdout_parts"}
+    kind = task_kind(settings.task_name)
+    return {name: value for name, value in vars(settings).items() if kind.takes(name) and name != "holdout_parts"}
 
 
 def _number_or_text(value: object) -> int | float | str:
@@ -74,7 +80,7 @@ def _number_or_text(value: object) -> int | float | str:
 
 
 class _Wandb:
-    def __init__(self, settings: TrainSettings, folder: Path, run_id: str, step: int) -> None:
+    def __init__(self, settings: TrainSettings, folder: Path, run_id: str, step: int, job_type: str = "train") -> None:
         import wandb
 
         self._wandb = wandb
@@ -91,6 +97,8 @@ class _Wandb:
             entity=settings.wandb_entity,
             name=settings.wandb_name or folder.resolve().name,
             tags=list(settings.wandb_tags) or None,
+            group=settings.wandb_group,
+            job_type=job_type,
             notes=settings.note,
             settings=wandb.Settings(silent=True, console="off"),
         )
@@ -100,7 +108,8 @@ class _Wandb:
         self._tracker.run.define_metric("*", step_metric="step")
         self._receipt = folder / "wandb" / "sent-through-step"
         self._step = step
-        self._catch_up(folder, online=mode == "online")
+        if (folder / METRICS).exists():
+            self._catch_up(folder, online=mode == "online")
         if mode == "offline":
             log.info(
                 f"W&B logs offline. To upload: wandb login && wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*"
@@ -125,6 +134,10 @@ class _Wandb:
     def scalars(self, values: Mapping[str, Any], step: int) -> None:
         self._step = step
         self._tracker.log({**values, "step": step})
+
+    def summarize(self, scores: Mapping[str, Any], step: int) -> None:
+        self.scalars(scores, step)  # which W&B's sweep agent reads
+        self._tracker.run.summary.update(dict(scores))
 
     def pictures(self, pictures: Mapping[str, np.ndarray], step: int) -> None:
         self.scalars({name: self._wandb.Image(Image.fromarray(picture)) for name, picture in pictures.items()}, step)
@@ -165,9 +178,14 @@ class _Wandb:
             tables["val/mistakes"] = self._mistakes_table(mistakes)
         self.scalars(tables, step)
         if model:
-            artifact = self._wandb.Artifact(f"model-{self._tracker.run.id}", type="model")
-            artifact.add_dir(str(model))
-            self._tracker.run.log_artifact(artifact)
+            self._log_model(model)
+
+    def _log_model(self, folder: Path) -> None:
+        config = read_json(folder / MODEL_CONFIG)
+        facts = {key: config[key] for key in _ABOUT_A_MODEL if key in config}
+        artifact = self._wandb.Artifact(f"model-{self._tracker.run.id}", type="model", metadata=facts)
+        artifact.add_dir(str(folder))
+        self._tracker.run.log_artifact(artifact, aliases=["latest", "best", f"epoch-{config['epoch']}"])
 
     def close(self, exit_code: int) -> None:
         try:
@@ -191,6 +209,8 @@ class _TensorBoard:
 
     def scalars(self, values: Mapping[str, Any], step: int) -> None:
         self._tracker.log(dict(values), step=step)
+
+    summarize = scalars
 
     def pictures(self, pictures: Mapping[str, np.ndarray], step: int) -> None:
         self._tracker.log_images({name: picture[None] for name, picture in pictures.items()}, step, dataformats="NHWC")
@@ -245,7 +265,7 @@ class Trackers:
 
     def results(self, served: Validation, findings: Mapping[str, Any], model: Path | None, step: int) -> None:
         scores = {f"best/{name}": score for name, score in served.scores.items()} | {"best/epoch": served.epoch}
-        self._each(lambda tracker: tracker.scalars(scores, step))
+        self._each(lambda tracker: tracker.summarize(scores, step))
         self._each(lambda tracker: tracker.results(findings, model, step))
 
     def close(self, exit_code: int) -> None:
@@ -262,3 +282,32 @@ class Trackers:
         closing.join(_CLOSING_TIME_S if exit_code == 0 else _HURRIED_CLOSING_TIME_S)
         if closing.is_alive():
             log.warning("A tracker did not finish in time. What it has not sent is in the run folder.")
+
+
+def name_group(given: Mapping[str, Any], folder: Path, member: Path) -> dict[str, str]:
+    """The settings that put the run `member`, a fold or a trial, into the W&B group of `folder`."""
+    if "wandb" not in given.get("log_with", ()):
+        return {}
+    name = (given.get("wandb_name") or folder.resolve().name).removesuffix(f"-{member.name}")
+    return {"wandb_name": f"{name}-{member.name}", "wandb_group": given.get("wandb_group") or name}
+
+
+def send_pooled(
+    settings: TrainSettings, folder: Path, scores: Mapping[str, float], findings: Mapping[str, Any]
+) -> None:
+    """As one more run of the group of `folder`, whose scores go in the same columns as each member's."""
+    if not (names := name_group(vars(settings), folder, Path("pooled"))):
+        return
+    receipt = folder / "wandb" / "pooled.json"
+    sent = json_object(read_if_file(receipt))
+    if sent.get("scores") == scores:
+        return
+    try:
+        run_id = sent.get("id") or uuid.uuid4().hex[:8]
+        tracker = _Wandb(dataclasses.replace(settings, **names), folder, run_id, step=0, job_type="pooled")  # type: ignore[arg-type]
+        tracker.summarize({f"best/{name}": score for name, score in scores.items()}, step=0)
+        tracker.results(findings, None, step=0)
+        tracker.close(0)
+        receipt.write_text(json.dumps({"id": run_id, "scores": scores}))
+    except Exception as error:
+        log.warning(f"The pooled result did not reach W&B: {brief(error)}. It is in {folder}.")

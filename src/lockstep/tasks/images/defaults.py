@@ -36,6 +36,7 @@ from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.views import MOST_SHARE_DROPPED, share_dropped
 
 _LEAST_GENTLE_CROP = 0.8
+_LAST_SIDE_OF_DINOV2 = 518  # at which its pretraining ended, and which timm so gives as its size
 _FOR_RGB = ("color_jitter", "hue", "aa", "grayscale_prob", "gaussian_blur_prob")
 _LEFT_ON_BY_NO_AUG = ("aug", "aug_splits", "aug_repeats", "progressive_size", "transform")
 
@@ -150,6 +151,12 @@ def choose_preprocessing(
     own = Preprocessing.from_timm(architecture.data_config)
     if isinstance(intensity, Bands) and intensity != own.intensity and len(intensity.numbers) == asked.in_chans:
         own = dataclasses.replace(own, mean=intensity.mean, std=intensity.std)
+    if (
+        "dinov2" in architecture.name
+        and own.size == Size.of(_LAST_SIDE_OF_DINOV2)
+        and isinstance(architecture.source, str)
+    ):
+        own = dataclasses.replace(own, size=Size.of(224), crop_pct=0.875)  # as its authors fine-tune and score it
     if survey.short_side <= SMALL_SIDE:
         own = dataclasses.replace(own, crop_pct=1.0)  # small images have no margin to spare
     if not fine_tunes(asked) and not architecture.needs_its_size and "inception" not in architecture.name:

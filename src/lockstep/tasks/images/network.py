@@ -16,7 +16,7 @@ from lockstep.config.settings import TrainSettings
 from lockstep.data.samples import Samples
 from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS
 from lockstep.nets.classifiers import OWN_MODULE, Architecture, build_classifier
-from lockstep.nets.folder import TRANSFORMERS, describing_folder, find_model_folder
+from lockstep.nets.folder import TRANSFORMERS, describing_folder, find_model_folder, undo_view
 from lockstep.nets.heads import check_output, find_head, heads
 from lockstep.nets.hf import TransformersNet
 from lockstep.nets.user_code import require_trainable
@@ -250,7 +250,7 @@ def _initial_file(asked: TrainSettings) -> tuple[Path, dict[str, Any]]:
     if path.is_dir():
         path = find_model_folder(str(path)) / WEIGHTS
     folder = describing_folder(path)
-    return path, read_json(folder / MODEL_CONFIG) if folder else {}
+    return path, undo_view(read_json(folder / MODEL_CONFIG), folder) if folder else {}
 
 
 def _match_published_rows(architecture: Architecture, objective: Objective) -> HeadRows | None:

@@ -1,5 +1,6 @@
 """The task of every model that gives one row of outputs for a whole image."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -36,10 +37,12 @@ from lockstep.engine.protocol import (
     Task,
     Validation,
 )
-from lockstep.formats.ownership import FAMILIAR
+from lockstep.formats.ownership import FAMILIAR, WEIGHTS
 from lockstep.nets.classifiers import OWN_MODULE, Architecture
-from lockstep.nets.folder import write_model
+from lockstep.nets.folder import TRANSFORMERS, write_model
 from lockstep.nets.heads import heads
+from lockstep.nets.hf import TransformersNet
+from lockstep.nets.library_view import LibraryView, read_weights
 from lockstep.nets.tfnas import adapt_config
 from lockstep.support.errors import UsageError, brief, some
 from lockstep.support.tensors import on_device
@@ -56,7 +59,7 @@ from lockstep.tasks.images.features import (
 )
 from lockstep.tasks.images.gallery import Gallery
 from lockstep.tasks.images.model import ImageModel
-from lockstep.tasks.images.network import without_split_norms
+from lockstep.tasks.images.network import last_layers, without_split_norms
 from lockstep.tasks.images.objectives.base import Objective, TrainingLoss
 from lockstep.tasks.images.teacher import Teacher
 
@@ -79,6 +82,21 @@ transform = timm.data.create_transform(**timm.data.resolve_model_data_config(mod
 ```
 
 """
+_USE_AS_A_PIPELINE = """```python
+from transformers import pipeline
+
+print(pipeline("image-classification", "FOLDER")("photo.jpg"))  # or "USER/REPO"
+```
+
+"""
+_USE_WITH_TRANSFORMERS = """```python
+model = transformers.AutoModelForImageClassification.from_pretrained("FOLDER")  # or "USER/REPO"
+```
+
+No processor of transformers prepares its input. `pretrained_cfg` in config.json says how to.
+
+"""
+_PROBLEMS = {"class": "single_label_classification", "tags": "multi_label_classification", "numbers": "regression"}
 _USE = "```bash\nlockstep predict --checkpoint FOLDER photo.jpg\n```"
 _USE_WITH_OWN_MODULE = '```python\nlockstep.load("FOLDER", model=your_module).predict("photo.jpg")\n```'
 
@@ -190,6 +208,7 @@ class ImageTask(Task):
         )
         self.marks = self.history.record.marks
         self._probed: dict[str, Outputs] = {}  # each split's features, where no training changes them
+        self._standardized_layers = self._find_standardized_layers()
         self._gallery = Gallery(self.model, self.train_data, self.val_data, self.needs.pass_multiple)
         self._keeps_features = self.model.has_features and len(self.val_data) <= MOST_VALIDATION_IMAGES
         self._best_network: nn.Module | None = None
@@ -200,6 +219,19 @@ class ImageTask(Task):
             self.frozen = (*self.frozen, self.teacher.model.network)
             self.fingerprint += self.teacher.fingerprint
             self.also_fingerprinted = " Or the teacher (--kd-model-name) or the images of --unlabelled have."
+
+    def _find_standardized_layers(self) -> list[str]:
+        """The last ones of a library's network that gives numbers, if their weights can take on the units."""
+        model = self.model
+        if model.objective.label_kind.holds != "numbers" or self.architecture.family not in ("timm", TRANSFORMERS):
+            return []
+        if model.has_features and model.head.is_linear:
+            return [model.head.name]
+        with contextlib.suppress(UsageError):
+            shape = {"channels": model.preprocessing.channels, "size": model.preprocessing.size}
+            layers = last_layers(model.network.eval(), **shape, width=len(model.objective.classes))  # type: ignore[arg-type]
+            return layers if all(model.network.get_submodule(name).bias is not None for name in layers) else []
+        return []
 
     @property
     def train_data(self) -> TrainImages:
@@ -345,7 +377,7 @@ class ImageTask(Task):
         held = features(self.val_data, known, MOST_VALIDATION_IMAGES, "validation features")
         self._familiar = {best.step: Familiar.of(trained, held).to_bytes()}
 
-    def _card(self, validation: Validation) -> str:
+    def _card(self, validation: Validation, view: LibraryView) -> str:
         objective = self.model.objective
         classes = objective.classes
         mirrored = ", each averaged with its mirror image" if self.model.tta else ""
@@ -360,13 +392,36 @@ class ImageTask(Task):
         if objective.task != DEFAULT_TASK:
             metadata = {"tags": [objective.task, "lockstep"]}  # the Hub's widget would take a softmax
         use = _USE
+        note = "" if self._standardized_layers else objective.note_on_outputs
         if self.architecture.family == "timm":
             metadata["library_name"] = "timm"
-            use = _USE_WITH_TIMM + objective.note_on_outputs + _USE
+            use = _USE_WITH_TIMM + note + _USE
+        elif view.prefix:
+            metadata["library_name"] = TRANSFORMERS
+            use = (_USE_AS_A_PIPELINE if view.processor else _USE_WITH_TRANSFORMERS) + note + _USE
         elif self.architecture.family == OWN_MODULE:
             use = _USE_WITH_OWN_MODULE
         name = self.architecture.name
         return model_card(name, metadata=metadata, facts=facts, validation=validation, metrics=self.metrics, use=use)
+
+    def _view_for_library(self, state: Mapping[str, torch.Tensor]) -> LibraryView:
+        objective = self.model.objective
+        preprocessing = self.model.preprocessing
+        view = LibraryView()
+        if isinstance(self.network, TransformersNet):
+            problem = _PROBLEMS[objective.label_kind.holds]
+            view = self.network.view_for_library(
+                state, preprocessing.to_timm(), classes=objective.classes, problem=problem
+            )
+        if preprocessing.intensity and not preprocessing.intensity.is_implied:
+            view = dataclasses.replace(view, processor=None)
+        if view.prefix and not view.processor:  # or a pipeline would take its model's usual one in silence
+            view.config["image_processor_type"] = "none, as README.md says"
+        layers = self._standardized_layers
+        return view.in_own_units(state, layers, objective.to_config()) if layers else view
+
+    def read_saved(self, folder: Path) -> dict[str, torch.Tensor]:
+        return read_weights(folder / WEIGHTS)
 
     def save(self, folder: Path, state: Mapping[str, torch.Tensor], validation: Validation) -> None:
         model = self.model
@@ -389,11 +444,13 @@ class ImageTask(Task):
             (folder / FAMILIAR).write_bytes(familiar)
         if self.train_data.augment.aug_splits:
             state = without_split_norms(state)
+        view = self._view_for_library(state)
         write_model(
             folder,
             state,
             config=config,
-            card=self._card(validation),
+            card=self._card(validation, view),
+            view=view,
             needs_range=bool(intensity and not intensity.is_implied),
         )
 
