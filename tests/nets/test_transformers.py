@@ -10,9 +10,8 @@ import pytest
 import torch
 import transformers
 import yaml
-from jobs import assert_same_run, run, signal_at, weights
+from jobs import assert_same_run, run, signal_at
 from PIL import Image
-from safetensors.torch import save_file
 
 import lockstep
 from lockstep.config.commands import EmbedSettings, InferenceSettings
@@ -20,6 +19,7 @@ from lockstep.config.settings import TrainSettings
 from lockstep.data.decode import read_picture
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.nets.classifiers import build_classifier, find_architecture
+from lockstep.nets.library_view import LibraryView, read_weights, write_weights
 from lockstep.support.errors import UsageError
 from lockstep.support.sizes import Size
 from lockstep.tasks.images.network import configure_architecture
@@ -169,7 +169,7 @@ def test_it_trains_with_layer_decay_resumes_and_ships_without_its_source(photos,
     run(*flags, tmp_path / "parts", **offline).ok()
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     assert yaml.safe_load((tmp_path / "whole/config.yaml").read_text())["layer_decay"] < 1
-    assert json.loads((tmp_path / "whole/best/config.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "whole/best/config.json").read_text())["format_version"] == 4
 
     shutil.rmtree(tmp_path / "source")
     run("export", "--checkpoint", tmp_path / "whole", "--end-to-end", **offline).ok()
@@ -179,8 +179,9 @@ def test_it_trains_with_layer_decay_resumes_and_ships_without_its_source(photos,
     found = session.run(None, {"image": np.asarray(Image.open(photo))})[0][0]
     assert found == pytest.approx([share for _, share in sorted(said.top_k)], abs=0.02)
 
-    renamed = {name.replace("layer.", "layers."): value for name, value in weights(tmp_path / "whole").items()}
-    save_file(renamed, tmp_path / "whole/last/model.safetensors")
+    file = tmp_path / "whole/last/model.safetensors"
+    renamed = {name.replace("layer.", "layers."): value for name, value in read_weights(file).items()}
+    write_weights(file, renamed, LibraryView("model."))
     with pytest.raises(UsageError, match=f"transformers=={transformers.__version__}"):
         lockstep.load(tmp_path / "whole/last")
 

@@ -321,7 +321,7 @@ class Learner:
     def load(self, folder: Path, saved_processes: int) -> None:
         self._parallel.load(folder)
         if self.average:
-            load_whole(self.average.module, self._ranks.on_main(lambda: load_file(folder / _AVERAGE)))
+            load_whole(self.average.module, self._ranks.load_on_main(lambda: load_file(folder / _AVERAGE)))
         buffers = self._ranks.on_main(lambda: load_file(folder / _BUFFERS))
         # On another number of processes, each starts from the mean of the saved ones' buffers.
         sources = [self._ranks.rank] if saved_processes == self._ranks.count else range(saved_processes)

@@ -352,7 +352,7 @@ class Trainer:
         """The next call overwrites it."""
         self.folder.check(wait=True)
         return self.learner.copy_with(
-            self.runtime.ranks.on_main(lambda: self.task.read_saved(self.folder.path / which))
+            self.runtime.ranks.load_on_main(lambda: self.task.read_saved(self.folder.path / which))
         )
 
     def _score_saved(self, which: str) -> Scored:

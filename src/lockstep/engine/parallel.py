@@ -132,7 +132,7 @@ class Replicas:
             self._accelerator.save_state(str(folder))
 
     def load(self, folder: Path) -> None:
-        saved = self._ranks.on_main(lambda: _read(folder))
+        saved = self._ranks.load_on_main(lambda: _read(folder))
         _require_same_names(self.network, saved["network"], folder)
         load_whole(self.network, saved["network"])
         parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]

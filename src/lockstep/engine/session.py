@@ -53,7 +53,6 @@ from lockstep.formats.checkpoints import Provenance, Resumed
 from lockstep.formats.ownership import RUN_CONFIG
 from lockstep.support.console import log
 from lockstep.support.errors import DataError, UsageError, suggestion
-from lockstep.support.tensors import portable_state
 
 
 class CreateTask(Protocol):
@@ -171,10 +170,10 @@ def check_continuity(task: Task, plan: Plan, *, resumed: Resumed | None, ranks: 
 @torch.no_grad()
 def _copy_from_main(network: torch.nn.Module, ranks: Ranks) -> None:
     """DDP does this too, but leaves the buffers out, and comes after the average has been copied."""
-    own = dict(network.named_parameters()) | dict(network.named_buffers())
-    for name, value in ranks.broadcast(portable_state(own) if ranks.is_main else {}).items():
-        if not torch.equal(own[name].cpu(), value):  # a constant may be an expanded view, which cannot be written
-            own[name].copy_(value)
+    for own in (*network.parameters(), *network.buffers()):
+        value = ranks.broadcast(own.detach().to("cpu", copy=True) if ranks.is_main else own.new_empty(0))
+        if not torch.equal(own.cpu(), value):  # a constant may be an expanded view, which cannot be written
+            own.copy_(value)
 
 
 def prepare_networks(task: Task, settings: Resolved, runtime: Runtime) -> None:

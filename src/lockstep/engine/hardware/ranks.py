@@ -287,6 +287,17 @@ class Ranks:
     def on_main(self, action: Callable[[], T]) -> T:
         return self.broadcast(self._where(self.is_main, action))
 
+    def _broadcast_in_parts(self, value: Any) -> Any:
+        keys = self.broadcast(list(value) if isinstance(value, dict) else None)
+        if keys is None:
+            return self.broadcast(value)
+        return {key: self._broadcast_in_parts(value[key] if self.is_main else None) for key in keys}
+
+    def load_on_main(self, action: Callable[[], T]) -> T:
+        """As `on_main`, for dicts of tensors. Pickled whole, they would take three times their size."""
+        loaded = self._where(self.is_main, action)
+        return loaded if self.count == 1 else self._broadcast_in_parts(loaded)
+
     def node_main_first(self, action: Callable[[], T]) -> T:
         """One process a node downloads, stages and caches; the others then find the work done."""
         first = self._where(self.is_node_main, action)
