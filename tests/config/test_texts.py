@@ -24,7 +24,7 @@ NOT_PATHS |= {"bce_pos_weight", "eval_metric", "label_separator", "group_column"
 NOT_PATHS |= {"task", "max_time", "opt", "freeze", "model_kwargs", "opt_kwargs", "class_weights", "aa", "text", "note"}
 NOT_PATHS |= {"image_column", "label_column", "split_column", "train_split", "val_split", "split", "transform", "loss"}
 NOT_PATHS |= {"endpoint_url", "upload_to", "wandb_project", "wandb_entity", "wandb_name", "wandb_tags"}
-NOT_PATHS |= {"gp", "search", "action", "by"}
+NOT_PATHS |= {"gp", "search", "action", "by", "wandb_group", "repo", "patterns"}
 
 
 @pytest.fixture(autouse=True)

@@ -106,7 +106,7 @@ def _install_what_cpp_would_see_through():
 
     torch.autocast.__init__ = on_the_cpu
     torch._C._group_tensors_by_device_and_dtype = grouped
-    torch.Tensor.pin_memory = torch.Tensor.clone  # also in the loader's pinning thread, which has no mode
+    torch.Tensor.pin_memory = lambda self, *_: self.clone()  # also in the loader's pinning thread, which has no mode
     torch.Tensor.record_stream = _record_stream  # its argument parser would refuse the stand-in stream
     torch.nn.RNNBase.flatten_parameters = _flatten_parameters
     accelerate.utils.imports.TORCH_DISTRIBUTED_BACKENDS["cuda"] = "gloo"

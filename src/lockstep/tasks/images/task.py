@@ -96,7 +96,6 @@ model = transformers.AutoModelForImageClassification.from_pretrained("FOLDER")  
 No processor of transformers prepares its input. `pretrained_cfg` in config.json says how to.
 
 """
-_PROBLEMS = {"class": "single_label_classification", "tags": "multi_label_classification", "numbers": "regression"}
 _USE = "```bash\nlockstep predict --checkpoint FOLDER photo.jpg\n```"
 _USE_WITH_OWN_MODULE = '```python\nlockstep.load("FOLDER", model=your_module).predict("photo.jpg")\n```'
 
@@ -409,9 +408,8 @@ class ImageTask(Task):
         preprocessing = self.model.preprocessing
         view = LibraryView()
         if isinstance(self.network, TransformersNet):
-            problem = _PROBLEMS[objective.label_kind.holds]
             view = self.network.view_for_library(
-                state, preprocessing.to_timm(), classes=objective.classes, problem=problem
+                state, preprocessing.to_timm(), classes=objective.classes, problem=objective.problem_type
             )
         if preprocessing.intensity and not preprocessing.intensity.is_implied:
             view = dataclasses.replace(view, processor=None)

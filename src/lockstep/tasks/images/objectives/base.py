@@ -89,6 +89,7 @@ class Objective(Protocol):
     label_kind: ClassVar[LabelKind]  # how its labels are read and stratified
     noun: ClassVar[str] = "classes"  # what its outputs stand for
     output_name: ClassVar[str] = "logits"  # in ONNX
+    problem_type: ClassVar[str] = "single_label_classification"  # as transformers calls it
     note_on_outputs: ClassVar[str] = ""  # for the model card: how to read the bare network
     least_crop: ClassVar[float] = 0.0  # the share of an image that a default random crop keeps; 1 only shifts it
     linear_fits: ClassVar[Fits | None] = None  # how a head is fitted to frozen features; a staticmethod

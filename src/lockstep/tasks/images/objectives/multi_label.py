@@ -204,6 +204,7 @@ class MultiLabel(Objective):
     label_kind = TAG_LABELS
     linear_fits = staticmethod(sigmoid_fits)
     noun = "labels"
+    problem_type = "multi_label_classification"
     note_on_outputs = "An image has each label whose sigmoid reaches its entry of `thresholds` in config.json.\n\n"
     least_crop = 0.5  # a small crop loses labels that its target keeps
     thresholds: np.ndarray | None = None  # of a saved model; in training, each validation fits its own

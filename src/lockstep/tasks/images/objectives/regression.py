@@ -121,6 +121,7 @@ class Regression(Objective):
     label_kind = NUMBER_LABELS
     noun = "targets"
     least_crop = 1.0  # a count, an area or a defect changes with a crop or a zoom, while its target stays
+    problem_type = "regression"
     note_on_outputs = "Multiply its outputs by `target_std`, and add `target_mean`. Both are in config.json.\n\n"
     linear_fits = staticmethod(ridge_fits)
     output_name = "values"
