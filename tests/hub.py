@@ -23,6 +23,8 @@ class Handler(BaseHTTPRequestHandler):
             self._tree(*found.groups())
         elif found := re.fullmatch(r"/api/datasets/(\w+/\w+)(?:/revision/\w+)?", path):
             self._send(200, json.dumps({"id": found[1], "sha": COMMIT}).encode())
+        elif found := re.fullmatch(r"/api/models/(\w+/\w+)", path):
+            self._send(200, json.dumps({"id": found[1], "private": self.server.is_private[found[1]]}).encode())
         else:
             self._missing()
 
@@ -31,12 +33,13 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         """Every file comes inside the commit, as a small one does."""
         body = self.rfile.read(int(self.headers["Content-Length"]))
-        self.server.uploads.append(body)
         address = f"http://127.0.0.1:{self.server.server_port}"
         answer = {}
         if self.path == "/api/repos/create":
             asked = json.loads(body)
             (self.server.root / asked["organization"] / asked["name"]).mkdir(parents=True, exist_ok=True)
+            is_private = bool(asked.get("private") or asked.get("visibility") == "private")
+            self.server.is_private.setdefault(f"{asked['organization']}/{asked['name']}", is_private)
             answer = {"url": f"{address}/{asked['organization']}/{asked['name']}"}
         elif "/preupload/" in self.path:
             files = json.loads(body)["files"]
@@ -96,7 +99,7 @@ def serve(root):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.root = root
     server.downloads = []
-    server.uploads = []
+    server.is_private = {}
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     return server
 

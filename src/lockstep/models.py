@@ -13,7 +13,7 @@ from lockstep.support.errors import UsageError, suggestion
 from lockstep.support.files import list_bundled
 
 _RECOMMENDED = {
-    "vit_small_patch14_dinov2": "--config finetune-best and probe",
+    "vit_small_patch14_dinov2": "--config finetune-best and probe, at 224 px",
     "resnet18": "--config finetune",
     "efficientnet_b0": "the default; fast on a CPU",
     "mobilenetv3_large_100": "small and fast to serve",

@@ -150,7 +150,10 @@ def test_a_transformers_folder_gives_our_outputs_in_transformers(photos, patches
     elif task == "multilabel":
         theirs.save_pretrained(tmp_path / "again")
         transformers.AutoImageProcessor.from_pretrained(folder).save_pretrained(tmp_path / "again")
-        assert find_architecture(str(tmp_path / "again")).classes == model.objective.classes
+        again = find_architecture(str(tmp_path / "again"))
+        assert again.classes == model.objective.classes and again.trained_size == model.preprocessing.size
+        with pytest.raises(UsageError, match="is for multi_label_classification"):
+            open_folder(model=str(tmp_path / "again"), pretrained=True)
 
 
 @pytest.mark.slow
@@ -166,6 +169,7 @@ from lockstep.cli import main
 for words in (
     ["push", "--checkpoint", {str(trained)!r}, "--repo", "me/pets"],
     ["push", "--checkpoint", {str(trained)!r}, "--repo", "me/shown", "--public"],
+    ["push", "--repo", "me/shown", "--checkpoint", {str(trained)!r}],
     ["predict", {str(photos / "val/red")!r}, "--checkpoint", "hf-hub:me/pets", "--output", "a.csv"],
     ["predict", {str(photos / "val/red")!r}, "--model", "me/pets", "--pretrained", "--output", "b.csv"],
     ["predict", {str(photos / "val/red")!r}, "--checkpoint", {str(trained)!r}, "--output", "c.csv"],
@@ -173,14 +177,13 @@ for words in (
     try:
         main(words)
     except SystemExit as exited:
-        assert not exited.code, words
+        assert exited.code == (2 if words[1] == "--repo" else 0), words
 """
     try:
         assert f"to {endpoint}/me/pets" in shell(sys.executable, "-c", script, cwd=tmp_path).ok().out
     finally:
         server.shutdown()
-    created = [json.loads(body) for body in server.uploads if b'"organization"' in body[:200]]
-    assert [own.get("private") or own.get("visibility") == "private" for own in created] == [True, False]
+    assert server.is_private == {"me/pets": True, "me/shown": False}
     sent = tmp_path / "hub/me/pets"
     assert sorted(file.name for file in sent.iterdir()) == ["README.md", "config.json", "model.safetensors"]
     texts = (sent / "config.json").read_text() + (sent / "README.md").read_text()

@@ -210,5 +210,6 @@ def test_help_is_one_screen_and_its_topics_hold_every_flag(capsys):
     for text in (whole, by_topic):
         assert set(re.findall(r"^  (--[\w-]+)", text, re.MULTILINE)) == flags and "None" not in text
     assert read_help(capsys, "augmentation") == read_help(capsys, "mixup") != whole
+    assert "--model-ema " in read_help(capsys, "model-ema") and "--wandb-name" in read_help(capsys, "wandb")
     with pytest.raises(UsageError, match="no topic colours"):
         read_help(capsys, "colours")

@@ -270,7 +270,7 @@ class UploadSettings:
     repo: str | None = None
     """The repository, as USER/NAME."""
     public: bool = False
-    """Make a new repository public. One that exists stays as it is."""
+    """Make a new repository public, or upload to one that is."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -89,16 +89,17 @@ def _introduce_training(topics: Sequence[str]) -> list[str]:
 
 
 def format_help(command_settings: type, command: str, topic: str | None) -> str:
-    """`topic` is a group's, or the name of a flag in it."""
+    """`topic` is a group's, or the start of a flag in it."""
     groups = {group.__name__.removesuffix("Settings").lower(): group for group in command_settings.__bases__}
     lines = [f"usage: lockstep {command} [FLAGS]", _wrap(str(command_settings.__doc__))]
     if topic is None and command_settings is TrainSettings:
         return "\n".join([*lines, *_introduce_training(list(groups))])
     wanted = (topic or ALL).lower().replace("-", "_")
-    chosen = [
-        group for name, group in groups.items() if wanted == ALL or name.startswith(wanted) or wanted.startswith(name)
+    chosen = [group for name, group in groups.items() if wanted in (ALL, name)]
+    chosen = chosen or [
+        group for group in groups.values() if any(name.startswith(wanted) for name in settings_of(group))
     ]
-    chosen = chosen or [group for group in groups.values() if wanted in settings_of(group)]
+    chosen = chosen or [group for name, group in groups.items() if name.startswith(wanted) or wanted.startswith(name)]
     if not chosen:
         raise UsageError(
             f"--help has no topic {topic}.{suggestion(wanted, groups)} Give {ALL}, or: {', '.join(groups)}."

@@ -271,6 +271,7 @@ def _from_transformers(source: str, published: dict[str, Any]) -> Architecture:
         source=source,
         num_classes=len(labels),
         classes=None if has_imagenet_labels else labels or None,
+        saved={"problem_type": published.get("problem_type")},
         guess=Guess.of_input(fault, known),
     )
 
@@ -383,6 +384,11 @@ def _load_published_state(source: Any) -> State:
 def _construct_and_load(architecture: Architecture, num_classes: int, *, source: Any, whole: bool) -> nn.Module:
     """`source` is a timm or transformers name, a model folder, torchvision's weights, or None for random weights."""
     if architecture.family == TRANSFORMERS and isinstance(source, str):
+        if whole and (problem := architecture.saved.get("problem_type")) not in (None, "single_label_classification"):
+            raise UsageError(
+                f"The head of {source} is for {problem}, and Lockstep would read it as one class an image. Run it in "
+                "transformers, or train on it with --config probe and its --task."
+            )
         network = _construct(architecture, num_classes, source)
         if whole and isinstance(network, TransformersNet):
             network.require_published_head(source)

@@ -26,6 +26,7 @@ from lockstep.support.files import read_json, require_version, write_json
 INTENSITY_RANGE = "intensity_range"
 TRANSFORMERS = "transformers"  # a family of networks
 _BANDS = "bands"
+_PREPROCESSING = "preprocessing"
 _EXTENDED_FORMAT = 2
 _FORMAT_WITH_BANDS = 3
 FORMAT_WITH_A_VIEW = 4
@@ -43,7 +44,10 @@ def find_model_folder(location: str) -> Path:
         raise UsageError(f"{location} is a checkpoint to resume from. Give the run folder, or its best/ or last/.")
     if (path / RUN_CONFIG).is_file():
         raise UsageError(f"The run {location} has not validated yet, so it has no best/. Resume it first.")
-    raise UsageError(f"{location} is neither a run folder nor a model folder with a {MODEL_CONFIG}. Check the path.")
+    raise UsageError(
+        f"{location} is neither a run folder nor a model folder with a {MODEL_CONFIG}. Check the path. As "
+        "--checkpoint, a model on the Hub is hf-hub:USER/NAME."
+    )
 
 
 def _read_bands(config: Mapping[str, Any], origin: object) -> dict[str, Any]:
@@ -82,9 +86,10 @@ def undo_view(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     if was_saved_again(folder / WEIGHTS):
         raise UsageError(
             f"Another tool has saved {folder / WEIGHTS} again, so Lockstep's keys in {MODEL_CONFIG} no longer hold for "
-            "it. Restore the file. A folder that transformers saved goes as --model, with --pretrained."
+            "it. Restore the file, or give a folder that transformers saved as --model, with --pretrained."
         )
-    return config | config.get(STANDARDIZED, {})
+    preprocessing = {"pretrained_cfg": config[_PREPROCESSING]} if _PREPROCESSING in config else {}
+    return config | config.get(STANDARDIZED, {}) | preprocessing
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -94,6 +99,7 @@ def read_config(folder: Path) -> dict[str, Any]:
             f"{folder / MODEL_CONFIG} names no architecture. Give a folder that Lockstep or timm saved. One that "
             "transformers saved goes as --model, with --pretrained."
         )
+    config = undo_view(config, folder)
     # timm's folders have neither key.
     config.setdefault("task", DEFAULT_TASK)
     config.setdefault("format_version", 1)
@@ -104,7 +110,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     if config["format_version"] == FORMAT_WITH_A_VIEW and (STANDARDIZED in config or "model_type" in config):
         known = FORMAT_WITH_A_VIEW
     require_version(config["format_version"], known, folder / MODEL_CONFIG)
-    return undo_view(config, folder)
+    return config
 
 
 def write_model(
@@ -125,8 +131,10 @@ def write_model(
     if view:
         version = FORMAT_WITH_A_VIEW
         config = {**config, **view.config}
+        if view.prefix:  # by timm's key, transformers would take the folder for timm's, and pass over its processor
+            config[_PREPROCESSING] = config.pop("pretrained_cfg")
         if view.processor:
-            write_json(folder / PROCESSOR, {"image_processor": view.processor})
+            write_json(folder / PROCESSOR, view.processor)
     (folder / CARD).write_text(card, encoding="utf-8")
     written = {CARD_DIGEST: digest(folder / CARD)}  # so that an edit of the card can be seen
     write_json(folder / MODEL_CONFIG, {"format_version": version, **config, **written})

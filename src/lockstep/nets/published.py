@@ -51,7 +51,7 @@ def fetch_model(location: str) -> Path:
 
 
 def push_model(folder: Path, repository: str, *, is_public: bool) -> str:
-    """Returns the repository's address. The features of training images stay behind too."""
+    """Returns the repository's address, and who can see it. The features of training images stay behind too."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
     from huggingface_hub.errors import HFValidationError
 
@@ -63,12 +63,17 @@ def push_model(folder: Path, repository: str, *, is_public: bool) -> str:
         files[MODEL_CONFIG] = Path(scratch, MODEL_CONFIG)
         try:
             url = api.create_repo(repository, private=not is_public, exist_ok=True)
+            is_private = api.model_info(url.repo_id).private
+            if not (is_private or is_public):
+                raise UsageError(f"{repository} exists, and is public. Give --public, or another --repo.")
             stale = {LAYERS, PROCESSOR}.intersection(api.list_repo_files(url.repo_id)) - files.keys()
             changes: list[Any] = [
                 *(CommitOperationAdd(*pair) for pair in files.items()),
                 *map(CommitOperationDelete, stale),
             ]
             api.create_commit(url.repo_id, changes, commit_message="Upload a model trained with Lockstep")
+        except UsageError:
+            raise
         except HFValidationError as error:
             raise UsageError(f"--repo {repository} is no name for the Hub: {brief(error)} Give USER/NAME.") from error
         except Exception as error:
@@ -76,4 +81,4 @@ def push_model(folder: Path, repository: str, *, is_public: bool) -> str:
                 f"Cannot upload to {repository}: {brief(error)}. Check the network, and run `hf auth login` with a "
                 "token that may write there."
             ) from error
-    return str(url)
+    return f"{url}, which is {'private' if is_private else 'public'}"

@@ -19,6 +19,7 @@ from lockstep.nets.classifiers import OWN_MODULE, Architecture, build_classifier
 from lockstep.nets.folder import TRANSFORMERS, describing_folder, find_model_folder, undo_view
 from lockstep.nets.heads import check_output, find_head, heads
 from lockstep.nets.hf import TransformersNet
+from lockstep.nets.published import HUB_PREFIXES
 from lockstep.nets.user_code import require_trainable
 from lockstep.nets.weights import fit_weights, read_state, resample_grid
 from lockstep.support.console import log
@@ -247,6 +248,8 @@ def without_split_norms(state: Mapping[str, torch.Tensor]) -> State:
 def _initial_file(asked: TrainSettings) -> tuple[Path, dict[str, Any]]:
     """The weights of --initial-checkpoint, and the config.json that describes them, if any."""
     path = Path(str(asked.initial_checkpoint))
+    if str(path).startswith(HUB_PREFIXES):
+        raise UsageError(f"--initial-checkpoint takes a path. In its place, give --model {path} --pretrained.")
     if path.is_dir():
         path = find_model_folder(str(path)) / WEIGHTS
     folder = describing_folder(path)

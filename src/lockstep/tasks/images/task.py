@@ -90,10 +90,12 @@ print(pipeline("image-classification", "FOLDER")("photo.jpg"))  # or "USER/REPO"
 
 """
 _USE_WITH_TRANSFORMERS = """```python
-model = transformers.AutoModelForImageClassification.from_pretrained("FOLDER")  # or "USER/REPO"
+from transformers import AutoModelForImageClassification
+
+model = AutoModelForImageClassification.from_pretrained("FOLDER")  # or "USER/REPO"
 ```
 
-No processor of transformers prepares its input. `pretrained_cfg` in config.json says how to.
+No processor of transformers prepares its input. `preprocessing` in config.json says how to. Repeat grey as 3 channels.
 
 """
 _USE = "```bash\nlockstep predict --checkpoint FOLDER photo.jpg\n```"
@@ -413,8 +415,6 @@ class ImageTask(Task):
             )
         if preprocessing.intensity and not preprocessing.intensity.is_implied:
             view = dataclasses.replace(view, processor=None)
-        if view.prefix and not view.processor:  # or a pipeline would take its model's usual one in silence
-            view.config["image_processor_type"] = "none, as README.md says"
         layers = self._standardized_layers
         return view.in_own_units(state, layers, objective.to_config()) if layers else view
 

@@ -187,7 +187,7 @@ class Regression(Objective):
         if not has_float64(device) and any(abs(mean) > _LARGEST_MEAN_IN_FP32 * std for mean, std in pairs):
             raise UsageError(
                 f"These numbers differ too little for {device.type}, which has no float64. Subtract their common "
-                "part, or set ACCELERATE_USE_CPU=true."
+                "part, or use accelerate_configs/cpu.yaml."
             )
         return constant(self.mean, device), constant(self.std, device)
 
