@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 COMMANDS = {
     "train": TrainSettings,
     "evaluate": commands.EvaluateSettings,
+    "compare": commands.CompareSettings,
     "predict": commands.PredictSettings,
     "embed": commands.EmbedSettings,
     "check": commands.CheckSettings,

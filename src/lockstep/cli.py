@@ -23,6 +23,7 @@ from lockstep.support.errors import LockstepError, suggestion
 COMMANDS = {
     "train": "Train a model",
     "evaluate": "Score a trained or pretrained model",
+    "compare": "Tell whether one model is better than another",
     "predict": "Label images, or find the object that a phrase refers to",
     "embed": "Write the features of images",
     "check": "Look for faults in a data set",

@@ -123,6 +123,29 @@ class EvaluateSettings(InferenceSettings, SourceSettings, ScoringSettings, CodeS
 
 
 @dataclass(frozen=True, kw_only=True)
+class ComparisonSettings:
+    """Comparison"""
+
+    models: Annotated[tuple[str, ...], Mark.PATH, Mark.POSITIONAL] = ()
+    """A and B: each a run, model or folds folder."""
+    split: str | None = None
+    """The split to score. Default: the validation split."""
+    max_samples: Annotated[int | None, ONE_OR_MORE] = None
+    """Score at most this many images, spread over the classes."""
+    eval_metric: str | None = None
+    """The score that decides. Default: top1, map, or mae; with several targets, r2."""
+    json: Annotated[str | None, Mark.WRITTEN] = None
+    """Write the result to this file."""
+    html: Annotated[str | None, Mark.WRITTEN] = None
+    """Write a page with the images that B fixed and broke to this file."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareSettings(ComparisonSettings, SourceSettings, CodeSettings):
+    """Score two models on the images that neither trained on, and tell whether the second is better."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class PredictionSettings:
     """Prediction"""
 

@@ -21,6 +21,7 @@ _INTEGER = re.compile(r"-?[0-9]+")
 _ENOUGH_TO_JUDGE = 20  # distinct labels, to tell measurements by their never repeating
 _ENOUGH_CAPTIONS = 8
 _PUBLISHED_CLASSES = 1000  # so many, as ImageNet's, have indices that everyone counts from 0
+BY_PLACE = "numbers count the classes from"  # in the facts of a reading
 TRAINING_DATA = "the training data"
 
 
@@ -54,7 +55,7 @@ def _by_place(samples: Samples, count: int, first: int) -> _Match:
     # A model remembers where they count from, unless the labels show it.
     is_plain = first == 0 and 0 in _collect_numbers(samples)
     ids = None if is_plain else tuple(number_classes(count, first))
-    return _Match(index_of, f"numbers count the classes from {first}", ids)
+    return _Match(index_of, f"{BY_PLACE} {first}", ids)
 
 
 def _doubt_names(samples: Samples, by_name: dict[str, int], classes: list[str], owner: str) -> None:

@@ -184,6 +184,17 @@ def wins_beyond_noise(metric: Metric, first: Outputs, second: Outputs, *, candid
     return spread is not None and bool(lead > spread[0] * stdtrit(spread[1], 1 - _LEVEL / candidates))
 
 
+def paired_interval(metric: Metric, first: Outputs, second: Outputs) -> tuple[float, float] | None:
+    """Of the first's score less the second's, on the same rows. None for too few groups."""
+    if (spread := _jackknife(metric, first, second)) is None:
+        return None
+    margin = spread[0] * float(stdtrit(spread[1], 1 - _LEVEL / 2))
+    if metric.answers:  # a percentage moves in steps, and a few lucky images show no spread
+        margin += 100 / _least_answers(metric, first)
+    difference = _value(metric, first) - _value(metric, second)
+    return difference - margin, difference + margin
+
+
 def log_intervals(scores: Mapping[str, float], metrics: Sequence[Metric], watched: str = "") -> None:
     for metric in select_logged_metrics(metrics, watched):
         name = metric.name

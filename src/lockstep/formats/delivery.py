@@ -24,7 +24,11 @@ EXIF_SOFTWARE = 0x0131
 SOFTWARE = "Lockstep"
 _END_BYTES = 1 << 16
 _LARGEST_JSON_BYTES = 1 << 28
-_SUMMARY_KEYS = ({"samples", "skipped", "images_per_s", "parameters"}, {"counts", "unreadable", "faults"})
+_SUMMARY_KEYS = (
+    {"samples", "skipped", "images_per_s", "parameters"},
+    {"counts", "unreadable", "faults"},
+    {"difference", "fixed", "broken", "by_output"},
+)
 # A column more, such as somebody's corrections, makes the file theirs.
 _COLUMNS = re.compile(
     r"""path, (?:
@@ -42,7 +46,7 @@ _NUMBER_WIDTH = 11
 
 
 class Output(enum.Enum):
-    SUMMARY = enum.auto()  # the --json of evaluate or check
+    SUMMARY = enum.auto()  # the --json of evaluate, compare or check
     PREDICTIONS = enum.auto()  # rows, boxes, or a photo with its box
     REPORT = enum.auto()
     ONNX = enum.auto()

@@ -8,7 +8,7 @@ import jinja2
 from lockstep.config.outputs import is_free_for
 from lockstep.formats.delivery import Output, write_output
 from lockstep.formats.marks import name_marks
-from lockstep.formats.ownership import METRICS, REPORT, is_folds_folder
+from lockstep.formats.ownership import METRICS, MODEL_CONFIG, REPORT, is_folds_folder, json_object, read_if_file
 from lockstep.formats.runs_folder import FoldsFolder
 from lockstep.reporting import plots
 from lockstep.reporting.runs import RunRecord
@@ -46,6 +46,12 @@ def _runs_in(folder: Path) -> list[Path]:
     return begun
 
 
+def _identify_validation(run: Path) -> str:
+    """Equal for runs that scored the same images. A run that records none is like no other."""
+    splits = json_object(read_if_file(run / "best" / MODEL_CONFIG)).get("splits") or {}
+    return (splits.get("val") or {}).get("fingerprint") or str(run.resolve())
+
+
 def write_report(folders: Sequence[Path], output: Path) -> None:
     """Of runs, or of a folds folder. Among other folders, that stands for its runs."""
     title = ", ".join(_run_names(folders))
@@ -58,6 +64,7 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
         title=title,
         folds=folds,
         runs=runs,
+        share_images=len(set(map(_identify_validation, folders))) == 1,
         differing=[key for key in keys if len({run.settings.get(key) for run in runs}) > 1],
     )
     write_output(output, page)

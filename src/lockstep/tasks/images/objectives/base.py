@@ -90,6 +90,7 @@ class Objective(Protocol):
     noun: ClassVar[str] = "classes"  # what its outputs stand for
     output_name: ClassVar[str] = "logits"  # in ONNX
     problem_type: ClassVar[str] = "single_label_classification"  # as transformers calls it
+    name_of_errors: ClassVar[str] = "share wrong"  # the mean of `measure_errors`
     note_on_outputs: ClassVar[str] = ""  # for the model card: how to read the bare network
     least_crop: ClassVar[float] = 0.0  # the share of an image that a default random crop keeps; 1 only shifts it
     linear_fits: ClassVar[Fits | None] = None  # how a head is fitted to frozen features; a staticmethod
@@ -195,6 +196,17 @@ class Objective(Protocol):
     def distance(self, logits: torch.Tensor, taught: torch.Tensor, temperature: float) -> torch.Tensor:
         """The batch's mean loss against such logits."""
         return functional.mse_loss(logits, taught)
+
+    # For comparisons.
+
+    def reorder(self, classes: list[str], places: list[int]) -> None:
+        """Takes on other outputs. `places` has each one's among its own, or -1."""
+        self.names = [self.names[place] if place >= 0 else name for name, place in zip(classes, places, strict=True)]
+        self.classes = classes
+        self.label_ids = None
+
+    def measure_errors(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each answer that has a label: its row, its output, and how wrong it is."""
 
     # For ensembles.
 

@@ -300,6 +300,15 @@ class MultiLabel(Objective):
     def predictions(self, logits: torch.Tensor, top_k: int) -> dict[str, torch.Tensor]:
         return {"probabilities": self.answers(logits)}
 
+    def reorder(self, classes: list[str], places: list[int]) -> None:
+        super().reorder(classes, places)
+        if self.thresholds is not None:
+            self.thresholds = np.append(self.thresholds, HALF)[places]
+
+    def measure_errors(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        rows, columns = np.nonzero(outputs["label"] >= 0)
+        return rows, columns, (outputs["chosen"] != outputs["label"])[rows, columns].astype(float)
+
     def create_presenter(self) -> "TagPresenter":
         return TagPresenter(self)
 

@@ -122,6 +122,7 @@ class Regression(Objective):
     noun = "targets"
     least_crop = 1.0  # a count, an area or a defect changes with a crop or a zoom, while its target stays
     problem_type = "regression"
+    name_of_errors = "mean error, in deviations"
     note_on_outputs = "Multiply its outputs by `target_std`, and add `target_mean`. Both are in config.json.\n\n"
     linear_fits = staticmethod(ridge_fits)
     output_name = "values"
@@ -231,6 +232,14 @@ class Regression(Objective):
 
     def predictions(self, logits: torch.Tensor, top_k: int) -> dict[str, torch.Tensor]:
         return {"values": self.answers(logits)}
+
+    def reorder(self, classes: list[str], places: list[int]) -> None:
+        super().reorder(classes, places)
+        self.mean, self.std = (tuple(values[place] for place in places) for values in (self.mean, self.std))
+
+    def measure_errors(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        rows, columns = np.nonzero(~np.isnan(outputs["label"]))
+        return rows, columns, (np.abs(outputs["values"] - outputs["label"]) / self.std)[rows, columns]
 
     def create_presenter(self) -> "NumberPresenter":
         return NumberPresenter(self)

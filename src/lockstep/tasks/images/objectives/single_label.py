@@ -278,6 +278,10 @@ class SingleLabel(Objective):
         every = {"every_probability": probabilities} if self.writes_every_output else {}
         return {"classes": classes, "probabilities": probabilities.gather(1, classes), **every}
 
+    def measure_errors(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        labels = outputs["label"]
+        return np.arange(len(labels)), labels, (outputs["prediction"] != labels).astype(float)
+
     def create_presenter(self) -> "ClassPresenter":
         return ClassPresenter(self)
 

@@ -165,11 +165,11 @@ class ImageEvaluation(OnImages, Evaluation):
         super().__init__(model, images)
         self.metrics = model.objective.metrics
         self.marks = marks
-        self._overlap = overlap
+        self.overlap = overlap
         self._groups = groups
 
     def train_overlap(self, indices: np.ndarray) -> int:
-        return self._overlap.count(indices)
+        return self.overlap.count(indices)
 
     def complete(self, outputs: Outputs) -> Outputs:
         return self.model.objective.complete(outputs | {GROUP: self._groups[outputs["indices"]]})
