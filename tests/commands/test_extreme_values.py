@@ -126,6 +126,9 @@ def bases(tmp_path_factory, make_images, scenes):
         ("classification", "check"): ["--data", data],
         ("classification", "report"): ["--output", "report.html"],
         ("classification", "export"): ["--checkpoint", folder / "classifier"],
+        ("classification", "compare"): ["--data", data],
+        ("classification", "push"): ["--checkpoint", data, "--repo", "a/b"],  # no model, so nothing is sent
+        ("classification", "models"): [],
         ("classification", "from-timm"): [],
         ("classification", "sweep"): [*classify, "--output", "sweep", "--trials", 1, "--max-time", 10],
         ("classification", "pack"): ["--data", data, "--output", "shards"],
@@ -144,6 +147,8 @@ def command_line(task, case, bases):
         return [*argv, "--", "photos"]
     if case.command == "report" and not case.setting.is_positional:
         return [*argv, bases[task, "export"][1]]
+    if case.command == "compare" and not case.setting.is_positional:
+        return [argv[0], *[bases[task, "export"][1]] * 2, *argv[1:]]
     return argv
 
 

@@ -145,7 +145,7 @@ def test_predict_python_onnx_and_timm_agree(learned, patches, tmp_path, task):
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(tmp_path / "m.onnx").metadata_props}
     in_python = lockstep.load(folder).predict(files)
-    assert (config["format_version"], metadata["task"]) == (2, task)
+    assert (config["format_version"], metadata["task"]) == (4 if task == "regression" else 2, task)
     if task == "regression":
         assert said == pytest.approx(logits * config["target_std"] + config["target_mean"], rel=1e-4)
         assert said == pytest.approx(session.run(["values"], {"input": inputs.numpy()})[0], rel=1e-4)

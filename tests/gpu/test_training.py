@@ -145,7 +145,7 @@ def test_a_transformers_model_trains_its_positions_resumes_exactly_and_never_wai
     flags = ["train.py", *flags.split(), "--mixed-precision", "fp16", "--model", tmp_path / "dinov2", "--data", photos]
     train_whole_and_in_parts(flags, tmp_path, stop_at=2, prelude=NO_WAITS)
     published = load_file(tmp_path / "dinov2/model.safetensors")["embeddings.position_embeddings"]
-    assert not torch.equal(weights(tmp_path / "whole")["model.dinov2.embeddings.position_embeddings"], published)
+    assert not torch.equal(weights(tmp_path / "whole")["dinov2.embeddings.position_embeddings"], published)
     run("predict", "--checkpoint", tmp_path / "whole", photos / "val/red").ok()
 
 

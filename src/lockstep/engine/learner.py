@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import random
 import warnings
 from collections.abc import Callable, Iterator
@@ -294,8 +295,10 @@ class Learner:
         return self._scoring_copy.to(self._device)
 
     def copy_with(self, saved: State) -> nn.Module:
-        """A model folder leaves out the further norms of --split-bn, which only training uses."""
-        self._scoring_copy.load_state_dict(saved, strict=not self._settings.split_bn)
+        """A model folder may hold frozen parts too. It leaves out the further norms of --split-bn."""
+        own = self._scoring_copy.state_dict()
+        saved = own | saved if self._settings.split_bn else saved
+        self._scoring_copy.load_state_dict({name: saved[name] for name in own})
         return self._scoring_copy.to(self._device)
 
     def scoring_weights(self, version: Version) -> State:
@@ -306,17 +309,17 @@ class Learner:
     def collect(self) -> Callable[[Path], None]:
         """Every process must call this. The main one may then write a checkpoint with the result."""
         write_state = self._parallel.collect()
-        average = self.average and self._parallel.join(self.average.module.state_dict())
-        buffers = self._all_buffers()
+        average = self._parallel.join(self.average.module.state_dict()) if self.average else None
+        return functools.partial(self.save, write_state=write_state, average=average, buffers=self._all_buffers())
 
-        def write(folder: Path) -> None:
-            write_state(folder)
-            by_rank = {f"{rank}/{name}": buffer for rank, own in enumerate(buffers) for name, buffer in own.items()}
-            save_file(by_rank, folder / _BUFFERS)
-            if average:
-                save_file(portable_state(average), folder / _AVERAGE)
-
-        return write
+    def save(
+        self, folder: Path, *, write_state: Callable[[Path], None], average: State | None, buffers: list[State]
+    ) -> None:
+        write_state(folder)
+        by_rank = {f"{rank}/{name}": buffer for rank, own in enumerate(buffers) for name, buffer in own.items()}
+        save_file(by_rank, folder / _BUFFERS)
+        if average:
+            save_file(portable_state(average), folder / _AVERAGE)
 
     def load(self, folder: Path, saved_processes: int) -> None:
         self._parallel.load(folder)

@@ -214,7 +214,7 @@ def log_summary(task: Task, settings: Resolved, *, plan: Plan, runtime: Runtime,
         "output": settings.output,
     }
     if settings.compile:
-        lines["device"] += f", compiled by {read_compile_options()['backend']}"
+        lines["device"] += f", compiled by {read_compile_options().get('backend', 'inductor')}"
     if settings.layer_decay:
         lines["optimizer"] += f", layer decay {settings.layer_decay:g}"
     if not plan.epochs:

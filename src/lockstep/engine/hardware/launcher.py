@@ -115,7 +115,7 @@ def wants_compiling() -> bool:
 def read_compile_options() -> dict[str, Any]:
     """For `torch.compile`."""
     if not wants_compiling():
-        return {"backend": "inductor", "dynamic": False}
+        return {"dynamic": False}
     asked = TorchDynamoPlugin()
     if asked.use_regional_compilation:
         raise UsageError("Lockstep compiles the whole network. Set dynamo_use_regional_compilation to false.")
