@@ -18,7 +18,7 @@ TOP1 = Metric.share("top1", "Top-1")
 def compare(tmp_path, *argv):
     result = run("compare", *argv, "--json", tmp_path / "c.json").ok()
     found = json.loads((tmp_path / "c.json").read_text())
-    assert result.out.splitlines()[-1] == found["sentence"]
+    assert result.out.splitlines()[-1] == found["sentence"] and "too high" not in result.text
     return found
 
 
@@ -51,7 +51,8 @@ def test_classes_may_differ_and_what_either_trained_on_is_left_out(quick, traine
     assert found["samples"] == 91 and (blue["a"], blue["samples"]) == (1, 34)
     assert blue["b"] == pytest.approx(1 - are_right(trained, photos, tmp_path)[:34].mean())
     assert "A cannot know blue" in " ".join(found["cautions"]) and "<b>old" not in (tmp_path / "c.html").read_text()
-    run("compare", tmp_path / "<b>old", trained, "--data", photos / "train").refused("trained on nearly all")
+    run("compare", tmp_path / "<b>old", trained, "--data", photos / "train").refused("nearly all", "--holdout-seed")
+    run("compare", tmp_path / "<b>old", trained, "--data", photos, "--eval-metric", "top5").refused("cannot compare")
 
     for runs, are_unlike in (([tmp_path / "<b>old", trained], True), ([trained, trained], False)):
         run("report", *runs, "--output", tmp_path / "r.html").ok()

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +15,12 @@ from lockstep.config.commands import CompareSettings, EvaluateSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.data.bands import as_rgb
 from lockstep.data.classes import BY_PLACE
+from lockstep.data.history import TOO_HIGH
 from lockstep.engine.protocol import GROUP, Forward, Metric, Outputs, Scored
 from lockstep.engine.uncertainty import paired_interval, take_rows
 from lockstep.formats.marks import explain_marks
 from lockstep.nets.heads import count_flops
+from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some
 from lockstep.tasks.card import thumbnail
 from lockstep.tasks.images.model import ImageModel
@@ -28,6 +31,7 @@ FORMAT_VERSION = 1
 _NEVER = -1e4  # the logit of a class that a model lacks
 _LEAST_CHANGE = 0.25  # of an image's errors, which for numbers are in deviations
 _MOST_PICTURES = 60
+_SAME_HOLDOUT = "For two runs to hold out the same images, train them with one --holdout-seed."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +66,18 @@ def _open_image_model(settings: EvaluateSettings) -> ImageModel:
     return saved.model
 
 
+def _open_evaluation(model: ImageModel, settings: EvaluateSettings) -> ImageEvaluation:
+    def is_true_here(record: logging.LogRecord) -> bool:
+        return TOO_HIGH not in record.getMessage()  # such images are left out
+
+    log.addFilter(is_true_here)
+    try:
+        (evaluation,) = SavedImageModel(model).evaluations(settings).values()
+    finally:
+        log.removeFilter(is_true_here)
+    return evaluation
+
+
 def open_evaluations(each: Sequence[EvaluateSettings]) -> list[ImageEvaluation]:
     """With the same outputs in the same order."""
     models = list(map(_open_image_model, each))
@@ -76,7 +92,7 @@ def open_evaluations(each: Sequence[EvaluateSettings]) -> list[ImageEvaluation]:
         models = [_align(model, list(dict.fromkeys([*first.classes, *second.classes]))) for model in models]
     evaluations = []
     for model, settings in zip(models, each, strict=True):
-        (evaluation,) = SavedImageModel(model).evaluations(settings).values()
+        evaluation = _open_evaluation(model, settings)
         if differ and any(fact.startswith(BY_PLACE) for fact in evaluation.val_data.samples.reading.facts):
             raise UsageError(
                 f"The labels of {settings.data} are numbers, which the two models count in other ways. Write the "
@@ -98,13 +114,16 @@ class Comparison:
         self._indices = [[own[name] for name in unseen[0] if name in unseen[1]] for own in unseen]
         if len(self._indices[0]) < 2:
             raise UsageError(
-                f"One model or the other trained on nearly all of {settings.data}. Give images that neither has seen."
+                f"One model or the other trained on nearly all of {settings.data}. Give images that neither has seen. "
+                f"{_SAME_HOLDOUT}"
             )
 
     def _find_metric(self) -> Metric:
         objective = self._objective
         # A model's loss is boundless for a class that it lacks, and for numbers is in its own deviations.
         metrics = {metric.name: metric for metric in objective.metrics if metric.has_interval}
+        if isinstance(self._evaluations[0].model, _Aligned):
+            metrics.pop("top5", None)  # a class that a small model lacks would be among its five
         has_several_units = objective.label_kind.holds == "numbers" and len(objective.classes) > 1
         name = self._settings.eval_metric or ("r2" if has_several_units else task_kind(objective.task).metric)
         if name not in metrics:
@@ -175,7 +194,12 @@ class Comparison:
         lines = explain_marks({"marks": list(dict.fromkeys(mark for own in self._evaluations for mark in own.marks))})
         if len(names) > samples:
             lines.append(f"Left out: {len(names) - samples:,} images that A or B trained on, or that cannot be read.")
+        if all(own.model.history.holdout and len(own.val_data) < len(names) for own in self._evaluations):
+            lines.append(_SAME_HOLDOUT)
         for side, evaluation in zip("AB", self._evaluations, strict=True):
+            is_recorded = all(sketch.is_whole for sketch in evaluation.model.history.trained)
+            if not (is_recorded or evaluation.model.objective.was_fitted_here):
+                lines.append(f"{side} records only a sample of its training images, so a few of them may be scored.")
             places = getattr(evaluation.model, "places", ())
             if lacking := [name for name, place in zip(self._objective.names, places, strict=False) if place < 0]:
                 lines.append(f"{side} cannot know {some(lacking)}, and so is wrong wherever that is the answer.")
