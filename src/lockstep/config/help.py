@@ -67,7 +67,7 @@ def _describe_group(group: type) -> list[str]:
     lines = ["", f"{group.__doc__}:"]
     for name, meaning in meanings(group).items():
         setting = settings_of(group)[name]
-        if setting.choices and setting.kind is not str:
+        if setting.choices:
             meaning += f" Of: {', '.join(setting.choices)}."
         if setting.default is not False and (default := format_default(setting.default)):
             meaning += f" Default: {default}."

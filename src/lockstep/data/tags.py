@@ -44,9 +44,10 @@ TAG_HEADERS: tuple[str, ...] = (
     "targets",
     "target",
     "class",
+    "labelname",
+    "choices",
+    "choice",
 )
-_IF_MINUS_IS_NO = " If -1 is absent and 0 unsure, give --label-values absent=-1 unknown=0."
-TAG_HEADERS += ("labelname", "choices", "choice")
 SPACE = " "
 _ENOUGH_POSITIVES = 8  # to tell that a label is never marked absent
 _MARKS = {",": "commas", ";": "semicolons", "|": "bars"}

@@ -68,7 +68,7 @@ def _save_copies(models: list[nn.Module], weights: list[State], folder: str) -> 
 
 
 def _write(states: dict[str, Any], folder: Path) -> None:
-    """As `save_state` does for replicas. For shards it writes a file from each process."""
+    """The files that `save_state` writes for replicas. For shards, it would write a file from each process."""
     save_file(portable_state(states["network"]), folder / WEIGHTS, metadata={"format": "pt"})
     torch.save(on_host(states["optimizer"]), folder / _OPTIMIZER)
     if states["scaler"]:
@@ -136,7 +136,8 @@ class Replicas:
         _require_same_names(self.network, saved["network"], folder)
         load_whole(self.network, saved["network"])
         parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        for parameter, state in ((parameters[place], own) for place, own in saved["optimizer"]["state"].items()):
+        for place, state in saved["optimizer"]["state"].items():
+            parameter = parameters[place]
             for name, value in state.items():
                 if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
                     state[name] = _as_held(value, parameter)

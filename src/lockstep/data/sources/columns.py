@@ -36,8 +36,9 @@ LABEL_HEADERS: tuple[str, ...] = (
     "category",
     "target",
     "y",
+    "choices",
+    "choice",
 )
-LABEL_HEADERS += ("choices", "choice")
 NO_COLUMN = ""  # in place of a column's name, says that none is needed
 NO_CELLS = "[]"  # stands for the top of a column that cannot be read as text
 ONE_HOT = "one-hot"  # as --label-column

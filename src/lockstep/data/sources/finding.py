@@ -22,7 +22,6 @@ _MOST_FOLDERS_SEARCHED = 32
 _LEAST_SHARE_FOUND = 0.9
 _FILES_LOOKED_FOR = 32
 _BETWEEN_FOLDERS = re.compile(r"[/\\]+|\?d=")  # the last is in Label Studio's links to local files
-
 _UPLOAD = re.compile(r".*/upload/\d+/[0-9a-f]{8}-")  # what Label Studio puts before the name of a file that it is given
 
 
@@ -72,8 +71,9 @@ class PathIndex:
                 break
         if extension:
             places = [place for place in places if self.paths[place].lower().endswith(f".{extension}")]
-        plain = _UPLOAD.sub("", unquote(cell))
-        return places if places or plain == cell else self.find(plain)
+        if not places and (plain := _UPLOAD.sub("", unquote(cell))) != cell:
+            return self.find(plain)
+        return places
 
 
 _indices: contextvars.ContextVar[dict[Exclusion, PathIndex] | None] = contextvars.ContextVar("indices", default=None)

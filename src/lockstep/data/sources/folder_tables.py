@@ -194,8 +194,9 @@ class _Found:
         return ["--data", str(self.path), *(["--image-root", self.root] if self.root else [])]
 
     def read(self, options: SourceSettings, kind: LabelKind) -> Splits:
-        column = NO_COLUMN if options.label_pattern else options.label_column
-        return table_splits(self.path, self.root, options.image_column, column, kind=kind, options=options)
+        return table_splits(
+            self.path, self.root, options.image_column, options.label_column, kind=kind, options=options
+        )
 
     def read_columns(self, options: SourceSettings) -> Samples:
         plain = _EveryColumn(image_column=options.image_column, exclude=options.exclude, split_column=IGNORED)

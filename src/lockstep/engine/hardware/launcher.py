@@ -69,7 +69,7 @@ def _read_gpu_ids() -> str | None:
 
 
 def _asks_for_gpus() -> bool:
-    ids = os.environ.get("CUDA_VISIBLE_DEVICES", _read_gpu_ids())
+    ids = os.environ["CUDA_VISIBLE_DEVICES"] if "CUDA_VISIBLE_DEVICES" in os.environ else _read_gpu_ids()
     if ids is None:
         return "TORCHELASTIC_RUN_ID" in os.environ  # which the launcher starts only for accelerators
     return bool(ids) and not ids.startswith("-1")

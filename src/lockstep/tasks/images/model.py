@@ -17,7 +17,7 @@ from lockstep.data.decode import Picture
 from lockstep.data.history import History
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.engine.protocol import Forward, Metric, Scorer
-from lockstep.nets.heads import Head, find_head, heads
+from lockstep.nets.heads import Head, count_flops, find_head, heads
 from lockstep.support.errors import UsageError, some
 from lockstep.support.sizes import Size
 from lockstep.tasks.images.objectives.base import Objective, Presenter
@@ -73,6 +73,12 @@ class ImageModel:
                 "another model, and of an ensemble, one member."
             )
         return self._head
+
+    def count_flops(self) -> int:
+        """For one image, over all its parts."""
+        return sum(
+            count_flops(part.network, part.preprocessing.channels, part.preprocessing.size) for part in self.parts
+        )
 
     def head_parameters(self) -> list[str]:
         """Their names. timm knows of heads that have several layers, as a distilled ViT's two."""

@@ -19,7 +19,6 @@ from lockstep.data.history import TOO_HIGH
 from lockstep.engine.protocol import GROUP, Forward, Metric, Outputs, Scored
 from lockstep.engine.uncertainty import paired_interval, take_rows
 from lockstep.formats.marks import explain_marks
-from lockstep.nets.heads import count_flops
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, some
 from lockstep.tasks.card import thumbnail
@@ -156,12 +155,11 @@ class Comparison:
 
     def _describe_model(self, side: int, scored: Scored, outputs: Outputs) -> dict[str, Any]:
         model = self._evaluations[side].model
-        shapes = [(part.network, part.preprocessing.channels, part.preprocessing.size) for part in model.parts]
         return {
             "model": self._settings.models[side],
             "score": float(self._metric.compute(outputs)),
             "parameters": sum(parameter.numel() for parameter in model.network.parameters()),
-            "flops": sum(count_flops(*shape) for shape in shapes),
+            "flops": model.count_flops(),
             "images_per_s": scored.samples / scored.seconds,
         }
 

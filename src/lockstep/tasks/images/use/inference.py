@@ -32,7 +32,6 @@ from lockstep.formats.delivery import Write, output_file, row_writer, with_every
 from lockstep.formats.marks import UNKNOWN_OVERLAP
 from lockstep.nets.classifiers import Architecture
 from lockstep.nets.folder import read_config
-from lockstep.nets.heads import count_flops
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError
 from lockstep.tasks.images.depth import doubt_other_units, log_intensity
@@ -202,10 +201,7 @@ class ImageEvaluation(OnImages, Evaluation):
     def details(self, outputs: Outputs) -> dict[str, Any]:
         tally = Tally.of(outputs["remarks"], self.val_data.samples.name, outputs["indices"])
         tally.warn("scored images", self.model.preprocessing.intensity)
-        flops = sum(
-            count_flops(part.network, part.preprocessing.channels, part.preprocessing.size) for part in self.model.parts
-        )
-        return {"flops": flops, **self.model.presenter.details(outputs)}
+        return {"flops": self.model.count_flops(), **self.model.presenter.details(outputs)}
 
     def print_details(self, details: Mapping[str, Any]) -> None:
         self.model.presenter.print_details(details)
