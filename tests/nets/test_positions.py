@@ -124,7 +124,9 @@ def test_a_grey_stem_is_spread_over_the_colours():
     torch.testing.assert_close(colour(inputs.repeat(1, 3, 1, 1)), grey(inputs))
 
 
-def test_a_folder_of_a_family_that_timm_does_not_resample(tmp_path):
+def test_a_folder_of_a_family_that_timm_does_not_resample(tmp_path, monkeypatch):
+    # Which families those are changes between timm's releases.
+    monkeypatch.setattr("timm.models.pit.checkpoint_filter_fn", lambda state, _network: state)
     state, _ = pair("pit_ti_224", (224, 224), depth=[1, 1, 1])
     save_file(state, tmp_path / "model.safetensors")
     published = {"input_size": [3, 224, 224], "fixed_input_size": True, "num_classes": 3, "classifier": "head"}
