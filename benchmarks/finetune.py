@@ -61,7 +61,7 @@ def linked(folder: Path, labelled: list[tuple[Path, str]]) -> Path:
 def sea_or_not(table: Path, count: int | None = None) -> list[tuple[Path, str]]:
     with open(table, newline="") as file:
         _, *rows = csv.reader(file)
-    return [(table.parent / path, "sea" if "sea" in labels.split() else "other") for path, labels in rows[:count]]
+    return [(table.parent / path, "sea" if "sea" in labels.split(",") else "other") for path, labels in rows[:count]]
 
 
 def first_of_each(folder: Path, count: int) -> list[tuple[Path, str]]:
