@@ -162,7 +162,7 @@ class SourceSettings:
     """Data source"""
 
     data: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
-    """Class folders, a list or table, Parquet, Arrow, .npz, shards, hf:NAME, torchvision:NAME, s3://... or 'digits'."""
+    """Class folders, a table, Parquet, Arrow, .npz, IDX, shards, hf:NAME, torchvision:NAME, a URL or 'digits'."""
     image_root: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
     """The folder that the images of a list, table or annotation file lie under. Default: the file's folder."""
     image_column: str | None = None

@@ -186,7 +186,11 @@ def _copies(pool: _Pool, looks: _Looks, pairs: np.ndarray, least: float) -> np.n
         return any(are_copies(first, view, least) for view in views)
 
     tried = np.flatnonzero(may_be.any(1))
-    verdicts = np.fromiter(parallel_map(is_copy, tried.tolist(), pool.threads, chunk=16), bool, len(tried))
+    verdicts = np.zeros(len(tried), bool)
+    with Progress("Comparing similar images", len(tried), unit="pairs") as progress:
+        for place, verdict in enumerate(parallel_map(is_copy, tried.tolist(), pool.threads, chunk=16)):
+            verdicts[place] = verdict
+            progress.advance()
     return pairs[tried[verdicts]]
 
 

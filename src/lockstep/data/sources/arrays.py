@@ -1,14 +1,17 @@
-"""Whole sets in NumPy's files: an .npz, or .npy files side by side, with images and labels for each split."""
+"""Whole sets as arrays: an .npz, or .npy or IDX files side by side, with images and labels for each split."""
 
 import contextlib
 import functools
+import gzip
 import json
 import math
+import re
+import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -25,9 +28,11 @@ from lockstep.data.sources.split_names import is_training, split_word
 from lockstep.data.sources.splits import label_samples
 from lockstep.support.errors import UsageError, brief, some
 
-MOST_BYTES = 64 << 30  # of one array in an .npz, which is read into memory
+MOST_BYTES = 64 << 30  # of one array in an .npz or an IDX file, which is read into memory
 _MOST_FILES = 16  # of a folder. More are one image each
 _IMAGE_HEADERS = ("images", "x", "image", "data", "imgs")
+_IDX_NAME = re.compile(r"(.+)[-._]idx\d[-._][a-z]+(\.gz)?", re.IGNORECASE)  # as train-images-idx3-ubyte.gz
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
 class _Array(NamedTuple):
@@ -61,11 +66,15 @@ def _reading(path: Path) -> Iterator[None]:
         raise UsageError(f"Cannot read {path}: {brief(error)}. Save it again with NumPy, as plain numbers.") from None
 
 
+def _require_room(size: int, what: str, remedy: str) -> None:
+    if size > MOST_BYTES:
+        raise UsageError(f"{what} has {size / 2**30:,.0f} GiB, and the limit is 64. {remedy}")
+    require_memory(size, what, remedy)
+
+
 def _load_member(path: Path, name: str, size: int) -> np.ndarray:
     remedy = "Unzip it, and give the folder of its .npy files, which are read as they are needed."
-    if size > MOST_BYTES:
-        raise UsageError(f"{name} in {path} has {size / 2**30:,.0f} GiB, and the limit is 64. {remedy}")
-    require_memory(size, f"{name} in {path}", remedy)
+    _require_room(size, f"{name} in {path}", remedy)
     with _reading(path), zipfile.ZipFile(path) as archive, archive.open(name) as file:
         return np.lib.format.read_array(file, allow_pickle=False)
 
@@ -86,9 +95,44 @@ def _map_file(path: Path) -> np.ndarray:
         return np.load(path, mmap_mode="r", allow_pickle=False)
 
 
+@contextlib.contextmanager
+def _open_idx(path: Path) -> Iterator[tuple[IO[bytes], tuple[int, ...], np.dtype]]:
+    """The file at its first value, its shape and its type."""
+    opener: Callable[..., IO[bytes]] = gzip.open if path.suffix.lower() == ".gz" else open  # type: ignore[assignment]
+    try:
+        with opener(path, "rb") as file:
+            zeros, code, sides = struct.unpack(">HBB", file.read(4))
+            if zeros or code not in _IDX_TYPES:
+                raise ValueError("it does not begin as an IDX file does")
+            yield file, struct.unpack(f">{sides}I", file.read(4 * sides)), np.dtype(_IDX_TYPES[code])
+    except (ValueError, EOFError, struct.error, zlib.error, gzip.BadGzipFile) as error:
+        raise UsageError(f"Cannot read {path}: {brief(error)}. Download it again.") from None
+
+
+def _load_idx(path: Path) -> np.ndarray:
+    with _open_idx(path) as (file, shape, dtype):
+        size = math.prod(shape) * dtype.itemsize
+        _require_room(size, str(path), "Save it as a .npy file, which is read as it is needed.")
+        if len(content := file.read(size)) < size:
+            raise ValueError(f"it ends after {len(content):,} of its {size:,} bytes")
+        return np.frombuffer(content, dtype).reshape(shape).astype(dtype.newbyteorder("="))
+
+
+def _list_idx(path: Path) -> dict[str, _Array]:
+    """Empty for another kind of file. MNIST and its kin call their test split t10k."""
+    if not (match := _IDX_NAME.fullmatch(path.name)) or not path.is_file():
+        return {}
+    with _open_idx(path) as (_, shape, _):
+        return {match[1].replace("t10k", "test"): _Array(shape, functools.partial(_load_idx, path))}
+
+
 def _list_files(folder: Path) -> dict[str, _Array]:
-    files = [Path(entry.path) for entry in entries(str(folder)) if entry.name.lower().endswith(".npy")]
+    listed = entries(str(folder))
+    files = [Path(entry.path) for entry in listed if entry.name.lower().endswith(".npy")]
     arrays = {}
+    for entry in listed:
+        if _IDX_NAME.fullmatch(entry.name):
+            arrays |= _list_idx(Path(entry.path))
     for path in files if len(files) <= _MOST_FILES else ():
         with contextlib.suppress(ValueError, EOFError), open(path, "rb") as file:
             arrays[path.stem] = _Array(read_header(file)[0], functools.partial(_map_file, path))
@@ -110,7 +154,7 @@ def holds_arrays(path: Path) -> bool:
     if path.suffix.lower() == ".npy":
         return len(_map_file(path).shape) == 4 or split_word(path.stem) is not None
     if path.suffix.lower() != ".npz":
-        return False
+        return bool(_list_idx(path))
     arrays = _list_members(path)
     return len(arrays) != 1 or any(len(array.shape) == 4 for array in arrays.values())
 
@@ -157,11 +201,11 @@ def array_splits(path: Path, options: SourceSettings, kind: LabelKind) -> Splits
         arrays = _list_files(path)
     else:  # its labels lie beside it
         arrays = {name: array for name, array in _list_files(path.parent).items() if len(array.shape) <= 2}
-        arrays[path.stem] = _Array(_map_file(path).shape, functools.partial(_map_file, path))
+        arrays |= _list_idx(path) or {path.stem: _Array(_map_file(path).shape, functools.partial(_map_file, path))}
     by_split: dict[str, list[str]] = {}
     for name, array in arrays.items():
         if len(array.shape) in (3, 4) and array.shape[0]:
-            word = split_word(name) if path.suffix.lower() != ".npy" else None
+            word = split_word(name) if path.is_dir() or path.suffix.lower() == ".npz" else None
             by_split.setdefault("train" if word and is_training(word) else word or WHOLE, []).append(name)
     if not by_split:
         shapes = some([f"{name} {array.shape}" for name, array in arrays.items()])

@@ -130,7 +130,7 @@ def _open(location: str, options: SourceSettings, kind: LabelKind) -> Splits:
     if not path.exists():
         raise UsageError(
             f"The data source {location} does not exist. Give a folder of class folders, a list or table, "
-            "Parquet, Arrow or NumPy files, shards, hf:NAME, torchvision:NAME or an s3:// URL."
+            "Parquet, Arrow, NumPy or IDX files, shards, hf:NAME, torchvision:NAME or an s3:// URL."
         )
     if _holds_arrow(path, options):
         return arrow_splits(str(path), options, kind)
