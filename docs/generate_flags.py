@@ -18,6 +18,7 @@ COMMANDS = {
     "predict": commands.PredictSettings,
     "embed": commands.EmbedSettings,
     "check": commands.CheckSettings,
+    "pick": commands.PickSettings,
     "report": commands.ReportSettings,
     "export": commands.ExportSettings,
     "push": commands.PushSettings,

@@ -2,9 +2,10 @@
 # Source: this project.
 # Published: nothing elsewhere.
 # Reproduced by this project: yes; docs/performance.md has the accuracy and its command.
-model: resnet18.a1_in1k
+model: efficientnet_b0.ra_in1k
 pretrained: true
-epochs: 10
+epochs: 18
+val_interval: 3
 opt: adamw
 weight_decay: 0.05
 sched: cosine

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from lockstep.cli import run_command
 from lockstep.config.checks import check_values, refuse_foreign_settings
-from lockstep.config.commands import CheckSettings
+from lockstep.config.commands import CheckSettings, InferenceSettings
 from lockstep.config.fields import flag
 from lockstep.config.outputs import check_ending, check_outputs
 from lockstep.config.parsing import parse_flags
@@ -73,7 +73,8 @@ def _print_doubts(findings: dict[str, Any]) -> None:
     within_a_split -= set(map(tuple, findings["near_duplicates_across_splits"]))
     sections = {
         "Labels that the model doubts, most suspect first. The suggestions are model-labelled": [
-            f"{row['path']}: given {row['given'] or 'none'}, suggested {row['suggested'] or 'none'}"
+            f"{row['path']}: given {row['given'] or 'none'}, suggested {row['suggested'] or 'none'}, "
+            f"score {row['score']:.2f}"
             for row in findings["suspect_labels"]
         ],
         "Near-duplicates within a split": [" ~ ".join(paths[:_MOST_COPIES_SHOWN]) for paths in sorted(within_a_split)],
@@ -172,26 +173,30 @@ def _examine(settings: CheckSettings, objective: Any) -> dict[str, Any]:
     if kind.holds == "numbers":
         findings["targets"] = {split: target_ranges(samples) for split, samples in splits.items() if len(samples)}
     if settings.labels:
-        findings |= _review(settings, splits, matched, bands)
+        findings |= _review(settings, splits, matched, bands=bands, as_read={"train": data.train, "val": data.val})
     return findings
 
 
-def _review(settings: CheckSettings, splits: dict[str, "Samples"], objective: Any, bands: Any) -> dict[str, Any]:
+def _review(
+    settings: CheckSettings, splits: dict[str, "Samples"], objective: Any, *, bands: Any, as_read: dict[str, "Samples"]
+) -> dict[str, Any]:
+    from lockstep.data.corrections import read_corrections
     from lockstep.engine.hardware.runtime import join_processes
     from lockstep.engine.scoring import Inference
-    from lockstep.reporting.page import template
+    from lockstep.reporting.page import load_script, template
     from lockstep.tasks.images.use import label_review
 
-    of_features = label_review.feature_settings(settings)
     with join_processes() as runtime:
-        review = label_review.review(splits, objective, of_features, Inference(of_features, runtime), bands)
+        review = label_review.review(
+            splits, objective, settings, Inference(InferenceSettings(), runtime, is_rough=True), bands
+        )
     found = review.to_json()
     if settings.html:
+        shown = review.to_page(as_read, read_corrections(settings.corrections))
         title = settings.data or settings.train_list
-        write_output(
-            Path(settings.html), template("labels.html.jinja").render(review.to_page(), title=title, all=found)
-        )
-        log.info(f"Wrote {settings.html}.")
+        page = template("labels.html.jinja").render(shown, title=title, all=found, script=load_script("labels.js"))
+        write_output(Path(settings.html), page)
+        log.info(f"Wrote {settings.html}. Review the suspects there, and give the file that it saves as --corrections.")
     return found
 
 

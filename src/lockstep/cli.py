@@ -27,6 +27,7 @@ COMMANDS = {
     "predict": "Label images, or find the object that a phrase refers to",
     "embed": "Write the features of images",
     "check": "Look for faults in a data set",
+    "pick": "Choose the images that are best to label",
     "report": "Write an HTML report on one run or several",
     "export": "Write an image model as ONNX",
     "push": "Upload a model to the Hugging Face Hub",

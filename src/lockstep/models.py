@@ -14,9 +14,9 @@ from lockstep.support.files import list_bundled
 
 _RECOMMENDED = {
     "vit_small_patch14_dinov2": "--config finetune-best and probe, at 224 px",
-    "resnet18": "--config finetune",
-    "efficientnet_b0": "the default; fast on a CPU",
+    "efficientnet_b0": "the default, and --config finetune; fast on a CPU",
     "mobilenetv3_large_100": "small and fast to serve",
+    "resnet18": "a small baseline",
     "resnet50": "the usual baseline",
     "convnext_tiny": "for a GPU",
     "fastnet": "--config cifar10-fast",

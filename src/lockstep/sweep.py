@@ -17,7 +17,7 @@ from lockstep.support.machine import process_start
 from lockstep.workflows.sweep_space import Definition, SweepFolder, parse_ranges, usual_entries
 
 _OF_ONE_RUN = ("output", "resume", "max_time")  # a recipe may have them, and a sweep sets them for each trial
-_REFUSED = ("folds", "fold_column", "fold", "upload_to", "dry_run")
+_REFUSED = ("folds", "fold_column", "fold", "upload_to", "dry_run", "refit")
 
 
 def _definition(sweep: SweepSettings, flags: Mapping[str, Any], folder: SweepFolder) -> Definition:
@@ -28,6 +28,8 @@ def _definition(sweep: SweepSettings, flags: Mapping[str, Any], folder: SweepFol
     for name in _REFUSED:
         if given.get(name):
             raise UsageError(f"A sweep does not take {flag(name)}. Remove it, and give it to train with best.yaml.")
+    if asked.val_fraction == 0 and asked.epochs != 0:
+        raise UsageError("A sweep needs a score. Remove --val-fraction 0, and give it to train with best.yaml.")
     for each in parse_ranges(sweep.search):
         if each.name in flags:
             raise UsageError(f"{flag(each.name)} is given, and is in --search too. Remove one.")

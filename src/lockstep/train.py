@@ -1,5 +1,6 @@
 """`lockstep train`, and `accelerate launch -m lockstep.train`."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from lockstep.config.parsing import parse_flags
 from lockstep.config.recipe import apply_recipe, make_paths_absolute, refuse_replaced
 from lockstep.config.settings import Resolved, TrainSettings
 from lockstep.config.task_kinds import task_kind
-from lockstep.formats.ownership import is_folds_folder, is_run_folder
+from lockstep.formats.ownership import BEFORE_REFIT_FOLDER, is_folds_folder, is_run_folder
 from lockstep.support.errors import UsageError, require_extra
 from lockstep.support.machine import process_start
 
@@ -39,11 +40,30 @@ def _has_several_runs(asked: TrainSettings) -> bool:
     return asked.has_folds and not (names_one_run and asked.fold is not None)
 
 
+def _holds_a_refit(output: Path) -> bool:
+    return is_run_folder(output / BEFORE_REFIT_FOLDER)
+
+
+def _refits(asked: TrainSettings) -> bool:
+    """A probe ends on every label by itself, and a named checkpoint continues as any run does."""
+    if asked.resume == "auto" and asked.output and _holds_a_refit(Path(asked.output)):
+        return True
+    return asked.refit and asked.epochs != 0 and asked.resume in (None, "auto")
+
+
 def train(given: Mapping[str, Any], started: float, objects: Objects = NO_OBJECTS) -> "Outcome":
     """`given` holds only the settings that the user set. `started` is on the monotonic clock."""
     refuse_replaced(given)
+    # A file is the user's own, and what they change in it is meant as a flag is.
+    if given.get("config") and Path(given["config"]).is_file():
+        given = apply_recipe(TrainSettings, given)
+    if given.get("initial_checkpoint"):
+        from lockstep.workflows.update import inherit_settings
+
+        given = inherit_settings(given)
     values = make_paths_absolute(apply_recipe(TrainSettings, given))
-    if values.get("resume") and is_folds_folder(Path(values["resume"])) and not values.get("output"):
+    resumed = Path(values.get("resume") or "")
+    if resumed.name and (is_folds_folder(resumed) or _holds_a_refit(resumed)) and not values.get("output"):
         values |= {"output": values["resume"], "resume": "auto"}
     # What can be refused without torch is refused before the seconds that importing it takes.
     asked = TrainSettings(**values)
@@ -56,8 +76,7 @@ def train(given: Mapping[str, Any], started: float, objects: Objects = NO_OBJECT
     from lockstep.tasks.registry import create_task
 
     recipe = None
-    # A file is the user's own, and what they change in it is meant as a flag is.
-    if given.get("config") and not Path(given["config"]).is_file():
+    if given.get("config"):
         recipe = BundledRecipe(given["config"], supplied=frozenset(values.keys() - given.keys()))
     request = Request(
         given=values,
@@ -70,11 +89,15 @@ def train(given: Mapping[str, Any], started: float, objects: Objects = NO_OBJECT
     if asked.dry_run:
         from lockstep.engine.dry_run import dry_run
 
-        return dry_run(request)
+        return dry_run(dataclasses.replace(request, given=values | {"refit": False}))
     if _has_several_runs(asked):
         from lockstep.workflows.folds import run_folds
 
         return run_folds(request, objects)
+    if _refits(asked):
+        from lockstep.workflows.refit import run_refit
+
+        return run_refit(request)
     return run_training(request)
 
 

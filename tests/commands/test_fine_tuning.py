@@ -51,7 +51,14 @@ def strength_in(log):
 def test_a_probe_is_scikit_learns_model_on_timms_features_and_a_second_computes_none(body, photos, tmp_path):
     shutil.copytree(photos, tmp_path / "photos")
     flags = ["train.py", "--config", "probe", "--model", body, "--data", tmp_path / "photos", "--threads", "1"]
-    flags += ["--mixed-precision", "no", "--cache-size", "128"]  # which leaves the images as they are
+    flags += [
+        "--head-depths",
+        "1",
+        "--mixed-precision",
+        "no",
+        "--cache-size",
+        "128",
+    ]  # which leaves the images as they are
     first = run(*flags, "--output", tmp_path / "first").ok().out
     assert changed(tmp_path / "first", body) == {"fc.weight", "fc.bias"}
     assert (tmp_path / "first/report.html").is_file()
@@ -85,6 +92,7 @@ def test_a_probe_is_scikit_learns_model_on_timms_features_and_a_second_computes_
 @pytest.mark.parametrize("task", ["multilabel", "regression"])
 def test_a_probe_fits_tags_and_numbers_on_two_processes(body, on_patches, patches, tmp_path, task):
     flags = [*on_patches(task), "--model", body, "--config", "probe", "--epochs", "0", "--cache-size", "128"]
+    flags += ["--head-depths", "1"]
     out = run(*flags, "--val-data", patches / "val.csv", "--output", tmp_path, processes=2).ok().out
     train, val = (read_csv(patches / name) for name in ("train.csv", "val.csv"))
     columns = TAGS if task == "multilabel" else ("light", "price")
@@ -236,3 +244,12 @@ def test_images_with_numbers_are_only_shifted(on_patches, tmp_path):
     large = "import lockstep.tasks.images.defaults as defaults; defaults.SMALL_SIDE = 8"
     run(*flags, "--img-size", "64", "--output", tmp_path, prelude=large).ok()
     assert (settings_of(tmp_path)["crop"], settings_of(tmp_path)["pad"]) == ("pad", 2)
+
+
+def test_a_short_run_from_a_fitted_head_has_no_smoothing_and_a_longer_one_has_stronger_crops(body, quick, tmp_path):
+    large = "import lockstep.tasks.images.defaults as defaults; defaults.SMALL_SIDE = 8\n" + signal_at(1)
+    for epochs, smoothing, least in ((2, 0, 0.35), (40, 0.1, 0.15)):
+        flags = ["--model", body, "--pretrained", "--epochs", epochs, "--output", tmp_path / str(epochs)]
+        assert run(*quick, *flags, prelude=large).code == 143
+        chosen = settings_of(tmp_path / str(epochs))
+        assert (chosen["smoothing"], chosen["scale"][0]) == (smoothing, least)

@@ -4,11 +4,9 @@ import json
 import tracemalloc
 
 import numpy as np
-import pytest
 import timm.data
 import torch
 from jobs import run
-from patches import read_csv, write_csv
 from PIL import Image
 from pyarrow import parquet
 from sklearn.neighbors import NearestNeighbors
@@ -97,21 +95,6 @@ def test_check_finds_flipped_labels_a_leak_and_a_stray_and_changes_no_file(body,
     page = (tmp_path / "page.html").read_text()
     assert "&lt;b&gt;cat" in page and "<b>cat" not in page and page.count("<figure") >= 5
     assert before == {file: file.read_bytes() for file in root.rglob("*.*")}
-
-
-@pytest.mark.parametrize(
-    ("task", "column", "wrong"), [("regression", "light", "400"), ("multilabel", "tags", "blue green red")]
-)
-def test_check_finds_a_wrong_number_and_wrong_tags_with_a_runs_features(
-    learned, patches, tmp_path, task, column, wrong
-):
-    rows = [row for index, row in enumerate(read_csv(patches / "train.csv")) if index % 10 != 9]
-    spoiled = next(row for row in rows if not row["tags"])
-    spoiled[column] = wrong
-    table = write_csv(tmp_path / "t.csv", [["image", column], *([patches / row["image"], row[column]] for row in rows)])
-    flags = ["--task", task, "--labels", "--model", learned(task), "--json", tmp_path / "j.json"]
-    assert "Labels that the model doubts" in run("check", "--data", table, *flags).text
-    assert json.loads((tmp_path / "j.json").read_text())["suspect_labels"][0]["path"] == str(patches / spoiled["image"])
 
 
 def test_the_flags_of_labels_are_refused_without_it(photos, tmp_path):

@@ -3,30 +3,19 @@ import shutil
 
 import numpy as np
 import pytest
+from browsers import open_browser
 from jobs import run
 from patches import read_csv, write_csv
-from playwright.sync_api import sync_playwright
 
 from lockstep.tasks.images.objectives.single_label import compute_detailed_metrics
 
 HOSTILE = "<script>alert(1)</script>"
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 
 
 @pytest.fixture
 def opened():
     """Opens a report, and fails on any request, console message, dialog or broken picture."""
-    with sync_playwright() as playwright:
-        found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-        browser = playwright.chromium.launch(
-            executable_path=found, args=[*QUIET, "--host-resolver-rules=MAP * ~NOTFOUND"]
-        )
+    with open_browser() as browser:
 
         def open_report(path):
             page, events = browser.new_page(), []
@@ -42,7 +31,6 @@ def opened():
             return page
 
         yield open_report
-        browser.close()
 
 
 def test_a_runs_own_report_shows_hostile_names_as_text(quick, photos, tmp_path, opened):

@@ -87,4 +87,4 @@ def test_a_time_limit_that_no_timer_takes_is_refused(text):
 def test_the_reference_shows_each_range():
     page = (ROOT / "docs/flags.md").read_text()
     assert "| `--hue` | 0 | from 0 to 0.5 |" in page
-    assert "| `--val-fraction` |  | above 0 and below 1 |" in page
+    assert "| `--val-fraction` |  | 0 or more and below 1 |" in page

@@ -150,8 +150,8 @@ def _check_folds(settings: TrainSettings) -> None:
         raise UsageError(
             f"--fold {settings.fold} is not among --folds {settings.folds}: give 0 to {settings.folds - 1}."
         )
-    for name in ("val_data", "val_list", "val_split", "val_fraction"):
-        if getattr(settings, name):
+    for name in ("val_data", "val_list", "val_split", "val_fraction", "refit"):
+        if getattr(settings, name) != settings_of(TrainSettings)[name].default:
             raise UsageError(
                 f"{flag(name)} does nothing with folds, where each run validates on its own fold. Remove it, and score "
                 "other images afterwards with `lockstep evaluate`."
@@ -199,6 +199,10 @@ def _check_schedule(settings: TrainSettings) -> None:
         raise UsageError("--sched plateau multiplies the rate by --decay-rate. Give a factor below 1, such as 0.1.")
     if settings.epochs == 0 and not settings.head_fit:
         raise UsageError("--epochs 0 would train nothing. Give 1 or more, or --config probe, which fits a head alone.")
+    if settings.refit and settings.sched == "plateau":
+        raise UsageError("--sched plateau follows a holdout, which --refit goes on to train on. Remove one.")
+    if settings.refit and settings.val_fraction == 0:
+        raise UsageError("--refit first scores on a holdout, and --val-fraction 0 leaves none. Remove one.")
     if settings.sched == "multistep" and not settings.decay_milestones:
         raise UsageError("--sched multistep needs epochs, such as --decay-milestones 30 60.")
     if settings.decay_milestones and settings.sched != "multistep":
@@ -208,9 +212,7 @@ def _check_schedule(settings: TrainSettings) -> None:
 
 
 def _check_distillation(settings: TrainSettings) -> None:
-    if settings.unlabelled and not settings.kd_model_name:
-        raise UsageError("--unlabelled needs a teacher to answer for those images. Give --kd-model-name.")
-    if settings.unlabelled and settings.sampler == "balanced":
+    if settings.teaches_unlabelled and settings.sampler == "balanced":
         raise UsageError("--sampler balanced draws by class, which the images of --unlabelled lack. Remove one.")
     if (settings.task_loss_weight or 0) > 1 and settings.distill_loss_weight is None:
         raise UsageError(

@@ -29,6 +29,8 @@ from lockstep.config.settings import (
 )
 
 FEATURE_MODEL = "resnet18.a1_in1k"
+JUDGING_MODEL = "vit_small_patch14_dinov2.lvd142m"  # of check --labels and pick
+JUDGING_SIDE = 224
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,16 +232,45 @@ class AuditSettings:
     labels: bool = False
     """Also look for likely wrong labels, near-duplicates and outliers, with a model's frozen features."""
     model: Annotated[str | None, Mark.NAME_OR_PATH] = None
-    """For --labels: the pretrained model, or the run, that gives the features. Default: resnet18.a1_in1k."""
+    """For --labels: the pretrained model, or the run, that gives the features. Default: DINOv2-small."""
     img_size: Annotated[int | None, SIDES] = None
-    """For --labels: the input side in pixels. Default: the model's."""
+    """For --labels: the input side in pixels. Default: the model's, and 224 for DINOv2."""
     html: Annotated[str | None, Mark.WRITTEN] = None
-    """For --labels: write a page with the pictures to this file."""
+    """For --labels: write a page on which to keep, relabel or drop each suspect, and save --corrections."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckSettings(SourceSettings, SplitSettings, AuditSettings):
     """Look for faults in a data set. Exits with 1 if there are any."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PickingSettings:
+    """Picking"""
+
+    count: Annotated[int | None, Range(1, 10_000)] = None
+    """How many images to choose."""
+    output: Annotated[str | None, Mark.WRITTEN] = None
+    """The .csv file to write, with an empty column for the labels."""
+    html: Annotated[str | None, Mark.WRITTEN] = None
+    """The contact sheet to write. Default: beside --output."""
+    checkpoint: Annotated[str | None, Mark.PATH] = None
+    """A run on the labels so far. Its features are used, and the picks are unlike the images that it has."""
+    model: Annotated[str | None, Mark.NAME_OR_PATH] = None
+    """The pretrained model that gives the features. Default: DINOv2-small."""
+    img_size: Annotated[int | None, SIDES] = None
+    """Its input side in pixels. Default: the model's, and 224 for DINOv2."""
+    split: tuple[str, ...] = ()
+    """The splits to choose from. Default: all of them."""
+    max_samples: Annotated[int, ONE_OR_MORE] = 20_000
+    """Choose among at most this many images, drawn at random."""
+    seed: Annotated[int, SEEDS] = 42
+    """Decides that draw, and where the clusters start."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PickSettings(PickingSettings, SourceSettings):
+    """Choose the images that are best to label: the most typical one of each cluster of features."""
 
 
 @dataclass(frozen=True, kw_only=True)

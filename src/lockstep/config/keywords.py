@@ -37,14 +37,18 @@ class FitKeywords(TypedDict, total=False):
     """Stop after this many validations with no better score, nor a lower loss within its noise. 0 never stops."""
     max_time: str | float | None
     """Save and exit with code 75 before this much time has passed: seconds, 90m, 4h or HH:MM:SS."""
+    recipe_epochs: int | None
+    """In an update of an earlier run: the epochs of that run's recipe, of which an update takes a part."""
     dry_run: bool | None
     """Read the data, print the settings, try an update and a validation batch, and estimate the run. Write no run."""
     pretrained: bool | None
     """Start from the model's published weights."""
     initial_checkpoint: str | PathLike[str] | None
-    """Start from the weights in a safetensors or torch file, or a run or model folder."""
+    """Start from a weights file, or a run or model folder. A run also gives its model, preprocessing and recipe."""
     head_fit: bool | None
     """First fit the head to frozen features. Default: in some fine-tunes of a new head, unless you give --lr."""
+    head_depths: int | None
+    """The depths whose features a probe's head takes. Default: 4 where the model has them. With 1, it loads in timm."""
     model_kwargs: str | Sequence[str] | Mapping[str, Any] | None
     """Extra arguments of the model, as KEY=LITERAL."""
     num_classes: int | None
@@ -111,6 +115,8 @@ class FitKeywords(TypedDict, total=False):
     """A second table with each image's split, which shares a name or an id with --data."""
     exclude: str | None
     """Leave out the files and folders that match any of these globs, such as masks or '*_mask*'."""
+    corrections: str | PathLike[str] | None
+    """The file that the page of `check --labels --html` saves. It relabels or drops images as they are read."""
     class_depth: int | Sequence[int] | None
     """The depth of the folders that name the classes. Default: 1. With several, their names are joined."""
     first_label: int | None
@@ -142,7 +148,9 @@ class FitKeywords(TypedDict, total=False):
     val_split: str | None
     """The split to validate on. Default: the first of val, valid, validation and test."""
     val_fraction: float | None
-    """Validate on this share of each class of the training images. Default: 0.1 if there is no split."""
+    """Hold out this share of each class for validation. Default: 0.1 if there is no split. 0 trains on all."""
+    refit: bool | None
+    """Score a run on the holdout, in holdout/ of --output, and then train again on every image."""
     holdout: Literal["groups", "hash", "shuffle"] | None
     """How a stored run cut its holdout, so that its config.yaml repeats it. Without it, a run cuts by groups."""
     holdout_parts: str | None
@@ -234,7 +242,7 @@ class FitKeywords(TypedDict, total=False):
     progressive_size: int | None
     """Start at this size and reach --img-size after three quarters of the epochs."""
     smoothing: float | None
-    """Label smoothing. For multilabel, it moves targets towards 0.5, and the default is 0."""
+    """Label smoothing. Default: 0.1; 0 in a short run from a fitted head, and for multilabel, where it aims at 0.5."""
     bce_loss: bool | None
     """Binary cross-entropy in place of cross-entropy."""
     bce_sum: bool | None
@@ -266,7 +274,9 @@ class FitKeywords(TypedDict, total=False):
     task_loss_weight: float | None
     """The weight of the labels' loss beside a teacher. Default: 1."""
     unlabelled: str | PathLike[str] | None
-    """More images to train on, for which the teacher's answers stand in as labels."""
+    """More images to learn from. A teacher answers for them, or else the labels spread to them in the head fit."""
+    keeps_scored_unlabelled: bool | None
+    """Whether a stored run trains on the copies of validation images among those."""
     opt: str | None
     """A timm optimizer. 'sgd' is Nesterov, 'momentum' is plain."""
     lr: float | None

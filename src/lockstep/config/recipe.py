@@ -14,6 +14,7 @@ from lockstep.config.objects import names_object
 from lockstep.config.parsing import parse_mapping
 from lockstep.config.settings import TrainSettings
 from lockstep.formats.migrations import drop_retired, upgrade_settings
+from lockstep.formats.ownership import RUN_CONFIG
 from lockstep.support.errors import UsageError, suggestion
 from lockstep.support.files import list_bundled, open_text, require_version, write_text
 
@@ -140,8 +141,18 @@ def apply_recipe(command_settings: type, given: Mapping[str, Any]) -> dict[str, 
     if "config" in recipe:
         raise UsageError(f"{path}: a recipe cannot name another. Copy the settings that you need into it.")
     require_code_flag(recipe.pop("model_code", None), values.get("model_code"), path)
+    return overlay(command_settings, recipe, values)
+
+
+def overlay(command_settings: type, recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     known = settings_of(command_settings)
-    return {name: value for name, value in recipe.items() if not _is_displaced(known[name], recipe, values)} | values
+    return {name: value for name, value in recipe.items() if not _is_displaced(known[name], recipe, given)} | dict(
+        given
+    )
+
+
+def read_run_settings(run: Path) -> dict[str, Any]:
+    return parse_mapping(TrainSettings, read_recipe(run / RUN_CONFIG), str(run / RUN_CONFIG))
 
 
 def require_code_flag(stored: str | None, given: str | None, path: Path) -> None:

@@ -59,6 +59,7 @@ VAL_NAMES = ("val", "valid", "validation", "test")
 BACKBONE = "backbone"  # for --freeze: all but the head
 RESTARTING_SCHEDULES = ("cosine", "tanh", "poly", "linear")
 WSD_DECAY_SHARE = 0.2
+USUAL_SMOOTHING = 0.1
 
 Precision = Literal["no", "bf16", "fp16"]
 
@@ -95,6 +96,8 @@ class RunSettings:
     """Stop after this many validations with no better score, nor a lower loss within its noise. 0 never stops."""
     max_time: Annotated[str | None, OnResume.THIS_LAUNCH] = None
     """Save and exit with code 75 before this much time has passed: seconds, 90m, 4h or HH:MM:SS."""
+    recipe_epochs: Annotated[int | None, EPOCHS, Mark.NO_FLAG] = None
+    """In an update of an earlier run: the epochs of that run's recipe, of which an update takes a part."""
     dry_run: Annotated[bool, OnResume.THIS_LAUNCH] = False
     """Read the data, print the settings, try an update and a validation batch, and estimate the run. Write no run."""
 
@@ -108,9 +111,11 @@ class ModelSettings:
     pretrained: bool = False
     """Start from the model's published weights."""
     initial_checkpoint: Annotated[str | None, Mark.PATH, OnResume.MOVABLE] = None
-    """Start from the weights in a safetensors or torch file, or a run or model folder."""
+    """Start from a weights file, or a run or model folder. A run also gives its model, preprocessing and recipe."""
     head_fit: bool | None = None
     """First fit the head to frozen features. Default: in some fine-tunes of a new head, unless you give --lr."""
+    head_depths: Annotated[int | None, Range(1, 64)] = None
+    """The depths whose features a probe's head takes. Default: 4 where the model has them. With 1, it loads in timm."""
     model_kwargs: Annotated[tuple[str, ...], ReplacedBy("model")] = ()
     """Extra arguments of the model, as KEY=LITERAL."""
     num_classes: Annotated[int | None, CLASS_COUNTS, Follows("data")] = None
@@ -185,6 +190,8 @@ class SourceSettings:
     """A second table with each image's split, which shares a name or an id with --data."""
     exclude: Annotated[str | None, Mark.ROW] = None
     """Leave out the files and folders that match any of these globs, such as masks or '*_mask*'."""
+    corrections: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
+    """The file that the page of `check --labels --html` saves. It relabels or drops images as they are read."""
     class_depth: Annotated[tuple[int, ...], Range(1, 16)] = ()
     """The depth of the folders that name the classes. Default: 1. With several, their names are joined."""
     first_label: Annotated[int | None, ZERO_TO_ONE] = None
@@ -234,11 +241,13 @@ class SplitSettings:
     """The split to validate on. Default: the first of val, valid, validation and test."""
     val_fraction: Annotated[
         float | None,
-        Range(0, 1, without=(0, 1)),
+        BELOW_ONE,
         Follows("data"),
         YieldsTo(("val_data", "val_list", "val_split", "folds", "fold_column")),
     ] = None
-    """Validate on this share of each class of the training images. Default: 0.1 if there is no split."""
+    """Hold out this share of each class for validation. Default: 0.1 if there is no split. 0 trains on all."""
+    refit: bool = False
+    """Score a run on the holdout, in holdout/ of --output, and then train again on every image."""
     holdout: Annotated[Literal["groups", "hash", "shuffle"] | None, Mark.NO_FLAG] = None
     """How a stored run cut its holdout, so that its config.yaml repeats it. Without it, a run cuts by groups."""
     holdout_parts: Annotated[str | None, Mark.NO_FLAG, Mark.FREE_TEXT] = None
@@ -376,8 +385,8 @@ class LossSettings:
 
     loss: Annotated[str | None, Follows("task")] = None
     """ce, or balanced, the default if a class is rare. For multilabel, bce or asl. For regression, l2, l1 or huber."""
-    smoothing: Annotated[float, BELOW_ONE, ReplacedBy("loss")] = 0.1
-    """Label smoothing. For multilabel, it moves targets towards 0.5, and the default is 0."""
+    smoothing: Annotated[float | None, BELOW_ONE, ReplacedBy("loss")] = None
+    """Label smoothing. Default: 0.1; 0 in a short run from a fitted head, and for multilabel, where it aims at 0.5."""
     bce_loss: Annotated[bool, ReplacedBy("loss")] = False
     """Binary cross-entropy in place of cross-entropy."""
     bce_sum: Annotated[bool, ReplacedBy("loss")] = True
@@ -415,7 +424,13 @@ class DistillationSettings:
     task_loss_weight: Annotated[float | None, MULTIPLIER] = None
     """The weight of the labels' loss beside a teacher. Default: 1."""
     unlabelled: Annotated[str | None, Mark.PATH, OnResume.LOCATION] = None
-    """More images to train on, for which the teacher's answers stand in as labels."""
+    """More images to learn from. A teacher answers for them, or else the labels spread to them in the head fit."""
+    keeps_scored_unlabelled: Annotated[bool, Mark.NO_FLAG] = False
+    """Whether a stored run trains on the copies of validation images among those."""
+
+    @property
+    def teaches_unlabelled(self) -> bool:
+        return bool(self.unlabelled and self.kd_model_name)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -655,6 +670,10 @@ class TrainSettings(
     @property
     def task_name(self) -> str:
         return self.task or DEFAULT_TASK
+
+    @property
+    def is_update(self) -> bool:
+        return self.recipe_epochs is not None
 
     @property
     def has_folds(self) -> bool:

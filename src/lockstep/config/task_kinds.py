@@ -57,7 +57,7 @@ def _flags(*groups: type) -> frozenset[str]:
 IMAGE_FLAGS = _flags(ModelSettings, AugmentSettings, SplitSettings, FoldSettings, DistillationSettings)
 IMAGE_FLAGS -= {"num_classes", "class_map", "kd_temperature"}
 IMAGE_FLAGS |= {"image_column", "label_column", "split_column", "group_column", "fold_column", "class_depth"}
-IMAGE_FLAGS |= {"label_values", "label_pattern", "split_table", "exclude", "bands"}
+IMAGE_FLAGS |= {"label_values", "label_pattern", "split_table", "exclude", "corrections", "bands"}
 IMAGE_FLAGS |= {"layout", "cache_size", "loss", "aux_factor", "shard_block", "shard_cache_gb"}
 _CLASS_FLAGS = IMAGE_FLAGS | {"num_classes", "class_map", "first_label", "literal_labels", "sampler", "smoothing"}
 _CLASS_FLAGS |= {"kd_temperature"}

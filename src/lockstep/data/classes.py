@@ -171,6 +171,20 @@ def match_classes(samples: Samples, classes: list[str], owner: str, ids: Sequenc
     return dataclasses.replace(samples, labels=lookup[samples.labels], classes=classes, numbered=False, reading=reading)
 
 
+def spell_as_source(source: Samples, matched: Samples) -> list[str]:
+    """What `source` calls each of the classes that it was matched to, or would call it."""
+    if set(source.classes) <= set(matched.classes) or set(matched.classes) <= set(source.classes):
+        names = list(matched.classes)
+    elif matched.kind.holds == "numbers":
+        return list(source.classes if len(source.classes) == len(matched.classes) else matched.classes)
+    else:
+        names = list(matched.reading.label_ids or number_classes(len(matched.classes)))
+    if matched.kind.holds == "class":  # such as the folder 007 for the class 7
+        for own, place in set(zip(source.labels[source.places_of(matched)], matched.labels, strict=True)):
+            names[place] = source.classes[own]
+    return names
+
+
 def _doubt_measurements(train: Samples, width: int) -> None:
     """Class indices leave few gaps, and repeat."""
     if not isinstance(train.kind, ClassLabels) or train.kind.is_insisted:
@@ -325,6 +339,40 @@ def match_tags(samples: Samples, classes: list[str], owner: str, ids: Sequence[s
     labels: Any = TagRows.of_pairs(rows, places[tags], (len(samples), len(classes)))
     labels = labels.with_unknown(unknown_rows[has_place], places[unknown_tags][has_place])
     return dataclasses.replace(samples, labels=labels, classes=classes, numbered=False, reading=reading)
+
+
+def leave_out_new_classes(
+    samples: Samples, classes: list[str], ids: Sequence[str] | None
+) -> tuple[Samples, dict[str, int]]:
+    """Without the classes or tags that a model lacks, and how many images each of those has.
+
+    Nothing is left out if a name may be one of the model's in another spelling, or numbers may have shifted.
+    """
+    counts = samples.kind.counts(samples.labels, len(samples.classes))
+    if counts is None or not counts.any():
+        return samples, {}
+    is_by_class = samples.kind.holds == "class"
+    named = samples if is_by_class else _one_image_a_tag(samples, np.flatnonzero(counts))
+    match = _match(named, classes, "the model", ids)
+    present = present_classes(named)
+    new = [name for name in present if name not in match.index_of]
+    if not 0 < len(new) < len(present) or match.how.startswith(BY_PLACE):
+        return samples, {}
+    met = {match.index_of.get(name) for name in present}
+    absent = [name.casefold() for place, name in enumerate(classes) if place not in met]
+    if absent and any(_INTEGER.fullmatch(name) or suggestion(name.casefold(), absent) for name in new):
+        return samples, {}
+    is_new = np.isin(samples.classes, new)
+    places = np.flatnonzero(~is_new)
+    if is_by_class:
+        samples = samples.take(np.flatnonzero(~is_new[samples.labels]))
+    labels: Any = (
+        np.searchsorted(places, samples.labels).astype(np.int32)
+        if is_by_class
+        else TagRows(TagRows(samples.labels).table[:, places])
+    )
+    left_out = {samples.classes[place]: int(counts[place]) for place in np.flatnonzero(is_new)}
+    return dataclasses.replace(samples, labels=labels, classes=[samples.classes[place] for place in places]), left_out
 
 
 def absent_tags(samples: Samples) -> list[str]:

@@ -74,6 +74,7 @@ class NamedSplit:
 
     name: str
     samples: Samples
+    blank: Samples | None = None  # its rows that have no label, which `samples` lacks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +115,7 @@ class History:
     readings: tuple[Mapping[str, Any], ...] = ({},)  # further options, of which one gives the run's reading
     trained: tuple[Sketch, ...] = ()  # the run's own images, then those of the models that it started from
     related: tuple[Sketch, ...] = ()  # validation images that share a group with a training image
+    validated: tuple[Sketch, ...] = ()  # the validation images, unless it trained on them
     groups: str = ""  # of the validation images: a digest of that set, and each one's group, packed
     marks: tuple[str, ...] = ()  # of any score on the run's validation images
 
@@ -136,6 +138,7 @@ class History:
                 options=parse_mapping(SourceSettings, options, str(where)) if options else {},
                 trained=tuple(map(Sketch.from_json, splits["trained"])),
                 related=tuple(map(Sketch.from_json, splits["related"])),
+                validated=tuple(map(Sketch.from_json, splits["validated"])),
                 groups=str(splits["groups"]),
                 marks=tuple(map(str, splits["marks"])),
                 readings=list_former_readings(config),
@@ -191,13 +194,17 @@ class RunHistory:
         holdout: Holdout | None = None,
         options: Mapping[str, Any] | None = None,
         relations: Relations | None = None,
+        trains_on_val: bool = False,
     ) -> None:
+        """With `trains_on_val`, other weights are scored or the score is marked, so no overlap is looked for."""
         unrelated = Relations(np.zeros(len(val), bool), np.arange(len(val)), (), np.arange(len(train)))
         related, self.val_groups, marks, self.train_groups = relations or unrelated
         sketch = Sketch.of(train)
         train_record = SplitRecord.of(train_split, train)
         val_record = SplitRecord.of(val_split, val, train_record.landmarks if holdout else None)
-        self.overlap = find_shared_images(train, val, sketch)
+        if trains_on_val:
+            related = np.zeros(len(val), bool)
+        self.overlap = Overlap(related) if trains_on_val else find_shared_images(train, val, sketch)
         self.inherited: list[dict[str, Any]] = []
         self._val = val
         remedy = "For a fair one, validate on other images."
@@ -211,14 +218,15 @@ class RunHistory:
             )
         self.overlap |= Overlap(only_related)
         self.record = History(
-            holdout=holdout,
+            holdout=None if trains_on_val else holdout,
             train=train_record,
             val=val_record,
             options=options or {},
             trained=(sketch,),
             related=(Sketch.of(val.take(only_related)),) if only_related.any() else (),
+            validated=() if trains_on_val else (Sketch.of(val),),
             groups=f"{set_digest(val)}:{pack_parts(val, self.val_groups)}" if relations else "",
-            marks=(*marks, *([TEST_SPLIT] if not holdout and _is_a_test(val_split) else [])),
+            marks=(*marks, *([TEST_SPLIT] if val_split is not train_split and _is_a_test(val_split) else [])),
         )
 
     def inherit(self, sketches: tuple[Sketch, ...], remedy: str = "", whose: str = "the initial model") -> None:

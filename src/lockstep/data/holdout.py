@@ -258,13 +258,21 @@ def _has_the_only_example(samples: Samples) -> np.ndarray:
 
 
 def hold_out_groups(
-    samples: Samples, fraction: float, *, groups: np.ndarray, seed: int, spared: np.ndarray
+    samples: Samples,
+    fraction: float,
+    *,
+    groups: np.ndarray,
+    seed: int,
+    spared: np.ndarray,
+    kept: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Which samples are held out. Groups with a `spared` sample are taken last."""
+    """Which samples are held out. Groups with a `spared` sample are taken last, and those with a `kept` one first."""
     ranks = _group_ranks(groups, identity.names_or_contents(samples), identity.image_keys(samples), seed, Stream.SUBSET)
     reluctance = [np.bincount(groups, weights=each) > 0 for each in (_has_the_only_example(samples), spared)]
     order = np.lexsort((ranks, *reluctance)).tolist()
     holding = _Holding(samples, groups, fraction)
+    for group in () if kept is None else np.unique(groups[kept]).tolist():
+        holding.take(group)
     for group in order:
         if holding.brings_nearer(group):
             holding.take(group)

@@ -145,17 +145,18 @@ class Sketch:
 
     images: int
     hashes: str
+    had_labels: bool = True
 
     @classmethod
-    def of(cls, samples: Samples) -> Self:
+    def of(cls, samples: Samples, had_labels: bool = True) -> Self:
         count = max(min(MOST_SKETCHED, identity.affordable_count(samples)), 1)
-        return cls(len(samples), encode_hashes(short_hashes(samples.take(samples.spread(count)))))
+        return cls(len(samples), encode_hashes(short_hashes(samples.take(samples.spread(count)))), had_labels)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         if not len(decode_hashes(stored["hashes"])):
             raise ValueError("a set of trained images is empty")
-        return cls(int(stored["images"]), stored["hashes"])
+        return cls(int(stored["images"]), stored["hashes"], bool(stored.get("had_labels", True)))
 
     @property
     def is_whole(self) -> bool:

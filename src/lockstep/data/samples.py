@@ -162,6 +162,7 @@ class Reading:
     label_ids: tuple[str, ...] | None = None  # the number that stood for each class, unless that was its index
     columns: tuple[str, ...] = ()  # the headers of a table
     doubt_of_unlabelled: str = ""  # why its rows with no label may have one after all
+    corrections: int = 0  # of --corrections that hold for it
     is_cut: bool = False  # Lockstep cut it from the other split, in a way that may leave a class on one side
 
     def with_facts(self, *facts: str) -> "Reading":
@@ -426,6 +427,14 @@ class Samples:
         example = self.store.where(int(self.rows[is_left_out.argmax()]))
         left_out = LeftOut(int(is_left_out.sum()), f"{what}, such as {example}", warns)
         return dataclasses.replace(self.take(np.flatnonzero(~is_left_out)), reading=self.reading.leaving_out(left_out))
+
+    def without_empty_classes(self) -> "Samples":
+        """Numbered ones stay, since their gaps mean something."""
+        if self.kind.holds != "class" or self.numbered:
+            return self
+        present = np.unique(self.labels[~self.lacks_label])
+        labels = np.where(self.lacks_label, self.labels, np.searchsorted(present, self.labels)).astype(np.int32)
+        return dataclasses.replace(self, labels=labels, classes=[self.classes[place] for place in present])
 
     def joined(self, other: "Samples") -> "Samples":
         """`other` is of the same store and classes."""

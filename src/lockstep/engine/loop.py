@@ -131,7 +131,9 @@ class Trainer:
         state = self.state
         if state.step:
             self._save_checkpoint()  # a branch has none of its own yet
-        elif self.task.starts_as_a_model and self.plan.total_steps and state.best is None:
+        elif (
+            self.task.starts_as_a_model and self.task.validates_weights and self.plan.total_steps and state.best is None
+        ):
             self._score_the_start()
         # A resume with fewer epochs or less patience can make an unscored step the last one.
         state.validation_due |= self.is_complete and state.current is None
@@ -235,10 +237,14 @@ class Trainer:
             fitted=self.task.fit_to_validation(scored.outputs),
         )
 
+    def _score(self, network: nn.Module) -> Scored:
+        self.task.prepare_validation(network, TaskScoring(self.settings, self.runtime, self.stop))
+        return self._scoring.run(network, "validation", self.stop)
+
     def _score_the_start(self) -> None:
         """It is a candidate for best/, and no epoch, so it gets no record."""
         with self._spending("validation"):
-            scored = self._scoring.run(self.learner.scoring_network("raw"), "validation", self.stop)
+            scored = self._score(self.learner.scoring_network("raw"))
         validation = self._as_validation(scored, "raw")
         if self._metric.name in scored.scores:
             log.info(f"before training  {self._format_scores(scored.scores, validation)}")
@@ -278,14 +284,14 @@ class Trainer:
         state = self.state
         self._require_finite_weights()
         with self._spending("validation"):
-            results = {
-                version: self._scoring.run(self.learner.scoring_network(version), "validation", self.stop)
-                for version in self.learner.versions
-            }
+            results = {version: self._score(self.learner.scoring_network(version)) for version in self.learner.versions}
         version = max(results, key=lambda version: self._merit(results[version].scores))  # a tie goes to the raw ones
+        if not self.task.validates_weights:
+            version = "ema" if self.settings.model_ema else "raw"
         scored = results[version]
         validation = self._as_validation(scored, version)
         is_best = state.best is None or self._merit(validation.scores) > self._merit(state.best.scores)
+        is_best |= not self.task.validates_weights
         makes_progress = is_best or state.last is None or self._is_still_learning(scored)
         record = self._record_validation(results, validation, is_best)
 
@@ -356,7 +362,7 @@ class Trainer:
         )
 
     def _score_saved(self, which: str) -> Scored:
-        return self._scoring.run(self._load_saved_network(which), "validation", self.stop)
+        return self._score(self._load_saved_network(which))
 
     def _choose_served(self, best: Validation) -> tuple[str, Validation, Scored]:
         """The finished model, unless an earlier one is clearly better. With the folder that has its weights."""

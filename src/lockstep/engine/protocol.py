@@ -214,6 +214,7 @@ class Task(Scorer, Protocol):
     choices: Mapping[str, Any] = {}  # the settings that the task derived, by name
     frozen: Sequence[nn.Module] = ()  # used beside the network: moved to its device, and never trained or checkpointed
     starts_as_a_model: bool = False  # its first weights already answer the task, and are served if they stay best
+    validates_weights: bool = True  # false if it scores others, or training images. The last weights are then served
     left_out: Sequence[Fault] = ()  # unreadable training files that `initialize` met, if no update will meet them
 
     @property
@@ -257,6 +258,10 @@ class Task(Scorer, Protocol):
 
     def blank_loss(self, network: Forward, count: int, device: torch.device) -> torch.Tensor:
         """The loss of `count` blank samples of full size. It shows what a pass keeps, and which parameters it uses."""
+
+    def prepare_validation(self, network: nn.Module, score: Score) -> None:
+        """Before each validation of `network`."""
+        return None
 
     def fit_to_validation(self, outputs: Outputs) -> dict[str, Any]:
         """JSON that is fitted to a validation, such as thresholds, and saved with the weights that it scored."""

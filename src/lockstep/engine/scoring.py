@@ -16,7 +16,7 @@ from lockstep.config.memory import is_out_of_memory
 from lockstep.config.settings import Resolved
 from lockstep.engine.hardware.attention import tune_transformers
 from lockstep.engine.hardware.fused.blocks import gains_from_fusing
-from lockstep.engine.hardware.precision import read_requested_precision, use_fused_kernels
+from lockstep.engine.hardware.precision import fastest_precision, read_requested_precision, use_fused_kernels
 from lockstep.engine.hardware.runtime import Runtime, computing_on
 from lockstep.engine.hardware.stopping import StopRequest
 from lockstep.engine.loading import Loader
@@ -300,8 +300,10 @@ class TaskScoring:
 class Inference(Runner):
     """Has the defaults of training's validation, so that a logged score comes out again."""
 
-    def __init__(self, settings: InferenceSettings, runtime: Runtime) -> None:
+    def __init__(self, settings: InferenceSettings, runtime: Runtime, *, is_rough: bool = False) -> None:
+        """With `is_rough`, last bits do not matter, and it takes the fastest precision."""
         self._settings = settings
+        self._is_rough = is_rough
         self._runtime = runtime
         self.device = runtime.device
         self.writes = runtime.ranks.is_main
@@ -313,6 +315,8 @@ class Inference(Runner):
     def _scoring(self, scorer: Scorer) -> Iterator[Scoring]:
         runtime = self._runtime
         precision = read_requested_precision(self._settings.mixed_precision, self.device)
+        if precision == "auto" and self._is_rough:
+            precision = fastest_precision(scorer.network, scorer.image_size, self.device)
         batch_size = self._settings.val_batch_size or runtime.default_val_batch(scorer.image_size)
         workers = self._settings.workers
         if workers is None:

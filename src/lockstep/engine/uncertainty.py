@@ -12,7 +12,7 @@ from scipy.special import ndtri, stdtrit
 
 from lockstep.data.draws import Stream, permutation
 from lockstep.engine.protocol import GROUP, Metric, MetricFailure, Outputs, Validation, select_logged_metrics
-from lockstep.formats.marks import explain_marks
+from lockstep.formats.marks import CROSS_VALIDATED, explain_marks
 from lockstep.support.console import log
 
 _LEVEL = 0.05
@@ -258,6 +258,8 @@ def judge_run(
     """`trained` is the last training record up to the served model's step."""
     lines = explain_marks(vars(served))
     remedy = "Add images, or give --folds 5, which scores the training images, in place of any validation source."
+    if CROSS_VALIDATED in served.marks:
+        remedy = "Label more images."
     lines += judge_score(watched, served.scores, outputs, remedy=remedy)
     if finished and finished.step != served.step:
         which = f"Epoch {served.epoch}" if served.step else "The model that training started from"

@@ -7,6 +7,10 @@ BURSTS = "bursts"
 UNCOMPARED = "uncompared"
 UNKNOWN_OVERLAP = "unknown_overlap"
 TEST_SPLIT = "test_split"
+# These say which model a score belongs to, where the served one has trained on every label.
+CROSS_VALIDATED = "cross_validated"
+BEFORE_REFIT = "before_refit"
+UNVALIDATED = "unvalidated"
 
 # What each says of the score, and what to try.
 _MEANINGS = {
@@ -30,6 +34,18 @@ _MEANINGS = {
         "It had a say in the model, and is no longer a test. To spare it, give --val-fraction 0.1, and evaluate with "
         "--split test.",
     ),
+    CROSS_VALIDATED: (
+        "it is cross-validated",
+        "Each image was scored by a head that was fitted without its group. The served head is fitted on them all.",
+    ),
+    BEFORE_REFIT: (
+        "it belongs to the model in holdout/",
+        "The served model was trained in the same way on those images too, and so has no score of its own.",
+    ),
+    UNVALIDATED: (
+        "it is of training images",
+        "It says nothing of new ones. For a score, give --refit in place of --val-fraction 0.",
+    ),
 }
 
 
@@ -42,7 +58,7 @@ def format_marks(*, skipped: int, train_overlap: int, marks: Sequence[str] = ())
 
 def _meanings(scored: Mapping[str, Any]) -> list[tuple[str, str]]:
     found = []
-    if scored.get("train_overlap"):
+    if scored.get("train_overlap") and UNVALIDATED not in scored.get("marks", ()):
         overlap = f"{scored['train_overlap']:,} of {scored['samples']:,} validation samples overlap training"
         found.append((overlap, "It is too high. Validate on other images, or give --val-fraction in their place."))
     if scored.get("skipped"):

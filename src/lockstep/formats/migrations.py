@@ -84,6 +84,10 @@ def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     }
     if _is_blank(stored.get("wandb_project")):
         settings["wandb_project"] = "uncategorized"  # where W&B puts a run with no project
+    if settings.get("unlabelled"):
+        settings.setdefault("keeps_scored_unlabelled", True)
+    if settings.get("task") in ("regression", "grounding"):
+        settings.pop("smoothing", None)  # it had a default, which these stored and never used
     if settings.get("task", "classification") == "classification":
         own_seed = {"holdout_seed": settings["seed"]} if "seed" in settings else {}
         return _FORMER_VALUES | _FORMER_VALUES_OF_CLASSIFIERS | own_seed | settings
@@ -132,7 +136,11 @@ def upgrade_shard_info(info: Mapping[str, Any]) -> dict[str, Any]:
 def upgrade_history(config: Mapping[str, Any]) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
     """The holdout and the splits of a model folder's config.json. Format 1 records no splits."""
     holdout = {"method": "shuffle", **config["holdout"]} if config.get("holdout") else None
-    splits = {"related": [], "groups": "", "marks": [], **config["splits"]} if config.get("splits") else None
+    splits = (
+        {"related": [], "validated": [], "groups": "", "marks": [], **config["splits"]}
+        if config.get("splits")
+        else None
+    )
     return holdout, splits
 
 

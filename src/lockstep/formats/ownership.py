@@ -23,6 +23,7 @@ WEIGHTS = "model.safetensors"
 MODEL_CONFIG = "config.json"
 MANIFEST = "manifest.json"
 STATE = "state.json"
+BEFORE_REFIT_FOLDER = "holdout"  # a run of its own, inside that of --refit
 FINDINGS = "findings.json"
 LOG = "log.txt"
 REPORT = "report.html"

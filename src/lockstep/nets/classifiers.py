@@ -1,5 +1,6 @@
 """Turns `--model` into an architecture, and an architecture into a network."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 
 import timm
 import timm.data
+import torch
 import torchvision
 import yaml
 from huggingface_hub.errors import RemoteEntryNotFoundError
@@ -21,7 +23,15 @@ from lockstep.config.objects import name_of
 from lockstep.config.task_kinds import task_kind
 from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS
 from lockstep.nets import hf
-from lockstep.nets.folder import FORMAT_WITH_A_VIEW, TRANSFORMERS, find_model_folder, read_config, read_range
+from lockstep.nets.depths import HEAD_DEPTHS, DepthProbe, count_depths
+from lockstep.nets.folder import (
+    FORMAT_WITH_A_VIEW,
+    FORMAT_WITH_DEPTHS,
+    TRANSFORMERS,
+    find_model_folder,
+    read_config,
+    read_range,
+)
 from lockstep.nets.hf import MEAN_OF_PATCHES, TransformersNet, without_hub_kernels
 from lockstep.nets.library_view import was_saved_again
 from lockstep.nets.published import HUB_PREFIXES, fetch_from_hub
@@ -192,6 +202,28 @@ class Architecture:
         """Of its published weights."""
         return Size.of(self.data_config["input_size"])
 
+    @property
+    def head_depths(self) -> int:
+        return self.arguments.get(HEAD_DEPTHS, 1)
+
+    def count_depths(self) -> int:
+        """Those that a probe can take."""
+        if self.family != "timm":
+            return 1
+        with contextlib.suppress(Exception), torch.device("meta"):  # building it for use names any fault
+            return count_depths(_construct(self.with_head_depths(1), 1, published=None))
+        return 1
+
+    def with_head_depths(self, depths: int) -> "Architecture":
+        """The head of its published weights is of no use at another number."""
+        if depths == self.head_depths:
+            return self
+        if self.family != "timm":
+            raise UsageError(f"--head-depths needs one of timm's models, and {self.name} is none. Remove it.")
+        arguments = {key: value for key, value in self.arguments.items() if key != HEAD_DEPTHS}
+        arguments |= {HEAD_DEPTHS: depths} if depths > 1 else {}
+        return dataclasses.replace(self, arguments=arguments, num_classes=0, classes=None)
+
     def with_towers_pooling(self) -> "Architecture":
         """In place of that of a classifier that is built on the tower."""
         if self.family != TRANSFORMERS or not isinstance(self.source, str):
@@ -353,7 +385,9 @@ def _construct(architecture: Architecture, num_classes: int, published: str | No
     """`published` names weights that the family's own library loads."""
     arguments: dict[str, Any] = architecture.arguments | {"num_classes": num_classes}
     if architecture.family == "timm":
-        return timm.create_model(published or architecture.name, pretrained=bool(published), **arguments)
+        depths = arguments.pop(HEAD_DEPTHS, None)
+        network = timm.create_model(published or architecture.name, pretrained=bool(published), **arguments)
+        return DepthProbe(network, depths, num_classes) if depths else network
     if architecture.family == "torchvision":
         return build(architecture.name, **arguments)
     if architecture.family == TRANSFORMERS:
@@ -403,8 +437,9 @@ def _construct_and_load(architecture: Architecture, num_classes: int, *, source:
     # It also takes any stem for one of three colours, and starts another anew.
     channels = {architecture.data_config["input_size"][0], architecture.arguments.get("in_chans", 3)}
     misleads_timm |= architecture.data_config["input_size"][0] != 3 and not channels <= {1, 3}
-    # And it would read a head that gives numbers in their own units, where training needs the standardized one.
-    misleads_timm |= architecture.saved.get("format_version") == FORMAT_WITH_A_VIEW
+    # And it would read a head that gives numbers in their own units, where training needs the standardized one. A
+    # probe on several depths it cannot read at all.
+    misleads_timm |= architecture.saved.get("format_version") in (FORMAT_WITH_A_VIEW, FORMAT_WITH_DEPTHS)
     if timm_weights and not misleads_timm:
         loaded = _load_with_timm(architecture, num_classes, timm_weights)
         if loaded is not None:

@@ -19,6 +19,7 @@ from lockstep.formats.ownership import (
     digest,
     is_folds_folder,
 )
+from lockstep.nets.depths import HEAD_DEPTHS
 from lockstep.nets.library_view import STANDARDIZED, LibraryView, was_saved_again, write_weights
 from lockstep.support.errors import UsageError
 from lockstep.support.files import read_json, require_version, write_json
@@ -30,6 +31,7 @@ _PREPROCESSING = "preprocessing"
 _EXTENDED_FORMAT = 2
 _FORMAT_WITH_BANDS = 3
 FORMAT_WITH_A_VIEW = 4
+FORMAT_WITH_DEPTHS = 5
 
 
 def find_model_folder(location: str) -> Path:
@@ -79,6 +81,10 @@ def _is_extended(config: Mapping[str, Any], *, has_range: bool) -> bool:
     return has_range or len(set(sides)) > 1 or config.get("family") == TRANSFORMERS
 
 
+def _has_depths(config: Mapping[str, Any]) -> bool:
+    return isinstance(config.get("model_args"), dict) and HEAD_DEPTHS in config["model_args"]
+
+
 def undo_view(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A folder's config.json, as it goes with the tensors that `read_weights` gives."""
     if config.get("format_version") != FORMAT_WITH_A_VIEW:
@@ -109,6 +115,8 @@ def read_config(folder: Path) -> dict[str, Any]:
         known = _FORMAT_WITH_BANDS if _BANDS in config else _EXTENDED_FORMAT
     if config["format_version"] == FORMAT_WITH_A_VIEW and (STANDARDIZED in config or "model_type" in config):
         known = FORMAT_WITH_A_VIEW
+    if _has_depths(config):
+        known = FORMAT_WITH_DEPTHS
     require_version(config["format_version"], known, folder / MODEL_CONFIG)
     return config
 
@@ -127,6 +135,8 @@ def write_model(
     version = _EXTENDED_FORMAT if is_extended else task_kind(config["task"]).model_format
     if _BANDS in config:
         version = _FORMAT_WITH_BANDS
+    if _has_depths(config):
+        version = FORMAT_WITH_DEPTHS
     write_weights(folder / WEIGHTS, state, view or LibraryView())
     if view:
         version = FORMAT_WITH_A_VIEW

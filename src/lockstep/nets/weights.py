@@ -13,6 +13,7 @@ from timm import layers
 from timm.models import adapt_input_conv, nest
 from torch import nn
 
+from lockstep.nets.depths import DepthProbe, rename_for
 from lockstep.nets.library_view import read_weights
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError, brief, some
@@ -49,6 +50,10 @@ def _grid(network: nn.Module) -> Size | None:
 
 def resample_grid(state: State, network: nn.Module, trained_size: Size) -> State:
     """Resamples a ViT's embedding to or from an oblong grid of patches, which the number of tokens does not reveal."""
+    if isinstance(network, DepthProbe):
+        plain = resample_grid(rename_for(network.body, state), network.body, trained_size)
+        return rename_for(network, state) | rename_for(network, plain)
+    state = rename_for(network, state)
     module: Any = network
     grid = _grid(network)
     saved = state.get("pos_embed")
@@ -249,7 +254,7 @@ def fit_weights(
     """
     own = network.state_dict()
     if not whole:
-        state = _adapt_stem(state, own)
+        state = _adapt_stem(rename_for(network, state), own)
     # Biases and norms can match by chance.
     if not any(value.ndim > 1 and key in own and own[key].shape == value.shape for key, value in state.items()):
         raise UsageError(f"Nothing in {origin} matches the model: it holds {some(list(state), 3)}. Check --model.")

@@ -1,5 +1,7 @@
-"""Fills the report's template. The page has no script and loads nothing."""
+"""Fills the templates. No page loads anything, and only that of a label review has a script."""
 
+import base64
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,6 +29,12 @@ def template(name: str) -> jinja2.Template:
     environment.filters["duration"] = duration
     environment.globals |= {"plots": plots, "name_marks": name_marks}
     return environment.get_template(name)
+
+
+def load_script(name: str) -> dict[str, str]:
+    """With its hash, by which a page allows this script and no other."""
+    text = (Path(__file__).with_name("templates") / name).read_text(encoding="utf-8")
+    return {"text": text, "hash": base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}
 
 
 def _run_names(folders: Sequence[Path]) -> list[str]:

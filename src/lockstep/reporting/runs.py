@@ -9,7 +9,7 @@ from typing import Any
 
 from lockstep.config.fields import settings_of
 from lockstep.config.recipe import read_recipe
-from lockstep.config.settings import DEFAULT_TASK, TrainSettings
+from lockstep.config.settings import DEFAULT_TASK, USUAL_SMOOTHING, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.formats.marks import name_marks
 from lockstep.formats.migrations import upgrade_identity
@@ -139,7 +139,7 @@ class RunRecord:
         kind = task_kind(self.settings.get("task") or DEFAULT_TASK)
         usual = {"hflip": 0.5, "crop_mode": "center", "eval_metric": kind.metric, "loss": next(iter(kind.losses), None)}
         defaults = {name: setting.default for name, setting in settings_of(TrainSettings).items()}
-        defaults |= {**kind.defaults, **usual}
+        defaults |= {"smoothing": USUAL_SMOOTHING, **kind.defaults, **usual}
 
         def is_default(name: str, text: str) -> bool:
             default = defaults.get(name)

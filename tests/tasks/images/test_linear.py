@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from lockstep.data.samples import ArrayStore, Samples
-from lockstep.tasks.images import features as probing
+from lockstep.tasks.images import head_fit as probing
 from lockstep.tasks.images.objectives import linear
 from lockstep.tasks.images.objectives.single_label import SingleLabel
 
@@ -94,3 +94,39 @@ def test_cross_validation_holds_one_fold_at_a_time_and_no_table_of_images_times_
     finally:
         tracemalloc.stop()
     assert peak < 3 * features.nbytes < 4 * count * width
+
+
+def test_the_ridge_penalty_has_the_least_error_of_fits_that_each_leave_one_out():
+    examples = examples_with(lambda signal: signal, count=30)
+    penalties = 12 * linear._RIDGE_PENALTIES
+
+    def error(alpha):
+        held_out = cross_val_predict(Ridge(alpha), scaled(examples.features), examples.targets, cv=30)
+        return np.square(held_out - examples.targets).sum()
+
+    best = min(penalties, key=error)
+    assert 1 / linear.leave_one_out_strength(examples) == pytest.approx(best) and penalties[0] < best < penalties[-1]
+
+
+def test_calibration_recovers_the_scale_that_the_labels_were_drawn_with():
+    generator = np.random.default_rng(0)
+    outputs = generator.random((4000, 3))
+    classes = (7 * outputs + generator.gumbel(size=outputs.shape)).argmax(1)
+    scale, shift = linear.calibrate_for_softmax(linear.Examples(outputs, np.eye(3)[classes], np.ones(4000)))
+    assert scale == pytest.approx(7, rel=0.07) and not shift.any()
+    tags = generator.random(outputs.shape) < expit([4, 8, 12] * outputs - 3)
+    scale, shift = linear.calibrate_for_sigmoids(linear.Examples(outputs, tags.astype(float), np.ones(4000)))
+    assert scale == pytest.approx([4, 8, 12], rel=0.12) and shift == pytest.approx(-3, rel=0.12)
+
+
+def test_a_new_class_gets_a_row_and_the_others_keep_theirs():
+    examples = examples_with(lambda signal: np.eye(3)[signal.argmax(1)], count=300)
+    whole = linear.fit_linear(linear.softmax_fits, examples, 1.0)
+    is_new = np.array([False, True, False])
+    old = linear.Linear(whole.weight * ~is_new[:, None], whole.bias * ~is_new)
+    found = linear.fit_new_classes(old, is_new, examples)
+    assert np.array_equal(found.weight[~is_new], old.weight[~is_new])
+    agreement = [
+        np.mean(own(examples.features).argmax(1) == whole(examples.features).argmax(1)) for own in (old, found)
+    ]
+    assert agreement[0] < 0.9 and agreement[1] > 0.94

@@ -129,7 +129,7 @@ def _list_idx(path: Path) -> dict[str, _Array]:
 def _list_files(folder: Path) -> dict[str, _Array]:
     listed = entries(str(folder))
     files = [Path(entry.path) for entry in listed if entry.name.lower().endswith(".npy")]
-    arrays = {}
+    arrays: dict[str, _Array] = {}
     for entry in listed:
         if _IDX_NAME.fullmatch(entry.name):
             arrays |= _list_idx(Path(entry.path))

@@ -12,6 +12,7 @@ import numpy as np
 
 from lockstep.config.fields import flag
 from lockstep.config.settings import SourceSettings
+from lockstep.data.corrections import apply_corrections
 from lockstep.data.decode import Picture, has_array_extension, has_image_extension, looks_like_image
 from lockstep.data.in_memory import ImageLike, is_one_image, picture_of
 from lockstep.data.intensity import Bands, IntensityRange, Tally
@@ -185,7 +186,8 @@ def open_images(locations: Sequence[str], options: SourceSettings, split_names: 
                 found.append(files)
             files.append(str(path))
         elif is_image_folder and not split_names:
-            found.append(open_unlabelled_folder(str(path), Exclusion(options.exclude, str(path))))
+            samples = open_unlabelled_folder(str(path), Exclusion(options.exclude, str(path)))
+            found.append(apply_corrections(samples, options.corrections))
         else:
             splits = open_source(location, unlabelled)
             found += [load_split(splits, name, flag="--split", location=location) for name in split_names or splits]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lockstep.config.settings import VAL_NAMES, SourceSettings
+from lockstep.data.corrections import apply_corrections
 from lockstep.data.labels import LITERALLY, LabelKind, LabelSource, Where, as_unknown, look_alikes, translate
 from lockstep.data.samples import (
     NOTHING_TO_SAY,
@@ -143,18 +144,14 @@ def _exclude(samples: Samples, options: SourceSettings) -> Samples:
         return samples
     is_excluded = np.fromiter(map(Exclusion(options.exclude, samples.store.root).covers, paths), bool, len(samples))
     kept = samples.without(is_excluded, "images that --exclude names")
-    if kept is samples or kept.kind.holds != "class" or kept.numbered:
-        return kept
-    present = np.unique(kept.labels[~kept.lacks_label])
-    labels = np.where(kept.lacks_label, kept.labels, np.searchsorted(present, kept.labels)).astype(np.int32)
-    return dataclasses.replace(kept, labels=labels, classes=[kept.classes[place] for place in present])
+    return kept if kept is samples else kept.without_empty_classes()
 
 
 def _load_under(options: SourceSettings, kind: LabelKind, load: Callable[[], Samples]) -> Samples:
     samples = _exclude(load(), options)
     if options.label_pattern:
         samples = label_by_pattern(samples, options, kind)
-    samples = as_kind(samples, kind, LabelSource(options=options))
+    samples = apply_corrections(as_kind(samples, kind, LabelSource(options=options)), options.corrections)
     _doubt_look_alikes(samples, options, kind)
     _doubt_blanks(samples, options)
     reading = dataclasses.replace(samples.reading, first_label=options.first_label)

@@ -39,8 +39,10 @@ DEFAULT_VAL_FRACTION = 0.1
 _MOST_HELD_UNASKED = 0.36  # one group of three passes
 _NO_FOLDS = FoldSettings()
 
-# Which samples a holdout should do without, as those that the initial model has trained on.
-Spare = Callable[[Samples], np.ndarray]
+_MOST_SCORED_IN_TRAINING = 500
+
+# Which samples the initial model has trained on, and which it was validated on. A holdout follows both.
+Spare = Callable[[Samples], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,11 @@ class TrainingData:
     val_split: NamedSplit  # with a holdout, the same
     groups: Groups | None = None  # of `train_split`, if there is a holdout
     holdout_parts: str | None = None  # for the setting
+    trains_on_val: bool = False
+
+    def with_every_label(self, most: int | None, seed: int) -> "TrainingData":
+        """The holdout returns to training, and stays the validation set."""
+        return dataclasses.replace(self, train=subsample(self.train_split.samples, most, seed), trains_on_val=True)
 
 
 def _one_of(first: str | None, second: str | None, flags: str) -> str | None:
@@ -155,8 +162,9 @@ class _Cutter:
             return unpack_parts(samples, packed)
         if self.folding.folds:
             return deal_related_folds(samples, self.folding.folds, groups=self.groups.numbers, seed=self.seed)
-        spared = self.spare(samples) if self.spare else np.zeros(len(samples), bool)
-        in_val = hold_out_groups(samples, self._fraction, groups=self.groups.numbers, seed=self.seed, spared=spared)
+        spared, kept = self.spare(samples) if self.spare else (np.zeros(len(samples), bool), None)
+        groups = self.groups.numbers
+        in_val = hold_out_groups(samples, self._fraction, groups=groups, seed=self.seed, spared=spared, kept=kept)
         self._require_a_fair_share(in_val)
         return in_val.astype(np.int64)
 
@@ -213,7 +221,8 @@ def open_training_split(
             "--val-split. If a table's column gave these and holds no splits, give --split-column none."
         )
     train_split = _load_named(splits, train_name, flag="--train-split", location=location)
-    train_split = NamedSplit(train_split.name, require_labels(train_split.samples))
+    rows = train_split.samples
+    train_split = NamedSplit(train_split.name, require_labels(rows), blank=rows.take(np.flatnonzero(rows.lacks_label)))
     _require_columns(train_split.samples, source)
     return train_split, splits
 
@@ -261,6 +270,11 @@ def open_training_data(
         val_split = NamedSplit(val_split.name, val)
         refuse_unclear_numbers(val, train, named_by_caller=objects.data is not None)
         refuse_unclear_numbers(train, val, named_by_caller=objects.val_data is not None)
+    elif split.val_fraction == 0:
+        groups = find_groups([train], source)
+        train = subsample(train, split.max_samples, seed)
+        val = subsample(train, _MOST_SCORED_IN_TRAINING, seed=0)
+        val = dataclasses.replace(val, reading=train.reading.with_facts("training images, since none is held out"))
     else:
         groups = find_groups([train], source)
         own_seed = seed if split.holdout_seed is None else split.holdout_seed
@@ -281,4 +295,5 @@ def open_training_data(
         val_split=val_split or train_split,
         groups=groups,
         holdout_parts=holdout_parts,
+        trains_on_val=not (val_split or holdout),
     )

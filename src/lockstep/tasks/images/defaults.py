@@ -15,6 +15,7 @@ from lockstep.config.memory import require_room_for_crop
 from lockstep.config.settings import (
     BACKBONE,
     DEFAULT_TASK,
+    USUAL_SMOOTHING,
     Augmentation,
     AugmentSettings,
     SourceSettings,
@@ -29,6 +30,7 @@ from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.samples import doubt
 from lockstep.data.sources.opening import DIGITS
 from lockstep.nets.classifiers import Architecture
+from lockstep.nets.depths import USUAL_DEPTHS
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError
 from lockstep.support.sizes import Size
@@ -40,6 +42,7 @@ _LAST_SIDE_OF_DINOV2 = 518  # at which its pretraining ended, and which timm so 
 _FOR_RGB = ("color_jitter", "hue", "aa", "grayscale_prob", "gaussian_blur_prob")
 _LEFT_ON_BY_NO_AUG = ("aug", "aug_splits", "aug_repeats", "progressive_size", "transform")
 
+_EPOCHS_OF_A_FINE_TUNE = 10
 _MOST_IMAGES_OF_A_SMALL_SET = 5000
 _UPDATES_FOR_THE_FULL_RATE = 120
 # Rates are AdamW's, at 128 samples an update.
@@ -52,6 +55,7 @@ _FIRST_SHARE_OF_A_TRANSFORMER = 0.024
 _SHARE_WITH_FROZEN_STATISTICS = 0.75  # of the usual rate
 _FACTOR_ABOVE_FROZEN_LAYERS = 2.0  # likewise
 _DEPTH_LEFT_FROZEN = 0.3
+_SHARE_OF_EPOCHS_IN_AN_UPDATE = 1 / 3
 
 
 def fine_tunes(asked: TrainSettings) -> bool:
@@ -62,8 +66,28 @@ def choose_epochs(asked: TrainSettings) -> int:
     if asked.epochs is not None:
         return asked.epochs
     if fine_tunes(asked):
-        return 10
+        return _EPOCHS_OF_A_FINE_TUNE
     return 20 if asked.data == DIGITS else 100
+
+
+def choose_update_epochs(recipe_epochs: int, *, keeps_head: bool) -> int:
+    """A model that knows most of the outputs has less to learn."""
+    return math.ceil(recipe_epochs * _SHARE_OF_EPOCHS_IN_AN_UPDATE) if keeps_head else recipe_epochs
+
+
+def choose_head_depths(asked: TrainSettings, architecture: Architecture, *, resuming: bool) -> int:
+    if asked.epochs != 0 and (asked.head_depths or 1) > 1:
+        raise UsageError("--head-depths is for a probe, which trains nothing else. Remove it, or give --config probe.")
+    if asked.head_depths or asked.epochs != 0 or resuming:
+        return asked.head_depths or 1
+    return min(USUAL_DEPTHS, architecture.count_depths())
+
+
+def choose_smoothing(asked: TrainSettings, job: "Job", *, has_fitted_head: bool) -> float:
+    """A fitted head is sharper than smoothed targets allow. A short run would spend its updates on blunting it."""
+    if asked.smoothing is not None:
+        return asked.smoothing
+    return 0.0 if has_fitted_head and job.is_short else USUAL_SMOOTHING
 
 
 def _per_channel(given: tuple[float, ...], channels: int, flag: str) -> tuple[float, ...]:
@@ -202,7 +226,8 @@ def _choose_crop(
     choices: dict[str, object] = {"crop": crop}
     # A short run has no time to learn from strong augmentation.
     if crop == "resized" and asked.scale is None:
-        least = 0.08 if epochs >= 100 and not images_are_small else 0.35
+        is_long_fine_tune = fine_tunes(asked) and (asked.recipe_epochs or epochs) > _EPOCHS_OF_A_FINE_TUNE
+        least = 0.35 if images_are_small else 0.08 if epochs >= 100 else 0.15 if is_long_fine_tune else 0.35
         needed = _LEAST_GENTLE_CROP if keeps_ends(asked) else min(least_crop, _LEAST_GENTLE_CROP)
         choices["scale"] = (max(least, needed), 1.0)
     if crop == "pad" and asked.pad is None:

@@ -17,6 +17,7 @@ from lockstep.data.decode import Picture
 from lockstep.data.history import History
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.engine.protocol import Forward, Metric, Scorer
+from lockstep.nets.depths import DepthProbe
 from lockstep.nets.heads import Head, count_flops, find_head, heads
 from lockstep.support.errors import UsageError, some
 from lockstep.support.sizes import Size
@@ -73,6 +74,15 @@ class ImageModel:
                 "another model, and of an ensemble, one member."
             )
         return self._head
+
+    @property
+    def has_depths(self) -> bool:
+        """Whether its features are of several depths."""
+        return isinstance(self.network, DepthProbe)
+
+    def keep_last_depth(self, features: np.ndarray) -> np.ndarray:
+        """Neighbours there share a class more often than those of all depths."""
+        return features[:, -self.network.last_width :] if isinstance(self.network, DepthProbe) else features
 
     def count_flops(self) -> int:
         """For one image, over all its parts."""

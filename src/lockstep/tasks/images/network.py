@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from timm.layers import convert_splitbn_model
 from torch import nn
@@ -16,7 +17,7 @@ from lockstep.config.settings import TrainSettings
 from lockstep.data.samples import Samples
 from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS
 from lockstep.nets.classifiers import OWN_MODULE, Architecture, build_classifier
-from lockstep.nets.folder import TRANSFORMERS, describing_folder, find_model_folder, undo_view
+from lockstep.nets.folder import FORMAT_WITH_DEPTHS, TRANSFORMERS, describing_folder, find_model_folder, undo_view
 from lockstep.nets.heads import check_output, find_head, heads
 from lockstep.nets.hf import TransformersNet
 from lockstep.nets.published import HUB_PREFIXES
@@ -260,6 +261,15 @@ def _match_published_rows(architecture: Architecture, objective: Objective) -> H
     return HeadRows.of(architecture.saved | {"label_names": architecture.classes}, objective, architecture.source)
 
 
+def find_new_rows(asked: TrainSettings, objective: Objective) -> np.ndarray | None:
+    """For each output, whether --initial-checkpoint has no row for it. None if that does not name its outputs."""
+    path, saved = _initial_file(asked)
+    if saved.get("format_version") == FORMAT_WITH_DEPTHS:
+        return np.ones(len(objective.classes), bool)
+    rows = HeadRows.of(saved, objective, path.parent / MODEL_CONFIG)
+    return None if rows is None else np.array([place is None for place in rows.places])
+
+
 def has_new_head(asked: TrainSettings, architecture: Architecture, objective: Objective) -> bool:
     """On a pretrained body. It counts as new if most of its rows are."""
     if not asked.pretrained or asked.initial_checkpoint or architecture.family == OWN_MODULE:
@@ -287,6 +297,8 @@ def _with_rows_by_name(
         new = [name for name, place in zip(classes, rows.places, strict=True) if place is None]
         rest = f", and has new ones for {some(new)}" if new else ""
         log.info(f"The head keeps its rows for {len(rows.kept):,} of the {len(classes):,} {rows.objective.noun}{rest}.")
+        if asked.is_update and (lost := rows.width - len(rows.kept)):
+            log.info(f"It drops {lost:,} that the data lacks. To keep those, add their images.")
     return state | moved
 
 
@@ -362,7 +374,7 @@ def create_network(
     if own_copy is not None:
         require_trainable(own_copy)
         network = own_copy
-    elif asked.pretrained and not resuming:
+    elif asked.pretrained and not (resuming or asked.is_update):
         network = _build_pretrained(asked, architecture, objective, size=size, train=train)
     else:
         network = _build_network(asked, architecture, objective, train=train, pretrained=False)

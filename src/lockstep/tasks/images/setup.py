@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,13 +16,16 @@ from lockstep.config.task_kinds import task_kind
 from lockstep.data.audit import log_understanding
 from lockstep.data.augment.pipeline import Pipeline, inspect_transform
 from lockstep.data.batches import SMALL_SIDE, EvalImages, PipelineImages, TrainImages, label_tensor
+from lockstep.data.corrections import read_corrections
 from lockstep.data.decode import Unreadable, read_picture
 from lockstep.data.history import RunHistory
+from lockstep.data.holdout import subsample
 from lockstep.data.image_cache import Survey
 from lockstep.data.intensity import ANY_FILE, SIXTEEN_BITS, IntensityRange, Remark
+from lockstep.data.overlap import Sketch
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import GROUP
-from lockstep.data.samples import Samples, is_settled
+from lockstep.data.samples import Samples, doubt, is_settled
 from lockstep.data.sources.opening import DIGITS
 from lockstep.data.sources.training import TrainingData, open_training_data, training_source
 from lockstep.engine.protocol import Needs
@@ -31,21 +34,28 @@ from lockstep.nets.user_code import copy_of, settle_memory_order
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError
 from lockstep.tasks.images import defaults, depth
-from lockstep.tasks.images.features import HeadFit
+from lockstep.tasks.images.head_fit import MOST_IMAGES_OF_A_PROBE, HeadFit
 from lockstep.tasks.images.model import ImageModel
-from lockstep.tasks.images.network import configure_architecture, create_network, has_new_head, pooling_choice
+from lockstep.tasks.images.network import (
+    configure_architecture,
+    create_network,
+    find_new_rows,
+    has_new_head,
+    pooling_choice,
+)
 from lockstep.tasks.images.objectives.base import Objective
+from lockstep.tasks.images.stand_ins import FoldHeads, HoldoutModel, StandIn, Unvalidated
 from lockstep.tasks.images.task import ImageTask, OwnLoss, own_metrics
 from lockstep.tasks.images.teacher import Teacher
 from lockstep.tasks.images.training_data import (
     Caches,
     InitialModel,
-    add_unlabelled,
     choose_shard_block,
     create_order,
     open_caches,
     review_splits,
 )
+from lockstep.tasks.images.unlabelled import add_for_teacher, choose_for_propagation, leave_out_copies, open_unlabelled
 from lockstep.tasks.images.views import choose_views
 from lockstep.tasks.registry import load_objective
 
@@ -103,22 +113,6 @@ def _needs(asked: TrainSettings, network: nn.Module, *, images: TrainImages, sur
     )
 
 
-def _head_fit(
-    asked: TrainSettings, model: ImageModel, architecture: Architecture, *, train: EvalImages, job: defaults.Job
-) -> HeadFit | None:
-    if not defaults.fits_head(asked, model, job):
-        return None
-    is_own_code = architecture.family == OWN_MODULE or asked.model_code is not None
-    can_cache = asked.cache != "off" and not is_own_code  # a change to such code cannot be seen
-    return HeadFit(
-        model=model,
-        train=train,
-        class_weights=model.objective.weigh_classes(asked, train.samples),
-        body=ascii((architecture.name, architecture.arguments)) if can_cache else None,
-        is_final=asked.epochs == 0,
-    )
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Data:
     """A run's images, with labels that mean what its outputs do."""
@@ -141,6 +135,31 @@ class _Data:
         )
 
 
+def _return_holdout(asked: TrainSettings, source: TrainingData, *, resuming: bool) -> TrainingData:
+    """To training: for --refit, and for a probe, which is then cross-validated on all that it is fitted to."""
+    is_probe = asked.epochs == 0 and (asked.head_depths or not resuming)  # a stored one with no depths kept its holdout
+    if source.groups is None or asked.fold is not None or not (is_probe or asked.refit):
+        return source
+    source = source.with_every_label(asked.max_samples, asked.seed)
+    if not is_probe:
+        return source
+    if not source.groups or not source.groups.numbers.any():
+        raise UsageError("All images are related, so none can be scored. Give --val-data, or --group-column none.")
+    val = subsample(source.train, MOST_IMAGES_OF_A_PROBE, seed=0)
+    val = dataclasses.replace(val, reading=val.reading.with_facts("the training images, in folds"))
+    return dataclasses.replace(source, val=val, holdout=None, holdout_parts=None)
+
+
+def _doubt_idle_corrections(asked: TrainSettings, source: TrainingData) -> None:
+    """An update takes them from its earlier run, and may well have none of those images."""
+    applied = sum(split.samples.reading.corrections for split in (source.train_split, source.val_split))
+    if not (applied or asked.is_update) and read_corrections(asked.corrections):
+        doubt(
+            f"Nothing in --corrections {asked.corrections} applies to these images. Each needs the file name, content "
+            "and label that it was reviewed with. Give those images, or remove the flag."
+        )
+
+
 def _open_data(asked: TrainSettings, architecture: Architecture, *, objects: Objects, resuming: bool) -> _Data:
     kind = load_objective(asked.task_name)
     initial = InitialModel.of(asked, architecture, resuming=resuming)
@@ -151,8 +170,10 @@ def _open_data(asked: TrainSettings, architecture: Architecture, *, objects: Obj
         objects=objects,
         kind=kind.label_kind.insist() if asked.task else kind.label_kind,
         folding=asked,
-        spare=initial.trained_on if asked.holdout_seed is None else None,
+        spare=initial.find_seen if asked.holdout_seed is None else None,
     )
+    _doubt_idle_corrections(asked, source)
+    source = _return_holdout(asked, source, resuming=resuming)
     objective, train, val = kind.for_training(source.train, source.val, asked)
     log_understanding({"train": train, "val": val}, unused=source.unused)
     pool = source.train_split.samples if asked.fold is not None and not asked.max_samples else None
@@ -217,6 +238,7 @@ class _Images:
     validation: EvalImages
     caches: Caches
     shard_block: int | None
+    taught: Sequence[Samples]  # the unlabelled ones of the training images
 
 
 def _load_images(
@@ -242,8 +264,11 @@ def _load_images(
         crop_mode=asked.crop_mode or "center",
         order=create_order(asked, train, block=shard_block, rounds=epochs * (asked.epoch_repeats or 1)),
     )
-    if asked.unlabelled:
-        images = add_unlabelled(images, asked, caches=caches, val=val)
+    taught = open_unlabelled(asked) if asked.teaches_unlabelled else []
+    if not asked.keeps_scored_unlabelled:
+        taught = leave_out_copies(taught, [val], "validation images")
+    if taught:
+        images = add_for_teacher(images, taught, asked, caches)
     if data.pipeline:
         images = PipelineImages(**vars(images), pipeline=data.pipeline)
     return _Images(
@@ -252,6 +277,38 @@ def _load_images(
         validation=EvalImages(val, preprocessing, caches.val),
         caches=caches,
         shard_block=shard_block,
+        taught=taught,
+    )
+
+
+def _gather_for_propagation(asked: TrainSettings, data: _Data, *, fits_head: bool) -> list[Samples]:
+    """The unlabelled images that a head fit learns from."""
+    if asked.kd_model_name:
+        return []
+    if not fits_head or data.objective.label_kind.holds != "class":
+        if asked.unlabelled:
+            raise UsageError(
+                "With no teacher, --unlabelled helps where a head is fitted for classes, and this run fits none. Give "
+                "--config probe, or a run or pretrained model as --kd-model-name."
+            )
+        return []
+    blank = data.source.train_split.blank
+    parts = [*([blank] if blank else []), *open_unlabelled(asked)]
+    return choose_for_propagation(parts, [data.train, data.val], asked.max_samples or MOST_IMAGES_OF_A_PROBE)
+
+
+def _plan_head_fit(
+    asked: TrainSettings, data: _Data, architecture: Architecture, *, model: ImageModel, images: _Images
+) -> HeadFit:
+    is_own_code = architecture.family == OWN_MODULE or asked.model_code is not None
+    can_cache = asked.cache != "off" and not is_own_code  # a change to such code cannot be seen
+    return HeadFit(
+        model=model,
+        train=images.unaugmented,
+        groups=data.history.train_groups,
+        class_weights=model.objective.weigh_classes(asked, data.train),
+        body=ascii((architecture.name, architecture.arguments)) if can_cache else None,
+        is_final=asked.epochs == 0,
     )
 
 
@@ -263,26 +320,65 @@ class _Tuning(NamedTuple):
 
 
 def _plan_tuning(
-    asked: TrainSettings, data: _Data, architecture: Architecture, *, model: ImageModel, images: _Images
+    asked: TrainSettings,
+    data: _Data,
+    architecture: Architecture,
+    *,
+    model: ImageModel,
+    images: _Images,
+    new_rows: np.ndarray | None,
+    resuming: bool,
 ) -> _Tuning:
+    """`new_rows` are those of an update, which trains at the rates that its recipe would from the start."""
     training = images.training
     needs = _needs(asked, model.network, images=training, survey=data.survey, cache_kind=images.caches.kind)
     updates_an_epoch = max(int(len(training) // (asked.batch_size or needs.batch_size) * training.epoch_repeats), 1)
     job = defaults.Job(
         images=len(data.pool or data.train),
-        updates=training.epochs * updates_an_epoch,
-        has_new_head=has_new_head(asked, architecture, data.objective),
+        updates=(asked.recipe_epochs or training.epochs) * updates_an_epoch,
+        has_new_head=(new_rows is not None and asked.pretrained) or has_new_head(asked, architecture, data.objective),
     )
-    head_fit = _head_fit(asked, model, architecture, train=images.unaugmented, job=job)
+    starts_fitted = defaults.fits_head(asked, model, job)
     rate, choices = defaults.choose_fine_tuning(
-        asked, model.network, job, usual_rate=needs.adamw_lr, has_fitted_head=head_fit is not None
+        asked, model.network, job, usual_rate=needs.adamw_lr, has_fitted_head=starts_fitted
     )
+    if task_kind(asked.task_name).takes("smoothing"):
+        choices["smoothing"] = defaults.choose_smoothing(asked, job, has_fitted_head=starts_fitted)
+
+    keeps_head = _keeps_head(new_rows) and not asked.head_fit
+    fits_all = starts_fitted and not keeps_head
+    head_fit = _plan_head_fit(asked, data, architecture, model=model, images=images)
+    if not resuming or head_fit.is_final:  # a probe needs them again for its score
+        unlabelled = _gather_for_propagation(asked, data, fits_head=fits_all)
+        head_fit = dataclasses.replace(
+            head_fit, unlabelled=[EvalImages(own, model.preprocessing) for own in unlabelled]
+        )
+    can_fit = model.objective.linear_fits and model.has_features
+    fits_rows = keeps_head and new_rows is not None and new_rows.any() and can_fit and model.head.is_linear
     return _Tuning(
         dataclasses.replace(needs, tuned_adamw_lr=rate),
-        head_fit,
-        starts_as_a_model=head_fit is not None or (defaults.fine_tunes(asked) and not job.has_new_head),
-        choices=choices | {"head_fit": head_fit is not None},
+        dataclasses.replace(head_fit, is_new=new_rows) if fits_rows else head_fit if fits_all else None,
+        starts_as_a_model=fits_all or keeps_head or (defaults.fine_tunes(asked) and not job.has_new_head),
+        choices=choices | {"head_fit": fits_all},
     )
+
+
+def _keeps_head(new_rows: np.ndarray | None) -> bool:
+    return new_rows is not None and bool(new_rows.mean() <= 0.5)
+
+
+def _choose_stand_in(asked: TrainSettings, data: _Data, head_fit: HeadFit | None, own_module: Any) -> StandIn | None:
+    if not data.source.trains_on_val:
+        return None
+    if head_fit and head_fit.is_final:
+        return FoldHeads(head_fit, data.val)
+    if asked.refit:
+        return HoldoutModel(Path(str(asked.output)), data.objective, own_module)
+    if asked.early_stop or asked.sched == "plateau":
+        raise UsageError(
+            "--early-stop and --sched plateau follow a score, and --val-fraction 0 leaves none. Remove one."
+        )
+    return Unvalidated()
 
 
 def _list_data_choices(asked: TrainSettings, data: _Data, images: _Images) -> dict[str, Any]:
@@ -290,7 +386,7 @@ def _list_data_choices(asked: TrainSettings, data: _Data, images: _Images) -> di
     return {
         **vars(images.training.augment),
         "data": asked.data,
-        "val_fraction": holdout.fraction if holdout and holdout.fold is None else None,
+        "val_fraction": holdout.fraction if holdout and holdout.fold is None else asked.val_fraction,
         "holdout": holdout.method if holdout else asked.holdout,
         "holdout_parts": data.source.holdout_parts,
         "holdout_seed": holdout.seed if holdout else asked.holdout_seed,
@@ -300,9 +396,7 @@ def _list_data_choices(asked: TrainSettings, data: _Data, images: _Images) -> di
     }
 
 
-def _list_model_choices(
-    asked: TrainSettings, architecture: Architecture, model: ImageModel, *, has_own_loss: bool
-) -> dict[str, Any]:
+def _list_model_choices(asked: TrainSettings, architecture: Architecture, model: ImageModel) -> dict[str, Any]:
     kind = task_kind(asked.task_name)
     preprocessing = model.preprocessing
     size = preprocessing.size
@@ -310,6 +404,7 @@ def _list_model_choices(
     oblong = {"img_size": None, "input_size": (preprocessing.channels, *size)}
     return {
         "gp": pooling_choice(architecture, asked),
+        "head_depths": architecture.head_depths if asked.epochs == 0 else None,
         "num_classes": width if width > 1 and kind.takes("num_classes") else None,
         "in_chans": asked.in_chans,
         **({"img_size": size.height} if size.is_square else oblong),
@@ -320,7 +415,6 @@ def _list_model_choices(
         "interpolation": preprocessing.interpolation,
         **depth.list_choices(preprocessing.intensity),
         "channels_last": asked.channels_last and model.takes_channels_last,
-        "smoothing": 0.0 if has_own_loss and kind.takes("smoothing") else asked.smoothing,
         "loss": asked.loss or next(iter(kind.losses), None),
     }
 
@@ -378,10 +472,12 @@ def _summarize(
         "data": f"{labelled:,} training and {held:,} validation samples, {len(objective.classes):,} {objective.noun}",
         "images": f"{preprocessing.size}, {augmentation}, cache {choices['cache']}",
     }
+    if data.source.trains_on_val:
+        summary["data"] = f"{labelled:,} training samples and no holdout, {len(objective.classes):,} {objective.noun}"
     if preprocessing.intensity:
         summary["intensity"] = depth.describe_range(preprocessing.intensity)
     if teacher:
-        more = f", and {len(images) - labelled:,} unlabelled images" if asked.unlabelled else ""
+        more = f", and {len(images) - labelled:,} unlabelled images" if loaded.taught else ""
         summary["teacher"] = f"{' '.join(asked.kd_model_name)}, at a weight of {teacher.weight:g}{more}"
     if choices["loss"]:
         summary["loss"] = choices["loss"]
@@ -403,28 +499,43 @@ def create_task(asked: TrainSettings, *, on_gpu: bool, resuming: bool, objects: 
     asked = dataclasses.replace(asked, in_chans=depth.choose_channels(asked, data.intensity))
     suited = _choose_by_labels(asked, data, architecture)
     asked = dataclasses.replace(asked, **suited)
+    new_rows = (
+        find_new_rows(asked, data.objective) if asked.initial_checkpoint and asked.is_update and not resuming else None
+    )
+    if asked.epochs is None and asked.recipe_epochs is not None:
+        epochs = defaults.choose_update_epochs(asked.recipe_epochs, keeps_head=_keeps_head(new_rows))
+        asked = dataclasses.replace(asked, epochs=epochs)
 
     preprocessing = data.choose_preprocessing(asked, architecture)
     augmentation = _choose_augmentation(asked, data, architecture, preprocessing=preprocessing, on_gpu=on_gpu)
     architecture = configure_architecture(architecture, asked, preprocessing.size, resuming=resuming)
+    architecture = architecture.with_head_depths(defaults.choose_head_depths(asked, architecture, resuming=resuming))
     model = _build_model(asked, data, architecture, preprocessing=preprocessing, own_copy=own_copy, resuming=resuming)
-    is_mixed = asked.mixes or bool(asked.unlabelled)
+    is_mixed = asked.mixes or asked.teaches_unlabelled
     if (objects.loss or objects.metrics) and (unknown := data.train.unknown_cells + data.val.unknown_cells):
         raise UsageError(
             f"{unknown:,} labels are unknown, and your own loss= or metrics= would take them for answers. Remove "
             "those, or fill the cells in. If a blank means absent, give label_values='absent=blank'."
         )
     own_loss = _own_loss(objects.loss, data.objective, train=data.train, is_mixed=is_mixed, on_gpu=on_gpu)
-    training_loss = data.objective.training_loss(asked, data.train, own_loss)
+    if own_loss and task_kind(asked.task_name).takes("smoothing"):
+        asked = dataclasses.replace(asked, smoothing=0.0)
     added_metrics = own_metrics(objects.metrics, data.objective.metrics)
 
     images = _load_images(asked, data, preprocessing=preprocessing, augmentation=augmentation, on_gpu=on_gpu)
-    tuning = _plan_tuning(asked, data, architecture, model=model, images=images)
+    tuning = _plan_tuning(asked, data, architecture, model=model, images=images, new_rows=new_rows, resuming=resuming)
+    asked = dataclasses.replace(asked, smoothing=tuning.choices.get("smoothing"))
+    stand_in = _choose_stand_in(asked, data, tuning.head_fit, objects.model)
     teacher = Teacher.of(asked, model, images.unaugmented)
     if teacher and not resuming:  # a checkpoint brings what was inherited
         data.history.inherit(teacher.model.history.trained, "Train both on the same split.", whose="the teacher")
+    if not resuming:
+        unlabelled = [*images.taught, *(own.samples for own in (tuning.head_fit.unlabelled if tuning.head_fit else ()))]
+        data.history.inherit(tuple(Sketch.of(samples, had_labels=False) for samples in unlabelled), whose="this run")
     choices = tuning.choices | suited | _list_data_choices(asked, data, images)
-    choices |= _list_model_choices(asked, architecture, model, has_own_loss=own_loss is not None)
+    if stand_in:
+        choices["val_interval"] = max(images.training.epochs, 1)  # no epoch can be told from another
+    choices |= _list_model_choices(asked, architecture, model)
     return ImageTask(
         model=model,
         history=data.history,
@@ -432,7 +543,7 @@ def create_task(asked: TrainSettings, *, on_gpu: bool, resuming: bool, objects: 
         training_images=images.training,
         unaugmented_images=images.unaugmented,
         validation_images=images.validation,
-        training_loss=training_loss,
+        training_loss=data.objective.training_loss(asked, data.train, own_loss),
         own_loss=own_loss,
         own_metrics=added_metrics,
         draws_heat_maps=asked.report or asked.log_images,
@@ -440,6 +551,7 @@ def create_task(asked: TrainSettings, *, on_gpu: bool, resuming: bool, objects: 
         starts_as_a_model=tuning.starts_as_a_model,
         shared_samples=[data.source.train_split.samples, *([data.val] if asked.fold is None else [])],
         head_fit=tuning.head_fit,
+        stand_in=stand_in,
         teacher=teacher,
         needs=tuning.needs,
         summary=_summarize(asked, data, images, teacher=teacher, choices=choices, is_own_module=own_copy is not None),

@@ -52,15 +52,16 @@ from lockstep.tasks.images.features import (
     MOST_TRAINING_IMAGES,
     MOST_VALIDATION_IMAGES,
     Familiar,
-    HeadFit,
     at_most,
     features_of,
     rows_of,
 )
 from lockstep.tasks.images.gallery import Gallery
+from lockstep.tasks.images.head_fit import HeadFit
 from lockstep.tasks.images.model import ImageModel
 from lockstep.tasks.images.network import last_layers, without_split_norms
 from lockstep.tasks.images.objectives.base import Objective, TrainingLoss
+from lockstep.tasks.images.stand_ins import StandIn, Unvalidated
 from lockstep.tasks.images.teacher import Teacher
 
 _KEYS_OF_RECORDS = (
@@ -96,6 +97,10 @@ model = AutoModelForImageClassification.from_pretrained("FOLDER")  # or "USER/RE
 ```
 
 No processor of transformers prepares its input. `preprocessing` in config.json says how to. Repeat grey as 3 channels.
+
+"""
+_USE_WITHOUT_TIMM = """Its head takes the features of several depths, so plain timm cannot load it. To serve it without
+Lockstep, write it as ONNX with `lockstep export --checkpoint FOLDER`.
 
 """
 _USE = "```bash\nlockstep predict --checkpoint FOLDER photo.jpg\n```"
@@ -195,6 +200,7 @@ class ImageTask(Task):
     starts_untrained: bool
     starts_as_a_model: bool = dataclasses.field()
     head_fit: HeadFit | None
+    stand_in: StandIn | None
     teacher: Teacher | None
     shared_samples: Sequence[Samples]
     needs: Needs
@@ -207,24 +213,35 @@ class ImageTask(Task):
         self.metrics = list(
             {metric.name: metric for metric in (*self.model.objective.metrics, *self.own_metrics)}.values()
         )
-        self.marks = self.history.record.marks
+        self.validates_weights = self.stand_in is None
+        self._update_marks()
         self._probed: dict[str, Outputs] = {}  # each split's features, where no training changes them
         self._standardized_layers = self._find_standardized_layers()
         self._gallery = Gallery(self.model, self.train_data, self.val_data, self.needs.pass_multiple)
         self._keeps_features = self.model.has_features and len(self.val_data) <= MOST_VALIDATION_IMAGES
+        self._keeps_features &= self.validates_weights
         self._best_network: nn.Module | None = None
         self._familiar: dict[int, bytes] = {}  # by the step of the weights
-        self.frozen = self.own_loss.modules if self.own_loss else ()
+        self.frozen = (
+            *(self.own_loss.modules if self.own_loss else ()),
+            *(self.stand_in.networks if self.stand_in else ()),
+        )
         self.fingerprint = self.train_data.samples.fingerprint + self.val_data.samples.fingerprint
         if self.teacher:
             self.frozen = (*self.frozen, self.teacher.model.network)
             self.fingerprint += self.teacher.fingerprint
             self.also_fingerprinted = " Or the teacher (--kd-model-name) or the images of --unlabelled have."
 
+    def _update_marks(self) -> None:
+        """A stand-in's is not in the history, since it does not hold for `evaluate` on the same images."""
+        self.marks = (*self.history.record.marks, *([self.stand_in.mark] if self.stand_in else []))
+
     def _find_standardized_layers(self) -> list[str]:
         """The last ones of a library's network that gives numbers, if their weights can take on the units."""
         model = self.model
         if model.objective.label_kind.holds != "numbers" or self.architecture.family not in ("timm", TRANSFORMERS):
+            return []
+        if model.has_depths:
             return []
         if model.has_features and model.head.is_linear:
             return [model.head.name]
@@ -251,11 +268,11 @@ class ImageTask(Task):
     def inheritance(self, kept: Sequence[Any] | None) -> Sequence[Any]:
         if kept:
             self.history.restore(kept)
-            self.marks = self.history.record.marks
+            self._update_marks()
         return self.history.inherited
 
     def train_overlap(self, indices: np.ndarray) -> int:
-        return self.history.overlap.count(indices)
+        return len(indices) if isinstance(self.stand_in, Unvalidated) else self.history.overlap.count(indices)
 
     def head_parameters(self) -> list[str]:
         return self.model.head_parameters()
@@ -266,14 +283,29 @@ class ImageTask(Task):
 
     def initialize(self, score: Score) -> None:
         self._derive_first_layer()
-        if self.head_fit:
-            trained = self.head_fit.run(score)
-            if self.head_fit.is_final:
-                self.left_out = self.head_fit.unreadable(trained)
-                every = np.arange(len(self.val_data))
-                title = "validation features"
-                held = features_of(self.model, self.val_data, every, score=score, title=title, body=self.head_fit.body)
-                self._probed = {"training": trained, "validation": held}
+        if self.head_fit is None:
+            return
+        heads, trained = self.head_fit.prepare(score)
+        self.head_fit.assign(heads)
+        if not self.head_fit.is_final:
+            return
+        self.left_out = self.head_fit.unreadable(trained)
+        self._probed = {"training": trained}
+        if self.stand_in:
+            self.stand_in.adopt(heads)
+        else:
+            self._probed["validation"] = features_of(
+                self.model,
+                self.val_data,
+                np.arange(len(self.val_data)),
+                score=score,
+                title="validation features",
+                body=self.head_fit.body,
+            )
+
+    def prepare_validation(self, network: nn.Module, score: Score) -> None:
+        if self.stand_in:
+            self.stand_in.prepare(network, score)
 
     def _derive_first_layer(self) -> None:
         """Some networks, such as FastNet, take it from the images."""
@@ -316,6 +348,8 @@ class ImageTask(Task):
 
     def _logits(self, network: Forward, batch: Batch) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """With the features, if `conclude` will want them all."""
+        if self.stand_in and (logits := self.stand_in.logits(batch)) is not None:
+            return logits, {}
         features = rows_of(self._probed.get("validation"), batch["indices"])
         if features is not None and isinstance(network, nn.Module):
             return self.model.head.outputs(network, on_device(features, batch["images"].device)), {}
@@ -344,7 +378,10 @@ class ImageTask(Task):
         return self.model.presenter.verdict(outputs)
 
     def fit_to_validation(self, outputs: Outputs) -> dict[str, Any]:
-        return self.model.objective.fit_to_validation(outputs)
+        objective = self.model.objective
+        return (
+            objective.assume_fit() if isinstance(self.stand_in, Unvalidated) else objective.fit_to_validation(outputs)
+        )
 
     def held_out(self, outputs: Outputs) -> tuple[Outputs, list[str]]:
         samples = self.val_data.samples
@@ -363,20 +400,25 @@ class ImageTask(Task):
         if not self.model.has_features:
             return
 
-        def features(images: EvalImages, known: Outputs | None, most: int, title: str) -> np.ndarray:
+        def features(images: EvalImages, known: Outputs | None, most: int, title: str) -> Outputs:
             if known is not None:
-                return known[_FEATURES][np.isin(known["indices"], at_most(images, most))]
+                rows = np.isin(known["indices"], at_most(images, most))
+                return {name: known[name][rows] for name in (_FEATURES, "indices")}
             chosen = at_most(images, self._count_familiar(images, most))
-            return features_of(model, images, chosen, score=score, title=title, body=None)[_FEATURES]
+            return features_of(model, images, chosen, score=score, title=title, body=None)
 
         most = MOST_TRAINING_IMAGES
         if not self._probed:  # a short run must not spend its time here
             seen = self.train_data.epochs * len(self.train_data)
             most = min(most, max(seen // _SEEN_FOR_EACH_FAMILIAR, _FEWEST_FAMILIAR, 2 * len(model.objective.names)))
         trained = features(self.unaugmented_images, self._probed.get("training"), most, "training features")
-        known = outputs if _FEATURES in outputs else self._probed.get("validation")
-        held = features(self.val_data, known, MOST_VALIDATION_IMAGES, "validation features")
-        self._familiar = {best.step: Familiar.of(trained, held).to_bytes()}
+        if self.stand_in:
+            familiar = Familiar.of_groups(trained[_FEATURES], self.history.train_groups[trained["indices"]])
+        else:
+            known = outputs if _FEATURES in outputs else self._probed.get("validation")
+            held = features(self.val_data, known, MOST_VALIDATION_IMAGES, "validation features")
+            familiar = Familiar.of(trained[_FEATURES], held[_FEATURES])
+        self._familiar = {best.step: familiar.to_bytes()}
 
     def _card(self, validation: Validation, view: LibraryView) -> str:
         objective = self.model.objective
@@ -394,7 +436,9 @@ class ImageTask(Task):
             metadata = {"tags": [objective.task, "lockstep"]}  # the Hub's widget would take a softmax
         use = _USE
         note = "" if self._standardized_layers else objective.note_on_outputs
-        if self.architecture.family == "timm":
+        if self.model.has_depths:
+            use = _USE_WITHOUT_TIMM + _USE
+        elif self.architecture.family == "timm":
             metadata["library_name"] = "timm"
             use = _USE_WITH_TIMM + note + _USE
         elif view.prefix:
@@ -455,11 +499,16 @@ class ImageTask(Task):
     def pictures(self, outputs: Outputs, epoch: int) -> dict[str, np.ndarray]:
         return self._gallery.sheets(epoch)
 
+    @property
+    def _draws_heat_maps(self) -> bool:
+        """Not for a stand-in's mistakes, which the served network need not make."""
+        return self.draws_heat_maps and self.validates_weights
+
     def findings(self, outputs: Outputs) -> dict[str, Any]:
         objective = self.model.objective
         return {
             **self.model.presenter.details(outputs),
             **self.model.presenter.for_plots(outputs),
             "classes": objective.names,
-            **self._gallery.for_report(outputs, self._best_network if self.draws_heat_maps else None),
+            **self._gallery.for_report(outputs, self._best_network if self._draws_heat_maps else None),
         }

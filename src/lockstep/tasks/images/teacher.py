@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 import xxhash
 from torch.nn import functional
@@ -24,7 +25,8 @@ from lockstep.nets.folder import read_config
 from lockstep.nets.hf import TransformersNet
 from lockstep.support.errors import UsageError, some
 from lockstep.support.tensors import constant, to_channels_last
-from lockstep.tasks.images.features import HeadFit, weights_digest
+from lockstep.tasks.images.features import weights_digest
+from lockstep.tasks.images.head_fit import HeadFit
 from lockstep.tasks.images.loading import load_image_model, require_known_input
 from lockstep.tasks.images.model import ImageModel, ensemble_of
 from lockstep.tasks.images.objectives.base import Objective
@@ -75,7 +77,8 @@ def _load_published(
         raise UsageError(f"{_FLAG} {name} lacks this data's {objective.noun}. Train it on them, and give that run.")
     images = dataclasses.replace(train, preprocessing=preprocessing)
     body = ascii((fitted.name, fitted.arguments)) if train.shrunk else None
-    return model, HeadFit(model=model, train=images, class_weights=None, body=body, is_final=True)
+    groups = np.arange(len(images))
+    return model, HeadFit(model=model, train=images, groups=groups, class_weights=None, body=body, is_final=True)
 
 
 def _depths(samples: Samples) -> set[bool]:
@@ -183,7 +186,7 @@ class Teacher:
 
     def prepare(self, score: Score) -> None:
         if self.head_fit:
-            self.head_fit.run(score, "the teacher's")
+            self.head_fit.assign(self.head_fit.prepare(score)[0], "the teacher's")
 
     @torch.no_grad()
     def logits(self, inputs: torch.Tensor) -> torch.Tensor:

@@ -1,19 +1,14 @@
-"""What an image run trains on: its caches, its order, its unlabelled images, and what its model has seen before."""
+"""What an image run trains on: its caches, its order, and what its model has seen before."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
-import xxhash
 
-from lockstep.config.settings import SourceSettings, TrainSettings
+from lockstep.config.settings import TrainSettings
 from lockstep.data import identity
-from lockstep.data.batches import TrainImages
 from lockstep.data.groups import relate_holdout, relate_split
 from lockstep.data.history import History, RunHistory, collect_reading_options
 from lockstep.data.image_cache import BUDGET_BYTES, CachePart, ImageCache, Survey, open_cache, training_cache
@@ -21,8 +16,7 @@ from lockstep.data.intensity import Bands
 from lockstep.data.overlap import Sketch, doubt_two_labels, find_overlap, require_readable_classes
 from lockstep.data.preprocessing import Preprocessing
 from lockstep.data.sampler import BalancedOrder, BlockOrder, Order
-from lockstep.data.samples import Samples, Store
-from lockstep.data.sources.opening import open_images
+from lockstep.data.samples import Samples
 from lockstep.data.sources.scored import find_seen_ids
 from lockstep.data.sources.training import TrainingData
 from lockstep.formats.marks import UNKNOWN_OVERLAP
@@ -35,8 +29,6 @@ from lockstep.support.files import read_json
 from lockstep.tasks.images.defaults import default_cache_size
 
 _FEWEST_FOR_A_GOOD_SHUFFLE = 4
-
-Read = Callable[[int], bytes | np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -120,7 +112,7 @@ def choose_shard_block(asked: TrainSettings, train: Samples) -> int | None:
 def create_order(asked: TrainSettings, train: Samples, *, block: int | None, rounds: float) -> Order | None:
     """None for a plain shuffle."""
     if block and train.store.shards:
-        if asked.sampler == "balanced" or asked.unlabelled:
+        if asked.sampler == "balanced" or asked.teaches_unlabelled:
             raise UsageError(
                 "--sampler balanced and --unlabelled draw from all shards at once. Raise --shard-cache-gb above the "
                 "size of the set, or give --shard-block 0."
@@ -151,13 +143,15 @@ class InitialModel:
             return asked
         return dataclasses.replace(asked, holdout_seed=self.history.holdout.seed)
 
-    def trained_on(self, samples: Samples) -> np.ndarray:
-        """As far as that is known, and cheap to find."""
-        if self.history.holdout and (parts := self.history.holdout.cut_again(samples)):
-            return np.isin(samples.rows, parts[0].rows)
-        if self.history.trained and identity.is_cheap_to_read(samples):
-            return find_overlap(self.history.trained, samples).certain
-        return np.zeros(len(samples), bool)
+    def find_seen(self, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
+        """Those that it trained on, and those that it held out, as far as that is known and cheap to find."""
+        history = self.history
+        if history.holdout and (parts := history.holdout.cut_again(samples)):
+            return np.isin(samples.rows, parts[0].rows), np.isin(samples.rows, parts[1].rows)
+        if history.trained and identity.is_cheap_to_read(samples):
+            trained = find_overlap(history.trained, samples).certain
+            return trained, find_overlap(history.validated, samples).certain & ~trained
+        return np.zeros(len(samples), bool), np.zeros(len(samples), bool)
 
     def trained(self, data: TrainingData) -> tuple[Sketch, ...]:
         """A model folder with only a holdout tells the trained images of the very same set alone."""
@@ -202,7 +196,7 @@ def review_splits(
     data: TrainingData, asked: TrainSettings, *, train: Samples, val: Samples, initial: InitialModel
 ) -> RunHistory:
     """`train` and `val` are those of `data`, with the model's classes."""
-    whole_val = None if data.holdout else data.val_split.samples
+    whole_val = None if data.groups else data.val_split.samples
     doubt_two_labels(data.train_split.samples, whole_val)
     require_readable_classes(train, asked.max_unreadable)
     if data.groups:
@@ -219,6 +213,7 @@ def review_splits(
         holdout=data.holdout,
         options=collect_reading_options(asked),
         relations=relations,
+        trains_on_val=data.trains_on_val,
     )
     seen = initial.find_seen_ids(val, asked)
     related = [Sketch.of(val.take(seen))] if seen is not None and seen.any() else []
@@ -226,71 +221,3 @@ def review_splits(
     if seen is None or initial.may_have_trained_on(data):
         history.inherit_mark(UNKNOWN_OVERLAP)
     return history
-
-
-class _Chained(Store):
-    """Several sets, end to end. Each is read through its own cache, if it has one."""
-
-    def __init__(self, parts: list[Samples], readers: list[Read]) -> None:
-        self.location = " and ".join(part.store.location for part in parts)
-        self._parts = parts
-        self._readers = readers
-        self._starts = np.cumsum([0, *map(len, parts)])
-
-    def _place(self, row: int) -> tuple[int, int]:
-        part = int(np.searchsorted(self._starts, row, side="right")) - 1
-        return part, row - int(self._starts[part])
-
-    def name(self, row: int) -> str:
-        part, index = self._place(row)
-        return self._parts[part].name(index)
-
-    def read(self, row: int) -> bytes | np.ndarray:
-        part, index = self._place(row)
-        return self._readers[part](index)
-
-    def content(self, row: int) -> bytes:
-        return b""  # the parts' fingerprints cover their files, and a cache's bytes depend on the decoder
-
-    def digests(self, rows: np.ndarray) -> tuple[str, str]:
-        return xxhash.xxh3_128_hexdigest("".join(part.fingerprint for part in self._parts).encode()), ""
-
-
-def _targets_unless_marked(
-    rows: torch.Tensor, *, targets_of: Callable[..., torch.Tensor], is_flat: bool
-) -> torch.Tensor:
-    """The last column marks the unlabelled images."""
-    return targets_of(rows[:, 0] if is_flat else rows[:, :-1]).where(rows[:, -1:] == 0, torch.nan)
-
-
-def add_unlabelled(images: TrainImages, asked: TrainSettings, *, caches: Caches, val: Samples) -> TrainImages:
-    options = SourceSettings(cache_dir=asked.cache_dir, endpoint_url=asked.endpoint_url)
-    added = [samples for samples in open_images([str(asked.unlabelled)], options, ()) if len(samples)]
-    if not added:
-        raise UsageError(f"There are no images in --unlabelled {asked.unlabelled}. Check the path.")
-    if described := find_overlap(tuple(map(Sketch.of, added)), val).described(val):
-        log.warning(f"{described} are also in --unlabelled. Their labels stay unseen, but new images may score lower.")
-    labelled = images.samples
-    readers: list[Read] = [(images.cache or labelled).read]
-    for samples in added:
-        if caches.short_side is None:
-            readers.append(samples.read)
-        else:
-            intensity = images.preprocessing.intensity
-            readers.append(training_cache(samples, caches.kind, caches.short_side, asked.cache_dir, intensity).read)
-    count = len(labelled) + sum(map(len, added))
-    known = np.asarray(labelled.labels).reshape(len(labelled), -1)
-    rows = np.zeros((count, known.shape[1] + 1), known.dtype)
-    rows[: len(labelled), :-1] = known
-    rows[len(labelled) :, -1] = 1
-    store = _Chained([labelled, *added], readers)
-    return dataclasses.replace(
-        images,
-        samples=Samples(store, np.arange(count, dtype=np.int32), labels=rows, classes=labelled.classes),
-        cache=None,
-        labelled=labelled,
-        has_unknown=True,
-        targets_of=functools.partial(
-            _targets_unless_marked, targets_of=images.targets_of, is_flat=labelled.labels.ndim == 1
-        ),
-    )

@@ -17,7 +17,7 @@ from lockstep.data.samples import Samples
 from lockstep.engine.protocol import Forward, Metric, Outputs
 from lockstep.nets.heads import heads
 from lockstep.support.errors import UsageError, some
-from lockstep.tasks.images.objectives.linear import Fits
+from lockstep.tasks.images.objectives.linear import Calibrate, Fits
 
 # What a table of predictions may have beside a column for each output.
 _OTHER_COLUMNS: tuple[str, ...] = (
@@ -94,6 +94,7 @@ class Objective(Protocol):
     note_on_outputs: ClassVar[str] = ""  # for the model card: how to read the bare network
     least_crop: ClassVar[float] = 0.0  # the share of an image that a default random crop keeps; 1 only shifts it
     linear_fits: ClassVar[Fits | None] = None  # how a head is fitted to frozen features; a staticmethod
+    calibrate_ridge: ClassVar[Calibrate | None] = None  # likewise, if a ridge head's outputs are no logits
     metrics: Sequence[Metric]
     writes_every_output: bool = False  # set before use, for a column each in predictions
     was_fitted_here: bool = (
@@ -122,6 +123,10 @@ class Objective(Protocol):
 
     def fit_to_validation(self, outputs: Outputs) -> dict[str, Any]:
         """What a model folder keeps of the validation of its weights, such as thresholds."""
+        return {}
+
+    def assume_fit(self) -> dict[str, Any]:
+        """In place of that, for weights that had no validation."""
         return {}
 
     def restore(self, saved: Mapping[str, Any], origin: object) -> None:

@@ -2,13 +2,14 @@
 
 import collections
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from scipy import sparse
+from scipy import optimize, sparse, special
 
 from lockstep.data.holdout import deal_folds
 from lockstep.data.samples import Samples
@@ -16,6 +17,10 @@ from lockstep.support.errors import UsageError
 
 # scikit-learn's C, for features that are centred and scaled by one deviation. The strongest penalty comes first.
 _STRENGTHS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
+_RIDGE_PENALTIES = 10 ** np.arange(-2.5, 1.6, 0.25)  # for each feature
+_MOST_LEFT_OUT_IN_TURN = 3000
+_MOST_LOGIT_SCALE = 50.0
+_NEW_ROW_STRENGTH = 0.1
 _UNTESTED_STRENGTH = 0.01  # where no image can be held out
 _ITERATIONS = 200
 _ABSENT_LOGIT = -20.0
@@ -29,6 +34,10 @@ class Linear:
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
         return (features @ self.weight.T + self.bias).astype(np.float32)
+
+    def followed_by(self, scale: np.ndarray, shift: np.ndarray) -> "Linear":
+        """Each has a number for each output."""
+        return Linear(self.weight * scale[:, None], self.bias * scale + shift)
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,11 @@ Fitter = Callable[[Examples, float], Linear]
 
 class Fits(Protocol):
     def __call__(self) -> Fitter: ...
+
+
+class Calibrate(Protocol):
+    def __call__(self, held: Examples) -> tuple[np.ndarray, np.ndarray]:
+        """From a ridge head's outputs for held-out examples, the scale and the shift that make logits of them."""
 
 
 def _logistic() -> Any:
@@ -201,3 +215,79 @@ def fit_linear(fits: Fits, examples: Examples, strength: float) -> Linear:
         fit = fits()(standardized, strength)
         weight = fit.weight / deviation
         return Linear(weight, fit.bias - weight @ mean)
+
+
+def leave_one_out_strength(examples: Examples) -> float:
+    """For `ridge_fits`. One decomposition gives the leave-one-out error of every penalty."""
+    from sklearn.linear_model import RidgeCV
+
+    count, width = examples.features.shape
+    tried, _, _ = _standardize(examples.take(np.arange(0, count, math.ceil(count / _MOST_LEFT_OUT_IN_TURN))))
+    targets = np.ma.masked_invalid(sparse.csr_array(tried.targets).toarray())
+    filled = np.where(targets.mask, targets.mean(0).filled(0), targets.data)
+    with _repeatably():
+        search = RidgeCV(width * _RIDGE_PENALTIES, gcv_mode="eigen")
+        return 1 / search.fit(tried.features.astype(np.float64), filled, sample_weight=tried.weights).alpha_
+
+
+def calibrate_for_softmax(held: Examples) -> tuple[np.ndarray, np.ndarray]:
+    """One temperature. As Platt does, it allows that one more image would have been wrong."""
+    outputs = held.features
+    labels = np.ravel(held.targets.argmax(1))
+    doubt = 1 / (len(labels) + 2)
+    wanted = (1 - doubt) * outputs[np.arange(len(labels)), labels] + doubt * outputs.mean(1)
+
+    def loss(scale: float) -> float:
+        return np.average(special.logsumexp(scale * outputs, axis=1) - scale * wanted, weights=held.weights)
+
+    scale = optimize.minimize_scalar(loss, bounds=(1, _MOST_LOGIT_SCALE)).x
+    is_present = np.bincount(labels, minlength=outputs.shape[1]) > 0
+    return np.full(outputs.shape[1], scale), np.where(is_present, 0, _ABSENT_LOGIT)
+
+
+def calibrate_for_sigmoids(held: Examples) -> tuple[np.ndarray, np.ndarray]:
+    """Platt's scaling of each label. The scale stays positive, or a rare label's ranking could be turned over."""
+    columns = sparse.csc_array(held.targets)
+
+    def calibrate(tag: int) -> np.ndarray:
+        truth = columns[:, [tag]].toarray()[:, 0]
+        outputs, truth = held.features[~np.isnan(truth), tag].astype(np.float64), truth[~np.isnan(truth)]
+        present, absent = truth.sum(), len(truth) - truth.sum()
+        wanted = np.where(truth > 0, (present + 1) / (present + 2), 1 / (absent + 2))
+
+        def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
+            logits = line[0] * outputs + line[1]
+            errors = special.expit(logits) - wanted
+            return np.sum(np.logaddexp(0, logits) - wanted * logits), np.array([errors @ outputs, errors.sum()])
+
+        return optimize.minimize(loss, (4, -2), jac=True, bounds=((1, _MOST_LOGIT_SCALE), (None, None))).x
+
+    scale, shift = np.array(list(map(calibrate, range(columns.shape[1])))).T
+    return scale, shift
+
+
+def fit_new_classes(head: Linear, is_new: np.ndarray, examples: Examples) -> Linear:
+    """Logistic regression for the new rows alone, which compete with the others as those are."""
+    standardized, mean, deviation = _standardize(examples)
+    features = np.column_stack([standardized.features, np.ones(len(standardized.features))])
+    labels = np.ravel(examples.targets.argmax(1))
+    start = head(examples.features).astype(np.float64)
+    shape = (int(is_new.sum()), features.shape[1])
+    is_penalized = np.arange(shape[1]) < shape[1] - 1
+
+    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        change = flat.reshape(shape)
+        logits = start.copy()
+        logits[:, is_new] += features @ change.T
+        shares = special.log_softmax(logits, axis=1)
+        errors = np.exp(shares[:, is_new]) - (labels[:, None] == np.flatnonzero(is_new))
+        pull = change * is_penalized / _NEW_ROW_STRENGTH
+        value = (pull * change).sum() / 2 - examples.weights @ shares[np.arange(len(labels)), labels]
+        return value, ((errors.T * examples.weights) @ features + pull).ravel()
+
+    with _repeatably():
+        found = optimize.minimize(loss, np.zeros(shape).ravel(), jac=True, method="L-BFGS-B").x.reshape(shape)
+    weight, bias = head.weight.copy(), head.bias.copy()
+    weight[is_new] += found[:, :-1] / deviation
+    bias[is_new] += found[:, -1] - found[:, :-1] @ mean / deviation
+    return Linear(weight, bias)

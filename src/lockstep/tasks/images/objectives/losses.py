@@ -76,9 +76,10 @@ class Criterion:
         self._dual_cutout = dual_cutout
         self._by_label = by_label
         self._own_loss = own_loss
-        self._label_smoothing = LabelSmoothingCrossEntropy(settings.smoothing)
+        self._smoothing = settings.smoothing or 0.0
+        self._label_smoothing = LabelSmoothingCrossEntropy(self._smoothing)
         self._soft_targets = SoftTargetCrossEntropy()
-        self._consistency = JsdCrossEntropy(splits, smoothing=settings.smoothing)
+        self._consistency = JsdCrossEntropy(splits, smoothing=self._smoothing)
 
     def move_to(self, device: torch.device) -> None:
         if self._weights is not None:
@@ -91,7 +92,7 @@ class Criterion:
             return self._own_loss(logits, targets)
         if self._settings.jsd_loss:
             return self._consistency(logits, targets.argmax(1))
-        smoothing = self._settings.smoothing
+        smoothing = self._smoothing
         if self._priors is not None:
             # A class with no image counts as common, or nothing would push its logit below the others.
             logits = logits + self._priors.where(self._priors > 0, 1.0).log()
@@ -163,7 +164,7 @@ class TagLoss(TrainingLoss):
     def _of_logits(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         if self._own_loss:
             return self._own_loss(logits, targets)
-        smoothing = self._settings.smoothing
+        smoothing = self._settings.smoothing or 0.0
         wanted = Targets.of(targets, logits.shape[1])
         smoothed = wanted.values * (1 - smoothing) + smoothing / 2
         if self._settings.loss == "asl":

@@ -28,7 +28,7 @@ from lockstep.tasks.images.objectives.base import (
     shorten_floats,
 )
 from lockstep.tasks.images.objectives.calibration import cross_fitting_folds
-from lockstep.tasks.images.objectives.linear import sigmoid_fits
+from lockstep.tasks.images.objectives.linear import calibrate_for_sigmoids, sigmoid_fits
 from lockstep.tasks.images.objectives.losses import TagLoss
 from lockstep.tasks.images.objectives.single_label import answers_in_a_mean, area_under_roc
 
@@ -203,6 +203,7 @@ class MultiLabel(Objective):
     task = "multilabel"
     label_kind = TAG_LABELS
     linear_fits = staticmethod(sigmoid_fits)
+    calibrate_ridge = staticmethod(calibrate_for_sigmoids)
     noun = "labels"
     problem_type = "multi_label_classification"
     note_on_outputs = "An image has each label whose sigmoid reaches its entry of `thresholds` in config.json.\n\n"
@@ -238,6 +239,9 @@ class MultiLabel(Objective):
 
     def fit_to_validation(self, outputs: Outputs) -> dict[str, Any]:
         return {"thresholds": self.thresholds_for(outputs).tolist(), "labels_present": self.count_present(outputs)}
+
+    def assume_fit(self) -> dict[str, Any]:
+        return {"thresholds": [HALF] * len(self.classes)}
 
     def count_present(self, outputs: Outputs) -> int:
         return int(_is_scored(outputs["label"]).sum())

@@ -25,7 +25,7 @@ from lockstep.tasks.images.objectives.base import (
     column_names,
     shorten_floats,
 )
-from lockstep.tasks.images.objectives.linear import softmax_fits
+from lockstep.tasks.images.objectives.linear import calibrate_for_softmax, softmax_fits
 from lockstep.tasks.images.objectives.losses import Criterion, class_weights
 
 CALIBRATION_BINS = 15
@@ -163,6 +163,7 @@ class SingleLabel(Objective):
     task = "classification"
     label_kind = CLASS_LABELS
     linear_fits = staticmethod(softmax_fits)
+    calibrate_ridge = staticmethod(calibrate_for_softmax)
 
     @property
     def _keeps_probabilities(self) -> bool:
@@ -206,7 +207,7 @@ class SingleLabel(Objective):
         if counts.max() < _RARE_RATIO * counts[counts > 0].min():
             return {}
         weighs_classes = settings.class_weights or settings.sampler == "balanced"
-        has_other_loss = settings.bce_loss or settings.jsd_loss or settings.unlabelled
+        has_other_loss = settings.bce_loss or settings.jsd_loss or settings.teaches_unlabelled
         counts_images = (settings.eval_metric or "").lower() in ("top1", "top5", "loss")
         loss = {} if weighs_classes or has_other_loss or counts_images else {"loss": "balanced"}
         return {"eval_metric": "balanced_accuracy", **loss}
@@ -227,7 +228,7 @@ class SingleLabel(Objective):
 
     def training_loss(self, settings: TrainSettings, train: Samples, own_loss: LossOfLogits | None) -> Criterion:
         weights = class_weights(settings.class_weights, train.labels, len(self.classes))
-        by_label = not settings.mixes and not settings.unlabelled
+        by_label = not settings.mixes and not settings.teaches_unlabelled
         counts = np.bincount(train.labels, minlength=len(self.classes))
         return Criterion(
             settings,

@@ -17,6 +17,7 @@ from lockstep.config.outputs import check_ending
 from lockstep.config.settings import DEFAULT_TASK
 from lockstep.data.audit import log_understanding
 from lockstep.data.batches import EvalImages
+from lockstep.data.classes import leave_out_new_classes
 from lockstep.data.groups import relate_split
 from lockstep.data.history import History
 from lockstep.data.holdout import subsample
@@ -33,7 +34,7 @@ from lockstep.formats.marks import UNKNOWN_OVERLAP
 from lockstep.nets.classifiers import Architecture
 from lockstep.nets.folder import read_config
 from lockstep.support.console import log
-from lockstep.support.errors import UsageError
+from lockstep.support.errors import UsageError, some
 from lockstep.tasks.images.depth import doubt_other_units, log_intensity
 from lockstep.tasks.images.features import Familiar, Features
 from lockstep.tasks.images.gallery import HeatMapFolder, heat_of, overlaid
@@ -159,13 +160,21 @@ class Predictions(OnImages):
 
 class ImageEvaluation(OnImages, Evaluation):
     def __init__(
-        self, model: ImageModel, images: EvalImages, *, overlap: Overlap, groups: np.ndarray, marks: Sequence[str]
+        self,
+        model: ImageModel,
+        images: EvalImages,
+        *,
+        overlap: Overlap,
+        groups: np.ndarray,
+        marks: Sequence[str],
+        new_classes: Mapping[str, int],
     ) -> None:
         super().__init__(model, images)
         self.metrics = model.objective.metrics
         self.marks = marks
         self.overlap = overlap
         self._groups = groups
+        self._new_classes = new_classes
 
     def train_overlap(self, indices: np.ndarray) -> int:
         return self.overlap.count(indices)
@@ -201,10 +210,21 @@ class ImageEvaluation(OnImages, Evaluation):
     def details(self, outputs: Outputs) -> dict[str, Any]:
         tally = Tally.of(outputs["remarks"], self.val_data.samples.name, outputs["indices"])
         tally.warn("scored images", self.model.preprocessing.intensity)
-        return {"flops": self.model.count_flops(), **self.model.presenter.details(outputs)}
+        unknown = {"unknown_classes": dict(self._new_classes)} if self._new_classes else {}
+        return {"flops": self.model.count_flops(), **unknown, **self.model.presenter.details(outputs)}
 
     def print_details(self, details: Mapping[str, Any]) -> None:
         self.model.presenter.print_details(details)
+
+
+def _warn_of_new_classes(counts: Mapping[str, int], samples: Samples) -> None:
+    if not counts:
+        return
+    what = f"{sum(counts.values()):,} of the {len(samples):,} images are of classes"
+    if samples.kind.holds == "tags":
+        what = f"{samples.store.location} has labels"
+    named = some([f"{name!r} ({count:,})" for name, count in counts.items()])
+    log.warning(f"{what} that the model cannot know, and the scores leave those out: {named}.")
 
 
 class SavedImageModel(SavedModel):
@@ -242,8 +262,8 @@ class SavedImageModel(SavedModel):
         objective = copy.copy(self.model.objective)
         objective.was_fitted_here = split.was_validated_on
         model = dataclasses.replace(self.model, objective=objective)
-        samples = split.samples
         with settle_reading(split.was_validated_on):
+            samples, new_classes = leave_out_new_classes(split.samples, objective.classes, objective.label_ids)
             chosen = objective.match_labels(subsample(samples, settings.max_samples, seed=0))
         # The same images under other labels may well be read in another way.
         with settle_reading(history.val is not None and history.val.is_exactly(chosen)):
@@ -251,6 +271,7 @@ class SavedImageModel(SavedModel):
                 objective.match_labels(samples)
             log_understanding({name: chosen})
             doubt_other_units(chosen, model.preprocessing.intensity, is_given=bool(settings.intensity_range))
+        _warn_of_new_classes(new_classes, split.samples)
         doubt_two_labels(chosen)
         whole = functools.partial(objective.match_labels, samples) if len(chosen) < len(samples) else None
         overlap = history.overlap(chosen, whole)
@@ -270,7 +291,9 @@ class SavedImageModel(SavedModel):
                     else:
                         overlap |= Overlap(seen)
         images = EvalImages(chosen, model.preprocessing, exif=settings.exif)
-        return ImageEvaluation(model, images, overlap=overlap, groups=groups, marks=list(dict.fromkeys(marks)))
+        return ImageEvaluation(
+            model, images, overlap=overlap, groups=groups, marks=list(dict.fromkeys(marks)), new_classes=new_classes
+        )
 
     def _writer(self, sources: Sequence[Samples], output: str | None) -> contextlib.AbstractContextManager[Write]:
         path_width = max(len(samples.name(index)) for samples in sources for index in samples.spread(256))

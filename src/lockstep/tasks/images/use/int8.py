@@ -18,8 +18,7 @@ import torch
 from lockstep.config.commands import ExportSettings
 from lockstep.config.fields import settings_of
 from lockstep.config.objects import names_object
-from lockstep.config.parsing import parse_mapping
-from lockstep.config.recipe import read_recipe
+from lockstep.config.recipe import read_run_settings
 from lockstep.config.settings import SourceSettings, TrainSettings
 from lockstep.config.task_kinds import task_kind
 from lockstep.data.audit import log_understanding
@@ -30,7 +29,7 @@ from lockstep.data.sources.training import open_training_data
 from lockstep.engine.protocol import Batch, Metric, Outputs
 from lockstep.engine.uncertainty import wins_beyond_noise
 from lockstep.formats.marks import format_marks
-from lockstep.formats.ownership import RUN_CONFIG, is_run_folder
+from lockstep.formats.ownership import is_run_folder
 from lockstep.support.console import Progress, log
 from lockstep.support.errors import RunError, UsageError, brief
 from lockstep.tasks.images.features import at_most
@@ -65,8 +64,7 @@ def _with_other_data(model: ImageModel, settings: ExportSettings) -> TrainSettin
 def _of_its_run(model: ImageModel, settings: ExportSettings) -> TrainSettings:
     if model.folder is None or not is_run_folder(model.folder.parent):
         raise UsageError("--int8 needs training and validation images, and only one run knows its own. Give --data.")
-    file = model.folder.parent / RUN_CONFIG
-    stored = parse_mapping(TrainSettings, read_recipe(file), str(file))
+    stored = read_run_settings(model.folder.parent)
     if settings.val_data:
         stored = {name: value for name, value in stored.items() if not name.startswith("val_") and "fold" not in name}
     asked = TrainSettings(**stored | _collect_given(settings))
