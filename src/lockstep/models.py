@@ -19,7 +19,7 @@ _RECOMMENDED = {
     "resnet18": "a small baseline",
     "resnet50": "the usual baseline",
     "convnext_tiny": "for a GPU",
-    "fastnet": "--config cifar10-fast",
+    "fastnet_wide": "--config cifar10-fast",
 }
 _MOST_COUNTED = 40  # each takes building the network
 

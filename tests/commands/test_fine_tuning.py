@@ -138,6 +138,10 @@ def test_a_longer_fine_tune_trains_a_new_head_above_frozen_low_layers_and_resume
     assert run(*flags, tmp_path / "parts", prelude=signal_at(60)).code == 143
     run(*flags, tmp_path / "parts").ok()
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    # Its settings give the head's factor as a flag, which must scale the head once, as the default did.
+    assert settings_of(tmp_path / "whole")["head_init_scale"] == 0.15
+    run("train.py", "--config", tmp_path / "whole/config.yaml", "--output", tmp_path / "repeated").ok()
+    assert_same_run(tmp_path / "whole", tmp_path / "repeated")
 
     run(*flags, tmp_path / "unfrozen", "--no-freeze-bn").ok()
     assert "conv1.0.weight" in changed(tmp_path / "unfrozen", body)
@@ -182,7 +186,8 @@ def test_the_rate_follows_the_updates_and_a_large_set_keeps_the_usual_one():
 
     assert [chosen(updates)[0] for updates in (12, 60, 120, 5000)] == pytest.approx([3e-4, 1.5e-3, 3e-3, 3e-3])
     assert chosen(12, has_fitted_head=False) == (0.004, {})
-    assert chosen(120, has_fitted_head=False) == (0.008, {"freeze": ("conv1", "bn1", "layer1")})
+    head = {"head_lr_scale": 0.2, "head_init_scale": 0.15}
+    assert chosen(120, has_fitted_head=False) == (0.008, {"freeze": ("conv1", "bn1", "layer1"), **head})
     assert chosen(120, has_fitted_head=False, images=5001) == (0.004, {})
 
 

@@ -69,6 +69,24 @@ def test_before_its_first_update_it_has_the_old_rows_and_knows_the_new_class(old
     assert said.count("grey") >= 27
 
 
+def test_it_draws_a_new_image_three_times_as_often_as_one_that_the_old_run_trained_on(old, tmp_path):
+    prelude = f"""
+from lockstep.data import sampler
+draw = sampler.WeightedOrder._draw
+def noting(self, seed, epoch):
+    open({str(tmp_path / "expected")!r}, "w").write(str(self._expected.tolist()))
+    return draw(self, seed, epoch)
+sampler.WeightedOrder._draw = noting
+"""
+    flags = ["--data", old.parent / "v2", "--val-data", write_set(tmp_path / "val", 4, 1), "--epochs", "1"]
+    run(
+        "train.py", "--initial-checkpoint", old, *flags, "--no-report", "--output", tmp_path / "new", prelude=prelude
+    ).ok()
+    blue, _, grey, _ = np.reshape(json.loads((tmp_path / "expected").read_text()), (4, 30))
+    # Of 30 blue images, the old run trained on 16. It saw no grey one.
+    assert sorted(blue) == pytest.approx([30 / 58] * 16 + [90 / 58] * 14) and grey == pytest.approx(1)
+
+
 def test_evaluate_scores_the_shared_classes_and_counts_the_others(old, tmp_path):
     def scored(data):
         out = run("evaluate", "--checkpoint", old, "--data", data, "--split", "all", "--json", tmp_path / "j.json").ok()

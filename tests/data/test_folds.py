@@ -10,7 +10,7 @@ from sklearn.model_selection import StratifiedGroupKFold
 
 from lockstep.data.holdout import Holdout
 from lockstep.data.numbers import NUMBER_LABELS
-from lockstep.data.sampler import BalancedOrder, samples_at
+from lockstep.data.sampler import BalancedOrder, WeightedOrder, samples_at
 from lockstep.data.samples import Coded, FileStore, Samples
 from lockstep.data.tags import TAG_LABELS
 from lockstep.support.errors import UsageError
@@ -120,3 +120,13 @@ def test_the_balanced_sampler_draws_classes_evenly_and_their_images_too(seed, ep
     assert all(np.ptp(times[labels == label]) <= 1 for label in (0, 2, 5))
     assert not np.array_equal(samples_at(positions, len(labels), seed, epoch + 1, order=order), drawn)
     assert np.array_equal(samples_at(positions[40:], len(labels), seed, epoch, order=BalancedOrder(labels)), drawn[40:])
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from([1.0, 3.0])), min_size=1, max_size=60), st.integers(0, 9))
+def test_a_weighted_order_keeps_each_class_and_divides_it_by_weight(samples, epoch):
+    classes, weights = map(np.array, zip(*samples, strict=True))
+    counts = np.bincount(WeightedOrder(weights, classes).of_epoch(0, epoch), minlength=len(samples))
+    for label in set(classes):
+        own = classes == label
+        assert counts[own].sum() == own.sum()
+        assert np.abs(counts[own] - own.sum() * weights[own] / weights[own].sum()).max() < 1 + 1e-9

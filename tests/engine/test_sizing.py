@@ -120,3 +120,21 @@ def test_the_room_is_shared_between_loaders_and_processes(monkeypatch):
     assert [room.claim(size) for size in (300, 101, 100, 0)] == [True, False, True, True]
     room.release(300)
     assert room.claim(300)
+
+
+@pytest.mark.parametrize(
+    ("flags", "decay"),
+    [
+        ("--max-samples 100 --epochs 2", 0.1),  # 20 updates
+        ("--max-samples 200 --epochs 2", 0.05),
+        ("--max-samples 200 --epochs 4", 0.025),
+        ("--max-samples 100 --epochs 2 --lr 0.5", 0.04),  # which takes 2% of a weight in an update
+        ("--max-samples 100 --epochs 2 --weight-decay 0.3", 0.3),
+    ],
+)
+def test_a_total_weight_decay_is_shared_among_the_updates(tmp_path, flags, decay):
+    recipe = ["--config", "finetune", "--no-pretrained", "--lr", "0.01", "--batch-size", "10", "--img-size", "16"]
+    given = [*recipe, *TINY_NETWORK, "--weight-decay-total", "2", *flags.split(), "--output", tmp_path / "run"]
+    run("train.py", *given).ok()
+    saved = torch.load(max(tmp_path.glob("run/checkpoints/step-*/optimizer.bin")), weights_only=True)
+    assert max(group["weight_decay"] for group in saved["param_groups"]) == pytest.approx(decay)

@@ -70,7 +70,7 @@ class FitKeywords(TypedDict, total=False):
     split_bn: bool | None
     """Give each of --aug-splits its own BatchNorm. The saved model has the clean split's."""
     head_init_scale: float | None
-    """Multiply the head's initial weights and bias by this."""
+    """Multiply the head's initial weights and bias by this. Default: 1; less when a small set is fine-tuned."""
     head_init_bias: float | None
     """The head's initial bias."""
     grad_checkpointing: bool | None
@@ -288,7 +288,9 @@ class FitKeywords(TypedDict, total=False):
     lr_base_scale: Literal["linear", "sqrt"] | None
     """How --lr-base follows the batch size. Default: sqrt if the optimizer's name has 'ada' or 'lamb', else linear."""
     weight_decay: float | None
-    """Default: 0.05 where the optimizer decouples it, else 1e-4."""
+    """Default: from --weight-decay-total, or else 0.05 where the optimizer decouples it, and 1e-4 where not."""
+    weight_decay_total: float | None
+    """The weight decay times the run's updates. With it, a larger set or a longer run shrinks the weights no more."""
     momentum: float | None
     """For the optimizers that have one."""
     opt_eps: float | None
@@ -308,7 +310,7 @@ class FitKeywords(TypedDict, total=False):
     freeze_bn: bool | None
     """Keep BatchNorm's statistics as they are. Default: when a small set fine-tunes from a fitted head."""
     head_lr_scale: float | None
-    """Multiply the learning rate of the head by this. Default: 1; more when a transformer is fine-tuned."""
+    """Multiply the learning rate of the head by this. Default: 1, but a fine-tune may choose another."""
     clip_grad: float | None
     """The limit for gradients."""
     clip_mode: Literal["norm", "value", "agc"] | None

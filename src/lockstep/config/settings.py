@@ -137,7 +137,7 @@ class ModelSettings:
     split_bn: Annotated[bool, ReplacedBy("model")] = False
     """Give each of --aug-splits its own BatchNorm. The saved model has the clean split's."""
     head_init_scale: Annotated[float | None, MULTIPLIER, ReplacedBy("model")] = None
-    """Multiply the head's initial weights and bias by this."""
+    """Multiply the head's initial weights and bias by this. Default: 1; less when a small set is fine-tuned."""
     head_init_bias: Annotated[float | None, ANY_FP32, ReplacedBy("model")] = None
     """The head's initial bias."""
     grad_checkpointing: Annotated[bool, OnResume.FREE] = False
@@ -447,8 +447,10 @@ class OptimizerSettings:
     """The batch size that --lr-base is for."""
     lr_base_scale: Literal["linear", "sqrt"] | None = None
     """How --lr-base follows the batch size. Default: sqrt if the optimizer's name has 'ada' or 'lamb', else linear."""
-    weight_decay: Annotated[float | None, MULTIPLIER] = None
-    """Default: 0.05 where the optimizer decouples it, else 1e-4."""
+    weight_decay: Annotated[float | None, MULTIPLIER, YieldsTo(("weight_decay_total",))] = None
+    """Default: from --weight-decay-total, or else 0.05 where the optimizer decouples it, and 1e-4 where not."""
+    weight_decay_total: Annotated[float | None, MULTIPLIER] = None
+    """The weight decay times the run's updates. With it, a larger set or a longer run shrinks the weights no more."""
     momentum: Annotated[float, BELOW_ONE] = 0.9
     """For the optimizers that have one."""
     opt_eps: Annotated[float | None, MULTIPLIER] = None
@@ -468,7 +470,7 @@ class OptimizerSettings:
     freeze_bn: bool | None = None
     """Keep BatchNorm's statistics as they are. Default: when a small set fine-tunes from a fitted head."""
     head_lr_scale: Annotated[float | None, Range(1e-6, 1e6)] = None
-    """Multiply the learning rate of the head by this. Default: 1; more when a transformer is fine-tuned."""
+    """Multiply the learning rate of the head by this. Default: 1, but a fine-tune may choose another."""
     clip_grad: Annotated[float | None, POSITIVE, OnResume.FREE] = None
     """The limit for gradients."""
     clip_mode: Annotated[Literal["norm", "value", "agc"], OnResume.FREE] = "norm"

@@ -1,5 +1,6 @@
-"""Which sample stands at each position of an epoch: shuffled, balanced, or by blocks of shards."""
+"""Which sample stands at each position of an epoch: shuffled, balanced, weighted, or by blocks of shards."""
 
+import abc
 import functools
 from typing import NamedTuple, Protocol
 
@@ -31,13 +32,26 @@ class Order(Protocol):
         return None
 
 
-class BalancedOrder(Order):
+class _DrawnOrder(Order):
+    """Draws each epoch once."""
+
+    _latest: tuple[tuple[int, int], np.ndarray] | None = None
+
+    @abc.abstractmethod
+    def _draw(self, seed: int, epoch: int) -> np.ndarray: ...
+
+    def of_epoch(self, seed: int, epoch: int) -> np.ndarray:
+        if self._latest is None or self._latest[0] != (seed, epoch):
+            self._latest = (seed, epoch), self._draw(seed, epoch)
+        return self._latest[1]
+
+
+class BalancedOrder(_DrawnOrder):
     """Gives every class the same number of an epoch's positions, give or take one, and likewise a class's images."""
 
     def __init__(self, classes: np.ndarray) -> None:
         """`classes` has a whole number for each sample."""
         _, self._classes, self._counts = np.unique(classes, return_inverse=True, return_counts=True)
-        self._latest: tuple[tuple[int, int], np.ndarray] | None = None
 
     def _draw(self, seed: int, epoch: int) -> np.ndarray:
         size = len(self._classes)
@@ -49,10 +63,21 @@ class BalancedOrder(Order):
         classes = permutation(len(self._counts), seed, epoch, stream=Stream.BALANCE)[places]
         return by_class[starts[classes] + turns % self._counts[classes]].astype(np.int32)
 
-    def of_epoch(self, seed: int, epoch: int) -> np.ndarray:
-        if self._latest is None or self._latest[0] != (seed, epoch):
-            self._latest = (seed, epoch), self._draw(seed, epoch)
-        return self._latest[1]
+
+class WeightedOrder(_DrawnOrder):
+    """Every class keeps its share of an epoch, and divides that among its samples by their weights."""
+
+    def __init__(self, weights: np.ndarray, classes: np.ndarray) -> None:
+        _, self._classes, counts = np.unique(classes, return_inverse=True, return_counts=True)
+        self._expected = weights * (counts / np.bincount(self._classes, weights))[self._classes]
+
+    def _draw(self, seed: int, epoch: int) -> np.ndarray:
+        """Systematic sampling: each sample comes as often as expected, rounded up or down."""
+        size = len(self._classes)
+        shuffled = permutation(size, seed, epoch, stream=Stream.BALANCE)
+        by_class = shuffled[np.argsort(self._classes[shuffled], kind="stable")]
+        ends = np.cumsum(self._expected[by_class])
+        return by_class[np.searchsorted(ends, _order(size, seed, epoch) + 0.5)].astype(np.int32)
 
 
 def samples_at(

@@ -28,6 +28,7 @@ _SAMPLES = 2  # the fewest that BatchNorm takes
 # Their networks do the same thing in every pass. Somebody's own may count its calls, or skip a layer at random.
 _KNOWN_PACKAGES = ("torch", "torchvision", "timm", "lockstep")
 
+_MOST_DECAY_AN_UPDATE = 0.02  # of the weights, at the peak rate
 _USABLE_SHARE = 0.8  # the rest is for the allocator's gaps, cuDNN's workspaces and batches on their way
 _RESERVED_BYTES = 1 << 30  # the CUDA context and its libraries
 _COPIES_OF_WEIGHTS = 3  # the network, its scoring copy and its average
@@ -291,6 +292,11 @@ def resolve(asked: TrainSettings, task: Task, runtime: Runtime) -> Resolved:
         "epochs": epochs,
         "cuda_graphs": _uses_graphs(asked, task.network, limits),
     }
+    if asked.weight_decay is None and asked.weight_decay_total is not None:
+        updates = samples // split.batch_size * (asked.epoch_repeats or 1) * max(epochs, 1)
+        # A run of a few updates would otherwise erase its weights at each.
+        most = _MOST_DECAY_AN_UPDATE / rates.lr if rates.lr else math.inf
+        choices["weight_decay"] = float(f"{min(asked.weight_decay_total / updates, most):.3g}")
     if asked.warmup_epochs is None:
         choices["warmup_epochs"] = default_warmup_epochs(asked.sched, epochs)
     if asked.find_unused_parameters is None and limits.processes > 1:

@@ -92,6 +92,24 @@ class Head:
         layer.get_parameter("bias").copy_(bias)
 
 
+def get_linear_head(network: nn.Module) -> nn.Linear | None:
+    """As a model of timm's kind names it."""
+    get_classifier = getattr(network, "get_classifier", None)
+    head = get_classifier() if get_classifier else None
+    return head if isinstance(head, nn.Linear) else None
+
+
+def can_scale_head(network: nn.Module) -> bool:
+    head = get_linear_head(network)
+    return head is not None and head.bias is not None
+
+
+@torch.no_grad()
+def scale_head(network: Any, factor: float) -> None:
+    for parameter in network.get_classifier().parameters():
+        parameter.mul_(factor)
+
+
 def _pool(inputs: torch.Tensor) -> torch.Tensor:
     if inputs.ndim == 4:  # a map, which a convolution classifies at each place
         return inputs.float().mean((2, 3))

@@ -31,6 +31,7 @@ from lockstep.data.samples import doubt
 from lockstep.data.sources.opening import DIGITS
 from lockstep.nets.classifiers import Architecture
 from lockstep.nets.depths import USUAL_DEPTHS
+from lockstep.nets.heads import can_scale_head
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError
 from lockstep.support.sizes import Size
@@ -55,6 +56,8 @@ _FIRST_SHARE_OF_A_TRANSFORMER = 0.024
 _SHARE_WITH_FROZEN_STATISTICS = 0.75  # of the usual rate
 _FACTOR_ABOVE_FROZEN_LAYERS = 2.0  # likewise
 _DEPTH_LEFT_FROZEN = 0.3
+_SLOW_HEAD = 0.2  # its share of the rate
+_SMALL_HEAD = 0.15  # of its first weights
 _SHARE_OF_EPOCHS_IN_AN_UPDATE = 1 / 3
 
 
@@ -345,9 +348,9 @@ def fits_head(asked: TrainSettings, model: ImageModel, job: Job) -> bool:
     if asked.task_name == DEFAULT_TASK and (asked.bce_loss or asked.loss):
         return False  # such a loss reads the logits in another way than a softmax does
     keeps_statistics = asked.freeze_bn or asked.freeze == (BACKBONE,)
-    if asked.freeze_bn is None and job.is_small:
-        # Given the time, classes score higher from a new head. Many labels and numbers score higher from a fitted one.
-        keeps_statistics = keeps_statistics or job.is_short or asked.task_name != DEFAULT_TASK
+    if not keeps_statistics and job.is_small and not job.is_short and asked.task_name == DEFAULT_TASK:
+        return False  # given the time, classes score higher from a new head, and many labels and numbers do not
+    keeps_statistics = keeps_statistics or (asked.freeze_bn is None and job.is_small)
     # With each batch's own statistics, training would see other features than the head was fitted to.
     return bool(keeps_statistics or not has_2d_batch_norm(model.network)) and model.head.is_linear
 
@@ -392,9 +395,15 @@ def _from_a_new_head(
     has_own_choices = asked.freeze or asked.freeze_bn is not None or asked.layer_decay
     if has_own_choices or job.is_short or not (job.is_small and job.has_new_head):
         return usual_rate, {}
-    if parts := _lowest_parts(network):
-        return usual_rate * _FACTOR_ABOVE_FROZEN_LAYERS, {"freeze": parts}
-    return usual_rate, {}
+    if not (parts := _lowest_parts(network)):
+        return usual_rate, {}
+    choices: dict[str, Any] = {"freeze": parts}
+    if asked.task_name == DEFAULT_TASK and can_scale_head(network):
+        # A small, slow head cannot learn a few images by heart, and so leaves the body to learn better features.
+        # That holds for the kept head of an update too, whose answers a common factor does not change.
+        head = {"head_lr_scale": _SLOW_HEAD, "head_init_scale": _SMALL_HEAD}
+        choices |= {name: value for name, value in head.items() if getattr(asked, name) is None}
+    return usual_rate * _FACTOR_ABOVE_FROZEN_LAYERS, choices
 
 
 def choose_fine_tuning(

@@ -18,7 +18,7 @@ from lockstep.data.samples import Samples
 from lockstep.formats.ownership import MODEL_CONFIG, WEIGHTS
 from lockstep.nets.classifiers import OWN_MODULE, Architecture, build_classifier
 from lockstep.nets.folder import FORMAT_WITH_DEPTHS, TRANSFORMERS, describing_folder, find_model_folder, undo_view
-from lockstep.nets.heads import check_output, find_head, heads
+from lockstep.nets.heads import check_output, find_head, get_linear_head, heads, scale_head
 from lockstep.nets.hf import TransformersNet
 from lockstep.nets.published import HUB_PREFIXES
 from lockstep.nets.user_code import require_trainable
@@ -196,15 +196,9 @@ def pooling_choice(architecture: Architecture, asked: TrainSettings) -> str | No
     return architecture.arguments.get("global_pool") if architecture.family == TRANSFORMERS else asked.gp
 
 
-def _linear_head(network: nn.Module) -> nn.Linear | None:
-    get_classifier = getattr(network, "get_classifier", None)
-    head = get_classifier() if get_classifier else None
-    return head if isinstance(head, nn.Linear) else None
-
-
 def _calm_head(network: nn.Module) -> None:
     """timm scales EfficientNet's head by the number of classes. With few, the first logits are huge and cost epochs."""
-    head = _linear_head(network)
+    head = get_linear_head(network)
     if head and (excess := float(head.weight.detach().std()) * head.in_features**0.5) > 1:
         head.weight.data /= excess
 
@@ -213,12 +207,11 @@ def _calm_head(network: nn.Module) -> None:
 def _initialize_head(network: nn.Module, asked: TrainSettings) -> None:
     if asked.head_init_scale is None and asked.head_init_bias is None:
         return
-    head = _linear_head(network)
+    head = get_linear_head(network)
     if head is None or head.bias is None:
         raise UsageError(f"{asked.model} names no linear head with a bias. Remove --head-init-scale and -bias.")
     if asked.head_init_scale is not None:
-        head.weight.mul_(asked.head_init_scale)
-        head.bias.mul_(asked.head_init_scale)
+        scale_head(network, asked.head_init_scale)
     if asked.head_init_bias is not None:
         head.bias.fill_(asked.head_init_bias)
 
@@ -309,7 +302,7 @@ def _build_network(
     network = build_classifier(architecture, width, pretrained=pretrained)
     if not asked.pretrained or width != architecture.num_classes:
         _calm_head(network)
-        if head := _linear_head(network):
+        if head := get_linear_head(network):
             objective.start_head(head, train)
     return network
 

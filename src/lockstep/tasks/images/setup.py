@@ -30,6 +30,7 @@ from lockstep.data.sources.opening import DIGITS
 from lockstep.data.sources.training import TrainingData, open_training_data, training_source
 from lockstep.engine.protocol import Needs
 from lockstep.nets.classifiers import OWN_MODULE, Architecture, find_architecture
+from lockstep.nets.heads import scale_head
 from lockstep.nets.user_code import copy_of, settle_memory_order
 from lockstep.support.console import log
 from lockstep.support.errors import UsageError
@@ -289,7 +290,7 @@ def _gather_for_propagation(asked: TrainSettings, data: _Data, *, fits_head: boo
         if asked.unlabelled:
             raise UsageError(
                 "With no teacher, --unlabelled helps where a head is fitted for classes, and this run fits none. Give "
-                "--config probe, or a run or pretrained model as --kd-model-name."
+                "--config probe. That run can then teach this one, as --kd-model-name."
             )
         return []
     blank = data.source.train_split.blank
@@ -524,6 +525,8 @@ def create_task(asked: TrainSettings, *, on_gpu: bool, resuming: bool, objects: 
 
     images = _load_images(asked, data, preprocessing=preprocessing, augmentation=augmentation, on_gpu=on_gpu)
     tuning = _plan_tuning(asked, data, architecture, model=model, images=images, new_rows=new_rows, resuming=resuming)
+    if "head_init_scale" in tuning.choices:
+        scale_head(model.network, tuning.choices["head_init_scale"])
     asked = dataclasses.replace(asked, smoothing=tuning.choices.get("smoothing"))
     stand_in = _choose_stand_in(asked, data, tuning.head_fit, objects.model)
     teacher = Teacher.of(asked, model, images.unaugmented)
@@ -549,6 +552,7 @@ def create_task(asked: TrainSettings, *, on_gpu: bool, resuming: bool, objects: 
         draws_heat_maps=asked.report or asked.log_images,
         starts_untrained=own_copy is None and not defaults.fine_tunes(asked),
         starts_as_a_model=tuning.starts_as_a_model,
+        favours_new_images=asked.is_update and images.training.order is None and not images.taught,
         shared_samples=[data.source.train_split.samples, *([data.val] if asked.fold is None else [])],
         head_fit=tuning.head_fit,
         stand_in=stand_in,

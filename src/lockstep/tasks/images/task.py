@@ -63,6 +63,7 @@ from lockstep.tasks.images.network import last_layers, without_split_norms
 from lockstep.tasks.images.objectives.base import Objective, TrainingLoss
 from lockstep.tasks.images.stand_ins import StandIn, Unvalidated
 from lockstep.tasks.images.teacher import Teacher
+from lockstep.tasks.images.training_data import favour_new_images
 
 _KEYS_OF_RECORDS = (
     *("split", "step", "epoch", "lr", "images_per_s", "data_wait"),
@@ -198,6 +199,7 @@ class ImageTask(Task):
     own_metrics: Sequence[Metric]
     draws_heat_maps: bool
     starts_untrained: bool
+    favours_new_images: bool
     starts_as_a_model: bool = dataclasses.field()
     head_fit: HeadFit | None
     stand_in: StandIn | None
@@ -269,6 +271,8 @@ class ImageTask(Task):
         if kept:
             self.history.restore(kept)
             self._update_marks()
+        if self.favours_new_images:  # only now does a resumed run know them
+            self.train_data.order = favour_new_images(self.train_data.samples, self.history)
         return self.history.inherited
 
     def train_overlap(self, indices: np.ndarray) -> int:

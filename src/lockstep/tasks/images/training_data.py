@@ -15,7 +15,7 @@ from lockstep.data.image_cache import BUDGET_BYTES, CachePart, ImageCache, Surve
 from lockstep.data.intensity import Bands
 from lockstep.data.overlap import Sketch, doubt_two_labels, find_overlap, require_readable_classes
 from lockstep.data.preprocessing import Preprocessing
-from lockstep.data.sampler import BalancedOrder, BlockOrder, Order
+from lockstep.data.sampler import BalancedOrder, BlockOrder, Order, WeightedOrder
 from lockstep.data.samples import Samples
 from lockstep.data.sources.scored import find_seen_ids
 from lockstep.data.sources.training import TrainingData
@@ -29,6 +29,7 @@ from lockstep.support.files import read_json
 from lockstep.tasks.images.defaults import default_cache_size
 
 _FEWEST_FOR_A_GOOD_SHUFFLE = 4
+_WEIGHT_OF_A_NEW_IMAGE = 3.0
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,15 @@ def create_order(asked: TrainSettings, train: Samples, *, block: int | None, rou
             )
         return BlockOrder(train.store.shards, train.rows, block_size=block, rounds=rounds)
     return BalancedOrder(train.kind.strata(train.labels)) if asked.sampler == "balanced" else None
+
+
+def favour_new_images(train: Samples, history: RunHistory) -> Order | None:
+    """For an update, whose few epochs teach most on the images that its model has not seen. None if it cannot tell."""
+    _, *earlier = history.record.trained
+    seen = find_overlap(earlier, train)
+    if not all(sketch.is_whole for sketch in earlier) or seen.certain.all() or not seen.certain.any():
+        return None
+    return WeightedOrder(np.where(seen.certain, 1.0, _WEIGHT_OF_A_NEW_IMAGE), train.kind.strata(train.labels))
 
 
 @dataclass(frozen=True)
