@@ -190,9 +190,11 @@ def _review(
         review = label_review.review(
             splits, objective, settings, Inference(InferenceSettings(), runtime, is_rough=True), bands
         )
+    earlier = read_corrections(settings.corrections)
+    review = review.without_decided(as_read, earlier)
     found = review.to_json()
     if settings.html:
-        shown = review.to_page(as_read, read_corrections(settings.corrections))
+        shown = review.to_page(as_read, earlier)
         title = settings.data or settings.train_list
         page = template("labels.html.jinja").render(shown, title=title, all=found, script=load_script("labels.js"))
         write_output(Path(settings.html), page)

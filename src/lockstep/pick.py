@@ -48,9 +48,10 @@ def _command(argv: Sequence[str]) -> int:
                     write({"image": pick["path"], "label": ""})
             page = template("picks.html.jinja").render(title=Path(str(settings.output)).name, picks=picks)
             write_output(Path(str(settings.html)), page)
+    file = "add the rows to your earlier picks. Give those" if settings.checkpoint else "give the file"
     log.info(
         f"Wrote {len(picks):,} picks to {settings.output}, and their pictures to {settings.html}. Fill in the column "
-        "label, and give the file to `lockstep train --config probe` as --data, with all images as --unlabelled."
+        f"label, and {file} to `lockstep train --config probe` as --data, with all images as --unlabelled."
     )
     return 0
 

@@ -182,9 +182,23 @@ def test_any_entry_is_applied_or_refused_by_name(photos, tmp_path_factory, key, 
         ("image,label", "not valid JSON"),
         ("[]", "holds no corrections"),
         ('{"format_version": 2, "corrections": []}', "Upgrade"),
+        ('{"corrections": []}', "has no version"),
     ],
 )
 def test_another_file_is_refused(photos, tmp_path, text, cause):
     (tmp_path / "c.json").write_text(text)
     with pytest.raises(UsageError, match=cause):
         labels_of(photos / "train", tmp_path / "c.json")
+
+
+def test_a_relabelled_image_does_not_make_subjects_of_the_class_folders(photos, quick, tmp_path):
+    image = min(photos.glob("train/red/*"))
+    file = write_corrections(tmp_path / "c.json", (image, "red", "relabel", "green"))
+    file.write_text(file.read_text().replace(image.name, f"train\\\\red\\\\{image.name}"))
+    out = run(*quick, "--data", photos / "train", "--corrections", file, "--dry-run").ok().out
+    assert "1 labels change" in out and "by folder" not in out
+
+
+def test_a_misspelt_label_is_named(photos, tmp_path):
+    file = write_corrections(tmp_path / "c.json", (min(photos.glob("train/red/*")), "red", "relabel", "gren"))
+    assert "Did you mean green" in run("check", "--data", photos / "train", "--corrections", file).text

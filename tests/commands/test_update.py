@@ -110,3 +110,27 @@ def test_evaluate_keeps_the_images_that_have_a_tag_more(learned, patches, tmp_pa
         found.append(json.loads((tmp_path / "j.json").read_text()))
     assert found[1]["unknown_classes"] == {"cyan": 4}
     assert [(own["map"], own["samples"]) for own in found] == [(found[0]["map"], len(rows))] * 2
+
+
+def test_a_probe_is_marked_only_if_its_body_trained_on_the_images(old, body, tmp_path):
+    def overlap_of(name, *flags, data="v1"):
+        run("train.py", *flags, "--data", old.parent / data, "--no-report", "--output", tmp_path / name).ok()
+        return json.loads((tmp_path / name / "best/config.json").read_text())["train_overlap"]
+
+    assert overlap_of("all", "--initial-checkpoint", old, "--refit") == 0
+    assert overlap_of("again", "--initial-checkpoint", tmp_path / "all") == 6
+    assert (
+        overlap_of("tuned", "--initial-checkpoint", tmp_path / "all", "--config", "probe", "--model", "test_resnet")
+        == 60
+    )
+    assert overlap_of("probe", "--config", "probe", "--model", body) == 0
+    assert overlap_of("more", "--initial-checkpoint", tmp_path / "probe", data="v2") == 0
+
+
+def test_it_stops_if_the_old_runs_corrections_are_gone(old, tmp_path):
+    (tmp_path / "c.json").write_text('{"format_version": 1, "corrections": []}')
+    flags = ["train.py", "--data", old.parent / "v1", "--epochs", "1", "--no-report", "--initial-checkpoint"]
+    run(*flags, old, "--corrections", tmp_path / "c.json", "--output", tmp_path / "a").ok()
+    moved = (tmp_path / "c.json").rename(tmp_path / "moved.json")
+    run(*flags, tmp_path / "a", "--output", tmp_path / "b").refused("c.json, which is gone")
+    run(*flags, tmp_path / "a", "--corrections", moved, "--dry-run").ok()

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,8 @@ from scipy import sparse
 from lockstep.data import identity
 from lockstep.data.labels import UNLABELLED, header_key, natural_order
 from lockstep.data.samples import Samples, TagRows
-from lockstep.support.errors import UsageError, brief
+from lockstep.support.console import log
+from lockstep.support.errors import UsageError, brief, suggestion
 from lockstep.support.files import read_json, require_version
 
 FORMAT_VERSION = 1
@@ -65,7 +66,9 @@ def read_corrections(location: str | None) -> list[Correction]:
     stored = read_json(Path(location))
     if not isinstance(stored, dict) or not isinstance(stored.get("corrections"), list):
         raise UsageError(f"--corrections {location} holds no corrections. {remedy}")
-    require_version(stored.get("format_version"), FORMAT_VERSION, location)
+    if "format_version" not in stored:
+        raise UsageError(f'--corrections {location} has no version. Add "format_version": {FORMAT_VERSION}.')
+    require_version(stored["format_version"], FORMAT_VERSION, location)
     found = []
     for number, entry in enumerate(stored["corrections"], 1):
         try:
@@ -93,7 +96,8 @@ def identify_images(samples: Samples) -> list[tuple[str, str]]:
 def find_named(samples: Samples, corrections: Sequence[Correction]) -> Iterator[tuple[Correction, int]]:
     """Each with the index of an image that it names, in their order. Only files of those names are read."""
     names = identity.name_hashes(samples)
-    wanted = identity.text_hashes([own.image.rpartition("/")[2] for own in corrections])
+    # Such a path takes either kind of slash.
+    wanted = identity.text_hashes([PureWindowsPath(own.image).name for own in corrections])
     candidates = np.arange(len(samples)) if names is None else np.flatnonzero(np.isin(names, wanted))
     by_content: dict[str, list[int]] = {}
     for index, (_, content) in zip(candidates.tolist(), identify_images(samples.take(candidates)), strict=True):
@@ -141,6 +145,13 @@ def _is_same(first: Label, second: Label) -> bool:
     return set(first) == set(second) if isinstance(first, list) and isinstance(second, list) else first == second
 
 
+def find_decided(samples: Samples, corrections: Sequence[Correction]) -> Iterator[int]:
+    """The corrected images whose label is still the one that was decided on."""
+    for correction, index in find_named(samples, corrections):
+        if _is_same(read_label(samples, index), correction.given if correction.label is None else correction.label):
+            yield index
+
+
 def apply_corrections(samples: Samples, location: str | None) -> Samples:
     """Where images are read with no labels, it only drops."""
     corrections = read_corrections(location)
@@ -162,7 +173,11 @@ def apply_corrections(samples: Samples, location: str | None) -> Samples:
     corrected = _RELABEL[samples.kind.holds](samples, changes) if changes else samples
     if samples.numbered and (name := next((own for own in corrected.classes if not own.isdecimal()), None)):
         raise UsageError(f"{location} has the label {name!r}, and {samples.store.location} has numbers. Write one.")
+    for name in sorted(set(corrected.classes) - set(samples.classes)):
+        if meant := suggestion(name, samples.classes):  # a split may well lack a class that another has
+            log.warning(f"{location} adds the label {name!r}, which {samples.store.location} lacks.{meant}")
     fact = f"{applied:,} of the {len(corrections):,} corrections apply, and {len(changes):,} labels change"
     reading = dataclasses.replace(samples.reading.with_facts(fact), corrections=applied)
+    reading = dataclasses.replace(reading, relabelled=tuple(samples.rows[list(changes)].tolist()))
     corrected = dataclasses.replace(corrected, reading=reading).without(is_dropped, "images that --corrections drops")
     return corrected.without_empty_classes() if changes or is_dropped.any() else corrected

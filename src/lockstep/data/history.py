@@ -207,6 +207,7 @@ class RunHistory:
         self.overlap = Overlap(related) if trains_on_val else find_shared_images(train, val, sketch)
         self.inherited: list[dict[str, Any]] = []
         self._val = val
+        self._trains_on_val = trains_on_val
         remedy = "For a fair one, validate on other images."
         if described := self.overlap.described(val):
             log.warning(f"Validation overlaps training: {described} are also training images. {TOO_HIGH} {remedy}")
@@ -231,7 +232,9 @@ class RunHistory:
 
     def inherit(self, sketches: tuple[Sketch, ...], remedy: str = "", whose: str = "the initial model") -> None:
         """Adds what the weights that the run began with had trained on, or its teacher."""
-        new = tuple(sketch for sketch in sketches if sketch not in self.record.trained)
+        # No overlap with the run's own images was looked for if it trains on all, so an equal set must still count.
+        known = self.record.trained[1:] if self._trains_on_val else self.record.trained
+        new = tuple(sketch for sketch in sketches if sketch not in known)
         found = find_overlap(new, self._val)
         if described := found.described(self._val):
             log.warning(

@@ -168,11 +168,12 @@ def _find_id_columns(parts: Sequence[Samples]) -> list[Ids]:
 
 
 def _follows_the_class(codes: np.ndarray, samples: Samples) -> bool:
-    """Whether each class has one value."""
+    """Whether each class has one value. An image that was relabelled still lies in its old class's folder."""
     if samples.kind.holds != "class":
         return False
-    classes = samples.kind.strata(samples.labels).astype(np.int64)
-    return len(np.unique(classes * (codes.max(initial=0) + 1) + codes)) == len(np.unique(classes))
+    is_as_read = ~np.isin(samples.rows, samples.reading.relabelled)
+    classes = samples.kind.strata(samples.labels).astype(np.int64)[is_as_read]
+    return len(np.unique(classes * (codes.max(initial=0) + 1) + codes[is_as_read])) == len(np.unique(classes))
 
 
 @dataclass(frozen=True)

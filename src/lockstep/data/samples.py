@@ -163,6 +163,7 @@ class Reading:
     columns: tuple[str, ...] = ()  # the headers of a table
     doubt_of_unlabelled: str = ""  # why its rows with no label may have one after all
     corrections: int = 0  # of --corrections that hold for it
+    relabelled: tuple[int, ...] = ()  # the store's rows whose labels those changed
     is_cut: bool = False  # Lockstep cut it from the other split, in a way that may leave a class on one side
 
     def with_facts(self, *facts: str) -> "Reading":

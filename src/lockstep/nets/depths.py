@@ -74,7 +74,8 @@ def rename_for(network: nn.Module, state: State) -> State:
     is_of_a_probe = f"{_HEAD}.weight" in state
     if isinstance(network, DepthProbe) and not is_of_a_probe:
         own = network.state_dict()
-        return {_BODY + name: tensor for name, tensor in state.items() if _BODY + name in own}
+        renamed = {_BODY + name.removeprefix(_BODY): tensor for name, tensor in state.items()}
+        return {name: tensor for name, tensor in renamed.items() if name in own}
     if is_of_a_probe and not isinstance(network, DepthProbe):
         return {name.removeprefix(_BODY): tensor for name, tensor in state.items() if name.startswith(_BODY)}
     return state

@@ -25,7 +25,7 @@ _OF_A_LAUNCH = (OnResume.THIS_LAUNCH, OnResume.LOCATION)
 def _require_holdout(task: Task) -> None:
     if not task.choices.get("val_fraction"):
         raise UsageError(
-            "--refit returns a holdout to training, and this run has a validation split of its own. Remove --refit, "
+            "--refit returns a holdout to training, and this run has a validation split of its own. Give --no-refit, "
             "since it trains on all training images already, or give --val-fraction 0.1."
         )
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.config import settings
-from lockstep.config.fields import Mark, OnResume, settings_of
+from lockstep.config.fields import Mark, OnResume, flag, settings_of
 from lockstep.config.objects import names_object
 from lockstep.config.recipe import overlay, read_run_settings
 from lockstep.config.settings import TrainSettings
@@ -15,6 +15,7 @@ from lockstep.formats.ownership import BEFORE_REFIT_FOLDER, CHECKPOINTS, MODEL_C
 from lockstep.nets.folder import find_model_folder, read_config
 from lockstep.reporting.runs import RunRecord
 from lockstep.support.console import log
+from lockstep.support.errors import UsageError
 from lockstep.support.files import read_json
 
 _SETTINGS = settings_of(TrainSettings)
@@ -64,8 +65,7 @@ def _read_recipe(run: Path, stored: Mapping[str, Any]) -> dict[str, Any]:
     def is_inherited(name: str, value: Any) -> bool:
         if name not in _OF_A_RECIPE or value is None or Mark.NO_FLAG in _SETTINGS[name].marks or names_object(value):
             return False
-        is_gone = _SETTINGS[name].on_resume is OnResume.LOCATION and not os.path.exists(value)
-        return not is_gone and (name not in _BY_CLASS or value == ("balanced",))
+        return name not in _BY_CLASS or value == ("balanced",)
 
     given = RunRecord.read(run, "").given
     recipe = {name: stored[name] for name in given if is_inherited(name, stored.get(name))}
@@ -75,6 +75,22 @@ def _read_recipe(run: Path, stored: Mapping[str, Any]) -> dict[str, Any]:
     if not stored["epochs"] or recipe.keys() & _IN_EPOCHS or recipe.get("sched") in ("step", "exponential"):
         recipe["epochs"] = stored["epochs"]
     return recipe
+
+
+def _require_file(name: str, value: str, location: str) -> None:
+    if not os.path.exists(value):
+        raise UsageError(
+            f"{location} had {flag(name)} {value}, which is gone. Give {flag(name)} with its new path, or a --config "
+            "in place of that run's recipe."
+        )
+
+
+def _fits_the_same_probe(stored: Mapping[str, Any], merged: Mapping[str, Any]) -> bool:
+    """Whether both runs only fit a head to one published body."""
+    are_probes = all(
+        own.get("epochs") == 0 and own.get("pretrained") and own.get("head_fit") for own in (stored, merged)
+    )
+    return are_probes and not stored.get("initial_checkpoint") and merged["model"] == stored["model"]
 
 
 def inherit_settings(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,4 +123,14 @@ def inherit_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         taken |= {"task": config["task"], **(_read_recipe(folder.parent, stored) if stored else {})}
         what = "model, preprocessing and recipe" if stored else what
     log.info(f"Taking the {what} of {location}.")
-    return overlay(TrainSettings, taken, given)
+    merged = overlay(TrainSettings, taken, given)
+    for name, value in merged.items():
+        if name not in given and _SETTINGS[name].on_resume is OnResume.LOCATION and name in _OF_A_RECIPE:
+            _require_file(name, value, location)
+    for name in ("unlabelled", "kd_model_name"):
+        if stored.get(name) and name not in given:
+            log.warning(f"{location} also had {flag(name)}, which an update does not take. Give it again to keep it.")
+    if _fits_the_same_probe(stored, merged):
+        # Nothing of the earlier model is left then, so its images may be scored.
+        return {name: value for name, value in merged.items() if name not in ("initial_checkpoint", "recipe_epochs")}
+    return merged

@@ -290,7 +290,7 @@ def _gather_for_propagation(asked: TrainSettings, data: _Data, *, fits_head: boo
         if asked.unlabelled:
             raise UsageError(
                 "With no teacher, --unlabelled helps where a head is fitted for classes, and this run fits none. Give "
-                "--config probe. That run can then teach this one, as --kd-model-name."
+                "--config probe. That run can then teach this one, as --kd-model-name, with the same --val-data."
             )
         return []
     blank = data.source.train_split.blank
@@ -531,7 +531,7 @@ def create_task(asked: TrainSettings, *, on_gpu: bool, resuming: bool, objects: 
     stand_in = _choose_stand_in(asked, data, tuning.head_fit, objects.model)
     teacher = Teacher.of(asked, model, images.unaugmented)
     if teacher and not resuming:  # a checkpoint brings what was inherited
-        data.history.inherit(teacher.model.history.trained, "Train both on the same split.", whose="the teacher")
+        data.history.inherit(teacher.model.history.trained, "Give both the same --val-data.", whose="the teacher")
     if not resuming:
         unlabelled = [*images.taught, *(own.samples for own in (tuning.head_fit.unlabelled if tuning.head_fit else ()))]
         data.history.inherit(tuple(Sketch.of(samples, had_labels=False) for samples in unlabelled), whose="this run")

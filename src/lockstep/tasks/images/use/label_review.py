@@ -1,7 +1,7 @@
 """What frozen features say of a data set, for `check --labels`: likely wrong labels, near-duplicates and outliers."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,19 @@ class Review:
             "outliers": [self.pool.described(row) | found for row, found in self.outliers.items()],
         }
 
+    def without_decided(self, as_read: Mapping[str, Samples], earlier: Sequence[corrections.Correction]) -> "Review":
+        """`as_read` has the judged splits with their own labels, which is how corrections spell them."""
+        decided: set[int] = set()
+        start = 0
+        for split, samples in self.pool.splits.items():
+            if earlier and split in _JUDGED and len(samples):
+                own = as_read[split].take(as_read[split].places_of(samples))
+                decided |= {start + index for index in corrections.find_decided(own, earlier)}
+            start += len(samples)
+        return dataclasses.replace(
+            self, suspects={row: own for row, own in self.suspects.items() if row not in decided}
+        )
+
     def _begin_correction(self, row: int, as_read: Mapping[str, Samples]) -> dict[str, Any]:
         split, samples, index = self.pool.locate(row)
         own = samples.take(np.array([index]))
@@ -67,7 +80,7 @@ class Review:
         return {"image": image, "content": content, "given": corrections.read_label(source, source.places_of(own)[0])}
 
     def to_page(self, as_read: Mapping[str, Samples], earlier: Sequence[corrections.Correction]) -> dict[str, Any]:
-        """The first of each kind, with their pictures. `as_read` has the judged splits with their own labels."""
+        """The first of each kind, with their pictures."""
 
         def shown(row: int) -> dict[str, Any]:
             return self.pool.described(row) | {"image": thumbnail(self.pool.pixels(row))}
@@ -144,15 +157,6 @@ def _find_suspects(pool: Pool, objective: Objective, copies: list[np.ndarray]) -
     }
 
 
-def _find_decided(pool: Pool, earlier: Sequence[corrections.Correction]) -> Collection[int]:
-    decided: set[int] = set()
-    start = 0
-    for samples in pool.splits.values():
-        decided |= {start + index for _, index in corrections.find_named(samples, earlier)} if earlier else set()
-        start += len(samples)
-    return decided
-
-
 def _outliers(distances: np.ndarray) -> dict[int, dict[str, Any]]:
     """By the distance to the farthest of the neighbours, so that a stray image's copy does not hide it."""
     if not distances.size:
@@ -190,9 +194,6 @@ def review(
     if objective is None:
         log.warning("Wrong labels are not looked for until the faults of the classes are mended.")
     suspects = _find_suspects(pool, objective, copies) if objective else {}
-    decided = _find_decided(pool, corrections.read_corrections(settings.corrections))
-    found = Review(
-        pool, {row: own for row, own in suspects.items() if row not in decided}, copies, _outliers(distances)
-    )
+    found = Review(pool, suspects, copies, _outliers(distances))
     copies.sort(key=found.crosses_splits, reverse=True)
     return found
