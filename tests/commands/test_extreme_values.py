@@ -32,6 +32,7 @@ SAMPLED_SHARE = 0.03
 MOST_STARTED = 8  # threads or workers, for real
 GROUNDING = "--task grounding --detector shapes --candidates 4 --text-width 16 --attention-layers 1 --max-samples 8"
 TRAINING = "--epochs 1 --batch-size 8 --threads 1 --workers 0 --no-report"
+PICKING = "--count 2 --output picks.csv"
 # Without these, a setting would do nothing, or a run would not end.
 COMPANIONS = {
     "epochs": "--early-stop 1 --lr 0",
@@ -111,6 +112,7 @@ def bases(tmp_path_factory, make_images, scenes):
     data = folder / "photos"
     make_images(data / "train", 18, seed=0)
     make_images(data / "val", 6, seed=1)
+    make_images(folder / "new", 6, seed=2)
     code = ["--model-code", ROOT / "tests/scenes.py"]
     annotations = ["--data", scenes / "refs.json", *code]
     classify = ["--model", "test_resnet", "--img-size", 32, "--data", data, *TRAINING.split()]
@@ -123,6 +125,7 @@ def bases(tmp_path_factory, make_images, scenes):
         ("classification", "evaluate"): ["--checkpoint", folder / "classifier", "--data", data],
         ("classification", "predict"): ["--checkpoint", folder / "classifier", "--data", data / "val"],
         ("classification", "embed"): ["--checkpoint", folder / "classifier", "--data", data, "--output", "f.npy"],
+        ("classification", "pick"): ["--checkpoint", folder / "classifier", "--data", folder / "new", *PICKING.split()],
         ("classification", "check"): ["--data", data],
         ("classification", "report"): ["--output", "report.html"],
         ("classification", "export"): ["--checkpoint", folder / "classifier"],

@@ -86,12 +86,21 @@ def test_clipping_is_timms(mode, quick, tmp_path):
 def test_the_losses_are_timms():
     views = list(torch.randn(3, 8, 5, generator=torch.Generator().manual_seed(0)))
     labels = torch.arange(8) % 5
-    ours = Criterion(LossSettings(jsd_loss=True), None, splits=3)(lambda x: x, views, one_hot(labels).float())
+    settings = LossSettings(jsd_loss=True, smoothing=0.1)
+    ours = Criterion(settings, None, splits=3)(lambda x: x, views, one_hot(labels).float())
     torch.testing.assert_close(ours["loss"], JsdCrossEntropy(3)(torch.cat(views), labels.repeat(3)))
     mixed = views[1].softmax(1)
     settings = LossSettings(bce_loss=True, bce_sum=False, bce_target_thresh=0.2, smoothing=0)
     expected = BinaryCrossEntropy(0, target_threshold=0.2)(views[0], mixed)
     torch.testing.assert_close(Criterion(settings, None)(lambda x: x, views[:1], mixed)["loss"], expected)
+
+
+def test_a_run_smooths_by_a_tenth_by_default(quick, tmp_path):
+    def loss_of(name, *flags):
+        run(*quick, "--epochs", "1", *flags, "--output", tmp_path / name).ok()
+        return records(tmp_path / name, "train")[-1]["loss"]
+
+    assert loss_of("default") == loss_of("tenth", "--smoothing", "0.1") != loss_of("none", "--smoothing", "0")
 
 
 def test_the_first_split_is_the_clean_crop_and_the_others_differ(photos):

@@ -234,9 +234,9 @@ def test_a_stem_starts_from_its_rgb_weights_or_keeps_those_of_its_bands(tiles, b
     flags = [*SMALL, "--data", tiles, "--config", "probe", "--no-report", "--model"]
     run(*flags, body, "--output", tmp_path / "rgb").ok()
     rgb = timm.create_model(f"local-dir:{body}", pretrained=True).conv1[0].weight
-    assert torch.allclose(weights(tmp_path / "rgb")["conv1.0.weight"], rgb.repeat(1, 2, 1, 1) / 2)
+    assert torch.allclose(weights(tmp_path / "rgb")["body.conv1.0.weight"], rgb.repeat(1, 2, 1, 1) / 2)
     run(*flags, on_tiles, "--output", tmp_path / "again").ok()
-    assert torch.equal(weights(tmp_path / "again")["conv1.0.weight"], weights(on_tiles, "best")["conv1.0.weight"])
+    assert torch.equal(weights(tmp_path / "again")["body.conv1.0.weight"], weights(on_tiles, "best")["conv1.0.weight"])
 
 
 def test_a_transformers_stem_gives_for_repeated_colours_what_it_gave():

@@ -227,7 +227,7 @@ def test_shaky_shots_of_one_scene_stay_together(tmp_path):
     for scene in range(30):
         for shot in range(4):
             turned = picture(scene, 90).rotate(generator.uniform(-8, 8), Image.Resampling.BILINEAR)
-            left, top = generator.integers(6, 18, 2)
+            left, top = generator.integers(6, 18, 2).tolist()
             pixels = np.asarray(turned.crop((left, top, left + 66, top + 66))) + generator.normal(0, 6, (66, 66, 3))
             save(pixels, tmp_path / "ab"[scene % 2] / f"{scene}_{shot}.png")
     assert [leaked(data) for data in cuts(tmp_path, cache="off")[:2]] == [set()] * 2
@@ -282,7 +282,7 @@ def test_a_stored_holdout_is_never_cut_again(copies, tmp_path, monkeypatch):
 def test_a_holdout_takes_what_it_is_to_spare_last(tmp_path):
     pets = write_pets(tmp_path, 20)
     settings = TrainSettings(data=str(pets))
-    data = training.open_training_data(settings, settings, 0, spare=lambda samples: samples.rows % 10 > 0)
+    data = training.open_training_data(settings, settings, 0, spare=lambda samples: (samples.rows % 10 > 0, None))
     assert data.val.rows.tolist() == [0, 10, 20, 30, 40, 50]
 
 

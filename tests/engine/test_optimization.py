@@ -35,7 +35,8 @@ PUBLISHED = {
     ),
     "resnet110-preact-cifar10": lambda e: 0.1 if e < 80 else 0.01 if e < 120 else 0.001,
     "wrn28-10-dual-cutout-cifar10": lambda e: 0.2 * cosine(e, 200),
-    "cifar10-fast": lambda e: 1e-6 + (0.04 - 1e-6) * e / 0.3 if e < 0.3 else 0.04 * (18 - e) / 17.7,
+    "cifar10-fast": lambda e: 1e-6 + (0.04 - 1e-6) * e / 0.3 if e < 0.3 else 0.04 * (12 - e) / 11.7,
+    "resnet20-preact-fashion": lambda e: 0.2 * cosine(e, 200),
     "refclip-refcoco": refclip,
     "refclip-referit": refclip,
 }

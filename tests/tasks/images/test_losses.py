@@ -80,9 +80,10 @@ def test_accuracy_under_mixing_is_weighted_by_the_shares():
     ("options", "by_timms_smoothing"),
     [({}, True), ({"mixup": 1.0}, False), ({"class_weights": ("1",) * 7}, False)],
 )
-def test_a_new_run_without_mixing_or_weights_uses_timms_label_smoothing(monkeypatch, options, by_timms_smoothing):
+def test_a_run_without_mixing_or_weights_uses_timms_label_smoothing(monkeypatch, options, by_timms_smoothing):
     names = list("abcdefg")
-    criterion = SingleLabel(names, names).training_loss(TrainSettings(**options), Samples.of(None, LABELS, names), None)
+    settings = TrainSettings(smoothing=0.1, **options)
+    criterion = SingleLabel(names, names).training_loss(settings, Samples.of(None, LABELS, names), None)
     expected = LabelSmoothingCrossEntropy(0.1)(LOGITS, LABELS)
     torch.testing.assert_close(criterion(lambda x: x, [LOGITS], HARD)["loss"], expected)
     monkeypatch.setattr(LabelSmoothingCrossEntropy, "forward", lambda *_: torch.tensor(-1.0))
