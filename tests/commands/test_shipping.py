@@ -96,6 +96,16 @@ def test_int8_prints_the_score_of_the_file_that_it_wrote(learned, patches, tmp_p
     assert float(re.search(r"(\S+)x smaller", out)[1].lstrip("(")) > 2
 
 
+def test_int8_leaves_depthwise_convolutions_and_the_stem_exact(trained, tmp_path):
+    run("export", "--checkpoint", trained, "--int8", "--output", tmp_path / "m.onnx").ok()
+    graph = onnx.load(tmp_path / "m.onnx").graph
+    exact = {tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT}
+    convolutions = [node for node in graph.node if node.op_type == "Conv"]
+    depthwise = [node for node in convolutions if onnx.helper.get_node_attr_value(node, "group") > 1]
+    assert depthwise and all(node.input[1] in exact for node in (convolutions[0], *depthwise))
+    assert convolutions[-1].input[1] not in exact
+
+
 def test_int8_names_the_flag_when_it_has_no_images(trained, tmp_path):
     run("export", "--checkpoint", trained, trained, "--int8", "--output", tmp_path / "m.onnx").refused("--data")
     run("export", "--checkpoint", trained, "--data", tmp_path, "--output", tmp_path / "m.onnx").refused("--int8")

@@ -37,6 +37,7 @@ from lockstep.tasks.images.model import ImageModel
 
 _MOST_IMAGES_TO_QUANTIZE_ON = 256
 _BATCH_SIZE = 16
+_SHARE_LEFT_EXACT = 0.2  # of the convolutions of a network that has depthwise ones
 _MOST_POINTS_LOST = 2.0  # or hundredths, of a score that is no percentage
 
 
@@ -114,6 +115,24 @@ def _quietly() -> Iterator[None]:
         root.setLevel(before)
 
 
+def _choose_layers(proto: Any) -> dict[str, list[str]]:
+    """The quantizer's options for a convolutional network. Its head stays exact."""
+    convolutions = [node for node in proto.graph.node if node.op_type == "Conv"]
+    shapes = {tensor.name: tensor.dims for tensor in proto.graph.initializer}
+    # A depthwise convolution has several groups, of one input channel each.
+    depthwise = [
+        node
+        for node in convolutions
+        if shapes.get(node.input[1], (0, 0))[1] == 1
+        and any(own.name == "group" and own.i > 1 for own in node.attribute)
+    ]
+    if not depthwise:
+        return {"op_types_to_quantize": ["Conv", "Add", "Relu", "Clip", "MaxPool"]}
+    # Their channels differ too much in scale for one range, most of all in the first layers. These hold few weights.
+    exact = [*convolutions[: round(_SHARE_LEFT_EXACT * len(convolutions))], *depthwise]
+    return {"op_types_to_quantize": ["Conv"], "nodes_to_exclude": [node.name for node in exact]}
+
+
 def quantize(proto: Any, train: EvalImages) -> Any:
     import onnx
     from onnxruntime import quantization
@@ -139,7 +158,7 @@ def quantize(proto: Any, train: EvalImages) -> Any:
                     target,
                     SimpleNamespace(get_next=lambda: next(feeds, None)),
                     activation_type=quantization.QuantType.QUInt8,
-                    op_types_to_quantize=["Conv", "Add", "Relu", "Clip", "MaxPool"],  # the head stays exact
+                    **_choose_layers(proto),
                     **options,
                 )
         except UsageError:
