@@ -30,13 +30,16 @@ from plain_timm import PlainLoop
 from sklearn.cluster import AgglomerativeClustering
 
 RESNET = "resnet18.a1_in1k"
+# For studies of other things than the recipe, whose figures then outlast a change of `finetune`.
+RESNET_RECIPE = f"--config finetune --model {RESNET} --epochs 10 --val-interval 1 --head-lr-scale 1 --head-init-scale 1"
 CONTENDERS = {
     "timm": "",
     "finetune": "--config finetune --img-size 128",
+    "resnet18": f"{RESNET_RECIPE} --img-size 128",
     "probe": "--config probe --img-size 126",
     "finetune-best": "--config finetune-best --img-size 126",
     "distilled": "--config finetune --img-size 128 --kd-model-name {teacher}",
-    "probe-resnet18": f"--config probe --model {RESNET} --img-size 128",
+    "probe-resnet18": f"--config probe --model {RESNET} --head-depths 1 --img-size 128",
     "short": f"--model {RESNET} --pretrained --epochs 3 --img-size 128",
 }
 SETS = ("groceries", "scenes", "cells", "cifar10", "two", "ten")
@@ -159,7 +162,9 @@ def main() -> None:
     flags.allow_abbrev = False  # or it would take train's flags for its own
     flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     flags.add_argument("--sets", nargs="+", choices=SETS, default=SETS[:4])
-    flags.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[:6])
+    flags.add_argument(
+        "--contenders", nargs="+", choices=CONTENDERS, default=["timm", "finetune", "probe", "finetune-best"]
+    )
     flags.add_argument("--runs", type=Path, help="keep the runs in this folder")
     flags.add_argument("--tuning", action="store_true")
     args, further = flags.parse_known_args()

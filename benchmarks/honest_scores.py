@@ -1,9 +1,9 @@
 """Checks that the score which a run prints is the one that new images give.
 
-gaps      trains `finetune` on a training split alone, and scores best/ and last/ on the real validation split
+gaps      fine-tunes resnet18 on a training split alone, and scores best/ and last/ on the real validation split
 overfit   does so from a fitted head with no augmentation, on 600 CIFAR-10 images of which 40% have a wrong label
 coverage  counts how often the interval holds a known truth, in 200 simulated validations
-cost      times what is looked for before training, against a whole `finetune` on `groceries`
+cost      times what is looked for before training, against a whole fine-tune on `groceries`
 scale     times the search for groups in 10,000 and 100,000 images
 """
 
@@ -19,7 +19,7 @@ from typing import Any
 import cv2
 import numpy as np
 import yaml
-from finetune import data_of, first_of_each
+from finetune import RESNET_RECIPE, data_of, first_of_each
 from harness import find_data, finish, isolated, lockstep_command, parser
 from simulated import coverage
 
@@ -30,7 +30,7 @@ from lockstep.data.sources.opening import open_source
 from lockstep.tasks.registry import create_task
 
 SIDES = {"groceries": 128, "scenes": 128, "cells": 128, "cifar10": 32}
-OVERFITTING = "--config finetune --img-size 96 --epochs 12 --head-fit --no-aug --smoothing 0 --lr 0.002"
+OVERFITTING = f"{RESNET_RECIPE} --img-size 96 --epochs 12 --head-fit --no-aug --smoothing 0 --lr 0.002"
 UNCHECKED = {"group_column": "none", "hflip": 0.5, "crop_mode": "center"}
 Figures = dict[str, Any]
 
@@ -69,7 +69,7 @@ def measure_gaps(args: argparse.Namespace, scratch: Path) -> Figures:
     figures = {}
     for name in args.sets:
         data = data_of(name, args.data, scratch)
-        flags = ["--config", "finetune", "--img-size", SIDES[name], "--data", data.train, *data.flags.split()]
+        flags = [*RESNET_RECIPE.split(), "--img-size", SIDES[name], "--data", data.train, *data.flags.split()]
         runs = [
             train_and_score([*flags, "--seed", seed], new=data.val, metric=data.metric, run=scratch / f"{name}-{seed}")
             for seed in args.seeds
@@ -118,7 +118,7 @@ def measure_cost(args: argparse.Namespace, scratch: Path) -> Figures:
     data = data_of("groceries", args.data, scratch)
     turns = [[isolated(seconds_to_start, data.train, options)[0] for options in ({}, UNCHECKED)] for _ in args.seeds]
     added = statistics.median(checked - unchecked for checked, unchecked in turns)
-    flags = ["--config", "finetune", "--img-size", "128", "--data", data.train]
+    flags = [*RESNET_RECIPE.split(), "--img-size", "128", "--data", data.train]
     whole = train_and_score(flags, new=data.val, metric="top1", run=scratch / "cost")["seconds"]
     return {"checks_seconds": round(added, 2), "checks_percent": round(100 * added / (whole - added), 1)}
 

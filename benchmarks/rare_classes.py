@@ -9,7 +9,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from finetune import linked
+from finetune import RESNET_RECIPE, linked
 from harness import find_data, finish, lockstep_command, parser
 
 CONTENDERS = {
@@ -48,7 +48,7 @@ def main() -> None:
                 recalls = []
                 for seed in args.seeds:
                     run = scratch / f"{contender}-{seed}"
-                    recipe = ["--config", "finetune", "--img-size", "48", "--no-report", *CONTENDERS[contender].split()]
+                    recipe = [*RESNET_RECIPE.split(), "--img-size", "48", "--no-report", *CONTENDERS[contender].split()]
                     lockstep_command(
                         "train", *recipe, "--data", scratch / "train", "--seed", seed, "--output", run, *further
                     )

@@ -1,7 +1,7 @@
 # Pre-activation ResNet-20 on Fashion-MNIST. Give the folder of its four IDX files as --data.
 # Source: github.com/hysts/pytorch_image_classification
 # Published: 5.04% error at the last epoch, the median of three runs.
-# Reproduced by this project: no.
+# Reproduced by this project: yes, with 4.88% error in one run; docs/performance.md has its command.
 model: preact_resnet20
 epochs: 200
 batch_size: 128
