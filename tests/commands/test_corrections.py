@@ -199,6 +199,8 @@ def test_a_relabelled_image_does_not_make_subjects_of_the_class_folders(photos, 
     assert "1 labels change" in out and "by folder" not in out
 
 
-def test_a_misspelt_label_is_named(photos, tmp_path):
+def test_a_misspelt_label_stops_unless_it_is_meant(photos, tmp_path):
     file = write_corrections(tmp_path / "c.json", (min(photos.glob("train/red/*")), "red", "relabel", "gren"))
-    assert "Did you mean green" in run("check", "--data", photos / "train", "--corrections", file).text
+    flags = ["--data", photos / "train", "--corrections", file]
+    run("check", *flags).refused("Did you mean green", "--literal-labels")
+    assert "gren (1)" in run("check", *flags, "--literal-labels").out

@@ -14,7 +14,6 @@ from scipy import sparse
 from lockstep.data import identity
 from lockstep.data.labels import UNLABELLED, header_key, natural_order
 from lockstep.data.samples import Samples, TagRows
-from lockstep.support.console import log
 from lockstep.support.errors import UsageError, brief, suggestion
 from lockstep.support.files import read_json, require_version
 
@@ -152,7 +151,17 @@ def find_decided(samples: Samples, corrections: Sequence[Correction]) -> Iterato
             yield index
 
 
-def apply_corrections(samples: Samples, location: str | None) -> Samples:
+def _refuse_misspellings(samples: Samples, corrected: Samples, location: str | None) -> None:
+    """A new label that is unlike the others passes, since a split may lack a class that another has."""
+    for name in sorted(set(corrected.classes) - set(samples.classes)):
+        if meant := suggestion(name, samples.classes):
+            raise UsageError(
+                f"{location} adds the label {name!r}, which {samples.store.location} lacks.{meant} Mend it, or give "
+                "--literal-labels if it is a label of its own."
+            )
+
+
+def apply_corrections(samples: Samples, location: str | None, *, is_literal: bool = False) -> Samples:
     """Where images are read with no labels, it only drops."""
     corrections = read_corrections(location)
     if not corrections:
@@ -173,9 +182,8 @@ def apply_corrections(samples: Samples, location: str | None) -> Samples:
     corrected = _RELABEL[samples.kind.holds](samples, changes) if changes else samples
     if samples.numbered and (name := next((own for own in corrected.classes if not own.isdecimal()), None)):
         raise UsageError(f"{location} has the label {name!r}, and {samples.store.location} has numbers. Write one.")
-    for name in sorted(set(corrected.classes) - set(samples.classes)):
-        if meant := suggestion(name, samples.classes):  # a split may well lack a class that another has
-            log.warning(f"{location} adds the label {name!r}, which {samples.store.location} lacks.{meant}")
+    if not (is_literal or samples.numbered):
+        _refuse_misspellings(samples, corrected, location)
     fact = f"{applied:,} of the {len(corrections):,} corrections apply, and {len(changes):,} labels change"
     reading = dataclasses.replace(samples.reading.with_facts(fact), corrections=applied)
     reading = dataclasses.replace(reading, relabelled=tuple(samples.rows[list(changes)].tolist()))

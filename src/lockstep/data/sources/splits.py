@@ -151,7 +151,8 @@ def _load_under(options: SourceSettings, kind: LabelKind, load: Callable[[], Sam
     samples = _exclude(load(), options)
     if options.label_pattern:
         samples = label_by_pattern(samples, options, kind)
-    samples = apply_corrections(as_kind(samples, kind, LabelSource(options=options)), options.corrections)
+    samples = as_kind(samples, kind, LabelSource(options=options))
+    samples = apply_corrections(samples, options.corrections, is_literal=options.literal_labels)
     _doubt_look_alikes(samples, options, kind)
     _doubt_blanks(samples, options)
     reading = dataclasses.replace(samples.reading, first_label=options.first_label)
